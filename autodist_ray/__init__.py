@@ -1,0 +1,43 @@
+"""Data-parallel TensorFlow training on Ray, with AutoDist's per-variable strategies."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from autodist_ray.chief import IS_AUTODIST_CHIEF, is_chief
+from autodist_ray.config import FailureConfig, ScalingConfig
+
+if TYPE_CHECKING:
+    from autodist_ray.launch import run
+    from autodist_ray.predictor import Predictor
+    from autodist_ray.runner import TFRunner
+    from autodist_ray.trainer import TFTrainer
+    from autodist_ray.tune import to_tune_trainable
+
+__all__ = [
+    "IS_AUTODIST_CHIEF",
+    "FailureConfig",
+    "Predictor",
+    "ScalingConfig",
+    "TFRunner",
+    "TFTrainer",
+    "is_chief",
+    "run",
+    "to_tune_trainable",
+]
+
+# Imported on first use, so that `autodist_ray.strategy` loads without Ray.
+_MODULES = {
+    "Predictor": "predictor",
+    "TFRunner": "runner",
+    "TFTrainer": "trainer",
+    "run": "launch",
+    "to_tune_trainable": "tune",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -1,0 +1,31 @@
+"""Strategies, their builders, and the descriptions that builders read. Needs neither Ray nor TensorFlow."""
+
+from autodist_ray.strategy.builders import (
+    PS,
+    AllReduce,
+    Parallax,
+    PartitionedAR,
+    PartitionedPS,
+    PSLoadBalancing,
+    RandomAxisPartitionAR,
+    UnevenPartitionedPS,
+)
+from autodist_ray.strategy.graph_item import GraphItem, VariableSpec
+from autodist_ray.strategy.message import Strategy, StrategyBuilder
+from autodist_ray.strategy.resource_spec import ResourceSpec
+
+__all__ = [
+    "PS",
+    "AllReduce",
+    "GraphItem",
+    "PSLoadBalancing",
+    "Parallax",
+    "PartitionedAR",
+    "PartitionedPS",
+    "RandomAxisPartitionAR",
+    "ResourceSpec",
+    "Strategy",
+    "StrategyBuilder",
+    "UnevenPartitionedPS",
+    "VariableSpec",
+]

@@ -1,0 +1,186 @@
+"""AutoDist's eight builders. Each gives the message that AutoDist's own does."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from autodist_ray import checks
+from autodist_ray.errors import ConfigError
+from autodist_ray.strategy import strategy_pb2 as pb
+from autodist_ray.strategy.graph_item import GraphItem, VariableSpec
+from autodist_ray.strategy.message import Strategy, StrategyBuilder
+from autodist_ray.strategy.resource_spec import ResourceSpec
+
+
+def smallest_divisor(n: int) -> int:
+    return next((k for k in range(2, math.isqrt(n) + 1) if n % k == 0), max(n, 1))
+
+
+def smallest_non_divisor(n: int) -> int:
+    return next((k for k in range(2, n) if n % k), max(n, 1))
+
+
+def new_strategy(resource_spec: ResourceSpec) -> Strategy:
+    strategy = Strategy()
+    strategy.graph_config.replicas.extend(resource_spec.replicas)
+    return strategy
+
+
+def add_parts(strategy: Strategy, variable: VariableSpec, parts: int = 1, axis: int = 0) -> list[Any]:
+    """Add a variable's node, and return the nodes that still need a synchronizer."""
+    node = strategy.node_config.add(var_name=variable.name)
+    if parts == 1:
+        return [node]
+    node.partitioner = ",".join(str(parts if i == axis else 1) for i in range(len(variable.shape)))
+    stem = variable.name[:-2] if variable.name.endswith(":0") else variable.name
+    return [node.part_config.add(var_name=f"{stem}/part_{i}:0") for i in range(parts)]
+
+
+def all_reduce(node: Any, group: int, spec: str = "AUTO", compressor: str = "NoneCompressor") -> None:
+    node.AllReduceSynchronizer.CopyFrom(pb.AllReduceSynchronizer(spec=spec, compressor=compressor, group=group))
+
+
+def serve(node: Any, owner: str, proxy: bool = False, sync: bool = True, staleness: int = 0) -> None:
+    settings = node.PSSynchronizer
+    settings.reduction_destination = owner
+    settings.local_replication, settings.sync, settings.staleness = proxy, sync, staleness
+
+
+class _Owners:
+    """Deals parts over the CPUs, least loaded first."""
+
+    def __init__(self, resource_spec: ResourceSpec) -> None:
+        self._loads = {name: 0.0 for name, _ in resource_spec.cpu_devices}
+
+    def deal(self, variable: VariableSpec, parts: int = 1) -> list[str]:
+        order = sorted(self._loads, key=self._loads.__getitem__)
+        owners = [order[i % len(order)] for i in range(parts)]
+        share = variable.nbytes / parts
+        for owner in owners:
+            self._loads[owner] += share
+        return owners
+
+
+class _PSBuilder(StrategyBuilder):
+    def __init__(self, local_proxy_variable: bool = False, sync: bool = True, staleness: int = 0) -> None:
+        self._proxy = checks.flag("local_proxy_variable", local_proxy_variable)
+        self._sync = checks.flag("sync", sync)
+        self._staleness = checks.whole_number("staleness", staleness, 0, 2**31 - 1)
+        if staleness and not sync:
+            raise ConfigError("staleness bounds a synchronous run, so it cannot go with sync=False.")
+
+
+class PS(_PSBuilder):
+    """The first listed host owns every variable."""
+
+    def build(self, graph_item: GraphItem, resource_spec: ResourceSpec) -> Strategy:
+        strategy = new_strategy(resource_spec)
+        owner, _ = next(iter(resource_spec.cpu_devices))
+        for variable in graph_item:
+            serve(add_parts(strategy, variable)[0], owner, self._proxy, self._sync, self._staleness)
+        return strategy
+
+
+class PSLoadBalancing(_PSBuilder):
+    """Each variable, in order, goes to the CPU that holds the fewest bytes."""
+
+    def _parts(self, rows: int) -> int:
+        return 1
+
+    def build(self, graph_item: GraphItem, resource_spec: ResourceSpec) -> Strategy:
+        strategy, owners = new_strategy(resource_spec), _Owners(resource_spec)
+        for variable in graph_item:
+            parts = self._parts(variable.shape[0]) if variable.shape else 1
+            for node, owner in zip(add_parts(strategy, variable, parts), owners.deal(variable, parts)):
+                serve(node, owner, self._proxy, self._sync, self._staleness)
+        return strategy
+
+
+class PartitionedPS(PSLoadBalancing):
+    """Axis 0 is cut into as many parts as its smallest divisor, dealt over the CPUs by load."""
+
+    def _parts(self, rows: int) -> int:
+        return smallest_divisor(rows)
+
+
+class UnevenPartitionedPS(PSLoadBalancing):
+    """Axis 0 is cut into as many parts as its smallest non-divisor, dealt over the CPUs by load."""
+
+    def _parts(self, rows: int) -> int:
+        return smallest_non_divisor(rows)
+
+
+class AllReduce(StrategyBuilder):
+    """Every variable is all-reduced, fused in groups of `chunk_size`."""
+
+    def __init__(
+        self, chunk_size: int = 128, all_reduce_spec: str = "NCCL", compressor: str = "NoneCompressor"
+    ) -> None:
+        self.chunk_size = checks.whole_number("chunk_size", chunk_size, 1)
+        self.all_reduce_spec = _choice("all_reduce_spec", all_reduce_spec, pb.AllReduceSynchronizer.Spec)
+        self.compressor = _choice("compressor", compressor, pb.AllReduceSynchronizer.Compressor)
+
+    def build(self, graph_item: GraphItem, resource_spec: ResourceSpec) -> Strategy:
+        strategy = new_strategy(resource_spec)
+        for index, variable in enumerate(graph_item):
+            (node,) = add_parts(strategy, variable)
+            all_reduce(node, index // self.chunk_size, self.all_reduce_spec, self.compressor)
+        return strategy
+
+
+class PartitionedAR(StrategyBuilder):
+    """Axis 0 is cut as by `PartitionedPS`, and the parts are all-reduced in groups of `chunk_size`."""
+
+    def __init__(self, chunk_size: int = 128) -> None:
+        self.chunk_size = checks.whole_number("chunk_size", chunk_size, 1)
+
+    def _axis(self, variable: VariableSpec) -> int:
+        return 0
+
+    def build(self, graph_item: GraphItem, resource_spec: ResourceSpec) -> Strategy:
+        strategy, count = new_strategy(resource_spec), 0
+        for variable in graph_item:
+            axis = self._axis(variable)
+            parts = smallest_divisor(variable.shape[axis]) if variable.shape else 1
+            for node in add_parts(strategy, variable, parts, axis):
+                all_reduce(node, count // self.chunk_size)
+                count += 1
+        return strategy
+
+
+class RandomAxisPartitionAR(PartitionedAR):
+    """`PartitionedAR` on an axis drawn from NumPy's global generator; axis 0 for a sparse variable."""
+
+    def _axis(self, variable: VariableSpec) -> int:
+        axes = [axis for axis, size in enumerate(variable.shape) if size > 1]
+        return axes[np.random.randint(0, len(axes))] if axes and not variable.sparse else 0
+
+
+class Parallax(_PSBuilder):
+    """Dense variables are all-reduced; sparse ones are sharded over load-balanced owners."""
+
+    def __init__(
+        self, chunk_size: int = 128, local_proxy_variable: bool = False, sync: bool = True, staleness: int = 0
+    ) -> None:
+        super().__init__(local_proxy_variable, sync, staleness)
+        self.chunk_size = checks.whole_number("chunk_size", chunk_size, 1)
+
+    def build(self, graph_item: GraphItem, resource_spec: ResourceSpec) -> Strategy:
+        strategy, owners = new_strategy(resource_spec), _Owners(resource_spec)
+        for index, variable in enumerate(graph_item):
+            (node,) = add_parts(strategy, variable)
+            if variable.sparse:  # As in AutoDist, Parallax never gives a table a proxy.
+                serve(node, owners.deal(variable)[0], False, self._sync, self._staleness)
+            else:
+                all_reduce(node, index // self.chunk_size, "NCCL")
+        return strategy
+
+
+def _choice(name: str, value: Any, enum: Any) -> str:
+    names = enum.keys()
+    if value not in names:
+        raise ConfigError(f"Unknown {name} {value!r}. {checks.suggestion(str(value), names)}")
+    return value

@@ -1,0 +1,63 @@
+"""What a strategy builder knows about the model."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any, Iterable, Iterator, Sequence
+
+import numpy as np
+
+from autodist_ray import checks
+from autodist_ray.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class VariableSpec:
+    """A trainable variable. It is `sparse` if its gradient comes as rows, as an embedding's does."""
+
+    name: str
+    shape: Sequence[int]
+    dtype: Any
+    sparse: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not self.name:
+            raise ConfigError(f"A variable's name must be a string such as 'W:0', not {self.name!r}.")
+        if not isinstance(self.shape, Iterable):
+            raise ConfigError(f"The shape of {self.name} must be a list of sizes, not {self.shape!r}.")
+        shape = tuple(checks.whole_number(f"Each dimension of {self.name}", n, 0) for n in self.shape)
+        name = getattr(self.dtype, "name", self.dtype)
+        try:
+            name = "bfloat16" if name == "bfloat16" else np.dtype(name).name
+        except TypeError:
+            raise ConfigError(f"{self.name} has the unknown dtype {self.dtype!r}.") from None
+        object.__setattr__(self, "shape", shape)
+        object.__setattr__(self, "dtype", name)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * (2 if self.dtype == "bfloat16" else np.dtype(self.dtype).itemsize)
+
+
+class GraphItem:
+    """The model's trainable variables, in order."""
+
+    def __init__(self, variables: Iterable[VariableSpec]) -> None:
+        self.variables = tuple(variables)
+        for variable in self.variables:
+            if not isinstance(variable, VariableSpec):
+                raise ConfigError(f"A GraphItem holds VariableSpecs, not {checks.brief(variable)}.")
+        repeated = [name for name, n in Counter(v.name for v in self.variables).items() if n > 1]
+        if repeated:
+            raise ConfigError(f"Variable names must be unique, but these repeat: {', '.join(repeated)}.")
+
+    def __iter__(self) -> Iterator[VariableSpec]:
+        return iter(self.variables)
+
+    def __len__(self) -> int:
+        return len(self.variables)
+
+    def __repr__(self) -> str:
+        return f"GraphItem({list(self.variables)!r})"

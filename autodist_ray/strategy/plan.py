@@ -1,0 +1,250 @@
+"""Checks a strategy against a model and its hosts, and compiles it into the plan that a step executes."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Union
+
+import numpy as np
+
+from autodist_ray import checks
+from autodist_ray.errors import StrategyError
+from autodist_ray.strategy import strategy_pb2 as pb
+from autodist_ray.strategy.graph_item import GraphItem, VariableSpec
+from autodist_ray.strategy.message import Strategy, owner_settings
+from autodist_ray.strategy.resource_file import NodeSpec
+from autodist_ray.strategy.resource_spec import DeviceSpec, DeviceType, ResourceSpec, from_nodes
+
+
+@dataclass(frozen=True)
+class Reduce:
+    """Every replica holds the values, and gradients are all-reduced."""
+
+    spec: str = "AUTO"
+    compressor: str = "NoneCompressor"
+
+
+@dataclass(frozen=True)
+class Serve:
+    """One host holds the values and updates them."""
+
+    owner: str
+    proxy: bool = False
+    sync: bool = True
+    staleness: int = 0
+
+    @property
+    def exact(self) -> bool:
+        return self.sync and not self.staleness
+
+
+Rule = Union[Reduce, Serve]
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    """All the parts of one variable that follow one rule. Merging them makes their number free."""
+
+    variable: VariableSpec
+    rule: Rule
+    group: int = 0
+    axis: int = 0
+    runs: tuple[tuple[int, int], ...] = ()
+    """Rising [start, stop) ranges along `axis`; empty if the shard is the whole variable."""
+
+    @cached_property
+    def indices(self) -> np.ndarray:
+        starts, stops = np.array(self.runs, np.int64).T
+        lengths = stops - starts
+        return np.repeat(stops - np.cumsum(lengths), lengths) + np.arange(lengths.sum())
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        shape = list(self.variable.shape)
+        if self.runs:
+            shape[self.axis] = sum(stop - start for start, stop in self.runs)
+        return tuple(shape)
+
+    @property
+    def fraction(self) -> float:
+        return self.shape[self.axis] / self.variable.shape[self.axis] if self.runs else 1.0
+
+    def locate(self, rows: np.ndarray) -> tuple[Any, np.ndarray]:
+        """Which of the variable's `rows` the shard has a piece of, and their row numbers within it."""
+        if not self.runs or self.axis:
+            return slice(None), rows
+        starts, stops, offsets = self._row_table
+        run = np.searchsorted(starts, rows, side="right") - 1
+        held = np.flatnonzero((run >= 0) & (rows < stops[run]))
+        return held, rows[held] + offsets[run[held]]
+
+    def variable_rows(self, rows: np.ndarray) -> np.ndarray:
+        """The inverse of `locate`."""
+        return self.indices[rows] if self.runs and not self.axis else rows
+
+    @cached_property
+    def _row_table(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        starts, stops = np.array(self.runs, np.int64).T.copy()
+        return starts, stops, np.cumsum(stops - starts) - stops
+
+
+@dataclass(frozen=True)
+class Plan:
+    hosts: tuple[str, ...]
+    """The chief first."""
+    replicas: tuple[DeviceSpec, ...]
+    """By rank."""
+    shards: dict[str, tuple[Shard, ...]]
+    """By variable name, in the model's order."""
+
+    @cached_property
+    def all_shards(self) -> tuple[Shard, ...]:
+        return tuple(shard for shards in self.shards.values() for shard in shards)
+
+    @cached_property
+    def owners(self) -> tuple[str, ...]:
+        used = {shard.rule.owner for shard in self.all_shards if isinstance(shard.rule, Serve)}
+        return tuple(host for host in self.hosts if host in used)
+
+
+def hosts_in_order(resource_spec: ResourceSpec) -> tuple[str, ...]:
+    chief = resource_spec.chief
+    return (chief, *(host for host in resource_spec.nodes if host != chief))
+
+
+def in_rank_order(names: Any, resource_spec: ResourceSpec) -> tuple[DeviceSpec, ...]:
+    """Check a list of replicas, and sort it: hosts, chief first, then devices."""
+    known = dict(resource_spec.devices)
+    devices = [_device(name, known, "The replica") for name in names]
+    if not devices:
+        raise StrategyError("The strategy lists no replica. Add devices to graph_config.replicas.")
+    if len(set(devices)) < len(devices):
+        raise StrategyError(f"The strategy lists a replica twice: {checks.brief(list(names))}.")
+    order = {host: i for i, host in enumerate(hosts_in_order(resource_spec))}
+    return tuple(sorted(devices, key=lambda d: (order[d.host_address], -d.device_type.value, d.device_index)))
+
+
+def implied_resources(strategy: Strategy) -> ResourceSpec:
+    """The smallest cluster that a ready strategy runs on."""
+    replicas = [DeviceSpec.from_string(name) for name in strategy.graph_config.replicas]
+    if not replicas:
+        raise StrategyError("The strategy lists no replica. Add devices to graph_config.replicas.")
+    owners = dict.fromkeys(settings.reduction_destination for settings in owner_settings(strategy))
+    devices = replicas + [DeviceSpec.from_string(name) for name in owners]
+    nodes = []
+    for host in dict.fromkeys(device.host_address for device in devices):
+        cpus, gpus = (
+            {d.device_index for d in devices if d.host_address == host and d.device_type is kind}
+            for kind in DeviceType
+        )
+        idle = all(device.host_address != host for device in replicas)
+        nodes.append(NodeSpec(host, not nodes, tuple(sorted({0} | cpus)), tuple(sorted(gpus)), idle))
+    return from_nodes(nodes)
+
+
+def compile_plan(strategy: Strategy, graph_item: GraphItem, resource_spec: ResourceSpec) -> Plan:
+    replicas = in_rank_order(strategy.graph_config.replicas, resource_spec)
+    variables = {variable.name: variable for variable in graph_item}
+    nodes: dict[str, Any] = {}
+    for node in strategy.node_config:
+        if node.var_name not in variables:
+            hint = checks.suggestion(node.var_name, variables)
+            raise StrategyError(f"The strategy names the unknown variable {node.var_name!r}. {hint}")
+        if node.var_name in nodes:
+            raise StrategyError(f"The strategy lists the variable {node.var_name!r} twice.")
+        nodes[node.var_name] = node
+    missing = [name for name in variables if name not in nodes]
+    if missing:
+        raise StrategyError(f"The strategy misses these trainable variables: {', '.join(missing)}.")
+    rules = RuleReader(resource_spec)
+    shards = {name: _shards(nodes[name], variable, rules) for name, variable in variables.items()}
+    return Plan(hosts_in_order(resource_spec), replicas, shards)
+
+
+class RuleReader:
+    """Turns synchronizer messages into rules, checking each distinct one once."""
+
+    def __init__(self, resource_spec: ResourceSpec) -> None:
+        self._devices = dict(resource_spec.devices)
+        self._chief = resource_spec.chief
+        self._seen: dict[bytes, Serve] = {}
+
+    def read(self, node: Any, name: str) -> Rule:
+        kind = node.WhichOneof("synchronizer")
+        if kind is None:
+            raise StrategyError(f"The strategy gives {name!r} no synchronizer.")
+        if kind == "AllReduceSynchronizer":
+            enums, settings = pb.AllReduceSynchronizer, node.AllReduceSynchronizer
+            try:
+                return Reduce(enums.Spec.Name(settings.spec), enums.Compressor.Name(settings.compressor))
+            except ValueError as error:
+                raise StrategyError(f"{name!r} has an unknown spec or compressor: {error}.") from None
+        key = node.PSSynchronizer.SerializeToString()
+        if key not in self._seen:
+            self._seen[key] = self._serve(node.PSSynchronizer, name)
+        return self._seen[key]
+
+    def _serve(self, settings: Any, name: str) -> Serve:
+        if settings.staleness < 0 or (settings.staleness and not settings.sync):
+            raise StrategyError(
+                f"{name!r} has staleness {settings.staleness} with sync={settings.sync}. "
+                "Staleness is 0 or more, and above 0 only with sync=True."
+            )
+        owner = self._chief
+        if settings.reduction_destination:
+            what = f"For {name!r}, the owner"
+            owner = _device(settings.reduction_destination, self._devices, what).host_address
+        return Serve(owner, settings.local_replication, settings.sync, settings.staleness)
+
+
+def _device(name: str, known: dict[str, DeviceSpec], what: str) -> DeviceSpec:
+    device = DeviceSpec.from_string(name)
+    if device.name_string() not in known:
+        raise StrategyError(f"{what} {name!r} is an unknown device. {checks.suggestion(name, known)}")
+    return device
+
+
+def _shards(node: Any, variable: VariableSpec, rules: RuleReader) -> tuple[Shard, ...]:
+    axis, count = _partition(node, variable)
+    parts = node.part_config or [node] * count
+    if len(parts) != count:
+        raise StrategyError(
+            f"{variable.name!r} has {len(parts)} part_config entries, "
+            f"but its partitioner {node.partitioner!r} makes {count} parts."
+        )
+    size, longer = divmod(variable.shape[axis] if variable.shape else 1, count)
+    merged: dict[Rule, tuple[int, list[tuple[int, int]]]] = {}
+    start = 0
+    for index, part in enumerate(parts):
+        if part is not node and (part.partitioner or part.part_config):
+            raise StrategyError(f"A part of {variable.name!r} is partitioned again; only one level is allowed.")
+        rule = rules.read(part, variable.name)
+        if rule not in merged:
+            merged[rule] = (part.AllReduceSynchronizer.group, [])
+        runs = merged[rule][1]
+        stop = start + size + (index < longer)
+        runs.append((runs.pop()[0] if runs and runs[-1][1] == start else start, stop))
+        start = stop
+    whole = len(merged) == 1
+    return tuple(
+        Shard(variable, rule, group, 0 if whole else axis, () if whole else tuple(runs))
+        for rule, (group, runs) in merged.items()
+    )
+
+
+def _partition(node: Any, variable: VariableSpec) -> tuple[int, int]:
+    """The axis that is cut, and into how many parts."""
+    if not node.partitioner:
+        return 0, 1
+    problem = f"{variable.name!r} of shape {list(variable.shape)} has the partitioner {node.partitioner!r}"
+    words = node.partitioner.split(",")
+    if len(words) != len(variable.shape) or not all(re.fullmatch(r"\s*[1-9][0-9]{0,17}\s*", w) for w in words):
+        raise StrategyError(f"{problem}, but needs one number of at least 1 for each axis.")
+    cut = [(axis, int(word)) for axis, word in enumerate(words) if int(word) > 1]
+    if len(cut) > 1:
+        raise StrategyError(f"{problem}, but only one axis may be cut, as in AutoDist.")
+    if cut and cut[0][1] > variable.shape[cut[0][0]]:
+        raise StrategyError(f"{problem}, which asks for more parts than the axis is long.")
+    return cut[0] if cut else (0, 1)
