@@ -62,7 +62,7 @@ class FailureConfig:
     """What a run does when a runner raises, dies or freezes.
 
     Attributes:
-        max_failures: How many times to start again from the last snapshot; -1 for no limit.
+        max_failures: How many times to start again from the last snapshot.
         snapshot_every: Steps between snapshots. None are taken when `max_failures` is 0.
         timeout_s: The longest wait for a step to end, or for hosts to appear.
     """
@@ -72,7 +72,7 @@ class FailureConfig:
     timeout_s: float = 300
 
     def __post_init__(self) -> None:
-        checks.whole_number("max_failures", self.max_failures, -1)
+        checks.whole_number("max_failures", self.max_failures, 0)
         checks.whole_number("snapshot_every", self.snapshot_every, 1)
         checks.positive_number("timeout_s", self.timeout_s)
 

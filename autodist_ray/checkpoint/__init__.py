@@ -1,0 +1,1 @@
+"""A run's state as named tensors, and its format on disk."""

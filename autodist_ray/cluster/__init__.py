@@ -1,0 +1,1 @@
+"""Everything that talks to Ray: finding hosts, reserving them, shipping code, watching runners."""

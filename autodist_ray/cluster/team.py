@@ -1,0 +1,124 @@
+"""The runners of one attempt, and the watch that keeps any call to them from hanging."""
+
+from __future__ import annotations
+
+import time
+from typing import Any, Callable, Mapping, Sequence
+
+import ray
+
+from autodist_ray.cluster.placement import Placement
+from autodist_ray.engine.base import Progress
+from autodist_ray.errors import AutodistRayError, TrainingError
+from autodist_ray.runner import TFRunner
+
+_PING_S = 0.25
+Watcher = Callable[[Sequence[Progress]], None]
+
+
+class Team:
+    """One runner on each host of a placement, which it owns."""
+
+    def __init__(self, placement: Placement, patience_s: float) -> None:
+        self.hosts = placement.hosts
+        self.patience_s = patience_s
+        """How long a call may go without any replica making progress."""
+        self.ranks: list[list[int]] = [[] for _ in self.hosts]
+        self.runners: list[Any] = []
+        self._placement = placement
+        try:
+            actor = ray.remote(TFRunner)
+            for index in range(len(self.hosts)):
+                options = placement.actor_options(index)
+                self.runners.append(actor.options(max_concurrency=len(self.hosts) + 4, **options).remote())
+        except BaseException:
+            self.close()
+            raise
+
+    def submit(self, index: int, method: str, *args: Any) -> Any:
+        """Call a method of one host's engine. Object references among `args` arrive as values."""
+        return self.runners[index].call.remote(method, *args)
+
+    def everywhere(self, method: str, *args: Any, watcher: Watcher | None = None) -> list[Any]:
+        return self.gather({i: self.submit(i, method, *args) for i in range(len(self.hosts))}, watcher)
+
+    def on(self, index: int, method: str, *args: Any) -> Any:
+        return self.gather({index: self.submit(index, method, *args)})[0]
+
+    def gather(self, refs: Mapping[int, Any], watcher: Watcher | None = None) -> list[Any]:
+        """The results of calls, by host. Raises as soon as any runner fails, dies or stalls."""
+        pending = {ref: index for index, ref in refs.items()}
+        results = {}
+        watch = _Watch(self, watcher)
+        while pending:
+            ready, _ = ray.wait(list(pending), timeout=_PING_S)
+            for ref in ready:
+                index = pending.pop(ref)
+                results[index] = self.fetch(index, ref)
+            if not ready:
+                watch.check(set(pending.values()))
+        return [results[index] for index in refs]
+
+    def fetch(self, index: int, ref: Any) -> Any:
+        try:
+            return ray.get(ref)
+        except ray.exceptions.RayTaskError as error:
+            if isinstance(error.cause, AutodistRayError):
+                raise error.cause from None
+            raise self.blame(index, f"failed: {error}") from None
+        except ray.exceptions.RayError as error:
+            raise self.blame(index, f"died: {error}") from None
+
+    def blame(self, index: int, what: str, rank: int | None = None) -> TrainingError:
+        ranks = self.ranks[index] if rank is None else [rank]
+        where = f"host {self.hosts[index].name}" + "".join(f", rank {rank}" for rank in ranks)
+        error = TrainingError(f"The runner on {where} {what}")
+        error.host, error.rank = self.hosts[index].name, ranks[0] if ranks else None
+        return error
+
+    def close(self) -> None:
+        runners, self.runners = self.runners, []
+        if ray.is_initialized():
+            for runner in runners:
+                ray.kill(runner)
+            self._placement.release()
+
+
+class _Watch:
+    """Asks every runner for its progress while a call is out, and names whoever holds it up."""
+
+    def __init__(self, team: Team, watcher: Watcher | None) -> None:
+        self._team, self._watcher = team, watcher
+        self._changed_at = time.monotonic()
+        self._pings: dict[int, tuple[Any, float]] = {}
+        self._seen: dict[int, Sequence[Progress]] = {}
+
+    def check(self, working: set[int]) -> None:
+        now = time.monotonic()
+        for index, runner in enumerate(self._team.runners):
+            if index in self._pings:
+                ping = self._pings[index][0]
+                if not ray.wait([ping], timeout=0)[0]:
+                    continue
+                progress = self._team.fetch(index, ping)
+                if [p.ticks for p in progress] != [p.ticks for p in self._seen.get(index, progress)]:
+                    self._changed_at = now
+                self._seen[index] = progress
+            self._pings[index] = runner.progress.remote(), now
+        if self._watcher:
+            self._watcher([p for progress in self._seen.values() for p in progress])
+        if now - self._changed_at > self._team.patience_s + 2 * _PING_S:
+            raise self._culprit(working, now)
+
+    def _culprit(self, working: set[int], now: float) -> TrainingError:
+        team = self._team
+        late = f"for {team.patience_s:g} s, past the deadline. If that is normal, raise FailureConfig.timeout_s."
+        for index, (_, sent_at) in self._pings.items():
+            if now - sent_at > team.patience_s / 2:
+                return team.blame(index, f"is frozen or cut off: it timed out, not answering {late}")
+        busy = [(index, p) for index, progress in sorted(self._seen.items()) for p in progress if p.stack]
+        if not busy:
+            return team.blame(min(working), f"timed out: it made no progress {late}")
+        index, progress = min(busy, key=lambda entry: (entry[1].waiting_for is not None, entry[1].ticks))
+        doing = f"It waits for {progress.waiting_for}" if progress.waiting_for else "It waits for no peer"
+        return team.blame(index, f"timed out: it made no progress {late} {doing}, at:\n{progress.stack}", progress.rank)

@@ -1,0 +1,1 @@
+"""Moves tensors between replicas and owners. Nothing here passes through Ray."""

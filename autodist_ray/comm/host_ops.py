@@ -1,0 +1,57 @@
+"""Calls Python from inside a traced step, copying as little as TensorFlow allows."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+# `numpy_function` copies its inputs, and `py_function` its outputs; the second also costs more a call.
+COPY_BYTES = 256 << 10
+
+
+def view(tensor: Any) -> np.ndarray:
+    """An eager tensor's memory as a read-only array."""
+    try:
+        return np.asarray(memoryview(tensor))
+    except (BufferError, ValueError, TypeError):  # bfloat16, or a tensor on a GPU.
+        return np.asarray(tensor.numpy())
+
+
+def static_bytes(tensor: Any) -> int:
+    return (tensor.shape.num_elements() or 0) * tensor.dtype.size
+
+
+def exchange(function: Callable[..., Sequence[np.ndarray]], inputs: Sequence[Any], specs: Sequence[Any]) -> Any:
+    """Run `function(*arrays)` at each step. Aligned results become tensors without a copy.
+
+    TensorFlow runs such calls in the order in which they were traced.
+    """
+
+    def call(*arrays: Any) -> list[Any]:
+        # The flag keeps the result a list, and gives the op an output even when `specs` is empty.
+        return [np.True_, *function(*map(np.asarray, arrays))]
+
+    _, *outputs = tf.numpy_function(call, list(inputs), [tf.bool, *(spec.dtype for spec in specs)])
+    for output, spec in zip(outputs, specs):
+        output.set_shape(spec.shape)
+    return outputs
+
+
+def hand_over(function: Callable[..., None], inputs: Sequence[Any], cpu: str) -> None:
+    """Run `function(*arrays)` at each step, with large inputs not copied."""
+
+    def copied(*arrays: np.ndarray) -> list[np.ndarray]:
+        function(*arrays)
+        return []
+
+    @tf.autograph.experimental.do_not_convert
+    def viewed(*tensors: Any) -> None:
+        function(*map(view, tensors))
+
+    if sum(map(static_bytes, inputs)) <= COPY_BYTES:
+        exchange(copied, inputs, [])
+    else:
+        with tf.device(cpu):
+            tf.py_function(viewed, list(inputs), [])

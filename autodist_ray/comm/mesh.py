@@ -1,0 +1,137 @@
+"""ZeroMQ sockets between the replicas and owners of one job."""
+
+from __future__ import annotations
+
+import hmac
+import threading
+import time
+import uuid
+from collections import defaultdict, deque
+from typing import Any, Mapping, NamedTuple, Sequence
+
+import numpy as np
+import zmq
+
+from autodist_ray.comm import wire
+from autodist_ray.comm.wire import Message, Tag
+from autodist_ray.errors import TrainingError
+
+_POLL_MS = 250
+
+
+class Contact(NamedTuple):
+    """How to reach an endpoint, and what to call it in errors."""
+
+    name: str
+    url: str
+    process: str
+
+
+class Network:
+    """One process's sockets. It admits only peers that hold the job's secret."""
+
+    def __init__(self, address: str, secret: bytes, timeout_s: float) -> None:
+        self.address, self.secret, self.timeout_s = address, secret, timeout_s
+        self.process = uuid.uuid4().hex
+        self.context: zmq.Context[Any] = zmq.Context()
+        self.context.set(zmq.MAX_SOCKETS, 65_535)
+        self.context.setsockopt(zmq.LINGER, 0)
+        self.context.setsockopt(zmq.IPV6, ":" in address)
+        self.watched_at = time.monotonic()
+        """When the driver last asked for progress. While it does, its deadline rules and not ours."""
+        gate = self.context.socket(zmq.REP)
+        gate.bind("inproc://zeromq.zap.01")
+        threading.Thread(target=self._admit, args=(gate,), name="autodist-admit", daemon=True).start()
+
+    def _admit(self, gate: zmq.Socket[Any]) -> None:
+        """Answer ZeroMQ's authentication requests (ZAP, RFC 27)."""
+        while True:
+            version, request, *_, password = frames = gate.recv_multipart()
+            welcome = frames[5] == b"PLAIN" and hmac.compare_digest(password, self.secret)
+            gate.send_multipart([version, request, b"200" if welcome else b"400", b"", b"", b""])
+
+
+class Endpoint:
+    """An inbox, and a pipe to each peer. Sending never blocks. For one thread at a time."""
+
+    def __init__(self, network: Network, number: int, name: str) -> None:
+        self.number = number
+        self.bytes_sent = 0
+        """To other hosts."""
+        self.waiting_for: str | None = None
+        self._network = network
+        self._inbox = network.context.socket(zmq.PULL)
+        self._inbox.plain_server = True
+        self._inbox.rcvhwm = 0
+        self._inbox.rcvtimeo = _POLL_MS
+        self._inbox.maxmsgsize = wire.MAX_FRAME_BYTES
+        host = f"[{network.address}]" if ":" in network.address else network.address
+        self._inbox.bind(f"tcp://{host}:0")
+        self.contact = Contact(name, self._inbox.last_endpoint.decode(), network.process)  # type: ignore[union-attr]
+        self._inbox.bind(f"inproc://{self.contact.url}")
+        self.contacts: Mapping[int, Contact] = {}
+        self._pipes: dict[int, zmq.Socket[Any]] = {}
+        self._early: dict[tuple[int, Tag], deque[Message]] = defaultdict(deque)
+
+    def send(self, peers: Sequence[int], tag: Tag, arrays: Sequence[np.ndarray] = (), label: int = 0) -> None:
+        *frames, last = wire.encode(Message(self.number, tag, arrays, label))
+        size = len(last) + sum(map(len, frames))
+        for peer in peers:
+            pipe = self._pipes.get(peer) or self._connect(peer)
+            for frame in frames:
+                pipe.send(frame, zmq.SNDMORE, copy=len(frame) <= wire.INLINE_BYTES)
+            pipe.send(last, copy=len(last) <= wire.INLINE_BYTES)
+            if self.contacts[peer].process != self._network.process:
+                self.bytes_sent += size
+
+    def receive(self, peer: int, tag: Tag) -> Message:
+        """Wait for one message, keeping any others that come first."""
+        key, since = (peer, tag), time.monotonic()
+        self.waiting_for = self.contacts[peer].name
+        while key not in self._early:
+            message = self.next_message()
+            if message is not None:
+                self._early[message.sender, message.tag].append(message)
+            elif time.monotonic() - max(since, self._network.watched_at) > self._network.timeout_s:
+                raise TrainingError(f"Nothing came from {self.waiting_for} in {self._network.timeout_s:g} s.")
+        self.waiting_for = None
+        message = self._early[key].popleft()
+        if not self._early[key]:
+            del self._early[key]
+        return message
+
+    def has(self, peer: int, tag: Tag) -> bool:
+        """Whether `receive` would return at once."""
+        while (peer, tag) not in self._early:
+            message = self.next_message(zmq.NOBLOCK)
+            if message is None:
+                return False
+            self._early[message.sender, message.tag].append(message)
+        return True
+
+    def next_message(self, flags: int = 0) -> Message | None:
+        """Whatever comes next, or None after a short wait."""
+        try:
+            frames = [self._inbox.recv(flags, copy=False)]
+        except zmq.Again:
+            return None
+        while frames[-1].more:
+            frames.append(self._inbox.recv(copy=False))
+        # Not `frame.buffer`: a frame caches that view, and the cycle would keep its memory until a collection.
+        return wire.decode([memoryview(frame) for frame in frames])
+
+    def close(self) -> None:
+        for pipe in self._pipes.values():
+            pipe.close(linger=5000)
+        self._inbox.close()
+
+    def _connect(self, peer: int) -> zmq.Socket[Any]:
+        contact = self.contacts[peer]
+        pipe = self._pipes[peer] = self._network.context.socket(zmq.PUSH)
+        pipe.sndhwm = 0
+        if contact.process == self._network.process:
+            pipe.connect(f"inproc://{contact.url}")
+        else:
+            pipe.plain_username, pipe.plain_password = b"autodist_ray", self._network.secret
+            pipe.connect(contact.url)
+        return pipe

@@ -1,0 +1,101 @@
+"""The bytes of a message between runners: a header, then raw buffers. Never a pickle."""
+
+from __future__ import annotations
+
+import math
+import struct
+from typing import Any, NamedTuple, Sequence
+
+import numpy as np
+
+from autodist_ray.errors import MessageError
+
+MAX_FRAME_BYTES = 8 << 30
+MAX_DIMENSIONS = 32
+# Smaller arrays are copied into the header's frame, which is cheaper than a frame of their own.
+INLINE_BYTES = 32 << 10
+
+_HEADER = struct.Struct("<2sHiqqqI")  # magic, kind, sender, sequence, piece, label, array count
+_ARRAY = struct.Struct("<BB")  # dtype, dimensions
+_MAGIC = b"A1"
+_NAMES = ["float32", "float64", "float16", "bfloat16", "int32", "int64", "complex64", "complex128"]
+
+
+def _dtypes() -> list[np.dtype[Any]]:
+    import ml_dtypes
+
+    return [np.dtype(getattr(ml_dtypes, name, name)) for name in _NAMES]
+
+
+DTYPES = _dtypes()
+_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
+
+
+class Tag(NamedTuple):
+    """Tells a sender's messages apart, so that the receiver can take them in any order."""
+
+    kind: int
+    sequence: int = 0
+    piece: int = 0
+
+
+class Message(NamedTuple):
+    sender: int
+    tag: Tag
+    arrays: Sequence[np.ndarray]
+    label: int = 0
+    """What the sender was doing; it differs from the receiver's if their steps took different paths."""
+
+
+def encode(message: Message) -> list[Any]:
+    """The frames of a message. Large arrays are not copied, so they must not change until sent."""
+    kind, sequence, piece = message.tag
+    head: list[Any] = [
+        _HEADER.pack(_MAGIC, kind, message.sender, sequence, piece, message.label, len(message.arrays))
+    ]
+    frames = []
+    for array in message.arrays:
+        if array.nbytes > MAX_FRAME_BYTES:
+            raise MessageError(
+                f"A tensor of {array.nbytes >> 20} MiB is over the limit of {MAX_FRAME_BYTES >> 20} MiB "
+                "for one message. Partition its variable over more owners."
+            )
+        head.append(struct.pack(f"<BB{array.ndim}q", _CODES[array.dtype], array.ndim, *array.shape))
+        if array.nbytes <= INLINE_BYTES:
+            head.append(array.tobytes())
+        else:
+            frames.append(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+    return [b"".join(head), *frames]
+
+
+def decode(frames: Sequence[Any]) -> Message:
+    """Read frames without copying them."""
+    try:
+        return _decode(frames)
+    except (struct.error, ValueError, IndexError, OverflowError) as error:
+        raise MessageError(f"A peer sent a malformed message: {error}.") from None
+
+
+def _decode(frames: Sequence[Any]) -> Message:
+    head = frames[0]
+    magic, kind, sender, sequence, piece, label, count = _HEADER.unpack_from(head)
+    if magic != _MAGIC:
+        raise ValueError("it is not from this version of autodist_ray")
+    offset, used, arrays = _HEADER.size, 1, []
+    for _ in range(count):
+        code, dimensions = _ARRAY.unpack_from(head, offset)
+        shape = struct.unpack_from(f"<{dimensions}q", head, offset + _ARRAY.size)
+        if dimensions > MAX_DIMENSIONS or min(shape, default=0) < 0:
+            raise ValueError("an array has an impossible shape")
+        offset += _ARRAY.size + 8 * dimensions
+        dtype, size = DTYPES[code], math.prod(shape)
+        if size * dtype.itemsize <= INLINE_BYTES:
+            flat = np.frombuffer(head, dtype, size, offset)
+            offset += flat.nbytes
+        else:
+            flat = np.frombuffer(frames[used], dtype)
+            used += 1
+        arrays.append(flat.reshape(shape))
+    if offset != len(head) or used != len(frames):
+        raise ValueError("it has bytes left over")
+    return Message(sender, Tag(kind, sequence, piece), arrays, label)

@@ -1,0 +1,1 @@
+"""What runs inside a runner. An engine is imported only when it is used."""

@@ -1,0 +1,1 @@
+"""Runs strategies on the real, unmodified `autodist` package."""

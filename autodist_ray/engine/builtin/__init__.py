@@ -1,0 +1,1 @@
+"""Runs strategies on today's TensorFlow and Keras 3."""

@@ -1,0 +1,49 @@
+"""Settings of a runner's process."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import platform
+import sys
+import tempfile
+import traceback
+from typing import Iterator
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse gradient-sized buffers; fresh pages at every step cost more than the network."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+
+
+@contextlib.contextmanager
+def quiet_tensorflow() -> Iterator[None]:
+    """Hide what TensorFlow prints as it loads, unless that fails or TF_CPP_MIN_LOG_LEVEL=0 asks for it."""
+    if os.environ.get("TF_CPP_MIN_LOG_LEVEL") == "0":
+        yield
+        return
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+    with tempfile.TemporaryFile() as sink:
+        original = os.dup(2)
+        os.dup2(sink.fileno(), 2)
+        try:
+            yield
+            sink.truncate(0)
+        finally:
+            os.dup2(original, 2)
+            sink.seek(0)
+            os.write(original, sink.read())
+            os.close(original)
+
+
+def stack_of(thread_id: int) -> str:
+    """The innermost frames of a thread, for an error about a stall."""
+    frame = sys._current_frames().get(thread_id)
+    summary = traceback.StackSummary.extract(traceback.walk_stack(frame), limit=4, lookup_lines=False)
+    return "\n".join(f"  {f.filename}, line {f.lineno}, in {f.name}" for f in reversed(summary))

@@ -1,0 +1,1 @@
+"""Epochs, callbacks and logs, all on the driver."""

@@ -1,0 +1,53 @@
+"""The Ray actor that runs on each host."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Callable, Sequence
+
+from autodist_ray.chief import WORKER_VARIABLE
+from autodist_ray.engine import process
+from autodist_ray.engine.base import Engine, Progress, Station
+from autodist_ray.errors import located
+from autodist_ray.job import Job
+
+
+class TFRunner:
+    """Drives every device of one host through an engine. `TFTrainer` starts and stops these."""
+
+    def __init__(self) -> None:
+        # One thread for the engine, because TensorFlow keeps graphs and scopes per thread.
+        self._thread = ThreadPoolExecutor(1, "autodist-engine")
+        self._engine: Engine | None = None
+        self._host = ""
+
+    def start(self, job: Job, station: Station) -> None:
+        """Take the user's code, and load the engine."""
+        self._host = station.name
+        self._run(self._start, job, station)
+
+    def call(self, method: str, *args: Any) -> Any:
+        """Run a method of the engine."""
+        return self._run(getattr(self._engine, method), *args)
+
+    def progress(self) -> Sequence[Progress]:
+        """How far each replica is. Answers while a call is running."""
+        return self._engine.progress() if self._engine else ()
+
+    def _start(self, job: Job, station: Station) -> None:
+        os.environ[WORKER_VARIABLE] = "" if station.name == station.resources.chief else station.name
+        process.keep_freed_memory()
+        with process.quiet_tensorflow():
+            module = importlib.import_module(f"autodist_ray.engine.{job.engine}.engine")
+            engine = module.create(job, station)
+        job.parcel.install()
+        self._engine = engine
+
+    def _run(self, function: Callable[..., Any], *args: Any) -> Any:
+        future = self._thread.submit(function, *args)
+        error = future.exception()
+        if error is not None:
+            raise located(error, self._host, None)
+        return future.result()
