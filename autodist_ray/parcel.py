@@ -40,12 +40,17 @@ class Parcel:
         return pickle.loads(self.pickles[name])
 
 
+def installed_modules() -> dict[str, Source]:
+    importers = [finder for finder in reversed(sys.meta_path) if isinstance(finder, _Importer)]
+    return {name: source for importer in importers for name, source in importer.modules.items()}
+
+
 class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def __init__(self, modules: Mapping[str, Source]) -> None:
-        self._modules = modules
+        self.modules = modules
 
     def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        source = self._modules.get(fullname)
+        source = self.modules.get(fullname)
         if source is None:
             return None
         spec = ModuleSpec(fullname, self, origin=source.filename, is_package=source.is_package)
@@ -55,8 +60,8 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         return spec
 
     def exec_module(self, module: ModuleType) -> None:
-        source = self._modules[module.__name__]
+        source = self.modules[module.__name__]
         exec(compile(source.text, source.filename, "exec", dont_inherit=True), vars(module))
 
     def get_source(self, fullname: str) -> str:
-        return self._modules[fullname].text
+        return self.modules[fullname].text

@@ -18,7 +18,7 @@ from typing import Any, Iterable, Iterator, Mapping
 from ray import cloudpickle
 
 from autodist_ray.errors import ConfigError
-from autodist_ray.parcel import Parcel, Source
+from autodist_ray.parcel import Parcel, Source, installed_modules
 
 MAX_SOURCE_BYTES = 100 << 20
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -46,13 +46,16 @@ def _pickle(values: dict[str, Any], modules: set[str], filenames: set[str]) -> b
                 modules.add(obj.__name__)
             elif isinstance(obj, (type, types.FunctionType)):
                 modules.add(str(obj.__module__))
+            elif type(obj).__module__.startswith("tensorflow.") and hasattr(type(obj), "python_function"):
+                # Once called, a tf.function holds graphs that cannot be pickled.
+                return sys.modules["tensorflow"].function, (obj.python_function, obj.input_signature)
             return super().reducer_override(obj)
 
     buffer = io.BytesIO()
     try:
         Recorder(buffer).dump(values)
     except Exception as error:
-        culprit = next((name for name, value in values.items() if not _can_pickle(value)), "An argument")
+        culprit = next((name for name, value in values.items() if not _can_pickle(Recorder, value)), "An argument")
         raise ConfigError(
             f"{culprit} cannot be sent to the hosts: {type(error).__name__}: {error}. "
             "Make such objects (locks, open files, datasets) inside the function instead of capturing them."
@@ -60,9 +63,9 @@ def _pickle(values: dict[str, Any], modules: set[str], filenames: set[str]) -> b
     return buffer.getvalue()
 
 
-def _can_pickle(value: Any) -> bool:
+def _can_pickle(pickler: Any, value: Any) -> bool:
     try:
-        cloudpickle.dumps(value)
+        pickler(io.BytesIO()).dump(value)
     except Exception:
         return False
     return True
@@ -99,7 +102,8 @@ class _Finder:
     def __init__(self, search_path: list[str]) -> None:
         self._search_path = [os.path.abspath(entry) for entry in search_path]
         self._size = 0
-        self.found: dict[str, Source] = {}
+        # In a Tune trial the user's modules came in a parcel themselves, and are on no disk.
+        self.found: dict[str, Source] = installed_modules()
 
     def collect(self, names: Iterable[str]) -> None:
         queue, seen = list(names), {"__main__", _PACKAGE.name, *sys.builtin_module_names}

@@ -10,12 +10,11 @@ import numpy as np
 from autodist_ray.comm.mesh import Endpoint
 from autodist_ray.comm.wire import Tag
 from autodist_ray.errors import TrainingError
+from autodist_ray.strategy.costs import DIRECT_BYTES
 
 GATHER, SCATTER, SHARE = 1, 2, 3
 # A piece is summed while it is still in the cache, and while the next one travels.
 PIECE_BYTES = 1 << 20
-# Up to this size, one round with everything sent to everyone beats two rounds with fewer bytes.
-DIRECT_BYTES = 16 << 10
 EVERYONE = -1
 
 

@@ -19,6 +19,13 @@ def view(tensor: Any) -> np.ndarray:
         return np.asarray(tensor.numpy())
 
 
+def adopt(array: np.ndarray) -> Any:
+    """A tensor of an array, sharing its memory if it is large and from `aligned_empty`."""
+    if array.nbytes > COPY_BYTES and array.flags.writeable and array.ctypes.data % 64 == 0:
+        return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
+    return tf.constant(array)
+
+
 def static_bytes(tensor: Any) -> int:
     return (tensor.shape.num_elements() or 0) * tensor.dtype.size
 

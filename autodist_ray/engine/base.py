@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Mapping, NamedTuple, Protocol, Sequence
 
 from autodist_ray.checkpoint.state import Block, Entry, Piece, Span
 from autodist_ray.strategy.graph_item import GraphItem
 from autodist_ray.strategy.resource_spec import DeviceSpec, ResourceSpec
+
+STAGES = ("model", "optimizer")
+ACTIVITIES = ("input", "compute", "communication", "waiting")
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,8 @@ class Progress(NamedTuple):
     waiting_for: str | None = None
     stack: str = ""
     """Empty while the replica has no work."""
+    steps: int = 0
+    """Since the last fresh stretch."""
 
 
 @dataclass(frozen=True)
@@ -35,28 +40,37 @@ class Description:
     """What tracing the step revealed. The driver reads it without importing TensorFlow."""
 
     graph_item: GraphItem
-    signature: tuple[Any, ...]
+    signature: Mapping[str, Any]
     """Equal on every replica, or they are not training the same thing."""
-    details: bytes = b""
-    """For the engine's own use on other hosts."""
+    blueprint: Any = None
+    """The engine's own account of the step."""
+    is_compiled: bool = False
     has_validation: bool = False
     is_endless: bool = False
     steps_per_epoch: int | None = None
-    slots: Mapping[str, int] = field(default_factory=dict)
-    """How many variable-sized tensors of optimizer state each variable has."""
-    tables_with_copies: frozenset[str] = frozenset()
-    """Sparse variables that the step also reads whole, so that each replica keeps a copy."""
+
+
+class Needs(NamedTuple):
+    """What a strategy asks of the hosts."""
+
+    replicas: Sequence[DeviceSpec]
+    servers: bool = False
+    """TensorFlow's own servers, joined into a cluster."""
+    rebuild: bool = False
+    """The models must be made again once the servers are joined."""
+    warning: str | None = None
 
 
 class Steps(NamedTuple):
     """A stretch of training."""
 
-    count: int
+    length: int
     fresh: bool = True
     """Whether it starts a call of `train` or an epoch, which resets the metrics."""
     to_end: bool = False
     """Stop when the data ends, instead of starting it again."""
     measured: bool = False
+    profiled: bool = False
 
 
 class Outcome(NamedTuple):
@@ -68,6 +82,8 @@ class Outcome(NamedTuple):
     rows: int = 0
     metrics: Mapping[str, Any] = {}
     """Over all replicas, since the last fresh stretch."""
+    spans: Mapping[int, Sequence[tuple[str, float, float]]] = {}
+    """When profiled: each of the `ACTIVITIES` with its start and end, by rank."""
 
 
 class Engine(Protocol):
@@ -76,25 +92,32 @@ class Engine(Protocol):
     def create_models(self, replicas: Sequence[DeviceSpec]) -> int | None:
         """Call `model_creator`, and return a number from NumPy's generator, to seed the data with."""
 
-    def open_data(self, seed: int, streams: Mapping[int, Mapping[str, Any]]) -> list[bytes | None]:
-        """Call `data_creator`, and return the types of each replica's first batch; None if it has none."""
+    def open_data(self, seed: int, streams: Mapping[int, Mapping[str, Any]]) -> list[list[bytes | None]]:
+        """Call `data_creator`. For each replica, the types of its first training and validation batch."""
 
-    def describe(self, batch_types: bytes, has_empty: bool) -> list[Description]:
+    def describe(self, batch_types: list[bytes | None], has_empty: bool) -> list[Description]:
         """Trace the step on each replica, without running it."""
 
     def build_strategy(self, description: Description, measurements: Any) -> tuple[bytes, list[str]]:
         """On the chief: the serialized strategy, and the builder's reasons if it gives any."""
 
-    def wanted_replicas(self, strategy: bytes, description: Description) -> Any:
-        """On the chief: check the strategy, and say whether the models must be made again for it."""
+    def needs(self, strategy: bytes, description: Description) -> Needs:
+        """On the chief: check the strategy against the step."""
+
+    def reserve_port(self) -> str:
+        """The address for this host's TensorFlow server, if servers are needed."""
+
+    def join_servers(self, addresses: Mapping[str, str]) -> None: ...
 
     def listen(self, strategy: bytes, description: Description) -> Mapping[Any, Any]:
-        """Open this host's ports, and return how to reach them."""
+        """Take on the strategy, and return how to reach this host's replicas and owner."""
 
     def connect(self, contacts: Mapping[Any, Any]) -> None: ...
 
     def initial_entries(self, stage: str) -> list[Entry]:
-        """On the host of rank 0: the values that all must start from."""
+        """On the host of rank 0: the values that all must start from. They are read, then written to all."""
+
+    def read_initial(self, spans: Sequence[Span]) -> list[Piece]: ...
 
     def finish_stage(self, stage: str) -> None: ...
 
@@ -106,6 +129,12 @@ class Engine(Protocol):
     def read(self, spans: Sequence[Span]) -> list[Piece]: ...
 
     def write(self, blocks: Sequence[Block]) -> None: ...
+
+    def bookmarks(self) -> dict[int, Any]:
+        """By rank, the state that is not a tensor, as JSON values."""
+
+    def return_to(self, marks: Sequence[Mapping[str, Any]]) -> None:
+        """Begin a restore."""
 
     def progress(self) -> Sequence[Progress]:
         """Called from another thread."""

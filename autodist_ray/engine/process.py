@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import os
 import platform
+import socket
 import sys
 import tempfile
 import traceback
@@ -47,3 +48,10 @@ def stack_of(thread_id: int) -> str:
     frame = sys._current_frames().get(thread_id)
     summary = traceback.StackSummary.extract(traceback.walk_stack(frame), limit=4, lookup_lines=False)
     return "\n".join(f"  {f.filename}, line {f.lineno}, in {f.name}" for f in reversed(summary))
+
+
+def free_address(host: str) -> str:
+    """A port on this host that was free a moment ago. TensorFlow's servers cannot be given port 0."""
+    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+        probe.bind(("", 0))
+        return f"[{host}]:{probe.getsockname()[1]}" if ":" in host else f"{host}:{probe.getsockname()[1]}"

@@ -1,1 +1,1 @@
-"""Epochs, callbacks and logs, all on the driver."""
+"""Training by epochs: the loop, its callbacks, and what it records."""

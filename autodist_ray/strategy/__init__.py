@@ -1,5 +1,6 @@
 """Strategies, their builders, and the descriptions that builders read. Needs neither Ray nor TensorFlow."""
 
+from autodist_ray.strategy.auto import Auto
 from autodist_ray.strategy.builders import (
     PS,
     AllReduce,
@@ -10,6 +11,7 @@ from autodist_ray.strategy.builders import (
     RandomAxisPartitionAR,
     UnevenPartitionedPS,
 )
+from autodist_ray.strategy.costs import ClusterCosts, StepCosts, estimate
 from autodist_ray.strategy.graph_item import GraphItem, VariableSpec
 from autodist_ray.strategy.message import Strategy, StrategyBuilder
 from autodist_ray.strategy.resource_spec import ResourceSpec
@@ -17,6 +19,8 @@ from autodist_ray.strategy.resource_spec import ResourceSpec
 __all__ = [
     "PS",
     "AllReduce",
+    "Auto",
+    "ClusterCosts",
     "GraphItem",
     "PSLoadBalancing",
     "Parallax",
@@ -24,8 +28,10 @@ __all__ = [
     "PartitionedPS",
     "RandomAxisPartitionAR",
     "ResourceSpec",
+    "StepCosts",
     "Strategy",
     "StrategyBuilder",
     "UnevenPartitionedPS",
     "VariableSpec",
+    "estimate",
 ]

@@ -1,0 +1,151 @@
+"""Writes and reads checkpoints: safetensors parts, then a manifest that makes them count."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import time
+import uuid
+from typing import Any, Collection, Iterable, Iterator
+
+import numpy as np
+import safetensors.numpy
+
+from autodist_ray import checks
+from autodist_ray.checkpoint import manifest
+from autodist_ray.checkpoint.manifest import Header, Manifest, Part
+from autodist_ray.checkpoint.state import Block, Span, numpy_dtype
+from autodist_ray.checkpoint.storage import STORAGE_ERRORS, Folder
+from autodist_ray.errors import CheckpointError, ConfigError
+
+DEFAULT_PREFIX = "checkpoint"
+# safetensors' NumPy side lacks these, so their bits are stored under a type that it has.
+_STORED_AS = {"bfloat16": "uint16", "complex64": "float32", "complex128": "float64"}
+
+
+def checked_prefix(prefix: Any) -> str:
+    if not isinstance(prefix, str) or not re.fullmatch(r"[^/\\\0]{1,200}", prefix.rstrip("/")):
+        raise ConfigError(f"checkpoint_prefix must be a name such as 'model', with no folder, not {checks.brief(prefix)}.")
+    return prefix.rstrip("/")
+
+
+def write(folder: Folder, header: Header, stream: Iterable[list[Block]]) -> None:
+    """Whatever goes wrong, a checkpoint that was in `folder` stays whole until the new one is."""
+    token, names, parts = uuid.uuid4().hex[:8], [], []
+    try:
+        folder.create()
+        for blocks in stream:
+            data = safetensors.numpy.save({f"{block.key}@{block.start}": _stored(block.values) for block in blocks})
+            names.append(f"part-{token}-{len(names):05}.safetensors")
+            folder.write(names[-1], data)
+            rows = [(b.key, b.start, b.start + (len(b.values) if b.values.ndim else 1)) for b in blocks]
+            parts.append(Part(names[-1], len(data), hashlib.sha256(data).hexdigest(), rows))
+        folder.replace(manifest.NAME, manifest.encode(Manifest(header, parts, time.time_ns())))
+    except BaseException as error:
+        if not _refers_to(folder, names):
+            for name in names:
+                folder.discard(name)
+            folder.discard_if_empty()
+        if isinstance(error, STORAGE_ERRORS):
+            raise CheckpointError(f"The checkpoint {folder.shown} cannot be written: {error}") from None
+        raise
+    _discard_parts(folder, keep=names)
+
+
+def remove(folder: Folder) -> None:
+    folder.discard(manifest.NAME)
+    _discard_parts(folder, keep=())
+    folder.discard_if_empty()
+
+
+def _refers_to(folder: Folder, names: Collection[str]) -> bool:
+    """An interrupt can come just after the manifest is in place."""
+    try:
+        return any(part.name in names for part in _manifest_of(folder).parts)
+    except (CheckpointError, *STORAGE_ERRORS):
+        return False
+
+
+def _discard_parts(folder: Folder, keep: Collection[str]) -> None:
+    for name in folder.names():
+        if manifest.PART.fullmatch(name) and name not in keep:
+            folder.discard(name)
+
+
+def _stored(values: np.ndarray) -> np.ndarray:
+    values = np.require(values, requirements="C")
+    return values.reshape(-1).view(_STORED_AS[values.dtype.name]) if values.dtype.name in _STORED_AS else values
+
+
+def _manifest_of(folder: Folder) -> Manifest:
+    if (folder.info(manifest.NAME).size or 0) > manifest.MAX_BYTES:
+        raise CheckpointError(f"its {manifest.NAME} is larger than the limit of {manifest.MAX_BYTES >> 20} MiB.")
+    return manifest.decode(folder.read(manifest.NAME))
+
+
+class Reader:
+    """A checkpoint, or the newest in a folder of them."""
+
+    def __init__(self, place: Any, prefix: str | None = None) -> None:
+        self.folder = Folder.at(place)
+        try:
+            self.folder = _newest(self.folder, prefix)
+            self._manifest = _manifest_of(self.folder)
+        except (CheckpointError, *STORAGE_ERRORS) as error:
+            raise self.refusal(error) from None
+        self.header = self._manifest.header
+
+    def refusal(self, cause: Any) -> CheckpointError:
+        return CheckpointError(f"Cannot restore from {self.folder.shown}: {cause}")
+
+    def verify(self) -> None:
+        for part in self._manifest.parts:
+            self._read(part)
+
+    def stream(self, keys: Collection[str]) -> Iterator[list[Block]]:
+        entries = {entry.key: entry for entry in self.header.entries}
+        for part in self._manifest.parts:
+            spans = [Span(entries[key], start, stop) for key, start, stop in part.blocks if key in keys]
+            if spans:
+                stored = safetensors.numpy.load(self._read(part))
+                yield [Block(s.entry.key, s.start, _restored(stored[f"{s.entry.key}@{s.start}"], s)) for s in spans]
+
+    def _read(self, part: Part) -> bytes:
+        try:
+            data = self.folder.read(part.name)
+        except STORAGE_ERRORS as error:
+            raise self.refusal(f"{part.name} is missing or cannot be read: {error}") from None
+        if len(data) < part.size:
+            raise self.refusal(f"{part.name} is truncated: it has {len(data)} of {part.size} bytes.")
+        if hashlib.sha256(data).hexdigest() != part.sha256:
+            raise self.refusal(f"{part.name} is damaged: the checksum does not match.")
+        return data
+
+
+def _restored(stored: np.ndarray, span: Span) -> np.ndarray:
+    return stored.reshape(-1).view(numpy_dtype(span.entry.dtype)).reshape(span.shape)
+
+
+def _newest(folder: Folder, prefix: str | None) -> Folder:
+    if not folder.has():
+        raise CheckpointError("it does not exist.")
+    if folder.info().is_file:
+        raise CheckpointError(f"it is a file, but a checkpoint of autodist_ray is a folder with a {manifest.NAME}.")
+    if folder.has(manifest.NAME):
+        return folder
+    pattern = re.escape(prefix) + r"-\d+" if prefix else ".*"
+    children = [folder.child(name) for name in folder.names() if re.fullmatch(pattern, name)]
+    # A folder without a manifest is a save that never finished.
+    found = [child for child in children if not child.info().is_file and child.has(manifest.NAME)]
+    if not found:
+        named = f" named {prefix}-<step>" if prefix else ""
+        raise CheckpointError(f"it has no {manifest.NAME}, and holds no checkpoint of autodist_ray{named}.")
+    return max(found, key=_written_ns)
+
+
+def _written_ns(folder: Folder) -> int:
+    try:
+        return _manifest_of(folder).written_ns
+    except CheckpointError:
+        # If a damaged one is the newest, that is reported; falling back would lose steps in silence.
+        return folder.info(manifest.NAME).mtime_ns or 0

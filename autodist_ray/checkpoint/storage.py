@@ -1,0 +1,107 @@
+"""A folder on the driver's disk, or on any of pyarrow's file systems."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import posixpath
+import uuid
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.fs
+
+from autodist_ray import checks
+from autodist_ray.errors import CheckpointError
+
+# pyarrow reports some storage faults as its own exceptions.
+STORAGE_ERRORS = (OSError, pa.ArrowException)
+
+
+@dataclass(frozen=True)
+class Folder:
+    filesystem: Any
+    path: str
+    shown: str
+    """As the user would write it."""
+
+    @classmethod
+    def at(cls, place: Any) -> Folder:
+        """`place` is a path, a URI or a Ray `Checkpoint`."""
+        if isinstance(place, Folder):
+            return place
+        if hasattr(place, "filesystem") and hasattr(place, "path"):
+            return cls(place.filesystem, place.path.rstrip("/"), place.path)
+        if not isinstance(place, (str, os.PathLike)) or not os.fspath(place):
+            raise CheckpointError(f"Expected the path or the URI of a folder, not {checks.brief(place)}.")
+        text = os.fsdecode(place)
+        if "://" not in text:
+            path = os.path.abspath(os.path.expanduser(text))
+            return cls(pyarrow.fs.LocalFileSystem(), path, path)
+        try:
+            filesystem, path = pyarrow.fs.FileSystem.from_uri(text)
+        except STORAGE_ERRORS as error:
+            raise CheckpointError(f"{text}: not a storage URI that pyarrow can open: {error}") from None
+        return cls(filesystem, path.rstrip("/") or path, text)
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.path)
+
+    def child(self, name: str) -> Folder:
+        base, mark, query = self.shown.partition("?") if "://" in self.shown else (self.shown, "", "")
+        return Folder(self.filesystem, self._inside(name), f"{base.rstrip('/')}/{name}{mark}{query}")
+
+    def info(self, name: str = "") -> Any:
+        return self.filesystem.get_file_info(self._inside(name) if name else self.path)
+
+    def has(self, name: str = "") -> bool:
+        return self.info(name).type != pyarrow.fs.FileType.NotFound
+
+    def names(self) -> list[str]:
+        found = self.filesystem.get_file_info(pyarrow.fs.FileSelector(self.path, allow_not_found=True))
+        return sorted(info.base_name for info in found)
+
+    def create(self) -> None:
+        self.filesystem.create_dir(self.path)
+
+    def read(self, name: str) -> bytes:
+        with self.filesystem.open_input_stream(self._inside(name), compression=None) as stream:
+            return stream.read()
+
+    def write(self, name: str, data: bytes) -> None:
+        with self.filesystem.open_output_stream(self._inside(name), compression=None) as stream:
+            stream.write(data)
+        self._flush(self._inside(name))
+
+    def replace(self, name: str, data: bytes) -> None:
+        """Write a file so that a reader finds the old one or the new one, whole."""
+        scratch = f"{name}.{uuid.uuid4().hex[:8]}.tmp"
+        try:
+            self.write(scratch, data)
+            self.filesystem.move(self._inside(scratch), self._inside(name))
+        except BaseException:
+            self.discard(scratch)
+            raise
+        self._flush(self.path)
+
+    def discard(self, name: str) -> None:
+        with contextlib.suppress(*STORAGE_ERRORS):
+            self.filesystem.delete_file(self._inside(name))
+
+    def discard_if_empty(self) -> None:
+        with contextlib.suppress(*STORAGE_ERRORS):
+            if not self.names():
+                self.filesystem.delete_dir(self.path)
+
+    def _inside(self, name: str) -> str:
+        return posixpath.join(self.path, name)
+
+    def _flush(self, path: str) -> None:
+        if isinstance(self.filesystem, pyarrow.fs.LocalFileSystem):
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)

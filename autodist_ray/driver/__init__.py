@@ -1,0 +1,1 @@
+"""What the driver does with its runners: start them, move their state, and replace them."""

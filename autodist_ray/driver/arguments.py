@@ -1,0 +1,115 @@
+"""Checks a trainer's arguments and packs them for the hosts, before anything starts."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import secrets
+import sys
+from typing import Any, Mapping
+
+from autodist_ray import checks
+from autodist_ray.cluster.hosts import Replicas, Request
+from autodist_ray.cluster.shipping import pack
+from autodist_ray.config import FailureConfig, ScalingConfig, as_scaling
+from autodist_ray.errors import ConfigError, UnsupportedError
+from autodist_ray.job import Job, creator_parameters, takes_context
+from autodist_ray.strategy import Auto, Strategy
+from autodist_ray.strategy.plan import implied_resources
+
+BUILTIN, AUTODIST = "builtin", "autodist"
+_CREATORS = ("model_creator", "data_creator", "validation_data_creator")
+# Without a FailureConfig, a request that cannot be met should not take five minutes to say so.
+_DEFAULT_WAIT_S = 10.0
+
+
+def has_old_tensorflow() -> bool:
+    try:
+        major, minor = importlib.metadata.version("tensorflow").split(".")[:2]
+    except importlib.metadata.PackageNotFoundError:
+        return False
+    return (int(major), int(minor)) < (2, 16)
+
+
+def choose_engine(builder: Any) -> tuple[str, Any, Strategy | None]:
+    """The engine, then the builder or else the ready strategy."""
+    if builder is None and not has_old_tensorflow():
+        builder = Auto()
+    if isinstance(builder, type):
+        raise ConfigError(f"strategy_builder must be an instance: write {builder.__name__}(), with the brackets.")
+    if builder is None or any(kind.__module__.startswith("autodist.") for kind in type(builder).__mro__):
+        require_autodist()
+        is_ready = builder is not None and not hasattr(builder, "build")
+        if not is_ready:
+            return AUTODIST, builder, None
+        from autodist_ray.engine.autodist.internals import strategy_bytes
+
+        return AUTODIST, None, Strategy.from_bytes(strategy_bytes(builder))
+    if not isinstance(builder, Strategy) and not callable(getattr(builder, "build", None)):
+        raise ConfigError(
+            f"strategy_builder must be a builder such as AllReduce(), or a Strategy, not {checks.brief(builder)}."
+        )
+    if has_old_tensorflow():
+        raise UnsupportedError(
+            "Builders from autodist_ray.strategy need TensorFlow 2.22 and Keras 3, so install autodist_ray on a "
+            "current Python, or take the builder from autodist.strategy."
+        )
+    return (BUILTIN, None, builder.copy()) if isinstance(builder, Strategy) else (BUILTIN, builder, None)
+
+
+def require_autodist() -> None:
+    from importlib.util import find_spec
+
+    if not has_old_tensorflow() or ("autodist" not in sys.modules and find_spec("autodist") is None):
+        raise UnsupportedError(
+            "AutoDist programs need Python 3.8 with tensorflow==2.2.3 and `pip install --no-deps autodist==0.7.0rc2`; "
+            "on this TensorFlow, use TFTrainer with a builder from autodist_ray.strategy."
+        )
+
+
+def as_request(scaling: Any, strategy: Strategy | None) -> Request:
+    if isinstance(scaling, Replicas):
+        return scaling
+    if scaling is None and strategy is not None:
+        return implied_resources(strategy)
+    request = as_scaling(scaling)
+    if strategy is not None and isinstance(request, ScalingConfig) and request.min_hosts:
+        raise ConfigError("min_hosts needs a strategy builder: a ready Strategy cannot be rebuilt for fewer hosts.")
+    return request
+
+
+def first_wait_s(given: Any, failure: FailureConfig) -> float:
+    return _DEFAULT_WAIT_S if given is None else failure.timeout_s
+
+
+def check_code(engine: str, code: Mapping[str, Any], datasets: Any) -> None:
+    optional = {"train_step", "validation_step", "validation_data_creator", *(["data_creator"] if datasets else [])}
+    for name, value in code.items():
+        if name != "config" and (value is not None or name not in optional):
+            checks.function(name, value)
+            if name in _CREATORS:
+                creator_parameters(name, value)
+    if engine == AUTODIST:
+        extras = [name for name in ("validation_step", "validation_data_creator") if code[name] is not None]
+        for what in extras + ["datasets"] * bool(datasets) + ["train_step=None"] * (code["train_step"] is None):
+            raise UnsupportedError(f"{what} needs the built-in engine; on AutoDist, use autodist_ray.run.")
+    if datasets is not None:
+        _check_datasets(code, datasets)
+
+
+def _check_datasets(code: Mapping[str, Any], datasets: Any) -> None:
+    if not isinstance(datasets, Mapping) or not all(hasattr(d, "streaming_split") for d in datasets.values()):
+        raise ConfigError(f"datasets must be a dict of Ray datasets, such as {{'train': ds}}, not {checks.brief(datasets)}.")
+    if code["data_creator"] is None:
+        checks.known_keys("datasets", datasets, ("train", "validation"))
+        if "train" not in datasets:
+            raise ConfigError("datasets needs the key 'train'.")
+    elif datasets and not takes_context(code["data_creator"]):
+        raise ConfigError("With datasets, data_creator must take `context` and read context.datasets, or be None.")
+
+
+def make_job(engine: str, groups: Mapping[str, Mapping[str, Any]], timeout_s: float, seed: Any, scripts: Any = ()) -> Job:
+    if seed is not None:
+        seed = checks.whole_number("seed", seed, 0, 2**32 - 1)
+    keras = sys.modules.get("keras") if engine == BUILTIN else None
+    settings = keras and (keras.config.floatx(), keras.config.dtype_policy().name)
+    return Job(engine, pack(groups, scripts), secrets.token_hex(32).encode(), timeout_s, seed, settings)

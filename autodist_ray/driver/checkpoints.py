@@ -1,0 +1,41 @@
+"""Saves a supervised run, and restores one."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, Mapping, Sequence
+
+from autodist_ray.checkpoint import files
+from autodist_ray.checkpoint.manifest import Header
+from autodist_ray.checkpoint.storage import Folder
+from autodist_ray.driver import transfer
+from autodist_ray.driver.startup import Run
+from autodist_ray.driver.supervisor import Supervisor
+from autodist_ray.errors import CheckpointError
+
+
+def save(supervisor: Supervisor, parent: Folder, prefix: str, history: Sequence[Mapping[str, Any]] = ()) -> Folder:
+    def write(run: Run) -> Folder:
+        folder = parent.child(f"{prefix}-{supervisor.step_count}")
+        header, stream = transfer.capture(run, supervisor.engine, supervisor.step_count)
+        files.write(folder, dataclasses.replace(header, history=history), stream)
+        return folder
+
+    return supervisor.guarded(write)
+
+
+def restore(supervisor: Supervisor, place: Any, prefix: str | None = None) -> files.Reader:
+    reader = files.Reader(place, prefix)
+    try:
+        _check_fit(supervisor, reader.header)
+    except CheckpointError as error:
+        raise reader.refusal(error) from None
+    reader.verify()
+    supervisor.restore(reader)
+    return reader
+
+
+def _check_fit(supervisor: Supervisor, header: Header) -> None:
+    if header.engine != supervisor.engine:
+        raise CheckpointError(f"it was written by the {header.engine} engine, and this run is on the {supervisor.engine} one.")
+    supervisor.guarded(lambda run: transfer.keys_to_load(run, header))

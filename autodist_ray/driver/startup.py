@@ -1,0 +1,150 @@
+"""Takes reserved hosts to the point where they can train."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass, field
+from typing import Any, Mapping, Sequence
+
+import ray
+
+from autodist_ray import checks
+from autodist_ray.checkpoint.state import Entry, batches
+from autodist_ray.cluster.hosts import resources_of
+from autodist_ray.cluster.placement import Placement
+from autodist_ray.cluster.team import Team
+from autodist_ray.driver import measuring
+from autodist_ray.engine.base import STAGES, Description, Station
+from autodist_ray.errors import ConfigError, PlacementError, UnsupportedError
+from autodist_ray.job import Job
+from autodist_ray.strategy.message import Strategy, rename_hosts
+from autodist_ray.strategy.plan import in_rank_order
+from autodist_ray.strategy.resource_spec import DeviceSpec, ResourceSpec
+
+logger = logging.getLogger("autodist_ray")
+
+# A deadline meant for one step would be too short for loading TensorFlow, or for building a model.
+_IMPORT_S, _CREATORS_S = 120.0, 30.0
+
+
+@dataclass(frozen=True)
+class Setup:
+    job: Job
+    measures: bool = False
+    """Whether the builder wants measurements."""
+    datasets: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Run:
+    """A team that is ready to train."""
+
+    team: Team
+    resources: ResourceSpec
+    replicas: Sequence[DeviceSpec]
+    description: Description
+    strategy: Strategy
+    reasons: Sequence[str] = ()
+    measurements: Any = None
+    entries: list[Entry] | None = None
+
+    @property
+    def lead(self) -> int:
+        """The index of the host of rank 0."""
+        return host_index(self.team, self.replicas[0].host_address)
+
+
+def host_index(team: Team, name: str) -> int:
+    return [host.name for host in team.hosts].index(name)
+
+
+def start_runners(placement: Placement, job: Job) -> Team:
+    """The placement is the team's from here on, and is freed if this fails."""
+    team = Team(placement, max(job.timeout_s, _IMPORT_S))
+    try:
+        resources, shared = resources_of(team.hosts), ray.put(job)
+        stations = [Station(host.name, host.node.address, host.cpus, resources) for host in team.hosts]
+        team.gather({i: team.runners[i].start.remote(shared, station) for i, station in enumerate(stations)})
+    except BaseException:
+        team.close()
+        raise
+    return team
+
+
+def start(placement: Placement, setup: Setup, strategy: Strategy | None) -> Run:
+    team = start_runners(placement, setup.job)
+    try:
+        team.patience_s = max(setup.job.timeout_s, _CREATORS_S)
+        run = _plan(team, setup, strategy)
+        contacts = team.everywhere("listen", ray.put(run.strategy.to_bytes()), run.description)
+        team.everywhere("connect", {number: contact for own in contacts for number, contact in own.items()})
+        for stage in STAGES:
+            for spans in batches(team.on(run.lead, "initial_entries", stage)):
+                team.everywhere("write", team.submit(run.lead, "read_initial", spans))
+            team.everywhere("finish_stage", stage)
+        team.patience_s = setup.job.timeout_s
+    except BaseException:
+        team.close()
+        raise
+    return run
+
+
+def _plan(team: Team, setup: Setup, strategy: Strategy | None) -> Run:
+    resources = resources_of(team.hosts)
+    chief = host_index(team, resources.chief)
+    if strategy is not None and len(team.hosts) == 1:
+        local = {name: resources.chief for name in ("localhost", "127.0.0.1")}
+        strategy = rename_hosts(strategy, local)
+    names = resources.replicas if strategy is None else strategy.graph_config.replicas
+    replicas = in_rank_order(names, resources)
+    description = _describe(team, setup, replicas)
+    reasons, measurements = [], None
+    if strategy is None:
+        measurements = measuring.measure(team, description) if setup.measures else None
+        data, reasons = team.on(chief, "build_strategy", description, measurements)
+        strategy = Strategy.from_bytes(data)
+    needs = team.on(chief, "needs", strategy.to_bytes(), description)
+    if needs.warning:
+        logger.warning(needs.warning)
+    if needs.servers:
+        addresses = team.everywhere("reserve_port")
+        team.everywhere("join_servers", {host.name: address for host, address in zip(team.hosts, addresses)})
+    if needs.rebuild or tuple(needs.replicas) != replicas:
+        description = _describe(team, setup, needs.replicas)
+    return Run(team, resources, needs.replicas, description, strategy, reasons, measurements)
+
+
+def _describe(team: Team, setup: Setup, replicas: Sequence[DeviceSpec]) -> Description:
+    team.ranks = [[r for r, device in enumerate(replicas) if device.host_address == host.name] for host in team.hosts]
+    drawn = team.everywhere("create_models", replicas)[host_index(team, replicas[0].host_address)]
+    seed = drawn if setup.job.seed is None else setup.job.seed
+    firsts = [types for host in team.everywhere("open_data", seed, _streams(team, setup)) for types in host]
+    batch_types = [next(filter(None, each), None) for each in zip(*firsts)]
+    if batch_types[0] is None:
+        raise ConfigError("The training data is empty on every replica.")
+    described = team.everywhere("describe", batch_types, any(types[0] is None for types in firsts))
+    by_rank = {rank: each for ranks, own in zip(team.ranks, described) for rank, each in zip(ranks, own)}
+    for rank, other in by_rank.items():
+        for what, value in other.signature.items():
+            if value != by_rank[0].signature[what]:
+                raise UnsupportedError(
+                    f"Ranks 0 and {rank} differ in their {what}, so they would not train the same thing: "
+                    f"{checks.brief(by_rank[0].signature[what])} against {checks.brief(value)}."
+                )
+    return by_rank[0]
+
+
+def _streams(team: Team, setup: Setup) -> dict[int, dict[str, Any]]:
+    """One shard of each Ray dataset for each replica. Unequal shards drop no row."""
+    if not setup.datasets:
+        return {}
+    if ray.util.get_current_placement_group() is None:
+        spare = ray.cluster_resources().get("CPU", 0) - sum(host.cpus for host in team.hosts)
+        if spare < 1:
+            raise PlacementError(
+                "The replicas take all of the cluster's CPUs, which leaves none for Ray Data to read the datasets. "
+                "Lower cpus_per_replica or the number of replicas, or add CPUs."
+            )
+    size = sum(map(len, team.ranks))
+    shards = {name: dataset.streaming_split(size, equal=False) for name, dataset in setup.datasets.items()}
+    return {rank: {name: own[rank] for name, own in shards.items()} for rank in range(size)}

@@ -1,0 +1,81 @@
+"""Moves a run's state between the hosts and the driver, a bounded batch at a time."""
+
+from __future__ import annotations
+
+import tempfile
+from typing import Any, Collection, Iterable, Iterator, Protocol, Sequence
+
+import numpy as np
+import ray
+
+from autodist_ray.checkpoint import files, state
+from autodist_ray.checkpoint.manifest import Header
+from autodist_ray.checkpoint.state import Block, Entry
+from autodist_ray.checkpoint.storage import Folder
+from autodist_ray.driver.startup import Run
+
+_IN_MEMORY_BYTES = 256 << 20
+
+
+class Source(Protocol):
+    header: Header
+
+    def stream(self, keys: Collection[str]) -> Iterator[list[Block]]: ...
+
+
+def entries(run: Run) -> list[Entry]:
+    if run.entries is None:
+        run.entries = list({entry.key: entry for host in run.team.everywhere("entries") for entry in host}.values())
+    return run.entries
+
+
+def read(run: Run, wanted: Sequence[Entry]) -> Iterator[list[Block]]:
+    for spans in state.batches(wanted):
+        yield state.assemble(spans, (piece for host in run.team.everywhere("read", spans) for piece in host))
+
+
+def write(run: Run, stream: Iterable[list[Block]]) -> None:
+    for blocks in stream:
+        run.team.everywhere("write", ray.put(blocks))
+
+
+def capture(run: Run, engine: str, step: int, keep: Any = None) -> tuple[Header, Iterator[list[Block]]]:
+    """The state, or the tensors for whose key `keep` is true. Read the stream before the run goes on."""
+    marks = {rank: mark for host in run.team.everywhere("bookmarks") for rank, mark in host.items()}
+    own = [entry for entry in entries(run) if keep is None or keep(state.split_replica(entry.key)[1])]
+    # A replica that never had data has only its initial statistics.
+    counted = [rank for rank, mark in marks.items() if mark["has_trained"]] or list(marks)
+    header = Header(engine, step, own + state.shared_entries(own), [marks[rank] for rank in sorted(marks)])
+    return header, state.with_shared(read(run, own), counted)
+
+
+def keys_to_load(run: Run, header: Header) -> set[str]:
+    """Raises if the state does not fit the run."""
+    same_replicas = len(header.bookmarks) == sum(map(len, run.team.ranks))
+    return state.keys_to_restore(header.entries, entries(run), same_replicas)
+
+
+def load(run: Run, source: Source) -> None:
+    keys = keys_to_load(run, source.header)
+    run.team.everywhere("return_to", source.header.bookmarks)
+    write(run, source.stream(keys))
+
+
+class Snapshot:
+    """A state that outlives the hosts: in the driver's memory, or on its disk if large."""
+
+    def __init__(self, header: Header, stream: Iterator[list[Block]]) -> None:
+        self.header = header
+        self._batches: list[list[Block]] = []
+        self._spill: tempfile.TemporaryDirectory[str] | None = None
+        if sum(entry.nbytes for entry in header.entries) > _IN_MEMORY_BYTES:
+            self._spill = tempfile.TemporaryDirectory(prefix="autodist_ray-snapshot-")
+            files.write(Folder.at(self._spill.name), header, stream)
+        else:
+            self._batches = [[block._replace(values=np.array(block.values)) for block in batch] for batch in stream]
+
+    def stream(self, keys: Collection[str]) -> Iterator[list[Block]]:
+        if self._spill is not None:
+            yield from files.Reader(self._spill.name).stream(keys)
+        for batch in self._batches:
+            yield [block for block in batch if block.key in keys]

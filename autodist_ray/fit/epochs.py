@@ -1,0 +1,42 @@
+"""One epoch, and one validation."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, NamedTuple
+
+from autodist_ray import checks
+from autodist_ray.cluster.team import Watcher
+from autodist_ray.driver.supervisor import Supervisor
+from autodist_ray.engine.base import Steps
+from autodist_ray.errors import ConfigError
+
+
+class Epoch(NamedTuple):
+    metrics: dict[str, Any]
+    steps: int
+    rows: int
+
+
+def train(supervisor: Supervisor, steps: int | None, watcher: Watcher | None = None) -> Epoch:
+    """A pass over the data; or so many steps, going on from where the last ones stopped."""
+    before = supervisor.step_count
+    outcomes = supervisor.train(Steps(steps or sys.maxsize, to_end=steps is None, measured=True), watcher).values()
+    if supervisor.step_count == before:
+        raise ConfigError("The epoch had no data. data_creator must give data that can be read again.")
+    return Epoch(dict(next(iter(outcomes)).metrics), supervisor.step_count - before, sum(o.rows for o in outcomes))
+
+
+def validate(supervisor: Supervisor, steps: int | None) -> dict[str, Any]:
+    if steps is not None:
+        checks.whole_number("The number of validation steps", steps, 1)
+    if not supervisor.run.description.has_validation:
+        raise ConfigError(
+            "There is no validation data. With a compiled model, return (train, validation) from data_creator; "
+            "with your own step, pass validation_step and validation_data_creator."
+        )
+    results = [each for host in supervisor.guarded(lambda run: run.team.everywhere("validate", steps)) for each in host]
+    for result in results:
+        if isinstance(result, Exception):
+            raise result
+    return results[0]

@@ -1,0 +1,89 @@
+"""The loop over epochs."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Callable, Sequence
+
+from autodist_ray import checks
+from autodist_ray.driver import transfer
+from autodist_ray.driver.startup import Run
+from autodist_ray.driver.supervisor import Supervisor
+from autodist_ray.errors import ConfigError
+from autodist_ray.fit import epochs
+from autodist_ray.fit.progress import Display
+
+if TYPE_CHECKING:
+    from autodist_ray.fit.records import Record
+
+
+@dataclass(frozen=True)
+class Plan:
+    epochs: int
+    steps_per_epoch: int | None = None
+    validation_steps: int | None = None
+    callbacks: Sequence[Any] | None = None
+    verbose: bool = False
+    validates: bool = True
+
+    def check(self, supervisor: Supervisor) -> None:
+        checks.whole_number("epochs", self.epochs, 1)
+        for name in ("steps_per_epoch", "validation_steps"):
+            if getattr(self, name) is not None:
+                checks.whole_number(name, getattr(self, name), 1)
+        if self.steps_per_epoch is None and supervisor.run.description.is_endless:
+            raise ConfigError("The training data never ends, so an epoch needs steps_per_epoch.")
+        given = self.callbacks or []
+        if not isinstance(given, (list, tuple)) or not all(hasattr(each, "on_epoch_end") for each in given):
+            raise ConfigError(f"callbacks must be a list of keras.callbacks.Callback, not {checks.brief(given)}.")
+
+
+def fit(supervisor: Supervisor, plan: Plan, get_model: Callable[[], Any], record: Record | None) -> dict[str, Any]:
+    """Returns the last epoch's metrics."""
+    first, description = len(record.history) if record else 0, supervisor.run.description
+    steps = plan.steps_per_epoch or description.steps_per_epoch
+    listeners = None
+    if plan.callbacks:
+        # Keras is slow to import, and the driver needs it for nothing else.
+        from autodist_ray.fit.keras_bridge import Listeners
+
+        listeners = Listeners(plan.callbacks, supervisor, get_model, {"epochs": plan.epochs, "steps": steps})
+    display, logs = Display(first, plan.epochs, steps, plan.verbose), {}
+    try:
+        for index in range(first, plan.epochs):
+            display.begin(index + 1)
+            if listeners:
+                listeners.begin_epoch(index)
+            start = time.monotonic()
+            epoch = epochs.train(supervisor, plan.steps_per_epoch, display.watch)
+            rows_per_s, logs = epoch.rows / (time.monotonic() - start), epoch.metrics
+            if description.has_validation and plan.validates:
+                logs.update({f"val_{k}": v for k, v in epochs.validate(supervisor, plan.validation_steps).items()})
+            stop = listeners is not None and listeners.end_epoch(index, logs)
+            display.end(index + 1, epoch.steps, logs, rows_per_s)
+            if record:
+                record.add({**logs, "epoch": index + 1, "step": supervisor.step_count, "rows_per_s": rows_per_s})
+            if stop:
+                break
+    finally:
+        display.close()
+    changed = description.is_compiled and _adopt_averages(supervisor)
+    changed |= listeners is not None and listeners.end(logs)
+    if record:
+        record.finish(changed)
+    return logs
+
+
+def _adopt_averages(supervisor: Supervisor) -> bool:
+    """As Keras's `fit` does at its end, for an optimizer with `use_ema`."""
+    recipes = supervisor.run.description.blueprint.recipes
+    prefixes = tuple(f"optimizer/{index}/slot/0/" for index, recipe in enumerate(recipes) if recipe.keeps_averages)
+
+    def adopt(run: Run) -> None:
+        for blocks in transfer.read(run, [e for e in transfer.entries(run) if e.key.startswith(prefixes)]):
+            transfer.write(run, [[block._replace(key=f"model/{block.key.rpartition('/')[2]}") for block in blocks]])
+
+    if prefixes:
+        supervisor.change(adopt)
+    return bool(prefixes)

@@ -1,0 +1,101 @@
+"""What a fit leaves behind: its history as JSON Lines, and the checkpoints worth keeping."""
+
+from __future__ import annotations
+
+import datetime
+import json
+import math
+import uuid
+from typing import Any, Mapping
+
+import numpy as np
+import pandas as pd
+from ray.train import Checkpoint, CheckpointConfig, Result
+
+from autodist_ray import checks
+from autodist_ray.checkpoint import files
+from autodist_ray.checkpoint.storage import STORAGE_ERRORS, Folder
+from autodist_ray.driver import checkpoints
+from autodist_ray.driver.supervisor import Supervisor
+from autodist_ray.errors import CheckpointError, ConfigError
+
+HISTORY_FILE = "result.json"
+
+
+class Record:
+    def __init__(
+        self, supervisor: Supervisor, storage_path: Any, name: str | None, frequency: int | None, config: Any
+    ) -> None:
+        if config is not None and not hasattr(config, "checkpoint_score_attribute"):
+            raise ConfigError(f"checkpoint_config must be a ray.train.CheckpointConfig, not {checks.brief(config)}.")
+        if name is not None and (not isinstance(name, str) or not name.strip("/")):
+            raise ConfigError(f"name must be the name of a folder, not {checks.brief(name)}.")
+        if frequency is None:
+            frequency = int(storage_path is not None or config is not None)
+        self._frequency = checks.whole_number("checkpoint_frequency", frequency, 0)
+        self._supervisor, self._config = supervisor, config or CheckpointConfig()
+        name = name or f"TFTrainer_{datetime.datetime.now():%Y-%m-%d_%H-%M-%S}_{uuid.uuid4().hex[:6]}"
+        self.folder = Folder.at("~/ray_results" if storage_path is None else storage_path).child(name.strip("/"))
+        self.history: list[dict[str, Any]] = []
+        self._kept: list[tuple[Folder, dict[str, Any]]] = []
+        self._write(None)
+
+    def resume(self, place: Any) -> None:
+        reader = checkpoints.restore(self._supervisor, place)
+        self.history = [dict(row) for row in reader.header.history]
+        # Earlier checkpoints in this run's folder go on competing for being kept.
+        earlier = [(self.folder.child(f"{files.DEFAULT_PREFIX}-{row['step']}"), row) for row in self.history]
+        self._kept = [(folder, row) for folder, row in earlier if folder.has()]
+
+    def add(self, row: Mapping[str, Any]) -> None:
+        self.history.append({name: np.asarray(value).tolist() for name, value in row.items()})
+        self._write("".join(json.dumps(_as_json(row)) + "\n" for row in self.history))
+        if self._frequency and len(self.history) % self._frequency == 0:
+            self._save()
+
+    def finish(self, weights_changed: bool) -> None:
+        is_saved = self._kept and self._kept[-1][1].get("step") == self._supervisor.step_count
+        if weights_changed or not is_saved:
+            self._save()
+
+    def result(self) -> Result:
+        kept = [(Checkpoint(folder.path, folder.filesystem), row) for folder, row in self._kept]
+        return Result(
+            metrics=self.history[-1] if self.history else {},
+            checkpoint=kept[-1][0],
+            error=None,
+            path=self.folder.path,
+            metrics_dataframe=pd.DataFrame(self.history),
+            best_checkpoints=kept,
+        )
+
+    def _save(self) -> None:
+        folder = checkpoints.save(self._supervisor, self.folder, files.DEFAULT_PREFIX, self.history)
+        row = self.history[-1] if self.history else {}
+        self._kept = [entry for entry in self._kept if entry[0].path != folder.path] + [(folder, row)]
+        metric, limit = self._config.checkpoint_score_attribute, self._config.num_to_keep
+        if metric and row and metric not in row:
+            raise ConfigError(f"checkpoint_score_attribute {metric!r} is not a metric. {checks.suggestion(metric, row)}")
+        ranked = sorted(self._kept, key=self._score) if metric else self._kept
+        # The last always stays, to resume from.
+        worst = [old for old, _ in ranked[:-limit] if old is not folder] if limit else []
+        self._kept = [entry for entry in self._kept if entry[0] not in worst]
+        for old in worst:
+            files.remove(old)
+
+    def _score(self, entry: tuple[Folder, Mapping[str, Any]]) -> float:
+        value = entry[1].get(self._config.checkpoint_score_attribute, math.nan)
+        return -math.inf if math.isnan(value) else value if self._config.checkpoint_score_order == "max" else -value
+
+    def _write(self, history: str | None) -> None:
+        try:
+            self.folder.create()
+            if history is not None:
+                self.folder.replace(HISTORY_FILE, history.encode())
+        except STORAGE_ERRORS as error:
+            raise CheckpointError(f"{self.folder.shown} cannot be written: {error}") from None
+
+
+def _as_json(row: Mapping[str, Any]) -> dict[str, Any]:
+    """JSON has no NaN."""
+    return {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in row.items()}

@@ -1,0 +1,95 @@
+"""Predicts with the weights of a checkpoint."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any, Callable, Mapping, Sequence
+
+import numpy as np
+
+from autodist_ray import checks
+from autodist_ray.checkpoint import files, state
+from autodist_ray.errors import ConfigError
+from autodist_ray.job import Context, as_arguments, call_creator
+
+_BUILD_LOCK = threading.Lock()
+
+
+class Predictor:
+    """A trained model for `Dataset.map_batches`, Ray Serve, or local calls.
+
+    The checkpoint is read here, so the predictor can be sent to hosts that cannot see it.
+
+    Args:
+        checkpoint: A path, a storage URI or a Ray `Checkpoint`.
+        model_creator: As given to the trainer. Of a tuple, the first item predicts.
+        config: For `model_creator`.
+        input_columns: For dict batches: the column that the model takes, or a list of them.
+            Default: the only column, else the whole dict.
+        output_column: For dict batches: where the predictions go.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Any,
+        model_creator: Callable[..., Any],
+        config: Any = None,
+        input_columns: str | Sequence[str] | None = None,
+        output_column: str = "predictions",
+    ) -> None:
+        checks.function("model_creator", model_creator)
+        reader = files.Reader(checkpoint)
+        if reader.header.engine != "builtin":
+            raise reader.refusal("a Predictor needs a checkpoint of the built-in engine.")
+        entries = {entry.key: entry for entry in reader.header.entries if entry.key.startswith("model/")}
+        self._weights = state.whole_tensors(reader.stream(entries), entries)
+        self._model_creator, self._config = model_creator, config
+        self._input_columns, self._output_column = input_columns, output_column
+        self._forward: Any = None
+
+    def predict(self, inputs: Any) -> Any:
+        """The model's output, as NumPy, for a batch of its inputs."""
+        import tensorflow as tf
+
+        from autodist_ray.engine.builtin.data import as_tensors
+
+        tensors = as_tensors(inputs)
+        with _BUILD_LOCK:
+            self._forward = self._forward or self._build(tensors)
+        return tf.nest.map_structure(lambda tensor: tensor.numpy(), self._forward(tensors))
+
+    def __call__(self, batch: Any) -> Any:
+        """For a dict of columns, the same columns and the predictions; for anything else, `predict`."""
+        if not isinstance(batch, Mapping):
+            return self.predict(batch)
+        outputs, name = self.predict(self._inputs_of(batch)), self._output_column
+        if isinstance(outputs, np.ndarray):
+            return {**batch, name: outputs}
+        named = outputs.items() if isinstance(outputs, Mapping) else enumerate(outputs)
+        return {**batch, **{f"{name}_{key}": values for key, values in named}}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_forward": None}
+
+    def _inputs_of(self, batch: Mapping[str, Any]) -> Any:
+        wanted = self._input_columns
+        if wanted is None:
+            return dict(batch) if len(batch) > 1 else next(iter(batch.values()))
+        for name in [wanted] if isinstance(wanted, str) else wanted:
+            if name not in batch:
+                raise ConfigError(f"The batch has no column {name!r}. {checks.suggestion(name, batch)}")
+        return batch[wanted] if isinstance(wanted, str) else [batch[name] for name in wanted]
+
+    def _build(self, example: Any) -> Any:
+        import tensorflow as tf
+
+        from autodist_ray.engine.builtin.export import load_weights
+        from autodist_ray.engine.builtin.inventory import Inventory
+
+        models = as_arguments(call_creator(self._model_creator, self._config, Context(0, 1)))
+        if not callable(models[0]):
+            raise ConfigError(f"A Predictor calls the model on its inputs, but {checks.brief(models[0])} is not callable.")
+        if len(Inventory(models).members) < len(self._weights):
+            models[0](example)
+        load_weights(Inventory(models), self._weights)
+        return tf.function(lambda inputs: models[0](inputs), reduce_retracing=True)

@@ -1,0 +1,77 @@
+"""A strategy in words: where each variable lives, and what that costs."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any, Sequence
+
+from autodist_ray.report.tables import size, table
+from autodist_ray.strategy.costs import StepCosts, estimate
+from autodist_ray.strategy.graph_item import GraphItem
+from autodist_ray.strategy.message import Strategy
+from autodist_ray.strategy.plan import Reduce, Rule, RuleReader, implied_resources
+from autodist_ray.strategy.resource_spec import ResourceSpec
+
+
+class Explanation(str):
+    """Text that also reads well as the value of an expression, in a shell or a notebook."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def explain_file(strategy: Strategy) -> Explanation:
+    rules = RuleReader(implied_resources(strategy))
+    rows = [(node.var_name, *_placement(node, rules)) for node in strategy.node_config]
+    note = "A strategy holds no shapes, so bytes and memory are unknown. trainer.explain() gives them."
+    return _joined(_replicas(strategy), table([("variable", "parts", "kept in step by"), *rows]), note)
+
+
+def explain_run(
+    strategy: Strategy, graph_item: GraphItem, resources: ResourceSpec, step: StepCosts, reasons: Sequence[str]
+) -> Explanation:
+    rules, nodes = RuleReader(resources), {node.var_name: node for node in strategy.node_config}
+    rows: list[Sequence[Any]] = [("variable", "shape", "size", "gradient", "parts", "kept in step by")]
+    for variable in graph_item:
+        kind = "none" if variable.name in step.constant else "rows" if variable.sparse else "dense"
+        rows.append((variable.name, list(variable.shape), size(variable.nbytes), kind, *_placement(nodes[variable.name], rules)))
+    _, sent, memory = estimate(strategy, graph_item, resources, step=step)
+    hosts = [("host", "bytes sent a step", "memory for variables and optimizer state")]
+    hosts += [(host, size(sent[host]), size(memory[host])) for host in sent]
+    tables = [variable.name for variable in graph_item if variable.sparse]
+    notes = [
+        f"The bytes leave out the rows of {name}, which depend on the data; trainer.profile() counts them."
+        for name in tables
+        if name not in step.rows
+    ]
+    notes += [f"The step also reads {name} whole, so each replica keeps a copy." for name in tables if name in step.read_whole]
+    why = "\n".join(["Auto's reasons, with what each other choice would add to a step:", *reasons]) if reasons else ""
+    return _joined(_replicas(strategy), table(rows), table(hosts), "\n".join(notes), why)
+
+
+def _joined(*sections: str) -> Explanation:
+    return Explanation("\n\n".join(filter(None, sections)))
+
+
+def _replicas(strategy: Strategy) -> str:
+    names = list(strategy.graph_config.replicas)
+    return f"Replicas ({len(names)}): " + ", ".join(names[:16]) + (", ..." if len(names) > 16 else "")
+
+
+def _placement(node: Any, rules: RuleReader) -> tuple[str, str]:
+    parts = node.part_config or [node]
+    counts = Counter(rules.read(part, node.var_name) for part in parts)
+    groups = sorted({part.AllReduceSynchronizer.group for part in parts if part.HasField("AllReduceSynchronizer")})
+    texts = [_rule(rule, groups) + (f" x{count}" if len(parts) > 1 else "") for rule, count in counts.items()]
+    more = f"; and {len(texts) - 4} more" if len(texts) > 4 else ""
+    return node.partitioner or "1", "; ".join(texts[:4]) + more
+
+
+def _rule(rule: Rule, groups: Sequence[int]) -> str:
+    if isinstance(rule, Reduce):
+        details = [f"group {groups[0]}" if len(groups) == 1 else f"groups {groups[0]} to {groups[-1]}"]
+        details += [word for word in (rule.spec, rule.compressor) if word not in ("AUTO", "NoneCompressor")]
+        return f"all-reduce ({', '.join(details)})"
+    details = ["proxy"] * rule.proxy + ["asynchronous"] * (not rule.sync)
+    details += [f"staleness {rule.staleness}"] * bool(rule.staleness)
+    return f"PS on {rule.owner}" + (f" ({', '.join(details)})" if details else "")

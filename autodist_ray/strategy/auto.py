@@ -1,0 +1,175 @@
+"""The builder that chooses for itself, by the cost model."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import NamedTuple, Sequence
+
+import numpy as np
+
+from autodist_ray import checks
+from autodist_ray.errors import ConfigError, StrategyError
+from autodist_ray.strategy import builders
+from autodist_ray.strategy.costs import MEMORY, OWNER_S, ClusterCosts, CostModel, StepCosts
+from autodist_ray.strategy.graph_item import GraphItem, VariableSpec
+from autodist_ray.strategy.message import Strategy, StrategyBuilder
+from autodist_ray.strategy.resource_spec import ResourceSpec
+
+REDUCE, COMPRESS, OWN, SPLIT = "all-reduce", "compressed all-reduce", "one owner", "split over owners"
+# Smaller variables are moved together: alone, none outweighs the fixed cost of a message.
+_SMALL_BYTES = 256 << 10
+_GROUP_BYTES = 4 << 20
+# All-reduce is the simplest, so anything else must be predicted to win by this much.
+_MARGIN = 0.97
+# Unmeasured, a table is taken to have this many rows looked up by each replica.
+_ASSUMED_ROWS = 1000
+
+
+class _Choice(NamedTuple):
+    way: str
+    owners: Sequence[int]
+    load: np.ndarray
+
+
+class Auto(StrategyBuilder):
+    """Chooses each variable's synchronizer, parts, owner and fusion group.
+
+    Args:
+        lossy: Also consider compression, which changes the weights slightly.
+        cluster, step: What to plan for. A trainer measures whichever is left out.
+    """
+
+    def __init__(self, lossy: bool = False, cluster: ClusterCosts | None = None, step: StepCosts | None = None) -> None:
+        for name, value, kind in (("cluster", cluster, ClusterCosts), ("step", step, StepCosts)):
+            if value is not None and not isinstance(value, kind):
+                raise ConfigError(f"{name} must be a {kind.__name__}, not {checks.brief(value)}.")
+        self._lossy, self._cluster, self._step = checks.flag("lossy", lossy), cluster, step
+
+    def build(self, graph_item: GraphItem, resource_spec: ResourceSpec) -> Strategy:
+        return choose(self, graph_item, resource_spec, None)[0]
+
+
+def choose(
+    auto: Auto, graph_item: GraphItem, resources: ResourceSpec, measured: tuple[ClusterCosts, StepCosts] | None
+) -> tuple[Strategy, list[str]]:
+    """The strategy, and the reasons for it."""
+    cluster, step = measured or (ClusterCosts(), StepCosts())
+    cluster, step = auto._cluster or cluster, auto._step or step
+    size = len(resources.replicas)
+    assumed = {v.name: (min(_ASSUMED_ROWS, v.shape[0]), min(_ASSUMED_ROWS * size, v.shape[0])) for v in graph_item if v.sparse}
+    step = dataclasses.replace(step, rows={**assumed, **step.rows})
+    search = _Search(CostModel(resources, resources.replicas, cluster, step), graph_item, auto._lossy)
+    choices = search.best()
+    return _message(search, choices, graph_item, resources), search.reasons(choices)
+
+
+class _Search:
+    """Improves one group of variables at a time, from each of a few uniform starts."""
+
+    def __init__(self, model: CostModel, graph_item: GraphItem, lossy: bool) -> None:
+        self.model, self._lossy = model, lossy
+        step = model.step
+        small = [v for v in graph_item if v.nbytes < _SMALL_BYTES and not v.sparse and v.name not in step.constant]
+        lumped = {v.name for v in small}
+        self.groups = [[v] for v in graph_item if v.name not in lumped] + ([small] if small else [])
+        self.groups.sort(key=lambda group: -sum(variable.nbytes for variable in group))
+        self._fused = sum(variable.nbytes for variable in small)
+        self._known: dict[tuple[int, str, int], _Choice] = {}
+
+    def best(self) -> list[_Choice]:
+        plain = self._uniform(REDUCE, REDUCE)
+        starts = [plain, self._uniform(REDUCE, SPLIT), self._uniform(SPLIT, SPLIT), self._uniform(OWN, OWN)]
+        ranked = sorted(starts[1:], key=lambda choices: self._cost(self._total(choices)))
+        best = min(map(self._improved, [plain, ranked[0]]), key=lambda choices: self._cost(self._total(choices)))
+        total = self._total(best)
+        if np.any(total[MEMORY] > self.model.limits):
+            host = int(np.argmax(total[MEMORY] - self.model.limits))
+            raise StrategyError(
+                f"Auto found no strategy that fits in memory: at best, {self.model.hosts[host]} would hold "
+                f"{total[MEMORY, host] / 2**20:,.0f} MiB, and has {self.model.limits[host] / 2**20:,.0f} MiB free."
+            )
+        return best if self._cost(total) < _MARGIN * self._cost(self._total(plain)) else plain
+
+    def reasons(self, choices: Sequence[_Choice]) -> list[str]:
+        model, total = self.model, self._total(choices)
+        cluster, seconds = model.cluster, model.seconds(total)
+        link = f"{cluster.bandwidth * 8e-6:,.0f} Mbit/s and {cluster.latency_s * 1e3:.2f} ms a message"
+        lines = [
+            f"Planned for {link if len(model.hosts) > 1 else 'one host'}, with {model.step.compute_s * 1e3:.2f} ms of "
+            f"computing a step. Predicted step: {seconds * 1e3:.2f} ms."
+        ]
+        for index, (group, choice) in list(enumerate(zip(self.groups, choices)))[:10]:
+            rest, others = total - choice.load, []
+            for way in (way for way in self._ways(group) if way != choice.way):
+                load = rest + self._choice(index, way, rest).load
+                fits = np.all(load[MEMORY] <= model.limits)
+                others.append(f"{way} " + (f"{(model.seconds(load) - seconds) * 1e3:+.2f} ms" if fits else "would not fit"))
+            name = group[0].name if len(group) == 1 else f"{len(group)} small variables"
+            touched = f" ({model.rows_of(group[0])[0]:,.0f} rows a step)" if group[0].sparse else ""
+            lines.append(f"{name}{touched}: {choice.way}; " + (", ".join(others) or "nothing else is exact here") + ".")
+        return lines
+
+    def _ways(self, group: Sequence[VariableSpec]) -> list[str]:
+        step, names = self.model.step, [variable.name for variable in group]
+        ways = [REDUCE] + [COMPRESS] * (self._lossy and not group[0].sparse)
+        if any(name in step.unservable or name in step.constant for name in names):
+            return ways
+        splits = len(group) == 1 and names[0] not in step.unsplittable and min(group[0].shape[:1], default=0) > 1
+        return [*ways, OWN] + [SPLIT] * (splits and len(self.model.hosts) > 1)
+
+    def _choice(self, index: int, way: str, rest: np.ndarray) -> _Choice:
+        model, group = self.model, self.groups[index]
+        owner = 0
+        if way == OWN:
+            crowded = rest[MEMORY] + 2 * group[0].nbytes > model.limits
+            owner = int(np.argmin(rest[OWNER_S] + 1e6 * crowded))
+        if (index, way, owner) not in self._known:
+            owners = [owner] if way == OWN else range(min(len(model.hosts), group[0].shape[0])) if way == SPLIT else []
+            shares = np.zeros(len(model.hosts))
+            shares[list(owners)] = 1 / max(len(owners), 1)
+            fused, wire = self._fused if len(group) > 1 else 0, 0.5 if way == COMPRESS else 1
+            loads = (model.served(v, shares) if owners else model.reduced(v, 1, wire, fused) for v in group)
+            self._known[index, way, owner] = _Choice(way, owners, sum(loads, model.empty()))
+        return self._known[index, way, owner]
+
+    def _uniform(self, dense: str, sparse: str) -> list[_Choice]:
+        choices, total = [], self.model.empty()
+        for index, group in enumerate(self.groups):
+            wanted, ways = sparse if group[0].sparse else dense, self._ways(group)
+            choices.append(self._choice(index, wanted if wanted in ways else ways[-1] if OWN in ways else REDUCE, total))
+            total += choices[-1].load
+        return choices
+
+    def _improved(self, start: Sequence[_Choice]) -> list[_Choice]:
+        choices, total = list(start), self._total(start)
+        cost = self._cost(total)
+        for _ in range(3 if len(choices) < 200 else 1):
+            for index, group in enumerate(self.groups):
+                rest = total - choices[index].load
+                for way in self._ways(group):
+                    choice = self._choice(index, way, rest)
+                    if choice is not choices[index] and (new := self._cost(rest + choice.load)) < cost * (1 - 1e-9):
+                        choices[index], total, cost = choice, rest + choice.load, new
+        return choices
+
+    def _total(self, choices: Sequence[_Choice]) -> np.ndarray:
+        return sum((choice.load for choice in choices), self.model.empty())
+
+    def _cost(self, load: np.ndarray) -> float:
+        """Seconds, and a second more for every byte that does not fit."""
+        return self.model.seconds(load) + float(np.maximum(load[MEMORY] - self.model.limits, 0).sum())
+
+
+def _message(search: _Search, choices: Sequence[_Choice], graph_item: GraphItem, resources: ResourceSpec) -> Strategy:
+    chosen = {variable.name: choice for group, choice in zip(search.groups, choices) for variable in group}
+    strategy, cpus, reduced_bytes = builders.new_strategy(resources), resources.node_cpu_devices, 0
+    for variable in graph_item:
+        way, owners, _ = chosen[variable.name]
+        nodes = builders.add_parts(strategy, variable, max(len(owners), 1))
+        for node, owner in zip(nodes, owners):
+            builders.serve(node, cpus[search.model.hosts[owner]][0])
+        if not owners:
+            compressor = "HorovodCompressorEF" if way == COMPRESS else "NoneCompressor"
+            builders.all_reduce(nodes[0], reduced_bytes // _GROUP_BYTES, compressor=compressor)
+            reduced_bytes += variable.nbytes if variable.nbytes < _SMALL_BYTES else 0
+    return strategy

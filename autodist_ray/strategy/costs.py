@@ -1,0 +1,220 @@
+"""The cost model: bytes, memory and time of a step under a strategy. docs/strategies.md explains it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Collection, Mapping, NamedTuple, Sequence
+
+import numpy as np
+
+from autodist_ray import checks
+from autodist_ray.errors import ConfigError
+from autodist_ray.strategy.graph_item import GraphItem, VariableSpec
+from autodist_ray.strategy.message import Strategy
+from autodist_ray.strategy.plan import Reduce, compile_plan, hosts_in_order, in_rank_order
+from autodist_ray.strategy.resource_spec import ResourceSpec
+
+# Up to this size, an all-reduce sends everything to everyone in one round.
+DIRECT_BYTES = 16 << 10
+_ID_BYTES = 8
+# Processor time, in seconds, for a step's own bookkeeping, a call from the graph, a message, and an owner's update.
+_STEP_S, _CALL_S, _MESSAGE_S, _SERVE_S = 2.5e-4, 1.5e-4, 6e-5, 3.5e-4
+# Gathering and scattering rows costs this many times more a byte than adding arrays does.
+_ROWS_FACTOR = 12
+
+# A load is a matrix with these rows and a column for each host. Loads add up.
+(UP_OUT, UP_IN, DOWN_OUT, DOWN_IN, PULL_OUT, PULL_IN, IDS_OUT) = range(7)
+(OWNER_S, REPLICA_S, MEMORY, OWNED, PULLED, TABLES, DIRECT, SCATTERED, GATHERED) = range(7, 16)
+
+
+@dataclass(frozen=True)
+class ClusterCosts:
+    """The hosts and their links. The defaults describe 10 Gbit Ethernet.
+
+    Attributes:
+        latency_s: For a small message to reach another host.
+        bandwidth: Bytes a second that a host can send while it receives as many.
+        memory: Bytes free on each host, or on the hosts named.
+        add_s_per_byte: For adding a received array to a sum.
+        crowding: How many times slower a host computes when all do; above 1 where hosts share cores.
+    """
+
+    latency_s: float = 1e-4
+    bandwidth: float = 1.2e9
+    memory: float | Mapping[str, float] = math.inf
+    add_s_per_byte: float = 1e-10
+    crowding: float = 1.0
+
+    def __post_init__(self) -> None:
+        for name in ("bandwidth", "add_s_per_byte", "crowding"):
+            if getattr(self, name) != math.inf:
+                checks.positive_number(name, getattr(self, name))
+        if self.latency_s != 0:
+            checks.positive_number("latency_s", self.latency_s)
+
+
+@dataclass(frozen=True)
+class StepCosts:
+    """The step and its optimizer. Variables appear by name.
+
+    Attributes:
+        compute_s: For one replica to compute its gradients, with all replicas at work.
+        update_s_per_byte: For the optimizer to update a variable.
+        rows: For each table, the distinct rows that one replica touches in a step, and that all do together.
+        slots: How many tensors of its own size the optimizer keeps for each variable.
+        updated_whole: Tables whose untouched rows the optimizer changes too, as Adam does.
+        read_whole: Tables that the step also reads whole, so that each replica needs a copy.
+        unsplittable: Variables that the optimizer needs in one piece.
+        unservable: Variables whose optimizer cannot run on a parameter server.
+        constant: Variables that get no gradient.
+    """
+
+    compute_s: float = 0.0
+    update_s_per_byte: float = 3e-10
+    rows: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    slots: Mapping[str, int] = field(default_factory=dict)
+    updated_whole: Collection[str] = ()
+    read_whole: Collection[str] = ()
+    unsplittable: Collection[str] = ()
+    unservable: Collection[str] = ()
+    constant: Collection[str] = ()
+
+    def __post_init__(self) -> None:
+        for name, rows in self.rows.items():
+            if not isinstance(rows, (tuple, list)) or len(rows) != 2:
+                raise ConfigError(f"rows[{name!r}] must be two numbers: the rows of one replica, and those of all.")
+
+
+class Estimate(NamedTuple):
+    """Seconds a step; and by host, the bytes sent in a step and the bytes of variables and optimizer state."""
+
+    step_s: float
+    bytes_sent: dict[str, float]
+    memory: dict[str, float]
+
+
+class CostModel:
+    def __init__(self, resources: ResourceSpec, replicas: Sequence[str], cluster: ClusterCosts, step: StepCosts) -> None:
+        self.hosts = hosts_in_order(resources)
+        self.cluster, self.step = cluster, step
+        homes = [device.host_address for device in in_rank_order(replicas, resources)]
+        self.local = np.array([homes.count(host) for host in self.hosts], float)
+        self.size = len(homes)
+        self._away = self.size - self.local
+        limit = cluster.memory
+        self.limits = np.array([limit.get(h, math.inf) if isinstance(limit, Mapping) else limit for h in self.hosts])
+
+    def empty(self) -> np.ndarray:
+        return np.zeros((GATHERED + 1, len(self.hosts)))
+
+    def rows_of(self, variable: VariableSpec) -> tuple[float, float, float]:
+        """The rows touched by one replica and by all, and the bytes of a row."""
+        own, union = self.step.rows.get(variable.name, (0.0, 0.0))
+        return own, union, variable.nbytes / max(variable.shape[0], 1)
+
+    def reduced(self, variable: VariableSpec, fraction: float = 1.0, wire: float = 1.0, fused: float = 0) -> np.ndarray:
+        """An all-reduce of part of a variable, `wire` times its size, in a bucket of `fused` bytes."""
+        load, nbytes, add = self.empty(), variable.nbytes * fraction, self.cluster.add_s_per_byte
+        load[MEMORY] = self.local * nbytes * (1 + self.step.slots.get(variable.name, 0))
+        if variable.name in self.step.constant:
+            return load
+        pairs = self.local * self._away
+        if variable.sparse:
+            own, _, width = self.rows_of(variable)
+            load[UP_OUT] = load[UP_IN] = pairs * own * fraction * (width * wire + _ID_BYTES)
+            load[GATHERED] = 1
+            work = self._table_update_s(variable) * fraction
+        elif self.size <= 2 or max(fused, nbytes) * wire <= DIRECT_BYTES:
+            load[UP_OUT] = load[UP_IN] = pairs * nbytes * wire
+            load[DIRECT] = 1
+            work = nbytes * (self.step.update_s_per_byte + add * self.size * (self.size > 1))
+        else:
+            load[UP_OUT : DOWN_IN + 1] = pairs * nbytes * wire / self.size
+            load[SCATTERED] = 1
+            work = nbytes * (self.step.update_s_per_byte + 2 * add)
+        load[REPLICA_S] = (self.local > 0) * (work + (wire < 1) * 12 * add * nbytes * (not variable.sparse))
+        return load
+
+    def served(self, variable: VariableSpec, shares: np.ndarray, has_copies: bool = False) -> np.ndarray:
+        """A variable of which each host owns its share."""
+        load, add, name = self.empty(), self.cluster.add_s_per_byte, variable.name
+        if name in self.step.constant:
+            return self.reduced(variable, shares.sum())
+        is_remote = variable.sparse and not has_copies and name not in self.step.read_whole
+        # For each byte that every replica exchanges with the owners: a host's replicas' side, and its owner's.
+        as_replica, as_owner = self.local * (shares.sum() - shares), self._away * shares
+        up = down = float(variable.nbytes)
+        work = up * (self.step.update_s_per_byte + add * self.size)
+        if variable.sparse:
+            own, union, width = self.rows_of(variable)
+            up, work = own * (width + _ID_BYTES), self._table_update_s(variable)
+            down = 0 if is_remote else down if name in self.step.updated_whole else union * (width + _ID_BYTES)
+            if is_remote:
+                load[PULL_OUT], load[PULL_IN] = as_owner * own * width, as_replica * own * width
+                load[IDS_OUT], load[PULLED], load[TABLES] = as_replica * own * _ID_BYTES, shares > 0, 1
+        load[UP_OUT], load[UP_IN] = as_replica * up, as_owner * up
+        load[DOWN_OUT], load[DOWN_IN] = as_owner * down, as_replica * down
+        load[OWNER_S], load[OWNED] = shares * work, shares > 0
+        load[REPLICA_S] = (self.local > 0) * shares.sum() * down * add * (2 if np.count_nonzero(shares) > 1 else 1)
+        copies = 0 if is_remote else self.local * shares.sum()
+        load[MEMORY] = variable.nbytes * (shares * (1 + self.step.slots.get(name, 0)) + copies)
+        return load
+
+    def _table_update_s(self, variable: VariableSpec) -> float:
+        own, union, width = self.rows_of(variable)
+        merging = self.size * own * width * self.cluster.add_s_per_byte * _ROWS_FACTOR
+        if variable.name in self.step.updated_whole:
+            return merging + variable.nbytes * (self.step.update_s_per_byte + 4 * self.cluster.add_s_per_byte)
+        return merging + union * width * self.step.update_s_per_byte * 2
+
+    def seconds(self, load: np.ndarray) -> float:
+        """Phases follow one another, and each lasts as long as its busiest host needs."""
+        cluster, most, size = self.cluster, load.max(axis=1), self.size
+        up, down, pull = (max(most[row], most[row + 1]) for row in (UP_OUT, DOWN_OUT, PULL_OUT))
+        owners, tables = np.count_nonzero(load[OWNED]), most[TABLES]
+        pulls = load[PULLED].sum()
+        rounds = (most[GATHERED] > 0) + (2 if most[SCATTERED] else most[DIRECT] > 0) if size > 1 else 0
+        calls = tables + (2 if owners else 0) + (size > 1) * ((most[GATHERED] > 0) + (most[DIRECT] + most[SCATTERED] > 0))
+        messages = rounds * (size - 1) + owners + pulls
+        replica_s = _STEP_S + most[REPLICA_S] + calls * _CALL_S + messages * _MESSAGE_S
+        owner_s = load[OWNER_S] + (load[OWNED] > 0) * (_SERVE_S + size * _MESSAGE_S) + load[PULLED] * size * 2 * _MESSAGE_S
+        # Where hosts share cores, what counts is the sum of their work.
+        working = max(owner_s.max(), owner_s.mean() * cluster.crowding) + replica_s * cluster.crowding
+        hops = rounds + 2 * (owners > 0) + 2 * tables
+        return float(self.step.compute_s + working + (up + down + pull) / cluster.bandwidth + hops * cluster.latency_s / 2)
+
+    def summary(self, load: np.ndarray) -> Estimate:
+        sent = load[[UP_OUT, DOWN_OUT, PULL_OUT, IDS_OUT]].sum(axis=0)
+        by_host = lambda values: dict(zip(self.hosts, map(float, values)))
+        return Estimate(self.seconds(load), by_host(sent), by_host(load[MEMORY]))
+
+
+def estimate(
+    strategy: Strategy,
+    graph_item: GraphItem,
+    resource_spec: ResourceSpec,
+    cluster: ClusterCosts | None = None,
+    step: StepCosts | None = None,
+) -> Estimate:
+    """Predict a step under any strategy. Stale and asynchronous variables count as synchronous."""
+    plan = compile_plan(strategy, graph_item, resource_spec)
+    model = CostModel(resource_spec, strategy.graph_config.replicas, cluster or ClusterCosts(), step or StepCosts())
+    fused: dict[int, float] = {}
+    for shard in plan.all_shards:
+        if isinstance(shard.rule, Reduce) and not shard.variable.sparse:
+            fused[shard.group] = fused.get(shard.group, 0) + shard.variable.nbytes * shard.fraction
+    load = model.empty()
+    for shards in plan.shards.values():
+        variable, shares, has_copies = shards[0].variable, np.zeros(len(model.hosts)), False
+        for shard in shards:
+            if isinstance(shard.rule, Reduce):
+                halving = ("HorovodCompressor",) if variable.sparse else ("HorovodCompressor", "HorovodCompressorEF")
+                wire = 0.5 if shard.rule.compressor in halving and variable.dtype in ("float32", "float64") else 1
+                load += model.reduced(variable, shard.fraction, wire, fused.get(shard.group, 0))
+            else:
+                shares[model.hosts.index(shard.rule.owner)] += shard.fraction
+            has_copies |= isinstance(shard.rule, Reduce) or shard.rule.proxy
+        if shares.any():
+            load += model.served(variable, shares, has_copies)
+    return model.summary(load)
