@@ -27,13 +27,15 @@ class Team:
         self.runners: list[Any] = []
         self._placement = placement
         try:
-            actor = ray.remote(TFRunner)
             for index in range(len(self.hosts)):
-                options = placement.actor_options(index)
-                self.runners.append(actor.options(max_concurrency=len(self.hosts) + 4, **options).remote())
+                self.runners.append(self._new_runner(index))
         except BaseException:
             self.close()
             raise
+
+    def _new_runner(self, index: int) -> Any:
+        options = self._placement.actor_options(index)
+        return ray.remote(TFRunner).options(max_concurrency=len(self.hosts) + 4, **options).remote()
 
     def submit(self, index: int, method: str, *args: Any) -> Any:
         """Call a method of one host's engine. Object references among `args` arrive as values."""

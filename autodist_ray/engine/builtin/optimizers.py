@@ -106,7 +106,7 @@ def _count_slots(portable: Portable) -> int:
     sample = keras_internals.stand_in((2, 2), "float32", "sample", "sample")
     copy = keras_internals.clone(portable.kind, portable.settings, [sample], [])
     lists = keras_internals.slot_lists(copy)
-    if any(variable.shape for variable in _other_variables(copy)):
+    if any(len(variable.shape) for variable in _other_variables(copy)):
         raise ValueError("it keeps per-variable state outside lists")
     return sum(slots[0] is not None and slots[0].shape == sample.shape for slots in lists)
 

@@ -81,7 +81,7 @@ class Synchronizer:
         def rows_of(table: Any) -> Any:
             def gradient(upstream: Any) -> Any:
                 values = tf.reshape(upstream, [-1, *tail])
-                return tf.IndexedSlices(values, tf.reshape(ids, [-1]), tf.constant(variable.shape, tf.int64))
+                return tf.IndexedSlices(values, tf.reshape(ids, [-1]), tf.constant(list(variable.shape), tf.int64))
 
             spec = tf.TensorSpec(ids.shape.concatenate(tail), variable.dtype)
             return host_ops.exchange(pull, [ids], [spec])[0], gradient

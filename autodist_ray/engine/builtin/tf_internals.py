@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import tensorflow as tf
-from tensorflow.python.autograph.core import converter
+from tensorflow.python.autograph.core import ag_ctx, converter
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.data.util import random_seed as dataset_seed
 from tensorflow.python.eager import context
@@ -47,7 +47,8 @@ def global_seed() -> int | None:
 def call_converted(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Call through AutoGraph. `tf.function` would convert our own code around the step as well."""
     options = converter.ConversionOptions(recursive=True, optional_features=None)
-    return autograph.converted_call(function, args, kwargs, options=options)
+    with ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED):
+        return autograph.converted_call(function, args, kwargs, options=options)
 
 
 def in_user_terms(error: Exception) -> Exception:

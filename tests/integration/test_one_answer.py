@@ -1,0 +1,81 @@
+"""Every synchronous, uncompressed strategy ends with the weights of one process."""
+
+import functools
+import random
+
+import pytest
+
+from autodist_ray import strategy
+from autodist_ray.strategy import Strategy, StrategyBuilder
+from tests.support import zoo
+from tests.support.layouts import on_cpus
+
+pytestmark = pytest.mark.usefixtures("shared_runners")
+STEPS = 20
+
+
+@functools.cache
+def reference(optimizer, replicas):
+    return zoo.one_process([optimizer], [replicas] * STEPS)[0]
+
+
+def check(builder, optimizers, counts):
+    with zoo.trainer(builder, optimizers, on_cpus(*counts)) as trainer:
+        trainer.train(STEPS)
+        nets = trainer.get_model()
+    zoo.assert_same(nets, [reference(name, sum(counts)) for name in optimizers])
+    return nets
+
+
+@pytest.mark.parametrize("builder", ["AllReduce", "UnevenPartitionedPS"])
+def test_every_optimizer(builder):
+    nets = check(getattr(strategy, builder)(), list(zoo.OPTIMIZERS), [1, 1])
+    for net, name in zip(nets, zoo.OPTIMIZERS):
+        for ours, theirs in zip(net.optimizer.variables, reference(name, 2).optimizer.variables, strict=True):
+            assert ours.numpy() == pytest.approx(theirs.numpy(), abs=1e-4), (name, ours.name)
+
+
+@pytest.mark.parametrize("builder", ["AllReduce", "PSLoadBalancing"])
+def test_optimizers_that_need_whole_variables(builder):
+    check(getattr(strategy, builder)(), list(zoo.NEED_WHOLE_VARIABLES), [1, 1])
+
+
+class Drawn(StrategyBuilder):
+    """Draws a partition for each variable, and a synchronizer for each part."""
+
+    def __init__(self, seed):
+        self.seed = seed
+
+    def build(self, graph_item, resource_spec):
+        draw, result = random.Random(self.seed), Strategy()
+        result.graph_config.replicas.extend(resource_spec.replicas)
+        owners = [name for name, _ in resource_spec.cpu_devices]
+        for variable in graph_item:
+            node = result.node_config.add(var_name=variable.name)
+            parts = [node]
+            if variable.shape and draw.random() < 0.7:
+                axis = draw.randrange(len(variable.shape))
+                count = draw.randint(2, variable.shape[axis])
+                node.partitioner = ",".join(str(count if i == axis else 1) for i in range(len(variable.shape)))
+                parts = [node.part_config.add(var_name=f"{variable.name}/{i}") for i in range(count)]
+            served, proxy = draw.choice([0, 0.5, 1, 1]), draw.random() < 0.4
+            for part in parts:
+                if draw.random() < served:
+                    settings = part.PSSynchronizer
+                    settings.reduction_destination, settings.sync = draw.choice(owners), True
+                    settings.local_replication = proxy
+                else:
+                    part.AllReduceSynchronizer.group = draw.randrange(3)
+                    part.AllReduceSynchronizer.spec = draw.randrange(2)
+        return result
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_drawn_strategy(seed):
+    draw = random.Random(seed)
+    counts = draw.choice([[2], [1, 1], [1, 1, 0], [2, 1], [1, 1, 1], [2, 1, 0]])
+    check(Drawn(seed), [draw.choice(["sgd", "adagrad"]), *draw.sample(sorted(zoo.OPTIMIZERS), 2)], counts)
+
+
+def test_auto():
+    check(None, ["adagrad", "adam"], [2, 1])
