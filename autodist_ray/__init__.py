@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from autodist_ray.chief import IS_AUTODIST_CHIEF, is_chief
 from autodist_ray.config import FailureConfig, ScalingConfig
+from autodist_ray.engine.autodist import importing
 
 if TYPE_CHECKING:
     from autodist_ray.launch import run
@@ -26,6 +28,9 @@ __all__ = [
     "run",
     "to_tune_trainable",
 ]
+
+if sys.version_info < (3, 9):
+    importing.prepare()
 
 # Imported on first use, so that `autodist_ray.strategy` loads without Ray.
 _MODULES = {

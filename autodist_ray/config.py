@@ -97,4 +97,6 @@ def as_config(name: str, value: Any, kind: type[T]) -> T:
         checks.known_keys(name, value, [field.name for field in dataclasses.fields(kind)])  # type: ignore[arg-type]
         return kind(**value)
     given = f"{type(value).__module__}.{type(value).__name__}"
-    raise ConfigError(f"{name} must be an autodist_ray.{kind.__name__} or a dict of its fields, not a {given}.")
+    raise ConfigError(
+        f"{name} must be an autodist_ray.{kind.__name__} or a dict of its fields, not a {given}."
+    )

@@ -57,6 +57,7 @@ def located(error: BaseException, host: str, rank: int | None) -> AutodistRayErr
     where = f"host {host}" if rank is None else f"host {host}, rank {rank}"
     if isinstance(error, AutodistRayError):
         result = type(error)(f"On {where}: {error}")
+        vars(result).update(vars(error))
     else:
         trace = "".join(traceback.format_exception(type(error), error, error.__traceback__))
         result = TrainingError(f"On {where}: {type(error).__name__}: {error}\n\n{trace}")

@@ -20,6 +20,8 @@ class Job:
     seed: int | None = None
     keras_settings: tuple[str, str] | None = None
     """The driver's float type and dtype policy."""
+    entry: str = "engine"
+    """The engine's module that the runner loads."""
 
 
 @dataclass(frozen=True)

@@ -88,7 +88,9 @@ class Predictor:
 
         models = as_arguments(call_creator(self._model_creator, self._config, Context(0, 1)))
         if not callable(models[0]):
-            raise ConfigError(f"A Predictor calls the model on its inputs, but {checks.brief(models[0])} is not callable.")
+            raise ConfigError(
+                f"A Predictor calls the model on its inputs, but {checks.brief(models[0])} is not callable."
+            )
         if len(Inventory(models).members) < len(self._weights):
             models[0](example)
         load_weights(Inventory(models), self._weights)

@@ -32,6 +32,10 @@ class TFRunner:
         """Run a method of the engine."""
         return self._run(getattr(self._engine, method), *args)
 
+    def call_aside(self, method: str, *args: Any) -> Any:
+        """Run a method of the engine at once, even while a call is running."""
+        return getattr(self._engine, method)(*args)
+
     def progress(self) -> Sequence[Progress]:
         """How far each replica is. Answers while a call is running."""
         return self._engine.progress() if self._engine else ()
@@ -40,7 +44,7 @@ class TFRunner:
         os.environ[WORKER_VARIABLE] = "" if station.name == station.resources.chief else station.name
         process.keep_freed_memory()
         with process.quiet_tensorflow():
-            module = importlib.import_module(f"autodist_ray.engine.{job.engine}.engine")
+            module = importlib.import_module(f"autodist_ray.engine.{job.engine}.{job.entry}")
             engine = module.create(job, station)
         job.parcel.install()
         self._engine = engine

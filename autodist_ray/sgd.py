@@ -39,7 +39,9 @@ class TFTrainer:
         fit = _arguments(self.config, "fit_config", _FIT_KEYS)
         self._validation_steps = _arguments(self.config, "evaluate_config", _EVALUATE_KEYS).get("steps")
         shown = bool(fit.get("verbose", verbose))
-        self._plan = loop.Plan(fit.get("epochs", 1), fit.get("steps_per_epoch"), None, fit.get("callbacks"), shown, False)
+        self._plan = loop.Plan(
+            fit.get("epochs", 1), fit.get("steps_per_epoch"), None, fit.get("callbacks"), shown, False
+        )
         request = _request(num_replicas, num_cpus_per_worker, use_gpu)
         self._trainer = trainer.TFTrainer(
             strategy_builder, None, model_creator, data_creator, config=self.config, scaling_config=request
@@ -54,7 +56,10 @@ class TFTrainer:
 
     def validate(self) -> dict[str, Any]:
         """Returns `validation_loss` and the like."""
-        return {f"validation_{name}": value for name, value in self._trainer.validate(self._validation_steps).items()}
+        return {
+            f"validation_{name}": value
+            for name, value in self._trainer.validate(self._validation_steps).items()
+        }
 
     def get_model(self) -> Any:
         return self._trainer.get_model()

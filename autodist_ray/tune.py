@@ -50,7 +50,9 @@ class TFTrainable(_Trial):
     def _request(cls, config: Mapping[str, Any]) -> Any:
         for name in ("model_creator", "data_creator"):
             checks.function(f"config[{name!r}]", config.get(name))
-        return sgd._request(config.get("num_replicas", 1), config.get("num_cpus_per_worker", 1), config.get("use_gpu", False))
+        return sgd._request(
+            config.get("num_replicas", 1), config.get("num_cpus_per_worker", 1), config.get("use_gpu", False)
+        )
 
     def setup(self, config: Mapping[str, Any]) -> None:
         request = self._request(config)
@@ -85,7 +87,15 @@ def to_tune_trainable(
     A trial's `strategy_builder` and `scaling_config` replace the ones given here, and a builder may be given by
     its name. The trial's other keys are added to `config`.
     """
-    known = ("config", "scaling_config", "failure_config", "seed", "datasets", "validation_step", "validation_data_creator")
+    known = (
+        "config",
+        "scaling_config",
+        "failure_config",
+        "seed",
+        "datasets",
+        "validation_step",
+        "validation_data_creator",
+    )
     checks.known_keys("to_tune_trainable", options, known)
     code = {"train_step": train_step, "model_creator": model_creator, "data_creator": data_creator}
     code.update({name: options.pop(name, None) for name in ("validation_step", "validation_data_creator")})
@@ -104,7 +114,11 @@ def to_tune_trainable(
         def setup(self, config: Mapping[str, Any]) -> None:
             parcel.install()
             given = {**parcel.load("code"), **options, "scaling_config": self._request(config)}
-            own = {key: value for key, value in config.items() if key not in ("strategy_builder", "scaling_config")}
+            own = {
+                key: value
+                for key, value in config.items()
+                if key not in ("strategy_builder", "scaling_config")
+            }
             given["config"] = {**(options.get("config") or {}), **own}
             given["strategy_builder"] = _builder(config.get("strategy_builder", given["strategy_builder"]))
             self._trainer = TFTrainer(**given)
@@ -121,7 +135,9 @@ def _builder(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     kinds = {name: getattr(strategy, name) for name in strategy.__all__}
-    names = [n for n, kind in kinds.items() if kind is not strategy.StrategyBuilder and hasattr(kind, "build")]
+    names = [
+        n for n, kind in kinds.items() if kind is not strategy.StrategyBuilder and hasattr(kind, "build")
+    ]
     if value not in names:
         raise ConfigError(f"Unknown strategy_builder {value!r}. {checks.suggestion(value, names)}")
     return kinds[value]()

@@ -10,7 +10,10 @@ import numpy as np
 import ray
 import tensorflow as tf
 
-from autodist_ray import TFTrainer, strategy
+from autodist_ray import TFTrainer
+
+# isort: split
+from autodist_ray import strategy  # For the AutoDist engine: from autodist import strategy
 
 TRUE_W, TRUE_B, ROWS = 3.0, 2.0, 1000
 
@@ -46,7 +49,11 @@ def train_step(model, x, y):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    builders = [name for name in dir(strategy) if name != "StrategyBuilder" and hasattr(getattr(strategy, name), "build")]
+    builders = [
+        name
+        for name in dir(strategy)
+        if name != "StrategyBuilder" and hasattr(getattr(strategy, name), "build")
+    ]
     parser.add_argument("--strategy", default="PS", choices=builders)
     parser.add_argument("--address", default=os.environ.get("RAY_ADDRESS"), help="of the Ray cluster")
     args = parser.parse_args()

@@ -10,6 +10,8 @@ import threading
 
 import ray
 
+from autodist_ray.errors import PlacementError
+
 _lock = threading.Lock()
 _users = 0
 _local_node: str | None = None
@@ -44,9 +46,9 @@ class Connection:
 def join_running_cluster() -> bool:
     try:
         ray.init(address=os.environ.get("RAY_ADDRESS") or "auto", logging_level=logging.WARNING)
-    except ConnectionError:
+    except ConnectionError as error:
         if os.environ.get("RAY_ADDRESS"):
-            raise
+            raise PlacementError(f"No Ray cluster answers at {os.environ['RAY_ADDRESS']}: {error}") from None
         return False
     return True
 

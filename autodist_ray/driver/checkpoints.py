@@ -14,7 +14,9 @@ from autodist_ray.driver.supervisor import Supervisor
 from autodist_ray.errors import CheckpointError
 
 
-def save(supervisor: Supervisor, parent: Folder, prefix: str, history: Sequence[Mapping[str, Any]] = ()) -> Folder:
+def save(
+    supervisor: Supervisor, parent: Folder, prefix: str, history: Sequence[Mapping[str, Any]] = ()
+) -> Folder:
     def write(run: Run) -> Folder:
         folder = parent.child(f"{prefix}-{supervisor.step_count}")
         header, stream = transfer.capture(run, supervisor.engine, supervisor.step_count)
@@ -37,5 +39,7 @@ def restore(supervisor: Supervisor, place: Any, prefix: str | None = None) -> fi
 
 def _check_fit(supervisor: Supervisor, header: Header) -> None:
     if header.engine != supervisor.engine:
-        raise CheckpointError(f"it was written by the {header.engine} engine, and this run is on the {supervisor.engine} one.")
+        raise CheckpointError(
+            f"it was written by the {header.engine} engine, and this run is on the {supervisor.engine} one."
+        )
     supervisor.guarded(lambda run: transfer.keys_to_load(run, header))

@@ -71,6 +71,11 @@ def start_runners(placement: Placement, job: Job) -> Team:
     return team
 
 
+def join_servers(team: Team) -> None:
+    addresses = team.everywhere("reserve_port")
+    team.everywhere("join_servers", {host.name: address for host, address in zip(team.hosts, addresses)})
+
+
 def start(placement: Placement, setup: Setup, strategy: Strategy | None) -> Run:
     team = start_runners(placement, setup.job)
     try:
@@ -107,15 +112,16 @@ def _plan(team: Team, setup: Setup, strategy: Strategy | None) -> Run:
     if needs.warning:
         logger.warning(needs.warning)
     if needs.servers:
-        addresses = team.everywhere("reserve_port")
-        team.everywhere("join_servers", {host.name: address for host, address in zip(team.hosts, addresses)})
+        join_servers(team)
     if needs.rebuild or tuple(needs.replicas) != replicas:
         description = _describe(team, setup, needs.replicas)
     return Run(team, resources, needs.replicas, description, strategy, reasons, measurements)
 
 
 def _describe(team: Team, setup: Setup, replicas: Sequence[DeviceSpec]) -> Description:
-    team.ranks = [[r for r, device in enumerate(replicas) if device.host_address == host.name] for host in team.hosts]
+    team.ranks = [
+        [r for r, device in enumerate(replicas) if device.host_address == host.name] for host in team.hosts
+    ]
     drawn = team.everywhere("create_models", replicas)[host_index(team, replicas[0].host_address)]
     seed = drawn if setup.job.seed is None else setup.job.seed
     firsts = [types for host in team.everywhere("open_data", seed, _streams(team, setup)) for types in host]

@@ -22,7 +22,12 @@ T = TypeVar("T")
 
 class Supervisor:
     def __init__(
-        self, setup: Setup, request: Request, strategy: Strategy | None, failure: FailureConfig, first_wait_s: float
+        self,
+        setup: Setup,
+        request: Request,
+        strategy: Strategy | None,
+        failure: FailureConfig,
+        first_wait_s: float,
     ) -> None:
         self.engine = setup.job.engine
         self.step_count = 0
@@ -62,7 +67,13 @@ class Supervisor:
                     raise
                 self.failures += 1
                 step = self._snapshot.header.step if self._snapshot else 0
-                logger.warning("Failure %d of %d; going back to step %d. %s", self.failures, self._failure.max_failures, step, error)
+                logger.warning(
+                    "Failure %d of %d; going back to step %d. %s",
+                    self.failures,
+                    self._failure.max_failures,
+                    step,
+                    error,
+                )
                 self._stop()
             except BaseException as error:
                 self.close(f"was shut down by an earlier {type(error).__name__}")
@@ -148,7 +159,9 @@ class Supervisor:
     def _start(self) -> None:
         before = getattr(self, "run", None)
         if before is None:
-            self.run = startup.start(placement.reserve(self._request, self._first_wait_s), self._setup, self._strategy)
+            self.run = startup.start(
+                placement.reserve(self._request, self._first_wait_s), self._setup, self._strategy
+            )
         else:
             self.run = self._start_again(before)
         self._is_up = True
@@ -182,4 +195,6 @@ def _joined(before: Outcome | None, after: Outcome) -> Outcome:
         return after
     spans = {rank: [*before.spans.get(rank, ()), *own] for rank, own in after.spans.items()}
     value = before.value if after.value is None else after.value
-    return after._replace(steps=before.steps + after.steps, value=value, rows=before.rows + after.rows, spans=spans)
+    return after._replace(
+        steps=before.steps + after.steps, value=value, rows=before.rows + after.rows, spans=spans
+    )

@@ -42,8 +42,10 @@ class Description:
     graph_item: GraphItem
     signature: Mapping[str, Any]
     """Equal on every replica, or they are not training the same thing."""
+    batch_types: bytes = b""
+    """Pickled."""
     blueprint: Any = None
-    """The engine's own account of the step."""
+    """The built-in engine's account of the step."""
     is_compiled: bool = False
     has_validation: bool = False
     is_endless: bool = False

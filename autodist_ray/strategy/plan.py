@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Union
+from typing import Any, Iterable, Union
 
 import numpy as np
 
@@ -144,20 +144,26 @@ def implied_resources(strategy: Strategy) -> ResourceSpec:
     return from_nodes(nodes)
 
 
+def check_names(strategy: Strategy, graph_item: GraphItem, required: Iterable[str]) -> None:
+    known, seen = {variable.name: None for variable in graph_item}, set()
+    for name in (node.var_name for node in strategy.node_config):
+        if name not in known:
+            raise StrategyError(
+                f"The strategy names the unknown variable {name!r}. {checks.suggestion(name, known)}"
+            )
+        if name in seen:
+            raise StrategyError(f"The strategy lists the variable {name!r} twice.")
+        seen.add(name)
+    missing = [name for name in required if name not in seen]
+    if missing:
+        raise StrategyError(f"The strategy misses these trainable variables: {', '.join(missing)}.")
+
+
 def compile_plan(strategy: Strategy, graph_item: GraphItem, resource_spec: ResourceSpec) -> Plan:
     replicas = in_rank_order(strategy.graph_config.replicas, resource_spec)
     variables = {variable.name: variable for variable in graph_item}
-    nodes: dict[str, Any] = {}
-    for node in strategy.node_config:
-        if node.var_name not in variables:
-            hint = checks.suggestion(node.var_name, variables)
-            raise StrategyError(f"The strategy names the unknown variable {node.var_name!r}. {hint}")
-        if node.var_name in nodes:
-            raise StrategyError(f"The strategy lists the variable {node.var_name!r} twice.")
-        nodes[node.var_name] = node
-    missing = [name for name in variables if name not in nodes]
-    if missing:
-        raise StrategyError(f"The strategy misses these trainable variables: {', '.join(missing)}.")
+    check_names(strategy, graph_item, variables)
+    nodes = {node.var_name: node for node in strategy.node_config}
     rules = RuleReader(resource_spec)
     shards = {name: _shards(nodes[name], variable, rules) for name, variable in variables.items()}
     return Plan(hosts_in_order(resource_spec), replicas, shards)
@@ -219,7 +225,9 @@ def _shards(node: Any, variable: VariableSpec, rules: RuleReader) -> tuple[Shard
     start = 0
     for index, part in enumerate(parts):
         if part is not node and (part.partitioner or part.part_config):
-            raise StrategyError(f"A part of {variable.name!r} is partitioned again; only one level is allowed.")
+            raise StrategyError(
+                f"A part of {variable.name!r} is partitioned again; only one level is allowed."
+            )
         rule = rules.read(part, variable.name)
         if rule not in merged:
             merged[rule] = (part.AllReduceSynchronizer.group, [])
@@ -240,7 +248,9 @@ def _partition(node: Any, variable: VariableSpec) -> tuple[int, int]:
         return 0, 1
     problem = f"{variable.name!r} of shape {list(variable.shape)} has the partitioner {node.partitioner!r}"
     words = node.partitioner.split(",")
-    if len(words) != len(variable.shape) or not all(re.fullmatch(r"\s*[1-9][0-9]{0,17}\s*", w) for w in words):
+    if len(words) != len(variable.shape) or not all(
+        re.fullmatch(r"\s*[1-9][0-9]{0,17}\s*", w) for w in words
+    ):
         raise StrategyError(f"{problem}, but needs one number of at least 1 for each axis.")
     cut = [(axis, int(word)) for axis, word in enumerate(words) if int(word) > 1]
     if len(cut) > 1:

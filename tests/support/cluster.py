@@ -34,11 +34,15 @@ class LoopbackCluster:
         head = {"num_cpus": 0, "num_gpus": 0, "include_dashboard": False, "object_store_memory": 300 << 20}
         self._cluster = Cluster(initialize_head=True, head_node_args=head)
         self.address = self._cluster.address
-        self.nodes = {host: self.add(host, gpus=0 if index else count_gpus()) for index, host in enumerate(hosts)}
+        self.nodes = {
+            host: self.add(host, gpus=0 if index else count_gpus()) for index, host in enumerate(hosts)
+        }
         ray.init(self.address, logging_level="WARNING")
 
     def add(self, address, cpus=4, gpus=0):
-        return self._cluster.add_node(node_ip_address=address, num_cpus=cpus, num_gpus=gpus, object_store_memory=300 << 20)
+        return self._cluster.add_node(
+            node_ip_address=address, num_cpus=cpus, num_gpus=gpus, object_store_memory=300 << 20
+        )
 
     def remove(self, node, abruptly=False):
         if abruptly:
@@ -81,8 +85,13 @@ def is_running(pid):
 def run_python(*args, cwd=None, env=None, python=sys.executable, status=0):
     """Run a driver in a process of its own, and return all that it printed."""
     done = subprocess.run(
-        [str(python), *map(str, args)], cwd=cwd, env={**os.environ, **(env or {})}, text=True,
-        stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=380,
+        [str(python), *map(str, args)],
+        cwd=cwd,
+        env={**os.environ, **(env or {})},
+        text=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        timeout=380,
     )
     assert done.returncode == status, done.stdout
     return done.stdout
@@ -104,7 +113,11 @@ class SharedTeam(Team):
 
     def close(self):
         for host, runner in list(zip(self.hosts, self.runners)):
-            if not host.gpus and ray.wait([runner.call.remote("entries")], timeout=5)[0] and self._is_at_rest(runner):
+            if (
+                not host.gpus
+                and ray.wait([runner.call.remote("entries")], timeout=5)[0]
+                and self._is_at_rest(runner)
+            ):
                 self.idle[self._kind(host)].append(runner)
                 self.runners.remove(runner)
         super().close()

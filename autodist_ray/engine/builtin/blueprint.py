@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Mapping
+from typing import Mapping
 
 from autodist_ray.checkpoint.state import Entry
 
@@ -59,8 +59,6 @@ class Blueprint:
     read_whole: frozenset[int]
     moving: frozenset[int]
     """Variables that each replica changes for itself, such as moving statistics."""
-    batch_types: Any = field(default=None, compare=False, repr=False)
-    """Pickled."""
 
     @cached_property
     def kinds(self) -> dict[int, set[str]]:

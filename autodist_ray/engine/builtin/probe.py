@@ -37,7 +37,9 @@ class Probe:
         written = dict(self._usage.written)
         if validation is not None:
             if validation.calls:
-                raise UnsupportedError("The validation step calls an optimizer; it must leave the weights alone.")
+                raise UnsupportedError(
+                    "The validation step calls an optimizer; it must leave the weights alone."
+                )
             usage = self._checked_usage(validation)
             self.read_whole |= self._positions(usage.read_whole)
             self.validation_metrics = self._metrics(validation, usage)
@@ -45,7 +47,9 @@ class Probe:
         used = [v for traced in (training, validation) if traced for v in traced.concrete.graph.variables]
         steering = {id(raw(v)) for optimizer in self.optimizers for v in optimizer.variables}
         changed = {id(v): v for v in used if id(v) in written and id(v) not in steering and is_state(v)}
-        self.changed = sorted(changed.values(), key=lambda variable: self._first_use(variable, training, validation))
+        self.changed = sorted(
+            changed.values(), key=lambda variable: self._first_use(variable, training, validation)
+        )
         """Every variable that the steps write for this replica alone."""
         for layer in self.inventory.layers if size > 1 else ():
             if isinstance(layer, keras.layers.BatchNormalization) and layer.synchronized:
@@ -54,7 +58,7 @@ class Probe:
                     "tf.distribute honours. Drop that argument: moving statistics are averaged over replicas."
                 )
 
-    def blueprint(self, batch_types: bytes) -> Blueprint:
+    def blueprint(self) -> Blueprint:
         recipes = []
         for optimizer, variables in zip(self.optimizers, self.variables_of):
             sets_rate = id(raw(keras_internals.rate_variable(optimizer))) in self._usage.written
@@ -62,7 +66,7 @@ class Probe:
             recipes.append(optimizers.describe(optimizer, variables, sets_rate, place))
         entries = tuple(member.entry for member in self.inventory.members)
         moving = self._positions(self._usage.written)
-        return Blueprint(entries, self.sites, tuple(recipes), self.read_whole, moving, batch_types)
+        return Blueprint(entries, self.sites, tuple(recipes), self.read_whole, moving)
 
     def is_trained(self, position: int) -> bool:
         return position in self._trained
@@ -89,7 +93,9 @@ class Probe:
         positions = tuple(map(self._position, call.variables))
         for position, variable in zip(positions, call.variables):
             self.variables_of[index].setdefault(position, variable)
-        kinds = (NONE if g is None else ROWS if isinstance(g, tf.IndexedSlices) else DENSE for g in call.gradients)
+        kinds = (
+            NONE if g is None else ROWS if isinstance(g, tf.IndexedSlices) else DENSE for g in call.gradients
+        )
         return Site(index, positions, tuple(kinds), call.is_nested)
 
     def _position(self, variable: Any) -> int:
@@ -122,7 +128,9 @@ class Probe:
     def _metrics(self, traced: Traced, usage: graph_scan.Usage) -> dict[str, Any]:
         """The Keras metrics that a step updates."""
         returned = traced.results.metrics
-        found = [metric for metric in self.inventory.metrics if all(metric is not m for m in returned.values())]
+        found = [
+            metric for metric in self.inventory.metrics if all(metric is not m for m in returned.values())
+        ]
         updated = [m for m in found if any(id(raw(variable)) in usage.written for variable in m.variables)]
         return {**{metric.name: metric for metric in updated}, **returned}
 

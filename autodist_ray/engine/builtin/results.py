@@ -68,8 +68,14 @@ def _as_output(leaf: Any) -> Any:
 
 
 def _is_number(tensor: Any) -> bool:
-    return isinstance(tensor, tf.Tensor) and not tensor.shape.rank and (tensor.dtype.is_floating or tensor.dtype.is_integer)
+    return (
+        isinstance(tensor, tf.Tensor)
+        and not tensor.shape.rank
+        and (tensor.dtype.is_floating or tensor.dtype.is_integer)
+    )
 
 
 def _as_numpy(tensor: Any) -> Any:
-    return (tf.sparse.to_dense(tf.sparse.reorder(tensor)) if isinstance(tensor, tf.SparseTensor) else tensor).numpy()
+    return (
+        tf.sparse.to_dense(tf.sparse.reorder(tensor)) if isinstance(tensor, tf.SparseTensor) else tensor
+    ).numpy()

@@ -1,0 +1,13 @@
+"""These tests run in .venv-autodist, on the real autodist package."""
+
+import pytest
+
+import autodist_ray  # noqa: F401 (it must come before autodist)
+from tests.support.cluster import HOSTS, LoopbackCluster
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    started = LoopbackCluster(HOSTS[:2])
+    yield started
+    started.close()

@@ -1,0 +1,101 @@
+"""Failures: reported promptly when no tries are left, and recovered from exactly when some are."""
+
+import os
+import time
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from autodist_ray import FailureConfig, ScalingConfig, TFTrainer
+from autodist_ray.errors import TrainingError
+from autodist_ray.strategy import AllReduce, PSLoadBalancing
+from tests.support import faults
+from tests.support.cluster import HOSTS, eventually, everything_is_free, is_running
+from tests.support.layouts import on_cpus
+
+
+def misbehaving(action, **options):
+    """A trainer whose rank 1 calls `action` at its third step."""
+
+    def data_creator(context):
+        for index in range(100):
+            if (context.rank, index) == (1, 2):
+                action()
+            yield np.float32(index + context.rank)
+
+    step = lambda w, g: keras.optimizers.SGD(1.0).apply([g], [w])
+    return TFTrainer(
+        AllReduce(), step, lambda: tf.Variable(0.0), data_creator, scaling_config=on_cpus(1, 1), **options
+    )
+
+
+def _raise():
+    raise ValueError("bad row")
+
+
+@pytest.mark.parametrize(
+    ("action", "cause"),
+    [
+        (_raise, r"ValueError: bad row.*in _raise"),
+        (lambda: os._exit(3), "died"),
+        (lambda: time.sleep(1000), "timed out.*test_recovery.py"),
+    ],
+)
+def test_a_failure_names_host_rank_and_cause_and_leaves_nothing(cluster, action, cause):
+    """Scenario B3."""
+    trainer = misbehaving(action, failure_config=FailureConfig(timeout_s=3))
+    pids, host = faults.runner_pids(trainer), list(trainer.train())[1]
+    with pytest.raises(TrainingError, match=f"(?s)host {host}, rank 1.*{cause}") as caught:
+        trainer.train(5)
+    assert (caught.value.host, caught.value.rank) == (host, 1)
+    assert everything_is_free()
+    assert eventually(lambda: not any(map(is_running, pids)))
+    with pytest.raises(TrainingError, match="shut down by an earlier failure"):
+        trainer.train()
+
+
+def test_an_exception_uses_up_a_try(cluster, tmp_path):
+    def fail_twice():
+        if len(list(tmp_path.iterdir())) < 2:
+            Path(tmp_path, str(os.getpid())).touch()
+            _raise()
+
+    with misbehaving(fail_twice, failure_config={"max_failures": 1}) as trainer:
+        with pytest.raises(TrainingError, match="bad row"):
+            trainer.train(5)
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+@pytest.fixture(scope="module")
+def unbroken(cluster):
+    return faults.unbroken_weights()
+
+
+@pytest.mark.parametrize("seed", range(len(faults.FAULTS)))
+def test_a_broken_run_ends_like_an_unbroken_one(cluster, unbroken, seed):
+    faults.run_round(cluster, *faults.draw(seed), unbroken)
+
+
+def test_a_run_shrinks_to_min_hosts_and_grows_back(cluster):
+    def step(w, optimizer, target):
+        optimizer.apply([2 * (w - target)], [w])
+        return w
+
+    model_creator = lambda: (tf.Variable(0.0), keras.optimizers.SGD(0.05, momentum=0.5))
+    options = {
+        "scaling_config": ScalingConfig(num_hosts=3, min_hosts=2, use_gpu=False),
+        "failure_config": FailureConfig(max_failures=1, snapshot_every=40),
+    }
+    with TFTrainer(PSLoadBalancing(), step, model_creator, lambda: np.float32(3), **options) as trainer:
+        assert len(trainer.train(5)) == 3
+        cluster.remove(cluster.nodes[HOSTS[1]])
+        try:
+            assert sorted(trainer.train(5)) == [HOSTS[0], HOSTS[2]]
+        finally:
+            cluster.nodes[HOSTS[1]] = cluster.add(HOSTS[1])
+        assert list(trainer.train(70).values()) == pytest.approx([3] * 3, abs=1e-4)
+        assert trainer.step_count == 80
+    assert everything_is_free()
