@@ -41,9 +41,7 @@ def _parser() -> argparse.ArgumentParser:
         "--hosts-from-ray", action="store_true", help="use every free host, not the script's resource file"
     )
     hosts.add_argument("--resource-spec", metavar="SPEC", help="use this resource file, not the script's")
-    run.add_argument(
-        "--timeout", type=float, default=FailureConfig.timeout_s, help="the longest wait, in seconds"
-    )
+    run.add_argument("--timeout", type=float, default=FailureConfig.timeout_s, help="the longest wait, in seconds")
     run.add_argument("script")
     run.add_argument("arguments", nargs=argparse.REMAINDER, help="for the script")
     run.set_defaults(command=_run)
@@ -85,7 +83,4 @@ def _cluster(options: argparse.Namespace) -> None:
                 " ".join(devices[: host.replicas]) or "none",
             )
         )
-    print(
-        table(rows)
-        + ("\nNo cluster is running, so a run would start a local Ray." if connection.is_local else "")
-    )
+    print(table(rows) + ("\nNo cluster is running, so a run would start a local Ray." if connection.is_local else ""))

@@ -47,9 +47,7 @@ class ScalingConfig:
             if not any(counts):
                 raise ConfigError(f"replicas_per_host={list(counts)} leaves no replica to train.")
             if self.num_hosts not in (None, len(counts)):
-                raise ConfigError(
-                    f"replicas_per_host lists {len(counts)} hosts, but num_hosts is {self.num_hosts}."
-                )
+                raise ConfigError(f"replicas_per_host lists {len(counts)} hosts, but num_hosts is {self.num_hosts}.")
         elif counts is not None:
             checks.whole_number("replicas_per_host", counts, 1, 1024)
         wanted = len(counts) if isinstance(counts, tuple) else self.num_hosts
@@ -97,6 +95,4 @@ def as_config(name: str, value: Any, kind: type[T]) -> T:
         checks.known_keys(name, value, [field.name for field in dataclasses.fields(kind)])  # type: ignore[arg-type]
         return kind(**value)
     given = f"{type(value).__module__}.{type(value).__name__}"
-    raise ConfigError(
-        f"{name} must be an autodist_ray.{kind.__name__} or a dict of its fields, not a {given}."
-    )
+    raise ConfigError(f"{name} must be an autodist_ray.{kind.__name__} or a dict of its fields, not a {given}.")

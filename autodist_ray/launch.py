@@ -26,10 +26,7 @@ _MAX_FILE_BYTES = 100 << 20
 
 
 def run(
-    main: Callable[[Any], Any],
-    strategy_builder: Any = None,
-    scaling_config: Any = None,
-    failure_config: Any = None,
+    main: Callable[[Any], Any], strategy_builder: Any = None, scaling_config: Any = None, failure_config: Any = None
 ) -> dict[str, Any]:
     """Call `main(autodist)` on every host, and return each host's result by its address.
 
@@ -58,11 +55,7 @@ def run_script(path: str, words: Sequence[str], scaling: Any, timeout_s: float) 
     scaling = script.find_resource_file(path, words) if scaling is None else scaling
     beside = [os.path.join(os.path.dirname(path), name) for name in os.listdir(os.path.dirname(path))]
     # The script may open its resource file itself, even when the hosts come from Ray.
-    wanted = [
-        name
-        for name in (*beside, *words)
-        if name.lower().endswith((".yml", ".yaml")) and os.path.isfile(name)
-    ]
+    wanted = [name for name in (*beside, *words) if name.lower().endswith((".yml", ".yaml")) and os.path.isfile(name)]
     for name in wanted + [scaling] * isinstance(scaling, str):
         files[os.path.abspath(name)] = checks.read_file(name, _MAX_FILE_BYTES, ConfigError)
     groups = {"code": {"script": script.Script(path, list(words), os.getcwd(), files)}}

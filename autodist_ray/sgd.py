@@ -56,10 +56,7 @@ class TFTrainer:
 
     def validate(self) -> dict[str, Any]:
         """Returns `validation_loss` and the like."""
-        return {
-            f"validation_{name}": value
-            for name, value in self._trainer.validate(self._validation_steps).items()
-        }
+        return {f"validation_{name}": value for name, value in self._trainer.validate(self._validation_steps).items()}
 
     def get_model(self) -> Any:
         return self._trainer.get_model()

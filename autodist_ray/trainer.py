@@ -61,9 +61,7 @@ class TFTrainer:
         job = arguments.make_job(engine, groups, failure.timeout_s, seed)
         setup = Setup(job, isinstance(builder, Auto), dict(datasets or {}))
         self._seed = job.seed
-        self._supervisor = Supervisor(
-            setup, request, ready, failure, arguments.first_wait_s(failure_config, failure)
-        )
+        self._supervisor = Supervisor(setup, request, ready, failure, arguments.first_wait_s(failure_config, failure))
         self._close = weakref.finalize(self, self._supervisor.close)
 
     @property
@@ -118,9 +116,7 @@ class TFTrainer:
 
     def save(self, directory: str | os.PathLike[str], checkpoint_prefix: str | None = None) -> str:
         """Write the checkpoint `<prefix>-<step>` in a driver path or a storage URI, and return its path."""
-        prefix = files.checked_prefix(
-            files.DEFAULT_PREFIX if checkpoint_prefix is None else checkpoint_prefix
-        )
+        prefix = files.checked_prefix(files.DEFAULT_PREFIX if checkpoint_prefix is None else checkpoint_prefix)
         return checkpoints.save(self._supervisor, Folder.at(directory), prefix).shown
 
     def restore(self, directory: Any, checkpoint_prefix: str | None = None) -> None:

@@ -114,11 +114,7 @@ def to_tune_trainable(
         def setup(self, config: Mapping[str, Any]) -> None:
             parcel.install()
             given = {**parcel.load("code"), **options, "scaling_config": self._request(config)}
-            own = {
-                key: value
-                for key, value in config.items()
-                if key not in ("strategy_builder", "scaling_config")
-            }
+            own = {key: value for key, value in config.items() if key not in ("strategy_builder", "scaling_config")}
             given["config"] = {**(options.get("config") or {}), **own}
             given["strategy_builder"] = _builder(config.get("strategy_builder", given["strategy_builder"]))
             self._trainer = TFTrainer(**given)
@@ -135,9 +131,7 @@ def _builder(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     kinds = {name: getattr(strategy, name) for name in strategy.__all__}
-    names = [
-        n for n, kind in kinds.items() if kind is not strategy.StrategyBuilder and hasattr(kind, "build")
-    ]
+    names = [n for n, kind in kinds.items() if kind is not strategy.StrategyBuilder and hasattr(kind, "build")]
     if value not in names:
         raise ConfigError(f"Unknown strategy_builder {value!r}. {checks.suggestion(value, names)}")
     return kinds[value]()

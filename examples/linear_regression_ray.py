@@ -50,9 +50,7 @@ def train_step(model, x, y):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     builders = [
-        name
-        for name in dir(strategy)
-        if name != "StrategyBuilder" and hasattr(getattr(strategy, name), "build")
+        name for name in dir(strategy) if name != "StrategyBuilder" and hasattr(getattr(strategy, name), "build")
     ]
     parser.add_argument("--strategy", default="PS", choices=builders)
     parser.add_argument("--address", default=os.environ.get("RAY_ADDRESS"), help="of the Ray cluster")

@@ -8,16 +8,12 @@ _home = tempfile.TemporaryDirectory(prefix="home-")
 # Without this file, a Ray head asks cloud metadata addresses where it is.
 Path(_home.name, "ray_bootstrap_config.yaml").write_text("{}\n")
 os.environ.pop("RAY_ADDRESS", None)
-os.environ.update(
-    HOME=_home.name, RAY_TMPDIR=_home.name, RAY_USAGE_STATS_ENABLED="0", TF_CPP_MIN_LOG_LEVEL="2"
-)
+os.environ.update(HOME=_home.name, RAY_TMPDIR=_home.name, RAY_USAGE_STATS_ENABLED="0", TF_CPP_MIN_LOG_LEVEL="2")
 
 try:
     import hypothesis
 except ImportError:  # The AutoDist environment runs no property tests.
     pass
 else:
-    hypothesis.settings.register_profile(
-        "quick", derandomize=True, deadline=None, database=None, max_examples=150
-    )
+    hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=150)
     hypothesis.settings.load_profile("quick")

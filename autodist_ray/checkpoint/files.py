@@ -37,9 +37,7 @@ def write(folder: Folder, header: Header, stream: Iterable[list[Block]]) -> None
     try:
         folder.create()
         for blocks in stream:
-            data = safetensors.numpy.save(
-                {f"{block.key}@{block.start}": _stored(block.values) for block in blocks}
-            )
+            data = safetensors.numpy.save({f"{block.key}@{block.start}": _stored(block.values) for block in blocks})
             names.append(f"part-{token}-{len(names):05}.safetensors")
             folder.write(names[-1], data)
             rows = [(b.key, b.start, b.start + (len(b.values) if b.values.ndim else 1)) for b in blocks]
@@ -78,16 +76,12 @@ def _discard_parts(folder: Folder, keep: Collection[str]) -> None:
 
 def _stored(values: np.ndarray) -> np.ndarray:
     values = np.require(values, requirements="C")
-    return (
-        values.reshape(-1).view(_STORED_AS[values.dtype.name]) if values.dtype.name in _STORED_AS else values
-    )
+    return values.reshape(-1).view(_STORED_AS[values.dtype.name]) if values.dtype.name in _STORED_AS else values
 
 
 def _manifest_of(folder: Folder) -> Manifest:
     if (folder.info(manifest.NAME).size or 0) > manifest.MAX_BYTES:
-        raise CheckpointError(
-            f"its {manifest.NAME} is larger than the limit of {manifest.MAX_BYTES >> 20} MiB."
-        )
+        raise CheckpointError(f"its {manifest.NAME} is larger than the limit of {manifest.MAX_BYTES >> 20} MiB.")
     return manifest.decode(folder.read(manifest.NAME))
 
 
@@ -116,10 +110,7 @@ class Reader:
             spans = [Span(entries[key], start, stop) for key, start, stop in part.blocks if key in keys]
             if spans:
                 stored = safetensors.numpy.load(self._read(part))
-                yield [
-                    Block(s.entry.key, s.start, _restored(stored[f"{s.entry.key}@{s.start}"], s))
-                    for s in spans
-                ]
+                yield [Block(s.entry.key, s.start, _restored(stored[f"{s.entry.key}@{s.start}"], s)) for s in spans]
 
     def _read(self, part: Part) -> bytes:
         try:
@@ -141,9 +132,7 @@ def _newest(folder: Folder, prefix: str | None) -> Folder:
     if not folder.has():
         raise CheckpointError("it does not exist.")
     if folder.info().is_file:
-        raise CheckpointError(
-            f"it is a file, but a checkpoint of autodist_ray is a folder with a {manifest.NAME}."
-        )
+        raise CheckpointError(f"it is a file, but a checkpoint of autodist_ray is a folder with a {manifest.NAME}.")
     if folder.has(manifest.NAME):
         return folder
     pattern = re.escape(prefix) + r"-\d+" if prefix else ".*"

@@ -83,12 +83,8 @@ def decode(data: bytes) -> Manifest:
 
 
 def _checked(content: Mapping[str, Any]) -> Manifest:
-    entries = [
-        Entry(t["key"], tuple(map(int, t["shape"])), t["dtype"], t["name"]) for t in content["tensors"]
-    ]
-    parts = [
-        Part(p["name"], int(p["size"]), p["sha256"], list(map(tuple, p["blocks"]))) for p in content["parts"]
-    ]
+    entries = [Entry(t["key"], tuple(map(int, t["shape"])), t["dtype"], t["name"]) for t in content["tensors"]]
+    parts = [Part(p["name"], int(p["size"]), p["sha256"], list(map(tuple, p["blocks"]))) for p in content["parts"]]
     reached: dict[str, int] = {}
     for part in parts:
         if not PART.fullmatch(part.name):

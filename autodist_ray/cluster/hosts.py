@@ -121,9 +121,7 @@ def _by_config(config: ScalingConfig, nodes: list[Node]) -> tuple[list[Host], st
     hosts = [h for h in _assign([fit(n) for n in counts], [n or 0 for n in counts], nodes) if h]
     each = f"{config.cpus_per_replica:g} CPUs" + (" and 1 GPU" if config.use_gpu else "")
     shown = list(given) if isinstance(given, tuple) else given or 1
-    asked = (
-        f"{needed} hosts with {shown} replicas each, at {each} a replica; {len(hosts)} hosts have that free"
-    )
+    asked = f"{needed} hosts with {shown} replicas each, at {each} a replica; {len(hosts)} hosts have that free"
     return _named(hosts) if len(hosts) >= needed else [], asked
 
 
@@ -175,9 +173,7 @@ def _as_before(before: Sequence[Host], nodes: list[Node]) -> tuple[list[Host], s
     def fit(old: Host) -> _Fit:
         return lambda node: _placed(dataclasses.replace(old.spec, address=node.address), node, old.cpus)
 
-    for index, host in zip(
-        lost, _assign([fit(before[i]) for i in lost], [before[i].cpus for i in lost], spare)
-    ):
+    for index, host in zip(lost, _assign([fit(before[i]) for i in lost], [before[i].cpus for i in lost], spare)):
         hosts[index] = host
     asked = "hosts to replace " + ", ".join(
         f"{before[i].name} ({before[i].cpus:g} CPUs, {before[i].gpus} GPUs)" for i in lost
@@ -194,9 +190,7 @@ def _host(node: Node, count: int | None, use_gpu: bool | None, cpus_per_replica:
         # A GPU node with few CPUs still trains when nobody asked for more than the default.
         cpus = min(cpus, node.cpus) if cpus_per_replica == 1 else cpus
         return _placed(NodeSpec(node.address, gpus=tuple(range(gpus))), node, cpus)
-    return _placed(
-        NodeSpec(node.address, cpus=tuple(range(count or 1))), node, (count or 1) * cpus_per_replica
-    )
+    return _placed(NodeSpec(node.address, cpus=tuple(range(count or 1))), node, (count or 1) * cpus_per_replica)
 
 
 def _placed(spec: NodeSpec, node: Node, cpus: float) -> Host | None:

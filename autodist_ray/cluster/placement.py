@@ -156,10 +156,7 @@ def _with_resolved_names(request: Request, nodes: list[Node]) -> list[Node]:
                 address = socket.gethostbyname(name)
             except (OSError, UnicodeError):
                 continue
-            nodes = [
-                dataclasses.replace(n, aliases=(*n.aliases, name)) if n.address == address else n
-                for n in nodes
-            ]
+            nodes = [dataclasses.replace(n, aliases=(*n.aliases, name)) if n.address == address else n for n in nodes]
     return nodes
 
 
@@ -225,9 +222,7 @@ def _bundle_nodes(group: Any) -> list[Node]:
     ray.get(group.ready())
     by_id = {node.id: node for node in list_nodes()}
     homes = ray.util.placement_group_table(group)["bundles_to_node_id"]
-    held = {
-        name.split("_group_")[0]: n for name, n in ray.get_runtime_context().get_assigned_resources().items()
-    }
+    held = {name.split("_group_")[0]: n for name, n in ray.get_runtime_context().get_assigned_resources().items()}
     nodes = []
     for index, bundle in enumerate(group.bundle_specs):
         cpus, gpus = (bundle.get(name, 0) - (0 if index else held.get(name, 0)) for name in ("CPU", "GPU"))

@@ -55,9 +55,7 @@ def _pickle(values: dict[str, Any], modules: set[str], filenames: set[str]) -> b
     try:
         Recorder(buffer).dump(values)
     except Exception as error:
-        culprit = next(
-            (name for name, value in values.items() if not _can_pickle(Recorder, value)), "An argument"
-        )
+        culprit = next((name for name, value in values.items() if not _can_pickle(Recorder, value)), "An argument")
         raise ConfigError(
             f"{culprit} cannot be sent to the hosts: {type(error).__name__}: {error}. "
             "Make such objects (locks, open files, datasets) inside the function instead of capturing them."

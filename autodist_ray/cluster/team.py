@@ -111,18 +111,14 @@ class _Watch:
             self._pings[index] = runner.progress.remote(), now
         if self._watcher:
             self._watcher([p for progress in self._seen.values() for p in progress])
-        if self._team.times_only_waits and not any(
-            p.waiting_for for each in self._seen.values() for p in each
-        ):
+        if self._team.times_only_waits and not any(p.waiting_for for each in self._seen.values() for p in each):
             self._changed_at = max(self._changed_at, min(sent_at for _, sent_at in self._pings.values()))
         if now - self._changed_at > self._team.patience_s + 2 * _PING_S:
             raise self._culprit(working, now)
 
     def _culprit(self, working: set[int], now: float) -> TrainingError:
         team = self._team
-        late = (
-            f"for {team.patience_s:g} s, past the deadline. If that is normal, raise FailureConfig.timeout_s."
-        )
+        late = f"for {team.patience_s:g} s, past the deadline. If that is normal, raise FailureConfig.timeout_s."
         for index, (_, sent_at) in self._pings.items():
             if now - sent_at > team.patience_s / 2:
                 return team.blame(index, f"is frozen or cut off: it timed out, not answering {late}")
@@ -131,6 +127,4 @@ class _Watch:
             return team.blame(min(working), f"timed out: it made no progress {late}")
         index, progress = min(busy, key=lambda entry: (entry[1].waiting_for is not None, entry[1].ticks))
         doing = f"It waits for {progress.waiting_for}" if progress.waiting_for else "It waits for no peer"
-        return team.blame(
-            index, f"timed out: it made no progress {late} {doing}, at:\n{progress.stack}", progress.rank
-        )
+        return team.blame(index, f"timed out: it made no progress {late} {doing}, at:\n{progress.stack}", progress.rank)

@@ -55,14 +55,10 @@ class ZeroMQCommunicator:
             for index, flat in zip(small, flats):
                 starter(index)(flat)
             reductions = [started.pop(index) for index in range(len(labels))]
-            leftovers = [
-                np.zeros(r.flat.size, np.float32) if want else None for r, want in zip(reductions, lossy)
-            ]
+            leftovers = [np.zeros(r.flat.size, np.float32) if want else None for r, want in zip(reductions, lossy)]
             return group.finish_means(reductions, leftovers) + [x for x in leftovers if x is not None]
 
-        specs = [
-            tf.TensorSpec(b.flat.shape, sum_dtype(np.dtype(b.flat.dtype.as_numpy_dtype))) for b in buckets
-        ]
+        specs = [tf.TensorSpec(b.flat.shape, sum_dtype(np.dtype(b.flat.dtype.as_numpy_dtype))) for b in buckets]
         specs += [spec for spec, want in zip(specs, lossy) if want]
         outputs = host_ops.exchange(finish, [buckets[index].flat for index in small], specs)
         leftovers = iter(outputs[len(buckets) :])

@@ -71,14 +71,10 @@ def cut(length: int, itemsize: int, size: int) -> list[tuple[int, slice]]:
     """Cut a flat array into pieces, each with the rank that sums it."""
     direct = is_direct(length * itemsize, size)
     segments = [(EVERYONE, 0, length)] if direct else []
-    segments = segments or [
-        (rank, length * rank // size, length * (rank + 1) // size) for rank in range(size)
-    ]
+    segments = segments or [(rank, length * rank // size, length * (rank + 1) // size) for rank in range(size)]
     step = PIECE_BYTES // itemsize
     return [
-        (rank, slice(at, min(at + step, stop)))
-        for rank, start, stop in segments
-        for at in range(start, stop, step)
+        (rank, slice(at, min(at + step, stop))) for rank, start, stop in segments for at in range(start, stop, step)
     ]
 
 
@@ -122,17 +118,13 @@ class Group:
                 self.endpoint.send(peers, Tag(SCATTER, self._sequence, index), [flat[span]], label)
         return Reduction(flat, self._sequence, label, pieces)
 
-    def finish_means(
-        self, reductions: Sequence[Reduction], leftovers: Sequence[np.ndarray | None]
-    ) -> list[np.ndarray]:
+    def finish_means(self, reductions: Sequence[Reduction], leftovers: Sequence[np.ndarray | None]) -> list[np.ndarray]:
         """The weighted means. What rounding a sum to half width loses is written to its `leftovers`."""
         means = [self._sum_own(reduction, leftover) for reduction, leftover in zip(reductions, leftovers)]
         for reduction, mean in zip(reductions, means):
             for index, (rank, span) in enumerate(reduction.pieces):
                 if rank not in (EVERYONE, self.rank):
-                    (mean[span],) = self._receive(
-                        rank, Tag(SHARE, reduction.sequence, index), reduction.label
-                    )
+                    (mean[span],) = self._receive(rank, Tag(SHARE, reduction.sequence, index), reduction.label)
         return means
 
     def _sum_own(self, reduction: Reduction, leftover: np.ndarray | None) -> np.ndarray:
@@ -142,9 +134,7 @@ class Group:
             if rank not in (EVERYONE, self.rank):
                 continue
             tag = Tag(SCATTER, reduction.sequence, index)
-            terms = [
-                flat[span] if r == self.rank else self._receive(r, tag, label)[0] for r in range(self.size)
-            ]
+            terms = [flat[span] if r == self.rank else self._receive(r, tag, label)[0] for r in range(self.size)]
             piece = weighted_mean(terms, self.weights, mean[span])
             if rank == EVERYONE:
                 continue

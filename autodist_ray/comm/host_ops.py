@@ -30,9 +30,7 @@ def static_bytes(tensor: Any) -> int:
     return (tensor.shape.num_elements() or 0) * tensor.dtype.size
 
 
-def exchange(
-    function: Callable[..., Sequence[np.ndarray]], inputs: Sequence[Any], specs: Sequence[Any]
-) -> Any:
+def exchange(function: Callable[..., Sequence[np.ndarray]], inputs: Sequence[Any], specs: Sequence[Any]) -> Any:
     """Run `function(*arrays)` at each step. Aligned results become tensors without a copy.
 
     TensorFlow runs such calls in the order in which they were traced.

@@ -50,9 +50,7 @@ class Message(NamedTuple):
 def encode(message: Message) -> list[Any]:
     """The frames of a message. Large arrays are not copied, so they must not change until sent."""
     kind, sequence, piece = message.tag
-    head: list[Any] = [
-        _HEADER.pack(_MAGIC, kind, message.sender, sequence, piece, message.label, len(message.arrays))
-    ]
+    head: list[Any] = [_HEADER.pack(_MAGIC, kind, message.sender, sequence, piece, message.label, len(message.arrays))]
     frames = []
     for array in message.arrays:
         if array.nbytes > MAX_FRAME_BYTES:

@@ -35,9 +35,7 @@ def choose_engine(builder: Any) -> tuple[str, Any, Strategy | None]:
     if builder is None and not has_old_tensorflow():
         builder = Auto()
     if isinstance(builder, type):
-        raise ConfigError(
-            f"strategy_builder must be an instance: write {builder.__name__}(), with the brackets."
-        )
+        raise ConfigError(f"strategy_builder must be an instance: write {builder.__name__}(), with the brackets.")
     if builder is None or any(kind.__module__.startswith("autodist.") for kind in type(builder).__mro__):
         require_autodist()
         is_ready = builder is not None and not hasattr(builder, "build")
@@ -75,9 +73,7 @@ def as_request(scaling: Any, strategy: Strategy | None) -> Request:
         return implied_resources(strategy)
     request = as_scaling(scaling)
     if strategy is not None and isinstance(request, ScalingConfig) and request.min_hosts:
-        raise ConfigError(
-            "min_hosts needs a strategy builder: a ready Strategy cannot be rebuilt for fewer hosts."
-        )
+        raise ConfigError("min_hosts needs a strategy builder: a ready Strategy cannot be rebuilt for fewer hosts.")
     return request
 
 
@@ -86,12 +82,7 @@ def first_wait_s(given: Any, failure: FailureConfig) -> float:
 
 
 def check_code(engine: str, code: Mapping[str, Any], datasets: Any) -> None:
-    optional = {
-        "train_step",
-        "validation_step",
-        "validation_data_creator",
-        *(["data_creator"] if datasets else []),
-    }
+    optional = {"train_step", "validation_step", "validation_data_creator", *(["data_creator"] if datasets else [])}
     for name, value in code.items():
         if name != "config" and (value is not None or name not in optional):
             checks.function(name, value)
@@ -99,9 +90,7 @@ def check_code(engine: str, code: Mapping[str, Any], datasets: Any) -> None:
                 creator_parameters(name, value)
     if engine == AUTODIST:
         extras = [name for name in ("validation_step", "validation_data_creator") if code[name] is not None]
-        for what in (
-            extras + ["datasets"] * bool(datasets) + ["train_step=None"] * (code["train_step"] is None)
-        ):
+        for what in extras + ["datasets"] * bool(datasets) + ["train_step=None"] * (code["train_step"] is None):
             raise UnsupportedError(f"{what} needs the built-in engine; on AutoDist, use autodist_ray.run.")
     if datasets is not None:
         _check_datasets(code, datasets)
@@ -117,9 +106,7 @@ def _check_datasets(code: Mapping[str, Any], datasets: Any) -> None:
         if "train" not in datasets:
             raise ConfigError("datasets needs the key 'train'.")
     elif datasets and not takes_context(code["data_creator"]):
-        raise ConfigError(
-            "With datasets, data_creator must take `context` and read context.datasets, or be None."
-        )
+        raise ConfigError("With datasets, data_creator must take `context` and read context.datasets, or be None.")
 
 
 def make_job(

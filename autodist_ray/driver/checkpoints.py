@@ -14,9 +14,7 @@ from autodist_ray.driver.supervisor import Supervisor
 from autodist_ray.errors import CheckpointError
 
 
-def save(
-    supervisor: Supervisor, parent: Folder, prefix: str, history: Sequence[Mapping[str, Any]] = ()
-) -> Folder:
+def save(supervisor: Supervisor, parent: Folder, prefix: str, history: Sequence[Mapping[str, Any]] = ()) -> Folder:
     def write(run: Run) -> Folder:
         folder = parent.child(f"{prefix}-{supervisor.step_count}")
         header, stream = transfer.capture(run, supervisor.engine, supervisor.step_count)

@@ -27,27 +27,17 @@ def known_of_step(description: Description) -> StepCosts:
     return StepCosts(
         slots=slots,
         unsplittable={name(position) for recipe in recipes for position in recipe.needs_whole},
-        unservable={
-            name(position) for recipe in recipes if recipe.stays_home for position in recipe.positions
-        },
-        updated_whole={
-            name(at) for recipe in recipes if not recipe.touches_only_rows for at in recipe.positions
-        },
+        unservable={name(position) for recipe in recipes if recipe.stays_home for position in recipe.positions},
+        updated_whole={name(at) for recipe in recipes if not recipe.touches_only_rows for at in recipe.positions},
         read_whole={name(position) for position in blueprint.read_whole},
-        constant={
-            entry.name
-            for position, entry in enumerate(blueprint.variables)
-            if position not in blueprint.kinds
-        },
+        constant={entry.name for position, entry in enumerate(blueprint.variables) if position not in blueprint.kinds},
     )
 
 
 def measure(team: Team, description: Description) -> tuple[ClusterCosts, StepCosts]:
     rows = [tables for host in team.everywhere("measure_rows") for tables in host]
     compute_s = max(seconds for host in team.everywhere("measure_step") for seconds in host)
-    contacts = team.gather(
-        {index: team.submit(index, "open_gauge", index) for index in range(len(team.hosts))}
-    )
+    contacts = team.gather({index: team.submit(index, "open_gauge", index) for index in range(len(team.hosts))})
     hosts = team.everywhere("measure_host", dict(enumerate(contacts)), description)
 
     def typical(name: str) -> float:

@@ -98,7 +98,7 @@ def _plan(team: Team, setup: Setup, strategy: Strategy | None) -> Run:
     resources = resources_of(team.hosts)
     chief = host_index(team, resources.chief)
     if strategy is not None and len(team.hosts) == 1:
-        local = {name: resources.chief for name in ("localhost", "127.0.0.1")}
+        local = dict.fromkeys(("localhost", "127.0.0.1"), resources.chief)
         strategy = rename_hosts(strategy, local)
     names = resources.replicas if strategy is None else strategy.graph_config.replicas
     replicas = in_rank_order(names, resources)
@@ -119,9 +119,7 @@ def _plan(team: Team, setup: Setup, strategy: Strategy | None) -> Run:
 
 
 def _describe(team: Team, setup: Setup, replicas: Sequence[DeviceSpec]) -> Description:
-    team.ranks = [
-        [r for r, device in enumerate(replicas) if device.host_address == host.name] for host in team.hosts
-    ]
+    team.ranks = [[r for r, device in enumerate(replicas) if device.host_address == host.name] for host in team.hosts]
     drawn = team.everywhere("create_models", replicas)[host_index(team, replicas[0].host_address)]
     seed = drawn if setup.job.seed is None else setup.job.seed
     firsts = [types for host in team.everywhere("open_data", seed, _streams(team, setup)) for types in host]

@@ -22,12 +22,7 @@ T = TypeVar("T")
 
 class Supervisor:
     def __init__(
-        self,
-        setup: Setup,
-        request: Request,
-        strategy: Strategy | None,
-        failure: FailureConfig,
-        first_wait_s: float,
+        self, setup: Setup, request: Request, strategy: Strategy | None, failure: FailureConfig, first_wait_s: float
     ) -> None:
         self.engine = setup.job.engine
         self.step_count = 0
@@ -159,9 +154,7 @@ class Supervisor:
     def _start(self) -> None:
         before = getattr(self, "run", None)
         if before is None:
-            self.run = startup.start(
-                placement.reserve(self._request, self._first_wait_s), self._setup, self._strategy
-            )
+            self.run = startup.start(placement.reserve(self._request, self._first_wait_s), self._setup, self._strategy)
         else:
             self.run = self._start_again(before)
         self._is_up = True
@@ -195,6 +188,4 @@ def _joined(before: Outcome | None, after: Outcome) -> Outcome:
         return after
     spans = {rank: [*before.spans.get(rank, ()), *own] for rank, own in after.spans.items()}
     value = before.value if after.value is None else after.value
-    return after._replace(
-        steps=before.steps + after.steps, value=value, rows=before.rows + after.rows, spans=spans
-    )
+    return after._replace(steps=before.steps + after.steps, value=value, rows=before.rows + after.rows, spans=spans)

@@ -25,9 +25,7 @@ class Source(Protocol):
 
 def entries(run: Run) -> list[Entry]:
     if run.entries is None:
-        run.entries = list(
-            {entry.key: entry for host in run.team.everywhere("entries") for entry in host}.values()
-        )
+        run.entries = list({entry.key: entry for host in run.team.everywhere("entries") for entry in host}.values())
     return run.entries
 
 
@@ -74,9 +72,7 @@ class Snapshot:
             self._spill = tempfile.TemporaryDirectory(prefix="autodist_ray-snapshot-")
             files.write(Folder.at(self._spill.name), header, stream)
         else:
-            self._batches = [
-                [block._replace(values=np.array(block.values)) for block in batch] for batch in stream
-            ]
+            self._batches = [[block._replace(values=np.array(block.values)) for block in batch] for batch in stream]
 
     def stream(self, keys: Collection[str]) -> Iterator[list[Block]]:
         if self._spill is not None:

@@ -21,14 +21,10 @@ class Epoch(NamedTuple):
 def train(supervisor: Supervisor, steps: int | None, watcher: Watcher | None = None) -> Epoch:
     """A pass over the data; or so many steps, going on from where the last ones stopped."""
     before = supervisor.step_count
-    outcomes = supervisor.train(
-        Steps(steps or sys.maxsize, to_end=steps is None, measured=True), watcher
-    ).values()
+    outcomes = supervisor.train(Steps(steps or sys.maxsize, to_end=steps is None, measured=True), watcher).values()
     if supervisor.step_count == before:
         raise ConfigError("The epoch had no data. data_creator must give data that can be read again.")
-    return Epoch(
-        dict(next(iter(outcomes)).metrics), supervisor.step_count - before, sum(o.rows for o in outcomes)
-    )
+    return Epoch(dict(next(iter(outcomes)).metrics), supervisor.step_count - before, sum(o.rows for o in outcomes))
 
 
 def validate(supervisor: Supervisor, steps: int | None) -> dict[str, Any]:
@@ -39,11 +35,7 @@ def validate(supervisor: Supervisor, steps: int | None) -> dict[str, Any]:
             "There is no validation data. With a compiled model, return (train, validation) from data_creator; "
             "with your own step, pass validation_step and validation_data_creator."
         )
-    results = [
-        each
-        for host in supervisor.guarded(lambda run: run.team.everywhere("validate", steps))
-        for each in host
-    ]
+    results = [each for host in supervisor.guarded(lambda run: run.team.everywhere("validate", steps)) for each in host]
     for result in results:
         if isinstance(result, Exception):
             raise result

@@ -24,24 +24,16 @@ _BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_tr
 
 class Listeners:
     def __init__(
-        self,
-        callbacks: Sequence[Any],
-        supervisor: Supervisor,
-        get_model: Callable[[], Any],
-        params: Mapping[str, Any],
+        self, callbacks: Sequence[Any], supervisor: Supervisor, get_model: Callable[[], Any], params: Mapping[str, Any]
     ) -> None:
         self._callbacks, self._model = callbacks, _Model(supervisor, get_model)
         for callback in callbacks:
             by_batch = any(
-                getattr(type(callback), n, None) is not getattr(keras.callbacks.Callback, n)
-                for n in _BATCH_HOOKS
+                getattr(type(callback), n, None) is not getattr(keras.callbacks.Callback, n) for n in _BATCH_HOOKS
             )
-            if by_batch and not isinstance(
-                callback, (keras.callbacks.ModelCheckpoint, keras.callbacks.TensorBoard)
-            ):
+            if by_batch and not isinstance(callback, (keras.callbacks.ModelCheckpoint, keras.callbacks.TensorBoard)):
                 logger.warning(
-                    "Steps run on the hosts, so the batch hooks of %s are not called.",
-                    type(callback).__name__,
+                    "Steps run on the hosts, so the batch hooks of %s are not called.", type(callback).__name__
                 )
             callback.set_model(self._model)
             callback.set_params({**params, "verbose": 0})
@@ -74,9 +66,7 @@ class _Optimizer:
 
     @property
     def learning_rate(self) -> Any:
-        return keras.ops.convert_to_tensor(
-            self._supervisor.guarded(lambda run: run.team.on(run.lead, "learning_rate"))
-        )
+        return keras.ops.convert_to_tensor(self._supervisor.guarded(lambda run: run.team.on(run.lead, "learning_rate")))
 
     @learning_rate.setter
     def learning_rate(self, rate: Any) -> None:
@@ -110,16 +100,13 @@ class _Model:
         if [member.entry.shape for member in members] != [np.shape(values) for values in weights]:
             raise ConfigError("set_weights needs a list like the one that get_weights returns.")
         tensors = {
-            m.entry.key: np.array(values, state.numpy_dtype(m.entry.dtype))
-            for m, values in zip(members, weights)
+            m.entry.key: np.array(values, state.numpy_dtype(m.entry.dtype)) for m, values in zip(members, weights)
         }
         entries = [member.entry for member in members]
 
         def write(run: Run) -> None:
             for spans in state.batches(entries):
-                cut = lambda span: tensors[span.entry.key][
-                    slice(span.start, span.stop) if span.shape else ...
-                ]
+                cut = lambda span: tensors[span.entry.key][slice(span.start, span.stop) if span.shape else ...]
                 transfer.write(run, [[Block(span.entry.key, span.start, cut(span)) for span in spans]])
 
         self._supervisor.change(write)

@@ -36,14 +36,10 @@ class Plan:
             raise ConfigError("The training data never ends, so an epoch needs steps_per_epoch.")
         given = self.callbacks or []
         if not isinstance(given, (list, tuple)) or not all(hasattr(each, "on_epoch_end") for each in given):
-            raise ConfigError(
-                f"callbacks must be a list of keras.callbacks.Callback, not {checks.brief(given)}."
-            )
+            raise ConfigError(f"callbacks must be a list of keras.callbacks.Callback, not {checks.brief(given)}.")
 
 
-def fit(
-    supervisor: Supervisor, plan: Plan, get_model: Callable[[], Any], record: Record | None
-) -> dict[str, Any]:
+def fit(supervisor: Supervisor, plan: Plan, get_model: Callable[[], Any], record: Record | None) -> dict[str, Any]:
     """Returns the last epoch's metrics."""
     first, description = len(record.history) if record else 0, supervisor.run.description
     steps = plan.steps_per_epoch or description.steps_per_epoch
@@ -63,15 +59,11 @@ def fit(
             epoch = epochs.train(supervisor, plan.steps_per_epoch, display.watch)
             rows_per_s, logs = epoch.rows / (time.monotonic() - start), epoch.metrics
             if description.has_validation and plan.validates:
-                logs.update(
-                    {f"val_{k}": v for k, v in epochs.validate(supervisor, plan.validation_steps).items()}
-                )
+                logs.update({f"val_{k}": v for k, v in epochs.validate(supervisor, plan.validation_steps).items()})
             stop = listeners is not None and listeners.end_epoch(index, logs)
             display.end(index + 1, epoch.steps, logs, rows_per_s)
             if record:
-                record.add(
-                    {**logs, "epoch": index + 1, "step": supervisor.step_count, "rows_per_s": rows_per_s}
-                )
+                record.add({**logs, "epoch": index + 1, "step": supervisor.step_count, "rows_per_s": rows_per_s})
             if stop:
                 break
     finally:
@@ -86,15 +78,11 @@ def fit(
 def _adopt_averages(supervisor: Supervisor) -> bool:
     """As Keras's `fit` does at its end, for an optimizer with `use_ema`."""
     recipes = supervisor.run.description.blueprint.recipes
-    prefixes = tuple(
-        f"optimizer/{index}/slot/0/" for index, recipe in enumerate(recipes) if recipe.keeps_averages
-    )
+    prefixes = tuple(f"optimizer/{index}/slot/0/" for index, recipe in enumerate(recipes) if recipe.keeps_averages)
 
     def adopt(run: Run) -> None:
         for blocks in transfer.read(run, [e for e in transfer.entries(run) if e.key.startswith(prefixes)]):
-            transfer.write(
-                run, [[block._replace(key=f"model/{block.key.rpartition('/')[2]}") for block in blocks]]
-            )
+            transfer.write(run, [[block._replace(key=f"model/{block.key.rpartition('/')[2]}") for block in blocks]])
 
     if prefixes:
         supervisor.change(adopt)

@@ -15,9 +15,7 @@ class Display:
     def __init__(self, first: int, epochs: int, steps_per_epoch: int | None, verbose: bool) -> None:
         self._epochs, self._verbose = epochs, verbose
         total = steps_per_epoch and steps_per_epoch * (epochs - first)
-        self._bar = tqdm(
-            total=total, unit="step", disable=not (verbose and sys.stderr.isatty()), dynamic_ncols=True
-        )
+        self._bar = tqdm(total=total, unit="step", disable=not (verbose and sys.stderr.isatty()), dynamic_ncols=True)
         self._steps = 0
         self._summary = ""
         self._first_seen: tuple[float, int] | None = None
@@ -31,15 +29,11 @@ class Display:
             now, rows = time.monotonic(), sum(each.rows for each in progress)
             since, before = self._first_seen = self._first_seen or (now, rows)
             if rows > before:
-                self._bar.set_postfix_str(
-                    f"{self._summary}{(rows - before) / (now - since):,.0f} rows/s", False
-                )
+                self._bar.set_postfix_str(f"{self._summary}{(rows - before) / (now - since):,.0f} rows/s", False)
             self._bar.update(self._steps + max(each.steps for each in progress) - self._bar.n)
 
     def end(self, epoch: int, steps: int, metrics: Mapping[str, Any], rows_per_s: float) -> None:
-        self._summary = "".join(
-            f"{name} {value:.4g}, " for name, value in metrics.items() if isinstance(value, float)
-        )
+        self._summary = "".join(f"{name} {value:.4g}, " for name, value in metrics.items() if isinstance(value, float))
         self._steps += steps
         text = f"{self._summary}{rows_per_s:,.0f} rows/s"
         if not self._bar.disable:

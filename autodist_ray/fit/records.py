@@ -27,9 +27,7 @@ class Record:
         self, supervisor: Supervisor, storage_path: Any, name: str | None, frequency: int | None, config: Any
     ) -> None:
         if config is not None and not hasattr(config, "checkpoint_score_attribute"):
-            raise ConfigError(
-                f"checkpoint_config must be a ray.train.CheckpointConfig, not {checks.brief(config)}."
-            )
+            raise ConfigError(f"checkpoint_config must be a ray.train.CheckpointConfig, not {checks.brief(config)}.")
         if name is not None and (not isinstance(name, str) or not name.strip("/")):
             raise ConfigError(f"name must be the name of a folder, not {checks.brief(name)}.")
         if frequency is None:
@@ -37,9 +35,7 @@ class Record:
         self._frequency = checks.whole_number("checkpoint_frequency", frequency, 0)
         self._supervisor, self._config = supervisor, config or CheckpointConfig()
         name = name or f"TFTrainer_{datetime.datetime.now():%Y-%m-%d_%H-%M-%S}_{uuid.uuid4().hex[:6]}"
-        self.folder = Folder.at("~/ray_results" if storage_path is None else storage_path).child(
-            name.strip("/")
-        )
+        self.folder = Folder.at("~/ray_results" if storage_path is None else storage_path).child(name.strip("/"))
         self.history: list[dict[str, Any]] = []
         self._kept: list[tuple[Folder, dict[str, Any]]] = []
         self._write(None)
@@ -91,13 +87,7 @@ class Record:
 
     def _score(self, entry: tuple[Folder, Mapping[str, Any]]) -> float:
         value = entry[1].get(self._config.checkpoint_score_attribute, math.nan)
-        return (
-            -math.inf
-            if math.isnan(value)
-            else value
-            if self._config.checkpoint_score_order == "max"
-            else -value
-        )
+        return -math.inf if math.isnan(value) else value if self._config.checkpoint_score_order == "max" else -value
 
     def _write(self, history: str | None) -> None:
         try:

@@ -28,24 +28,14 @@ def explain_file(strategy: Strategy) -> Explanation:
 
 
 def explain_run(
-    strategy: Strategy,
-    graph_item: GraphItem,
-    resources: ResourceSpec,
-    step: StepCosts,
-    reasons: Sequence[str],
+    strategy: Strategy, graph_item: GraphItem, resources: ResourceSpec, step: StepCosts, reasons: Sequence[str]
 ) -> Explanation:
     rules, nodes = RuleReader(resources), {node.var_name: node for node in strategy.node_config}
     rows: list[Sequence[Any]] = [("variable", "shape", "size", "gradient", "parts", "kept in step by")]
     for variable in graph_item:
         kind = "none" if variable.name in step.constant else "rows" if variable.sparse else "dense"
         rows.append(
-            (
-                variable.name,
-                list(variable.shape),
-                size(variable.nbytes),
-                kind,
-                *_placement(nodes[variable.name], rules),
-            )
+            (variable.name, list(variable.shape), size(variable.nbytes), kind, *_placement(nodes[variable.name], rules))
         )
     _, sent, memory = estimate(strategy, graph_item, resources, step=step)
     hosts = [("host", "bytes sent a step", "memory for variables and optimizer state")]
@@ -57,15 +47,9 @@ def explain_run(
         if name not in step.rows
     ]
     notes += [
-        f"The step also reads {name} whole, so each replica keeps a copy."
-        for name in tables
-        if name in step.read_whole
+        f"The step also reads {name} whole, so each replica keeps a copy." for name in tables if name in step.read_whole
     ]
-    why = (
-        "\n".join(["Auto's reasons, with what each other choice would add to a step:", *reasons])
-        if reasons
-        else ""
-    )
+    why = "\n".join(["Auto's reasons, with what each other choice would add to a step:", *reasons]) if reasons else ""
     return _joined(_replicas(strategy), table(rows), table(hosts), "\n".join(notes), why)
 
 
@@ -81,9 +65,7 @@ def _replicas(strategy: Strategy) -> str:
 def _placement(node: Any, rules: RuleReader) -> tuple[str, str]:
     parts = node.part_config or [node]
     counts = Counter(rules.read(part, node.var_name) for part in parts)
-    groups = sorted(
-        {part.AllReduceSynchronizer.group for part in parts if part.HasField("AllReduceSynchronizer")}
-    )
+    groups = sorted({part.AllReduceSynchronizer.group for part in parts if part.HasField("AllReduceSynchronizer")})
     texts = [_rule(rule, groups) + (f" x{count}" if len(parts) > 1 else "") for rule, count in counts.items()]
     more = f"; and {len(texts) - 4} more" if len(texts) > 4 else ""
     return node.partitioner or "1", "; ".join(texts[:4]) + more

@@ -23,17 +23,12 @@ class Profile:
         bytes_sent: By host, the bytes sent to other hosts in a step.
     """
 
-    def __init__(
-        self, steps: int, spans: Mapping[int, Spans], hosts: Sequence[str], sent: Mapping[str, float]
-    ) -> None:
+    def __init__(self, steps: int, spans: Mapping[int, Spans], hosts: Sequence[str], sent: Mapping[str, float]) -> None:
         self._spans = dict(sorted(spans.items()))
         self.hosts = dict(enumerate(hosts))
         self.bytes_sent = {host: total / steps for host, total in sent.items()}
         self.seconds = {
-            rank: {
-                name: sum(end - start for what, start, end in own if what == name) / steps
-                for name in ACTIVITIES
-            }
+            rank: {name: sum(end - start for what, start, end in own if what == name) / steps for name in ACTIVITIES}
             for rank, own in self._spans.items()
         }
         self.straggler = max(self.seconds, key=self._working_s)
@@ -65,22 +60,11 @@ class Profile:
         for rank, own in self._spans.items():
             place = {"pid": rank, "tid": 0}
             events.append(
-                {
-                    "ph": "M",
-                    "name": "process_name",
-                    "args": {"name": f"rank {rank} on {self.hosts[rank]}"},
-                    **place,
-                }
+                {"ph": "M", "name": "process_name", "args": {"name": f"rank {rank} on {self.hosts[rank]}"}, **place}
             )
             for name, start, end in own:
                 events.append(
-                    {
-                        "ph": "X",
-                        "name": name,
-                        "ts": (start - origin) * 1e6,
-                        "dur": (end - start) * 1e6,
-                        **place,
-                    }
+                    {"ph": "X", "name": name, "ts": (start - origin) * 1e6, "dur": (end - start) * 1e6, **place}
                 )
         with open(path, "w") as file:
             json.dump({"traceEvents": events}, file)

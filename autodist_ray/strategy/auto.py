@@ -39,9 +39,7 @@ class Auto(StrategyBuilder):
         cluster, step: What to plan for. A trainer measures whichever is left out.
     """
 
-    def __init__(
-        self, lossy: bool = False, cluster: ClusterCosts | None = None, step: StepCosts | None = None
-    ) -> None:
+    def __init__(self, lossy: bool = False, cluster: ClusterCosts | None = None, step: StepCosts | None = None) -> None:
         for name, value, kind in (("cluster", cluster, ClusterCosts), ("step", step, StepCosts)):
             if value is not None and not isinstance(value, kind):
                 raise ConfigError(f"{name} must be a {kind.__name__}, not {checks.brief(value)}.")
@@ -52,19 +50,14 @@ class Auto(StrategyBuilder):
 
 
 def choose(
-    auto: Auto,
-    graph_item: GraphItem,
-    resources: ResourceSpec,
-    measured: tuple[ClusterCosts, StepCosts] | None,
+    auto: Auto, graph_item: GraphItem, resources: ResourceSpec, measured: tuple[ClusterCosts, StepCosts] | None
 ) -> tuple[Strategy, list[str]]:
     """The strategy, and the reasons for it."""
     cluster, step = measured or (ClusterCosts(), StepCosts())
     cluster, step = auto._cluster or cluster, auto._step or step
     size = len(resources.replicas)
     assumed = {
-        v.name: (min(_ASSUMED_ROWS, v.shape[0]), min(_ASSUMED_ROWS * size, v.shape[0]))
-        for v in graph_item
-        if v.sparse
+        v.name: (min(_ASSUMED_ROWS, v.shape[0]), min(_ASSUMED_ROWS * size, v.shape[0])) for v in graph_item if v.sparse
     }
     step = dataclasses.replace(step, rows={**assumed, **step.rows})
     search = _Search(CostModel(resources, resources.replicas, cluster, step), graph_item, auto._lossy)
@@ -78,9 +71,7 @@ class _Search:
     def __init__(self, model: CostModel, graph_item: GraphItem, lossy: bool) -> None:
         self.model, self._lossy = model, lossy
         step = model.step
-        small = [
-            v for v in graph_item if v.nbytes < _SMALL_BYTES and not v.sparse and v.name not in step.constant
-        ]
+        small = [v for v in graph_item if v.nbytes < _SMALL_BYTES and not v.sparse and v.name not in step.constant]
         lumped = {v.name for v in small}
         self.groups = [[v] for v in graph_item if v.name not in lumped] + ([small] if small else [])
         self.groups.sort(key=lambda group: -sum(variable.nbytes for variable in group))
@@ -91,9 +82,7 @@ class _Search:
         plain = self._uniform(REDUCE, REDUCE)
         starts = [plain, self._uniform(REDUCE, SPLIT), self._uniform(SPLIT, SPLIT), self._uniform(OWN, OWN)]
         ranked = sorted(starts[1:], key=lambda choices: self._cost(self._total(choices)))
-        best = min(
-            map(self._improved, [plain, ranked[0]]), key=lambda choices: self._cost(self._total(choices))
-        )
+        best = min(map(self._improved, [plain, ranked[0]]), key=lambda choices: self._cost(self._total(choices)))
         total = self._total(best)
         if np.any(total[MEMORY] > self.model.limits):
             host = int(np.argmax(total[MEMORY] - self.model.limits))
@@ -117,14 +106,11 @@ class _Search:
                 load = rest + self._choice(index, way, rest).load
                 fits = np.all(load[MEMORY] <= model.limits)
                 others.append(
-                    f"{way} "
-                    + (f"{(model.seconds(load) - seconds) * 1e3:+.2f} ms" if fits else "would not fit")
+                    f"{way} " + (f"{(model.seconds(load) - seconds) * 1e3:+.2f} ms" if fits else "would not fit")
                 )
             name = group[0].name if len(group) == 1 else f"{len(group)} small variables"
             touched = f" ({model.rows_of(group[0])[0]:,.0f} rows a step)" if group[0].sparse else ""
-            lines.append(
-                f"{name}{touched}: {choice.way}; " + (", ".join(others) or "nothing else is exact here") + "."
-            )
+            lines.append(f"{name}{touched}: {choice.way}; " + (", ".join(others) or "nothing else is exact here") + ".")
         return lines
 
     def _ways(self, group: Sequence[VariableSpec]) -> list[str]:
@@ -132,9 +118,7 @@ class _Search:
         ways = [REDUCE] + [COMPRESS] * (self._lossy and not group[0].sparse)
         if any(name in step.unservable or name in step.constant for name in names):
             return ways
-        splits = (
-            len(group) == 1 and names[0] not in step.unsplittable and min(group[0].shape[:1], default=0) > 1
-        )
+        splits = len(group) == 1 and names[0] not in step.unsplittable and min(group[0].shape[:1], default=0) > 1
         return [*ways, OWN] + [SPLIT] * (splits and len(self.model.hosts) > 1)
 
     def _choice(self, index: int, way: str, rest: np.ndarray) -> _Choice:
@@ -144,13 +128,7 @@ class _Search:
             crowded = rest[MEMORY] + 2 * group[0].nbytes > model.limits
             owner = int(np.argmin(rest[OWNER_S] + 1e6 * crowded))
         if (index, way, owner) not in self._known:
-            owners = (
-                [owner]
-                if way == OWN
-                else range(min(len(model.hosts), group[0].shape[0]))
-                if way == SPLIT
-                else []
-            )
+            owners = [owner] if way == OWN else range(min(len(model.hosts), group[0].shape[0])) if way == SPLIT else []
             shares = np.zeros(len(model.hosts))
             shares[list(owners)] = 1 / max(len(owners), 1)
             fused, wire = self._fused if len(group) > 1 else 0, 0.5 if way == COMPRESS else 1
@@ -176,9 +154,7 @@ class _Search:
                 rest = total - choices[index].load
                 for way in self._ways(group):
                     choice = self._choice(index, way, rest)
-                    if choice is not choices[index] and (new := self._cost(rest + choice.load)) < cost * (
-                        1 - 1e-9
-                    ):
+                    if choice is not choices[index] and (new := self._cost(rest + choice.load)) < cost * (1 - 1e-9):
                         choices[index], total, cost = choice, rest + choice.load, new
         return choices
 
@@ -190,9 +166,7 @@ class _Search:
         return self.model.seconds(load) + float(np.maximum(load[MEMORY] - self.model.limits, 0).sum())
 
 
-def _message(
-    search: _Search, choices: Sequence[_Choice], graph_item: GraphItem, resources: ResourceSpec
-) -> Strategy:
+def _message(search: _Search, choices: Sequence[_Choice], graph_item: GraphItem, resources: ResourceSpec) -> Strategy:
     chosen = {variable.name: choice for group, choice in zip(search.groups, choices) for variable in group}
     strategy, cpus, reduced_bytes = builders.new_strategy(resources), resources.node_cpu_devices, 0
     for variable in graph_item:

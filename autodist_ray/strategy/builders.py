@@ -40,9 +40,7 @@ def add_parts(strategy: Strategy, variable: VariableSpec, parts: int = 1, axis: 
 
 
 def all_reduce(node: Any, group: int, spec: str = "AUTO", compressor: str = "NoneCompressor") -> None:
-    node.AllReduceSynchronizer.CopyFrom(
-        pb.AllReduceSynchronizer(spec=spec, compressor=compressor, group=group)
-    )
+    node.AllReduceSynchronizer.CopyFrom(pb.AllReduceSynchronizer(spec=spec, compressor=compressor, group=group))
 
 
 def serve(node: Any, owner: str, proxy: bool = False, sync: bool = True, staleness: int = 0) -> None:

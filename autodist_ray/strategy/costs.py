@@ -83,9 +83,7 @@ class StepCosts:
     def __post_init__(self) -> None:
         for name, rows in self.rows.items():
             if not isinstance(rows, (tuple, list)) or len(rows) != 2:
-                raise ConfigError(
-                    f"rows[{name!r}] must be two numbers: the rows of one replica, and those of all."
-                )
+                raise ConfigError(f"rows[{name!r}] must be two numbers: the rows of one replica, and those of all.")
 
 
 class Estimate(NamedTuple):
@@ -107,9 +105,7 @@ class CostModel:
         self.size = len(homes)
         self._away = self.size - self.local
         limit = cluster.memory
-        self.limits = np.array(
-            [limit.get(h, math.inf) if isinstance(limit, Mapping) else limit for h in self.hosts]
-        )
+        self.limits = np.array([limit.get(h, math.inf) if isinstance(limit, Mapping) else limit for h in self.hosts])
 
     def empty(self) -> np.ndarray:
         return np.zeros((GATHERED + 1, len(self.hosts)))
@@ -119,9 +115,7 @@ class CostModel:
         own, union = self.step.rows.get(variable.name, (0.0, 0.0))
         return own, union, variable.nbytes / max(variable.shape[0], 1)
 
-    def reduced(
-        self, variable: VariableSpec, fraction: float = 1.0, wire: float = 1.0, fused: float = 0
-    ) -> np.ndarray:
+    def reduced(self, variable: VariableSpec, fraction: float = 1.0, wire: float = 1.0, fused: float = 0) -> np.ndarray:
         """An all-reduce of part of a variable, `wire` times its size, in a bucket of `fused` bytes."""
         load, nbytes, add = self.empty(), variable.nbytes * fraction, self.cluster.add_s_per_byte
         load[MEMORY] = self.local * nbytes * (1 + self.step.slots.get(variable.name, 0))
@@ -157,18 +151,14 @@ class CostModel:
         if variable.sparse:
             own, union, width = self.rows_of(variable)
             up, work = own * (width + _ID_BYTES), self._table_update_s(variable)
-            down = (
-                0 if is_remote else down if name in self.step.updated_whole else union * (width + _ID_BYTES)
-            )
+            down = 0 if is_remote else down if name in self.step.updated_whole else union * (width + _ID_BYTES)
             if is_remote:
                 load[PULL_OUT], load[PULL_IN] = as_owner * own * width, as_replica * own * width
                 load[IDS_OUT], load[PULLED], load[TABLES] = as_replica * own * _ID_BYTES, shares > 0, 1
         load[UP_OUT], load[UP_IN] = as_replica * up, as_owner * up
         load[DOWN_OUT], load[DOWN_IN] = as_owner * down, as_replica * down
         load[OWNER_S], load[OWNED] = shares * work, shares > 0
-        load[REPLICA_S] = (
-            (self.local > 0) * shares.sum() * down * add * (2 if np.count_nonzero(shares) > 1 else 1)
-        )
+        load[REPLICA_S] = (self.local > 0) * shares.sum() * down * add * (2 if np.count_nonzero(shares) > 1 else 1)
         copies = 0 if is_remote else self.local * shares.sum()
         load[MEMORY] = variable.nbytes * (shares * (1 + self.step.slots.get(name, 0)) + copies)
         return load
@@ -188,25 +178,18 @@ class CostModel:
         pulls = load[PULLED].sum()
         rounds = (most[GATHERED] > 0) + (2 if most[SCATTERED] else most[DIRECT] > 0) if size > 1 else 0
         calls = (
-            tables
-            + (2 if owners else 0)
-            + (size > 1) * ((most[GATHERED] > 0) + (most[DIRECT] + most[SCATTERED] > 0))
+            tables + (2 if owners else 0) + (size > 1) * ((most[GATHERED] > 0) + (most[DIRECT] + most[SCATTERED] > 0))
         )
         messages = rounds * (size - 1) + owners + pulls
         replica_s = _STEP_S + most[REPLICA_S] + calls * _CALL_S + messages * _MESSAGE_S
         owner_s = (
-            load[OWNER_S]
-            + (load[OWNED] > 0) * (_SERVE_S + size * _MESSAGE_S)
-            + load[PULLED] * size * 2 * _MESSAGE_S
+            load[OWNER_S] + (load[OWNED] > 0) * (_SERVE_S + size * _MESSAGE_S) + load[PULLED] * size * 2 * _MESSAGE_S
         )
         # Where hosts share cores, what counts is the sum of their work.
         working = max(owner_s.max(), owner_s.mean() * cluster.crowding) + replica_s * cluster.crowding
         hops = rounds + 2 * (owners > 0) + 2 * tables
         return float(
-            self.step.compute_s
-            + working
-            + (up + down + pull) / cluster.bandwidth
-            + hops * cluster.latency_s / 2
+            self.step.compute_s + working + (up + down + pull) / cluster.bandwidth + hops * cluster.latency_s / 2
         )
 
     def summary(self, load: np.ndarray) -> Estimate:
@@ -224,9 +207,7 @@ def estimate(
 ) -> Estimate:
     """Predict a step under any strategy. Stale and asynchronous variables count as synchronous."""
     plan = compile_plan(strategy, graph_item, resource_spec)
-    model = CostModel(
-        resource_spec, strategy.graph_config.replicas, cluster or ClusterCosts(), step or StepCosts()
-    )
+    model = CostModel(resource_spec, strategy.graph_config.replicas, cluster or ClusterCosts(), step or StepCosts())
     fused: dict[int, float] = {}
     for shard in plan.all_shards:
         if isinstance(shard.rule, Reduce) and not shard.variable.sparse:
@@ -236,16 +217,8 @@ def estimate(
         variable, shares, has_copies = shards[0].variable, np.zeros(len(model.hosts)), False
         for shard in shards:
             if isinstance(shard.rule, Reduce):
-                halving = (
-                    ("HorovodCompressor",)
-                    if variable.sparse
-                    else ("HorovodCompressor", "HorovodCompressorEF")
-                )
-                wire = (
-                    0.5
-                    if shard.rule.compressor in halving and variable.dtype in ("float32", "float64")
-                    else 1
-                )
+                halving = ("HorovodCompressor",) if variable.sparse else ("HorovodCompressor", "HorovodCompressorEF")
+                wire = 0.5 if shard.rule.compressor in halving and variable.dtype in ("float32", "float64") else 1
                 load += model.reduced(variable, shard.fraction, wire, fused.get(shard.group, 0))
             else:
                 shares[model.hosts.index(shard.rule.owner)] += shard.fraction

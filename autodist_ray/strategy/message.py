@@ -78,9 +78,7 @@ class Strategy:
         return target
 
     @classmethod
-    def deserialize(
-        cls, strategy_id: str | None = None, path: str | os.PathLike[str] | None = None
-    ) -> Strategy:
+    def deserialize(cls, strategy_id: str | None = None, path: str | os.PathLike[str] | None = None) -> Strategy:
         """Read a file in the binary form, or in the text form that `str(strategy)` gives."""
         if path is None:
             if strategy_id is None:

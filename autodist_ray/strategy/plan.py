@@ -136,8 +136,7 @@ def implied_resources(strategy: Strategy) -> ResourceSpec:
     nodes = []
     for host in dict.fromkeys(device.host_address for device in devices):
         cpus, gpus = (
-            {d.device_index for d in devices if d.host_address == host and d.device_type is kind}
-            for kind in DeviceType
+            {d.device_index for d in devices if d.host_address == host and d.device_type is kind} for kind in DeviceType
         )
         idle = all(device.host_address != host for device in replicas)
         nodes.append(NodeSpec(host, not nodes, tuple(sorted({0} | cpus)), tuple(sorted(gpus)), idle))
@@ -148,9 +147,7 @@ def check_names(strategy: Strategy, graph_item: GraphItem, required: Iterable[st
     known, seen = {variable.name: None for variable in graph_item}, set()
     for name in (node.var_name for node in strategy.node_config):
         if name not in known:
-            raise StrategyError(
-                f"The strategy names the unknown variable {name!r}. {checks.suggestion(name, known)}"
-            )
+            raise StrategyError(f"The strategy names the unknown variable {name!r}. {checks.suggestion(name, known)}")
         if name in seen:
             raise StrategyError(f"The strategy lists the variable {name!r} twice.")
         seen.add(name)
@@ -225,9 +222,7 @@ def _shards(node: Any, variable: VariableSpec, rules: RuleReader) -> tuple[Shard
     start = 0
     for index, part in enumerate(parts):
         if part is not node and (part.partitioner or part.part_config):
-            raise StrategyError(
-                f"A part of {variable.name!r} is partitioned again; only one level is allowed."
-            )
+            raise StrategyError(f"A part of {variable.name!r} is partitioned again; only one level is allowed.")
         rule = rules.read(part, variable.name)
         if rule not in merged:
             merged[rule] = (part.AllReduceSynchronizer.group, [])
@@ -248,9 +243,7 @@ def _partition(node: Any, variable: VariableSpec) -> tuple[int, int]:
         return 0, 1
     problem = f"{variable.name!r} of shape {list(variable.shape)} has the partitioner {node.partitioner!r}"
     words = node.partitioner.split(",")
-    if len(words) != len(variable.shape) or not all(
-        re.fullmatch(r"\s*[1-9][0-9]{0,17}\s*", w) for w in words
-    ):
+    if len(words) != len(variable.shape) or not all(re.fullmatch(r"\s*[1-9][0-9]{0,17}\s*", w) for w in words):
         raise StrategyError(f"{problem}, but needs one number of at least 1 for each axis.")
     cut = [(axis, int(word)) for axis, word in enumerate(words) if int(word) > 1]
     if len(cut) > 1:

@@ -108,9 +108,7 @@ def _node(where: str, entry: Any, alone: bool) -> NodeSpec:
     fields = _fields(where, entry, _NODE_KEYS)
     address = fields.get("address")
     if not isinstance(address, str) or not re.fullmatch(r"[\w.:#%-]{1,255}", address.strip()):
-        raise ConfigError(
-            f"{where}.address must be an IP address or a host name, not {checks.brief(address)}."
-        )
+        raise ConfigError(f"{where}.address must be an IP address or a host name, not {checks.brief(address)}.")
     gpus = _indices(f"{where}.gpus", fields.get("gpus"))
     cpus = () if gpus else _indices(f"{where}.cpus", fields.get("cpus"))
     return NodeSpec(

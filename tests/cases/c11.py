@@ -51,9 +51,7 @@ def expected(replicas):
     for _ in range(STEPS):
         losses = [np.mean((x @ weights - y) ** 2) for x, y in shards]
         # Keras keeps the learning rate in float32.
-        weights = weights - np.float32(RATE) * np.mean(
-            [2 * x.T @ (x @ weights - y) / ROWS for x, y in shards], axis=0
-        )
+        weights = weights - np.float32(RATE) * np.mean([2 * x.T @ (x @ weights - y) / ROWS for x, y in shards], axis=0)
     return weights, losses
 
 
@@ -66,11 +64,7 @@ def main(builder, scaling, value_of=lambda variable: variable.numpy()):
         model = trainer.get_model()
         assert trainer.step_count == STEPS
         assert len(trainer.strategy.graph_config.replicas) == sum(counts)
-    np.testing.assert_allclose(
-        np.r_[value_of(model.W), value_of(model.V), value_of(model.b)], weights, rtol=1e-10
-    )
+    np.testing.assert_allclose(np.r_[value_of(model.W), value_of(model.V), value_of(model.b)], weights, rtol=1e-10)
     first_ranks = np.cumsum([0, *counts[:-1]])
-    np.testing.assert_allclose(
-        [loss for loss, _, _ in results.values()], np.take(losses, first_ranks), rtol=1e-10
-    )
+    np.testing.assert_allclose([loss for loss, _, _ in results.values()], np.take(losses, first_ranks), rtol=1e-10)
     return results, weights

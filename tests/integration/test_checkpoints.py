@@ -33,9 +33,7 @@ def test_a_run_passes_through_every_builder_and_layout(tmp_path):
     zoo.assert_same(nets, zoo.one_process(optimizers, replicas_by_step))
 
 
-@pytest.mark.parametrize(
-    "builder", [strategy.AllReduce(compressor="HorovodCompressorEF"), strategy.PartitionedPS()]
-)
+@pytest.mark.parametrize("builder", [strategy.AllReduce(compressor="HorovodCompressorEF"), strategy.PartitionedPS()])
 def test_random_state_data_position_and_feedback_come_back(tmp_path, builder):
     with noisy.trainer(builder, on_cpus(1, 1)) as trainer:
         trainer.train(8)
@@ -93,9 +91,7 @@ def _part(folder):
 
 DAMAGE = {
     "is truncated: it has 100 of": lambda folder: _part(folder).write_bytes(_part(folder).read_bytes()[:100]),
-    "safetensors is damaged": lambda folder: _part(folder).write_bytes(
-        _part(folder).read_bytes()[:-1] + b"?"
-    ),
+    "safetensors is damaged": lambda folder: _part(folder).write_bytes(_part(folder).read_bytes()[:-1] + b"?"),
     "is missing": lambda folder: _part(folder).unlink(),
     "manifest.json is truncated": lambda folder: (folder / "manifest.json").write_text('{"format": "auto'),
     "not written by autodist_ray": lambda folder: _edit(folder, format="other"),
@@ -129,9 +125,7 @@ def test_bad_checkpoints_and_failed_saves_lose_nothing(tmp_path, monkeypatch):
             damage(copy := Path(shutil.copytree(good, tmp_path / str(index))))
             with pytest.raises(CheckpointError, match=message):
                 trainer.restore(copy)
-        with pytest.raises(
-            CheckpointError, match="does not match this model and optimizer: it has Adam's state"
-        ):
+        with pytest.raises(CheckpointError, match="does not match this model and optimizer: it has Adam's state"):
             trainer.restore(FIXTURES / "checkpoint-v1")
         trainer.train()
         assert trainer.step_count == 3

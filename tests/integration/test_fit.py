@@ -27,9 +27,7 @@ def rows(count, seed=0):
 
 
 def classifier(config):
-    model = keras.Sequential(
-        [keras.Input([4]), keras.layers.Dense(6, "tanh"), keras.layers.Dense(1, "sigmoid")]
-    )
+    model = keras.Sequential([keras.Input([4]), keras.layers.Dense(6, "tanh"), keras.layers.Dense(1, "sigmoid")])
     optimizer = keras.optimizers.Adam(0.05, **config)
     model.compile(optimizer, "binary_crossentropy", metrics=["accuracy", keras.metrics.AUC(name="auc")])
     return model
@@ -52,16 +50,12 @@ def test_fit_equals_keras_fit(builder, counts, config):
     """Scenarios A1 and A2, with a short last batch."""
     training, validation = rows(41), rows(23, seed=1)
     data_creator = lambda: (batched(training, 12 // sum(counts)), batched(validation, 5))
-    with TFTrainer(
-        builder, None, classifier, data_creator, config=config, scaling_config=on_cpus(*counts)
-    ) as trainer:
+    with TFTrainer(builder, None, classifier, data_creator, config=config, scaling_config=on_cpus(*counts)) as trainer:
         alone = classifier(config)
         alone.set_weights(trainer.get_model().get_weights())
         result = trainer.fit(epochs=3)
         model, validated = trainer.get_model(), trainer.validate()
-    history = alone.fit(
-        batched(training, 12), epochs=3, validation_data=validation, shuffle=False, verbose=0
-    ).history
+    history = alone.fit(batched(training, 12), epochs=3, validation_data=validation, shuffle=False, verbose=0).history
     assert_same_weights(model, alone)
     for name, values in history.items():
         assert list(result.metrics_dataframe[name]) == pytest.approx(values, abs=1e-5), name
@@ -95,9 +89,7 @@ def test_overridden_step_sample_weights_and_several_inputs_and_outputs(tmp_path)
     x, y = rows(22)
     inputs = {"x": x, "id": np.arange(22) % 9}
     data = inputs, (y, x[:, :2]), np.linspace(0, 2, 22, dtype="float32")
-    with TFTrainer(
-        PS(), None, model_creator, lambda: batched(data, 4), scaling_config=on_cpus(1, 1)
-    ) as trainer:
+    with TFTrainer(PS(), None, model_creator, lambda: batched(data, 4), scaling_config=on_cpus(1, 1)) as trainer:
         alone = trainer.get_model()
         result = trainer.fit(2)
         model = trainer.get_model()
@@ -148,9 +140,7 @@ def test_validation_of_a_custom_step_merges_rows_and_counts():
         "scaling_config": on_cpus(1, 1),
     }
     endless = lambda: tf.data.Dataset.range(3).repeat()
-    with TFTrainer(
-        PS(), lambda auc, x: x, lambda: keras.metrics.AUC(name="auc"), endless, **options
-    ) as trainer:
+    with TFTrainer(PS(), lambda auc, x: x, lambda: keras.metrics.AUC(name="auc"), endless, **options) as trainer:
         assert trainer.validate() == trainer.validate() == pytest.approx({"loss": 2.0, "auc": 2 / 3})
         with pytest.raises(ConfigError, match="needs steps_per_epoch"):
             trainer.fit()
@@ -183,9 +173,7 @@ def test_callbacks_decide_once_from_the_global_loss(builder):
     stopping = keras.callbacks.EarlyStopping("loss", patience=3, restore_best_weights=True)
     seen = []
     watch = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: seen.append(float(trainer.get_model()[0])))
-    with TFTrainer(
-        builder, step, model_creator, lambda context: context.rank, scaling_config=on_cpus(1, 1)
-    ) as trainer:
+    with TFTrainer(builder, step, model_creator, lambda context: context.rank, scaling_config=on_cpus(1, 1)) as trainer:
         history = trainer.fit(20, callbacks=[plateau, stopping, watch]).metrics_dataframe
         assert trainer.get_model()[0].numpy() == -3
     assert list(history["loss"]) == [2, 1.5, 1, 1, 1, 1]
@@ -200,19 +188,11 @@ def test_checkpoints_logs_resuming_and_export(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
     data_creator = lambda: (batched(rows(40), 4).shuffle(10), batched(rows(12, seed=1), 4))
     start = lambda: TFTrainer(AllReduce(), None, classifier, data_creator, scaling_config=on_cpus(1, 1))
-    keep = ray.train.CheckpointConfig(
-        num_to_keep=1, checkpoint_score_attribute="loss", checkpoint_score_order="max"
-    )
+    keep = ray.train.CheckpointConfig(num_to_keep=1, checkpoint_score_attribute="loss", checkpoint_score_order="max")
     logger = MLflowLogger("runs", tracking_uri=(tmp_path / "mlflow").as_uri())
-    callbacks = [
-        logger,
-        TensorBoardLogger(tmp_path / "board"),
-        keras.callbacks.EarlyStopping("val_auc", patience=9),
-    ]
+    callbacks = [logger, TensorBoardLogger(tmp_path / "board"), keras.callbacks.EarlyStopping("val_auc", patience=9)]
     with start() as trainer:
-        result = trainer.fit(
-            4, storage_path=tmp_path, name="run", checkpoint_config=keep, callbacks=callbacks
-        )
+        result = trainer.fit(4, storage_path=tmp_path, name="run", checkpoint_config=keep, callbacks=callbacks)
         unbroken = trainer.get_model()
     losses = list(result.metrics_dataframe["loss"])
     assert sorted(path.name for path in (tmp_path / "run").iterdir()) == [
@@ -220,12 +200,9 @@ def test_checkpoints_logs_resuming_and_export(tmp_path, capsys, monkeypatch):
         "checkpoint-5",
         "result.json",
     ]
+    assert [json.loads(line)["loss"] for line in (tmp_path / "run/result.json").read_text().splitlines()] == losses
     assert [
-        json.loads(line)["loss"] for line in (tmp_path / "run/result.json").read_text().splitlines()
-    ] == losses
-    assert [
-        m.value
-        for m in mlflow.MlflowClient((tmp_path / "mlflow").as_uri()).get_metric_history(logger.run_id, "loss")
+        m.value for m in mlflow.MlflowClient((tmp_path / "mlflow").as_uri()).get_metric_history(logger.run_id, "loss")
     ] == losses
     assert [
         event.value for event in EventAccumulator(str(tmp_path / "board")).Reload().Scalars("loss")
@@ -249,7 +226,8 @@ def test_checkpoints_logs_resuming_and_export(tmp_path, capsys, monkeypatch):
         "import sys; sys.modules['autodist_ray'] = None\n"
         "import keras, numpy as np, tensorflow as tf\n"
         f"x = np.float32({x.tolist()})\n"
-        "np.save('out', [keras.saving.load_model('model.keras')(x), tf.saved_model.load('saved').serve(x)])\n"
+        "saved = tf.saved_model.load('saved')\n"
+        "np.save('out', [keras.saving.load_model('model.keras')(x), saved.serve(x)])\n"
     )
     run_python("load.py", cwd=tmp_path)
     np.testing.assert_allclose(np.load(tmp_path / "out.npy"), [model(x)] * 2, atol=1e-6)

@@ -56,9 +56,7 @@ class Drawn(StrategyBuilder):
             if variable.shape and draw.random() < 0.7:
                 axis = draw.randrange(len(variable.shape))
                 count = draw.randint(2, variable.shape[axis])
-                node.partitioner = ",".join(
-                    str(count if i == axis else 1) for i in range(len(variable.shape))
-                )
+                node.partitioner = ",".join(str(count if i == axis else 1) for i in range(len(variable.shape)))
                 parts = [node.part_config.add(var_name=f"{variable.name}/{i}") for i in range(count)]
             served, proxy = draw.choice([0, 0.5, 1, 1]), draw.random() < 0.4
             for part in parts:

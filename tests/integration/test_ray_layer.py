@@ -83,21 +83,23 @@ def test_an_impossible_request_shows_asked_and_available(cluster):
 
 
 def test_a_run_waits_for_a_node_and_refuses_gpus_that_tensorflow_cannot_see(cluster):
-    added = []
-    joining = threading.Timer(1, lambda: added.append(cluster.add("127.0.0.9", gpus=16)))
-    joining.start()
-    try:
-        with pytest.raises(PlacementError, match="Ray granted 16 GPUs, but TensorFlow sees"):
-            trivial(ScalingConfig(1, 16, use_gpu=True), failure_config=FailureConfig(timeout_s=60))
-        assert everything_is_free()
-    finally:
-        joining.join()
-        cluster.remove(added[0])
+    is_waiting = lambda: any(each["state"] == "PENDING" for each in ray.util.placement_group_table().values())
+    with ThreadPoolExecutor() as pool:
+        starting = pool.submit(trivial, ScalingConfig(1, 16, use_gpu=True), failure_config=FailureConfig(timeout_s=60))
+        assert eventually(is_waiting)
+        node = cluster.add("127.0.0.9", gpus=16)
+        try:
+            with pytest.raises(PlacementError, match="Ray granted 16 GPUs, but TensorFlow sees"):
+                starting.result()
+        finally:
+            cluster.remove(node)
+    assert everything_is_free()
 
 
 def test_ctrl_c_frees_everything(cluster):
     trainer = trivial(on_cpus(1))
     pids = faults.runner_pids(trainer)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
     threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
         trainer.train(10**9)
@@ -167,7 +169,5 @@ def test_sibling_modules_reach_hosts_that_cannot_see_them_through_ray_client(cli
 
 def test_gpus_or_cpus_are_chosen_without_being_asked(shared_runners):
     use_gpu = bool(ray.cluster_resources().get("GPU"))
-    with TFTrainer(
-        PS(), c11.train_step, c11.Model, c11.data_creator, scaling_config={"num_hosts": 1}
-    ) as trainer:
+    with TFTrainer(PS(), c11.train_step, c11.Model, c11.data_creator, scaling_config={"num_hosts": 1}) as trainer:
         assert (":GPU:" in trainer.strategy.graph_config.replicas[0]) == use_gpu

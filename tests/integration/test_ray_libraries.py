@@ -94,9 +94,7 @@ def test_trials_take_turns_and_asha_stops_the_bad_ones(cluster, tmp_path):
     taken = ray.util.placement_group([{"CPU": 4}] * 2)
     ray.get(taken.ready())
     scaling = ScalingConfig(num_hosts=1, cpus_per_replica=3, use_gpu=False)
-    trainable = to_tune_trainable(
-        PS(), None, model_creator, data_creator, scaling_config=scaling, steps_per_epoch=4
-    )
+    trainable = to_tune_trainable(PS(), None, model_creator, data_creator, scaling_config=scaling, steps_per_epoch=4)
     choices = [(0.1, "AllReduce"), (1e-3, PS()), (1e-4, "PartitionedPS")]
     space = {
         "rate": tune.grid_search([rate for rate, _ in choices]),

@@ -27,9 +27,7 @@ def misbehaving(action, **options):
             yield np.float32(index + context.rank)
 
     step = lambda w, g: keras.optimizers.SGD(1.0).apply([g], [w])
-    return TFTrainer(
-        AllReduce(), step, lambda: tf.Variable(0.0), data_creator, scaling_config=on_cpus(1, 1), **options
-    )
+    return TFTrainer(AllReduce(), step, lambda: tf.Variable(0.0), data_creator, scaling_config=on_cpus(1, 1), **options)
 
 
 def _raise():

@@ -72,9 +72,7 @@ def test_profile_names_the_replica_that_was_slowed(builder, tmp_path):
             yield np.float32(1)
 
     step = lambda w, g: keras.optimizers.SGD(1.0).apply([g], [w])
-    with TFTrainer(
-        builder, step, lambda: tf.Variable(0.0), data_creator, scaling_config=on_cpus(2, 1)
-    ) as trainer:
+    with TFTrainer(builder, step, lambda: tf.Variable(0.0), data_creator, scaling_config=on_cpus(2, 1)) as trainer:
         profile = trainer.profile(5)
         assert (trainer.step_count, trainer.get_model().numpy()) == (5, -5)
     assert profile.straggler == 1

@@ -44,10 +44,7 @@ def test_sparse_rows_clipping_and_loss_scaling(builder):
 
     def step(v, scaling, ids, slope, factor):
         keras.optimizers.AdamW(0.1, weight_decay=0.5).apply([None, tf.ones(4)], [v["head"], v["body"]])
-        for name, optimizer in (
-            ("sgd", SGD(1.0)),
-            ("adagrad", keras.optimizers.Adagrad(1.0, 1.0, epsilon=0.0)),
-        ):
+        for name, optimizer in (("sgd", SGD(1.0)), ("adagrad", keras.optimizers.Adagrad(1.0, 1.0, epsilon=0.0))):
             optimizer.apply(tf.gradients(tf.gather(v[name], ids), [v[name]]), [v[name]])
         SGD(1.0, clipnorm=0.5).apply([slope * tf.constant([0.6, 0, 0, 0.8])], [v["clipped"]])
         gradients = [slope * tf.constant(each) for each in ([3.0, 0, 0, 0], [0, 0, 0, 4.0])]
@@ -72,16 +69,10 @@ def test_sparse_rows_clipping_and_loss_scaling(builder):
 
 def test_replicas_start_alike_and_drop_out_differently():
     def model_creator():
-        return keras.Sequential([keras.layers.Dense(64), keras.layers.Dropout(0.5)]), tf.Variable(
-            tf.random.normal([3])
-        )
+        return keras.Sequential([keras.layers.Dense(64), keras.layers.Dropout(0.5)]), tf.Variable(tf.random.normal([3]))
 
     def step(model, other, x):
-        masks = (
-            model(x, training=True),
-            tf.nn.dropout(tf.ones(64), 0.5),
-            keras.random.dropout(tf.ones(64), 0.5),
-        )
+        masks = (model(x, training=True), tf.nn.dropout(tf.ones(64), 0.5), keras.random.dropout(tf.ones(64), 0.5))
         return {
             "weights": (model.layers[0].kernel, other),
             "masks": [mask == 0 for mask in masks],
@@ -102,9 +93,7 @@ def test_replicas_start_alike_and_drop_out_differently():
 
 def test_a_seed_gives_the_weights_of_a_seeded_process():
     model_creator = lambda: keras.Sequential([keras.Input([2]), keras.layers.Dense(3)])
-    with start(
-        PS(), lambda model, x: model.layers[0].kernel, model_creator, counts=(2, 1), seed=7
-    ) as trainer:
+    with start(PS(), lambda model, x: model.layers[0].kernel, model_creator, counts=(2, 1), seed=7) as trainer:
         kernels = list(trainer.train().values())
     keras.utils.set_random_seed(7)
     np.testing.assert_equal(kernels, [model_creator().layers[0].kernel.numpy()] * 2)
@@ -252,9 +241,7 @@ def test_errors_in_creators_and_builders_name_their_cause():
 
     with pytest.raises(StrategyError, match="misses these trainable variables: w:0"):
         start(Forgetful(), lambda w, x: w, lambda: tf.Variable(1.0, name="w"))
-    with pytest.raises(
-        TrainingError, match=r"(?s)host 127\S+, rank 1: ZeroDivisionError.*1 // \(1 - context.rank\)"
-    ):
+    with pytest.raises(TrainingError, match=r"(?s)host 127\S+, rank 1: ZeroDivisionError.*1 // \(1 - context.rank\)"):
         start(PS(), lambda w, x: w, lambda: tf.Variable(1.0), data_creator)
     with pytest.raises(ConfigError, match="empty on every replica"):
         start(PS(), lambda w, x: w, lambda: tf.Variable(1.0), lambda: tf.data.Dataset.range(0))

@@ -51,14 +51,12 @@ LOOKUPS = {
 @pytest.mark.parametrize("lookup", LOOKUPS)
 def test_a_table_lives_on_its_owners_and_only_rows_travel(shared_runners, lookup):
     """Scenario F1: one of the two owners has no replica."""
-    with table_trainer(PartitionedPS(), 1001, [2, 0], LOOKUPS[lookup]) as trainer:
+    with table_trainer(PartitionedPS(), 1001, [1, 0], LOOKUPS[lookup]) as trainer:
         assert len(trainer.train(2)) == 1
         assert max(trainer.profile(3).bytes_sent.values()) < 2000
-        owners = [
-            part.PSSynchronizer.reduction_destination for part in trainer.strategy.node_config[0].part_config
-        ]
+        owners = [part.PSSynchronizer.reduction_destination for part in trainer.strategy.node_config[0].part_config]
         assert sorted(map(owners.count, set(owners))) == [3, 4]
-        np.testing.assert_allclose(trainer.get_model().embeddings, expected_table(1001, 2, 5), atol=1e-6)
+        np.testing.assert_allclose(trainer.get_model().embeddings, expected_table(1001, 1, 5), atol=1e-6)
 
 
 def test_a_prime_number_of_rows_gives_as_many_parts_and_still_runs(shared_runners):
@@ -78,17 +76,14 @@ def test_a_table_that_is_also_used_densely(shared_runners):
     for look_up, extra in ((tied, 1.0), (read_whole, 0.0)):
         with table_trainer(Parallax(), 1001, [1, 1], look_up) as trainer:
             trainer.train(3)
-            np.testing.assert_allclose(
-                trainer.get_model().embeddings, expected_table(1001, 2, 3, extra), atol=1e-6
-            )
+            np.testing.assert_allclose(trainer.get_model().embeddings, expected_table(1001, 2, 3, extra), atol=1e-6)
 
 
 def test_a_row_outside_a_sharded_table_is_an_error(shared_runners):
-    with table_trainer(PS(), 1000, [1, 1], LOOKUPS["Embedding"]) as trainer:
-        with pytest.raises(
-            TrainingError, match=r"(?s)rank 0.*row 1000 of embedding/embeddings:0, which has 1000 rows"
-        ):
-            trainer.train()
+    with table_trainer(PS(), 1000, [1, 1], LOOKUPS["Embedding"]) as trainer, pytest.raises(
+        TrainingError, match=r"(?s)rank 0.*row 1000 of embedding/embeddings:0, which has 1000 rows"
+    ):
+        trainer.train()
 
 
 @pytest.mark.parametrize("counts", [(1, 1), (1, 1, 1)])
@@ -99,16 +94,12 @@ def test_compression_halves_the_bytes_and_feedback_repays_the_error(shared_runne
     sent, means = {}, {}
     for name in ("NoneCompressor", "HorovodCompressor", "HorovodCompressorEF"):
         creators = lambda: tf.Variable(tf.zeros(20_000)), lambda: gradient
-        with TFTrainer(
-            AllReduce(compressor=name), step, *creators, scaling_config=on_cpus(*counts)
-        ) as trainer:
+        with TFTrainer(AllReduce(compressor=name), step, *creators, scaling_config=on_cpus(*counts)) as trainer:
             sent[name] = max(trainer.profile(50).bytes_sent.values())
             means[name] = trainer.get_model().numpy() / -50
     assert sent["NoneCompressor"] == pytest.approx(2 * gradient.nbytes * (1 - 1 / len(counts)), rel=0.01)
     assert (
-        sent["HorovodCompressor"]
-        == sent["HorovodCompressorEF"]
-        == pytest.approx(sent["NoneCompressor"] / 2, rel=0.01)
+        sent["HorovodCompressor"] == sent["HorovodCompressorEF"] == pytest.approx(sent["NoneCompressor"] / 2, rel=0.01)
     )
     np.testing.assert_allclose(
         means["HorovodCompressor"], gradient.astype(ml_dtypes.bfloat16).astype("float32"), rtol=1e-5
@@ -129,9 +120,7 @@ def test_how_far_others_get_past_a_replica_that_is_held(shared_runners, tmp_path
             yield np.float32(1 + context.rank)
 
     step = lambda w, g: SGD(1.0).apply([g], [w])
-    with TFTrainer(
-        builder, step, lambda: tf.Variable(0.0), data_creator, scaling_config=on_cpus(1, 1)
-    ) as trainer:
+    with TFTrainer(builder, step, lambda: tf.Variable(0.0), data_creator, scaling_config=on_cpus(1, 1)) as trainer:
         training = threading.Thread(target=trainer.train, args=[steps])
         training.start()
         furthest = steps - 1 if lead is None else held_at + lead

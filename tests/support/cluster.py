@@ -34,9 +34,7 @@ class LoopbackCluster:
         head = {"num_cpus": 0, "num_gpus": 0, "include_dashboard": False, "object_store_memory": 300 << 20}
         self._cluster = Cluster(initialize_head=True, head_node_args=head)
         self.address = self._cluster.address
-        self.nodes = {
-            host: self.add(host, gpus=0 if index else count_gpus()) for index, host in enumerate(hosts)
-        }
+        self.nodes = {host: self.add(host, gpus=0 if index else count_gpus()) for index, host in enumerate(hosts)}
         ray.init(self.address, logging_level="WARNING")
 
     def add(self, address, cpus=4, gpus=0):
@@ -113,11 +111,7 @@ class SharedTeam(Team):
 
     def close(self):
         for host, runner in list(zip(self.hosts, self.runners)):
-            if (
-                not host.gpus
-                and ray.wait([runner.call.remote("entries")], timeout=5)[0]
-                and self._is_at_rest(runner)
-            ):
+            if not host.gpus and ray.wait([runner.call.remote("entries")], timeout=5)[0] and self._is_at_rest(runner):
                 self.idle[self._kind(host)].append(runner)
                 self.runners.remove(runner)
         super().close()

@@ -6,12 +6,13 @@ import random
 import signal
 import sys
 import tempfile
-import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import ray
 import tensorflow as tf
 
 from autodist_ray import FailureConfig
@@ -28,27 +29,28 @@ SCALING = on_cpus(1, 1, 0)
 
 
 def runner_pids(trainer):
-    import ray
-
     return ray.get(
         [runner.__ray_call__.remote(lambda _: os.getpid()) for runner in trainer._supervisor.run.team.runners]
     )
 
 
-def pausing_step(folder, at):
-    """Waits in step `at` until the file `go` exists, and says so with the file `reached`."""
+def pause(folder):
+    """Wait until the file `go` exists, and say so with the file `reached`."""
+    Path(folder, "reached").touch()
+    while not Path(folder, "go").exists():
+        time.sleep(0.01)
 
-    def pause(count):
-        if count == at and not Path(folder, "go").exists():
-            Path(folder, "reached").touch()
-            while not Path(folder, "go").exists():
-                time.sleep(0.01)
+
+def pausing_step(folder, at):
+    def pause_if_due(count):
+        if count == at:
+            pause(folder)
 
     counter = []
 
     def step(model, batch):
         counter[:] = counter or [tf.Variable(0, trainable=False)]
-        tf.numpy_function(pause, [counter[0].assign_add(1)], [])
+        tf.numpy_function(pause_if_due, [counter[0].assign_add(1)], [])
         return noisy.train_step(model, batch)
 
     return step
@@ -62,9 +64,7 @@ def unbroken_weights():
 
 def run_round(cluster, fault, at, expected):
     """`at` is a step, or None for the middle of a save."""
-    failure = FailureConfig(
-        max_failures=1, snapshot_every=5, timeout_s=5 if fault.startswith("freeze") else 60
-    )
+    failure = FailureConfig(max_failures=1, snapshot_every=5, timeout_s=5 if fault.startswith("freeze") else 60)
     with tempfile.TemporaryDirectory() as folder:
         step = pausing_step(folder, at or -1)
         with noisy.trainer(PartitionedPS(), SCALING, step, seed=1, failure_config=failure) as trainer:
@@ -75,24 +75,26 @@ def run_round(cluster, fault, at, expected):
                     cluster.remove(cluster.nodes[host], abruptly=True)
                     cluster.nodes[host] = cluster.add(host)
                 else:
-                    os.kill(
-                        pids[FAULTS[fault]], signal.SIGSTOP if fault.startswith("freeze") else signal.SIGKILL
-                    )
+                    os.kill(pids[FAULTS[fault]], signal.SIGSTOP if fault.startswith("freeze") else signal.SIGKILL)
                 Path(folder, "go").touch()
 
-            def strike_once_created(place, create=Folder.create):
+            def pause_once_created(place, create=Folder.create):
                 create(place)
-                if not Path(folder, "go").exists():
-                    strike()
+                if not at:
+                    pause(folder)
 
-            if at:
-                threading.Thread(
-                    target=lambda: eventually(Path(folder, "reached").exists) and strike()
-                ).start()
-            trainer.train(SAVE_AT)
-            with mock.patch.object(Folder, "create", Folder.create if at else strike_once_created):
-                path = trainer.save(folder)
-            trainer.train(STEPS - SAVE_AT)
+            def run():
+                trainer.train(SAVE_AT)
+                with mock.patch.object(Folder, "create", pause_once_created):
+                    saved = trainer.save(folder)
+                trainer.train(STEPS - SAVE_AT)
+                return saved
+
+            with ThreadPoolExecutor() as pool:
+                running = pool.submit(run)
+                assert eventually(Path(folder, "reached").exists)
+                strike()
+                path = running.result()
             assert (trainer._supervisor.failures, trainer.step_count) == (1, STEPS)
             np.testing.assert_equal(trainer.get_model().get_weights(), expected)
             trainer.restore(path)

@@ -14,6 +14,13 @@ def one_node():
 
 
 LAYOUTS = {"2": one_node(), "1+1": on_cpus(1, 1), "2+1": on_cpus(2, 1)}
-BUILDERS = (
-    "PS PSLoadBalancing PartitionedPS UnevenPartitionedPS AllReduce PartitionedAR RandomAxisPartitionAR Parallax"
-).split()
+BUILDERS = [
+    "PS",
+    "PSLoadBalancing",
+    "PartitionedPS",
+    "UnevenPartitionedPS",
+    "AllReduce",
+    "PartitionedAR",
+    "RandomAxisPartitionAR",
+    "Parallax",
+]

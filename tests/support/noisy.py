@@ -27,9 +27,7 @@ def data_creator():
 def train_step(model, batch):
     ids, target = batch
     with tf.GradientTape() as tape:
-        loss = tf.reduce_mean(
-            tf.square(model(ids, training=True) + tf.random.normal([], stddev=0.01) - target)
-        )
+        loss = tf.reduce_mean(tf.square(model(ids, training=True) + tf.random.normal([], stddev=0.01) - target))
     optimizer = keras.optimizers.Adam(keras.optimizers.schedules.ExponentialDecay(0.05, 50, 0.5))
     optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
     return loss

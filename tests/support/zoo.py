@@ -74,9 +74,7 @@ def model_creator(config):
 def batches(count=120):
     random = np.random.RandomState(1)
     # The last rows are never looked up, and others repeat within a batch.
-    return random.randint(0, ROWS - 3, (count, BATCH, 3)), random.normal(size=(count, BATCH, 6)).astype(
-        "float32"
-    )
+    return random.randint(0, ROWS - 3, (count, BATCH, 3)), random.normal(size=(count, BATCH, 6)).astype("float32")
 
 
 def data_creator():
@@ -95,9 +93,7 @@ def train_step(nets, batch):
 
 def trainer(builder, optimizers, scaling, **options):
     config = {"optimizers": list(optimizers)}
-    return TFTrainer(
-        builder, train_step, model_creator, data_creator, config=config, scaling_config=scaling, **options
-    )
+    return TFTrainer(builder, train_step, model_creator, data_creator, config=config, scaling_config=scaling, **options)
 
 
 def one_process(optimizers, replicas_by_step):

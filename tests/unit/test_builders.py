@@ -27,9 +27,7 @@ WE_REFUSE = {476} | {n for n, case in CASES.items() if case["error"] and n not i
 def build(case):
     np.random.seed(case["numpy_seed"] or 0)
     item = GraphItem(
-        VariableSpec(v["name"], v["shape"], v["dtype"], v["sparse"])
-        for v in case["variables"]
-        if v["trainable"]
+        VariableSpec(v["name"], v["shape"], v["dtype"], v["sparse"]) for v in case["variables"] if v["trainable"]
     )
     spec = ResourceSpec.from_dict(case["resource_spec"])
     strategy = getattr(builders, case["builder"])(**case["kwargs"]).build(item, spec)

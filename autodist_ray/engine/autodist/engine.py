@@ -17,7 +17,7 @@ from autodist_ray.engine.base import Description, Needs, Outcome, Station, Steps
 from autodist_ray.errors import UnsupportedError
 from autodist_ray.job import Context, Job, as_arguments, call_creator
 from autodist_ray.strategy.message import Strategy
-from autodist_ray.strategy.plan import in_rank_order, check_names
+from autodist_ray.strategy.plan import check_names, in_rank_order
 from autodist_ray.strategy.resource_spec import DeviceSpec
 
 
@@ -49,9 +49,7 @@ class AutoDistEngine(host.Host):
             np.random.seed(self._job.seed)
             tf.compat.v1.set_random_seed(self._job.seed)
         with export.model_variables(self._made):
-            created = call_creator(
-                self._code["model_creator"], self._code["config"], self._context(self._ranks[0])
-            )
+            created = call_creator(self._code["model_creator"], self._code["config"], self._context(self._ranks[0]))
         self._models = as_arguments(created)
         return int(np.random.randint(2**31 - 1))
 
@@ -82,9 +80,7 @@ class AutoDistEngine(host.Host):
         message = Strategy.from_bytes(strategy)
         check_names(message, description.graph_item, {g.variable.name for g in self._instance.gradients()})
         if in_rank_order(message.graph_config.replicas, self.resources) != self._replicas:
-            raise UnsupportedError(
-                "On AutoDist, a builder must use every device. Ask for fewer in scaling_config."
-            )
+            raise UnsupportedError("On AutoDist, a builder must use every device. Ask for fewer in scaling_config.")
         return Needs(self._replicas, servers=True, warning=host.review(self._instance, strategy))
 
     def listen(self, strategy: bytes, description: Description) -> Mapping[Any, Any]:
@@ -116,9 +112,7 @@ class AutoDistEngine(host.Host):
         leaves = tf.nest.flatten(self._returned)
         stored = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, tf.Variable)}
         computed = {
-            i: x
-            for i, x in enumerate(leaves)
-            if i not in stored and (tf.is_tensor(x) or isinstance(x, tf.Operation))
+            i: x for i, x in enumerate(leaves) if i not in stored and (tf.is_tensor(x) or isinstance(x, tf.Operation))
         }
         for _ in range(steps.length):
             feeds = {
@@ -130,8 +124,7 @@ class AutoDistEngine(host.Host):
         # Fetched with the step, a variable could be read before or after its update.
         values.update((i, self._variables.read(variable.op.name)[()]) for i, variable in stored.items())
         return Outcome(
-            steps.length,
-            tf.nest.pack_sequence_as(self._returned, [values.get(i, x) for i, x in enumerate(leaves)]),
+            steps.length, tf.nest.pack_sequence_as(self._returned, [values.get(i, x) for i, x in enumerate(leaves)])
         )
 
     def entries(self) -> list[Entry]:
@@ -157,9 +150,7 @@ class AutoDistEngine(host.Host):
                 self._variables.write(self._names[key], self._staged.pop(key))
 
     def bookmarks(self) -> dict[int, Any]:
-        marks = [
-            {"data_seed": self._seed, "position": feed.position, "has_trained": True} for feed in self._feeds
-        ]
+        marks = [{"data_seed": self._seed, "position": feed.position, "has_trained": True} for feed in self._feeds]
         return dict(zip(self._ranks, marks))
 
     def return_to(self, marks: Sequence[Mapping[str, Any]]) -> None:

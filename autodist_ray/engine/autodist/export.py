@@ -61,13 +61,9 @@ def materialize(
     if len(found) < len(values):
         tf.compat.v1.wrap_function(build, [])
     if [tuple(v.shape) for v in found] != [values[f"model/{i}"].shape for i in range(len(values))]:
-        raise ConfigError(
-            "model_creator made other variables here than on the hosts. It must make the same each time."
-        )
+        raise ConfigError("model_creator made other variables here than on the hosts. It must make the same each time.")
     return created
 
 
 def placeholders(types: Any) -> Any:
-    return tf.nest.map_structure(
-        lambda spec: tf.compat.v1.placeholder(spec.dtype, spec.shape, "input"), types
-    )
+    return tf.nest.map_structure(lambda spec: tf.compat.v1.placeholder(spec.dtype, spec.shape, "input"), types)

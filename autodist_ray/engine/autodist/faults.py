@@ -29,16 +29,8 @@ def review(
     for node in strategy.node_config:
         name, is_split = node.var_name, len(node.part_config) > 1
         is_served = (node.part_config[0] if node.part_config else node).HasField("PSSynchronizer")
-        if (
-            name in sparse
-            and not is_served
-            and (spans_hosts if is_split else is_replicated and name in fixed_lookups)
-        ):
-            why = (
-                "its parts get different numbers of rows"
-                if is_split
-                else "the number of rows looked up is static"
-            )
+        if name in sparse and not is_served and (spans_hosts if is_split else is_replicated and name in fixed_lookups):
+            why = "its parts get different numbers of rows" if is_split else "the number of rows looked up is static"
             raise UnsupportedError(
                 f"AutoDist crashes when it all-reduces the sparse variable {name}: {why}. {_WAY_OUT}"
             )
@@ -55,19 +47,13 @@ def review(
         elif is_served and len(set(per_host.values())) > 1:
             wrong.setdefault("each host counts the same, however many replicas it has", []).append(name)
     causes = "; ".join(f"for {', '.join(names)}, {cause}" for cause, names in wrong.items())
-    return (
-        f"AutoDist will not apply the mean of the replicas' gradients: {causes}. {_WAY_OUT}"
-        if wrong
-        else None
-    )
+    return f"AutoDist will not apply the mean of the replicas' gradients: {causes}. {_WAY_OUT}" if wrong else None
 
 
 def runnable(strategy: Strategy) -> Strategy:
     """NCCL, AutoDist's default, cannot reduce between CPUs."""
     result = strategy.copy()
-    if any(
-        DeviceSpec.from_string(name).device_type is DeviceType.CPU for name in result.graph_config.replicas
-    ):
+    if any(DeviceSpec.from_string(name).device_type is DeviceType.CPU for name in result.graph_config.replicas):
         for node in (part for each in result.node_config for part in (each, *each.part_config)):
             if node.HasField("AllReduceSynchronizer"):
                 node.AllReduceSynchronizer.spec = pb.AllReduceSynchronizer.Spec.Value("RING")

@@ -13,9 +13,7 @@ from autodist_ray.job import Context, as_arguments, call_creator, takes_context
 
 
 class Feed:
-    def __init__(
-        self, code: Mapping[str, Any], context: Context, seed: int, position: int | None = None
-    ) -> None:
+    def __init__(self, code: Mapping[str, Any], context: Context, seed: int, position: int | None = None) -> None:
         """`position` is the index of the next batch in the data as it would be if repeated."""
         self._code, self._context, self._seed = code, context, seed
         self.shards_itself = takes_context(code["data_creator"])
@@ -31,16 +29,12 @@ class Feed:
 
     def types(self) -> tuple[Any, ...]:
         def spec(values: Any, may_vary: bool) -> Any:
-            return tf.TensorSpec(
-                [None, *values.shape[1:]] if may_vary and values.ndim else values.shape, values.dtype
-            )
+            return tf.TensorSpec([None, *values.shape[1:]] if may_vary and values.ndim else values.shape, values.dtype)
 
         return tuple(
             tf.data.experimental.get_structure(source)
             if _is_dataset(source)
-            else tf.nest.map_structure(
-                lambda values, source=source: spec(values, hasattr(source, "get_next")), first
-            )
+            else tf.nest.map_structure(lambda values, source=source: spec(values, hasattr(source, "get_next")), first)
             for source, first in zip(self._sources, self._ahead)
         )
 

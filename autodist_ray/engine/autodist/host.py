@@ -55,9 +55,7 @@ class Host:
         config.experimental.collective_group_leader = "/job:worker/replica:0/task:0"
         config.experimental.collective_nccl = all(node.gpus for node in nodes_of(self.resources))
         cluster = tf.train.ClusterSpec({"worker": list(addresses.values())})
-        self._server = tf.distribute.Server(
-            cluster, "worker", list(addresses).index(self.name), config=config
-        )
+        self._server = tf.distribute.Server(cluster, "worker", list(addresses).index(self.name), config=config)
         self.servers, self.target = addresses, self._server.target
 
     @contextlib.contextmanager
@@ -85,9 +83,7 @@ def _sparse_gradients(instance: RayAutoDist) -> dict[str, Any]:
 def graph_item_of(instance: RayAutoDist) -> GraphItem:
     sparse = _sparse_gradients(instance)
     variables = instance.original_graph().get_collection(tf.compat.v1.GraphKeys.TRAINABLE_VARIABLES)
-    return GraphItem(
-        VariableSpec(v.name, v.shape.as_list(), v.dtype.base_dtype, v.name in sparse) for v in variables
-    )
+    return GraphItem(VariableSpec(v.name, v.shape.as_list(), v.dtype.base_dtype, v.name in sparse) for v in variables)
 
 
 def review(instance: RayAutoDist, strategy: bytes) -> str | None:
@@ -95,9 +91,7 @@ def review(instance: RayAutoDist, strategy: bytes) -> str | None:
     names = [variable.name for variable in instance.original_graph().get_collection("variables")]
     scopes = tuple(name.rpartition("/")[0] + "/" for name in names if name.endswith("/moving_mean:0"))
     normalized = [variable.name for variable in graph_item if variable.name.startswith(scopes)]
-    fixed = [
-        name for name, rows in _sparse_gradients(instance).items() if rows.indices.shape.is_fully_defined()
-    ]
+    fixed = [name for name, rows in _sparse_gradients(instance).items() if rows.indices.shape.is_fully_defined()]
     return faults.review(Strategy.from_bytes(strategy), graph_item, normalized, fixed)
 
 

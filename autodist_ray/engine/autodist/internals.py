@@ -69,9 +69,7 @@ class _Cluster(Cluster):
         super().__init__(spec)
 
     def _get_default_cluster_spec(self, spec: Any) -> dict[str, list[str]]:
-        return {
-            "worker": [f"{name}:{address.rpartition(':')[2]}" for name, address in self._host.servers.items()]
-        }
+        return {"worker": [f"{name}:{address.rpartition(':')[2]}" for name, address in self._host.servers.items()]}
 
     def get_local_worker_task_index(self) -> int:
         return list(self._host.servers).index(self._host.name)

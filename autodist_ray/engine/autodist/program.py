@@ -57,9 +57,7 @@ class ProgramHost(host.Host):
         """Each host has run the initializers, with its own random values. All take the chief's."""
         variables = Variables(session)
         self._meet(None)
-        values = self._meet(
-            {name: variables.read(name) for name in variables.types} if self._is_chief else None
-        )
+        values = self._meet({name: variables.read(name) for name in variables.types} if self._is_chief else None)
         if set(values) != set(variables.types):
             different = ", ".join(sorted(set(values) ^ set(variables.types)))
             raise UnsupportedError(f"This host and the chief built different variables: {different}.")

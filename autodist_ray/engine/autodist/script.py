@@ -37,9 +37,7 @@ def exit_with(status: int, message: str) -> ScriptError:
 
 def run(script: Script) -> None:
     """In place if this host has the same files; else in a scratch folder that mirrors the driver's paths."""
-    is_here = all(
-        os.path.isfile(path) and Path(path).read_bytes() == data for path, data in script.files.items()
-    )
+    is_here = all(os.path.isfile(path) and Path(path).read_bytes() == data for path, data in script.files.items())
     root = "" if is_here and os.path.isdir(script.folder) else tempfile.mkdtemp(prefix="autodist_ray-")
     for path, data in script.files.items() if root else ():
         Path(root + path).parent.mkdir(parents=True, exist_ok=True)
@@ -47,9 +45,7 @@ def run(script: Script) -> None:
     os.makedirs(root + script.folder, exist_ok=True)
     os.chdir(root + script.folder)
     try:
-        _execute(
-            root + script.path, [root + word if word in script.files else word for word in script.arguments]
-        )
+        _execute(root + script.path, [root + word if word in script.files else word for word in script.arguments])
     except SystemExit as stop:
         if not isinstance(stop.code, (int, type(None))):
             print(stop.code, file=sys.stderr)
@@ -91,17 +87,8 @@ def find_resource_file(path: str, arguments: Sequence[str]) -> str:
     """Run the script here up to its `AutoDist(...)`, as under SSH, where it also starts on one machine."""
     with tempfile.TemporaryDirectory() as folder:
         answer = Path(folder, "answer")
-        command = [
-            sys.executable,
-            "-c",
-            f"from {__name__} import _probe; _probe()",
-            str(answer),
-            path,
-            *arguments,
-        ]
-        done = subprocess.run(
-            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
-        )
+        command = [sys.executable, "-c", f"from {__name__} import _probe; _probe()", str(answer), path, *arguments]
+        done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
         if answer.exists():
             return answer.read_text()
     print(done.stdout, end="")

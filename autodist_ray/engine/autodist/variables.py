@@ -26,11 +26,7 @@ class Variables:
         self.types: dict[str, tuple[tuple[int, ...], str]] = {}
         """The shape and the dtype of each variable."""
         definitions = list(internals.variable_definitions(session))
-        parts = {
-            _name(each): each.save_slice_info_def
-            for each in definitions
-            if each.HasField("save_slice_info_def")
-        }
+        parts = {_name(each): each.save_slice_info_def for each in definitions if each.HasField("save_slice_info_def")}
         for definition in definitions:
             tensor = session.graph.get_tensor_by_name(definition.snapshot_name)
             name, shape = _name(definition), tensor.shape

@@ -82,12 +82,7 @@ class Cells:
         return [cells[0].entry for cells in self._by_key.values() if any(cell.is_source for cell in cells)]
 
     def read(self, spans: Sequence[Span]) -> list[Piece]:
-        return [
-            cell.read(span)
-            for span in spans
-            for cell in self._by_key.get(span.entry.key, ())
-            if cell.is_source
-        ]
+        return [cell.read(span) for span in spans for cell in self._by_key.get(span.entry.key, ()) if cell.is_source]
 
     def write(self, blocks: Sequence[Block]) -> None:
         for block in blocks:
@@ -95,9 +90,7 @@ class Cells:
                 cell.write(block)
 
 
-def of_model(
-    blueprint: Blueprint, position: int, variable: Any, is_source: bool, shard: Shard | None = None
-) -> Cell:
+def of_model(blueprint: Blueprint, position: int, variable: Any, is_source: bool, shard: Shard | None = None) -> Cell:
     return Cell(blueprint.variables[position], variable, is_source, shard, blueprint.is_table(position))
 
 
@@ -111,11 +104,7 @@ def of_variables(blueprint: Blueprint, index: int, named: Mapping[str, Any], is_
 
 
 def of_slots(
-    blueprint: Blueprint,
-    index: int,
-    optimizer: Any,
-    places: Mapping[int, tuple[int, Shard | None]],
-    is_source: bool,
+    blueprint: Blueprint, index: int, optimizer: Any, places: Mapping[int, tuple[int, Shard | None]], is_source: bool
 ) -> list[Cell]:
     """`places` gives the position and the shard of each variable, by its `id`."""
     recipe, found = blueprint.recipes[index], []

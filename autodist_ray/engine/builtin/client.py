@@ -38,17 +38,13 @@ class Client:
         wanted, inverse = np.unique(ids.reshape(-1).astype(np.int64), return_inverse=True)
         if wanted.size and not 0 <= wanted[0] <= wanted[-1] < table.shape[0]:
             wrong = wanted[0] if wanted[0] < 0 else wanted[-1]
-            raise TrainingError(
-                f"The step looks up row {wrong} of {table.name}, which has {table.shape[0]} rows."
-            )
+            raise TrainingError(f"The step looks up row {wrong} of {table.name}, which has {table.shape[0]} rows.")
         asked = []
         for number, owner, shard in self._tables[position]:
             held, own_ids = shard.locate(wanted)
             if own_ids.size:
                 self._endpoint.send([owner], Tag(PULL, 0, number), [own_ids])
-                asked.append(
-                    (number, owner, (slice(None),) * shard.axis + (shard.indices if shard.axis else held,))
-                )
+                asked.append((number, owner, (slice(None),) * shard.axis + (shard.indices if shard.axis else held,)))
         rows = np.empty((len(wanted), *table.shape[1:]), numpy_dtype(table.dtype))
         for number, owner, place in asked:
             (rows[place],) = self._endpoint.receive(owner, Tag(PULL, 0, number)).arrays
@@ -63,9 +59,7 @@ class Client:
                 for part in channel.parts:
                     given = gradients[part.slot]
                     arrays += (
-                        shards.cut_rows(part.shard, *given)
-                        if part.is_rows
-                        else [shards.cut_array(part.shard, *given)]
+                        shards.cut_rows(part.shard, *given) if part.is_rows else [shards.cut_array(part.shard, *given)]
                     )
                 self._endpoint.send([self._owner(channel)], Tag(PUSH, 0, channel.number), arrays)
                 self._unanswered[channel] += 1
@@ -93,9 +87,7 @@ class Client:
     def leave(self) -> Iterator[tuple[int, Shard, np.ndarray]]:
         """End a run. Once all replicas have, yields the values that copies may lag behind."""
         routes = self._routes
-        hosts = list(
-            {c.rule.owner: None for route in routes.routes for c in route.channels if not c.rule.exact}
-        )
+        hosts = list({c.rule.owner: None for route in routes.routes for c in route.channels if not c.rule.exact})
         self._endpoint.send([routes.owner_number(host) for host in hosts], Tag(LEAVE))
         for channel in self._unanswered:
             for _ in range(self._unanswered[channel]):
@@ -103,9 +95,7 @@ class Client:
         self._unanswered.clear()
         for host in hosts:
             values = self._endpoint.receive(routes.owner_number(host), Tag(LEAVE)).arrays
-            yield from (
-                (position, shard, value) for (position, shard), value in zip(routes.drifting(host), values)
-            )
+            yield from ((position, shard, value) for (position, shard), value in zip(routes.drifting(host), values))
 
     def _owner(self, channel: Channel) -> int:
         return self._routes.owner_number(channel.rule.owner)

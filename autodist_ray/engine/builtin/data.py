@@ -47,9 +47,7 @@ def as_tensors(value: Any) -> Any:
                 "get_next(), an array, or a tuple of those."
             ) from None
 
-    if isinstance(value, list) and all(
-        isinstance(x, (int, float, np.number)) for x in tf.nest.flatten(value)
-    ):
+    if isinstance(value, list) and all(isinstance(x, (int, float, np.number)) for x in tf.nest.flatten(value)):
         return convert(value)
     return tf.nest.map_structure(convert, value) if tf.nest.is_nested(value) else convert(value)
 
@@ -67,13 +65,7 @@ class _Stream:
         self.cardinality = (
             int(source.cardinality()) if isinstance(source, tf.data.Dataset) else tf.data.UNKNOWN_CARDINALITY
         )
-        self._source, self._remake, self._first, self._stride, self._tick = (
-            source,
-            remake,
-            first,
-            stride,
-            tick,
-        )
+        self._source, self._remake, self._first, self._stride, self._tick = (source, remake, first, stride, tick)
         self._opened = 0
         self._length = 0
         self._elements: Iterator[Any] | None = None
@@ -119,9 +111,7 @@ class _Stream:
 
     def _catch_up(self, dataset: Any) -> None:
         """Open the passes that were skipped, because each moves a shuffle on to its next order."""
-        if self._opened < self.passes and any(
-            "Shuffle" in name for name in tf_internals.dataset_chain(dataset)
-        ):
+        if self._opened < self.passes and any("Shuffle" in name for name in tf_internals.dataset_chain(dataset)):
             reopens = any(name in _REOPENING for name in tf_internals.dataset_chain(dataset))
             whole = reopens and self.cardinality != tf.data.INFINITE_CARDINALITY
             for _ in range(self._opened, self.passes):
@@ -157,12 +147,7 @@ class Feed:
     """The step's inputs. With arrays alone, a pass is one step."""
 
     def __init__(
-        self,
-        sources: Sequence[Any],
-        remake: Callable[[int], Sequence[Any]],
-        first: int,
-        stride: int,
-        tick: Any,
+        self, sources: Sequence[Any], remake: Callable[[int], Sequence[Any]], first: int, stride: int, tick: Any
     ) -> None:
         def remaker(index: int) -> Callable[[int], Any]:
             return lambda passes: remake(passes)[index]
@@ -189,9 +174,7 @@ class Feed:
             return None
         inputs = tuple(elements.get(index, constant) for index, constant in enumerate(self._inputs))
         flat = [leaf for leaf in tf.nest.flatten(inputs, expand_composites=True) if leaf is not None]
-        first = next(
-            (x for x in tf.nest.flatten(list(elements.values()) or inputs) if _rows(x) is not None), None
-        )
+        first = next((x for x in tf.nest.flatten(list(elements.values()) or inputs) if _rows(x) is not None), None)
         return Batch(inputs, flat, 1 if first is None else _rows(first) or 0)
 
     def next(self, wrap_around: bool) -> Batch | None:

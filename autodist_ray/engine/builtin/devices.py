@@ -48,9 +48,7 @@ class Devices:
 
     def join_collectives(self, addresses: Sequence[str], task: int) -> None:
         """Afterwards, every earlier tensor and variable is unusable."""
-        tf_internals.join_collectives(
-            addresses, task, {"CPU": len(self._node.cpus), "GPU": len(self._node.gpus)}
-        )
+        tf_internals.join_collectives(addresses, task, {"CPU": len(self._node.cpus), "GPU": len(self._node.gpus)})
         self._prefix = f"/job:worker/replica:0/task:{task}"
 
 
@@ -62,9 +60,7 @@ class Worker:
         self._pool = concurrent.futures.ThreadPoolExecutor(1, f"autodist-replica-{replica.rank}")
         self._busy_thread: int | None = None
 
-    def submit(
-        self, function: Callable[..., Any], *args: Any, on_device: bool
-    ) -> concurrent.futures.Future[Any]:
+    def submit(self, function: Callable[..., Any], *args: Any, on_device: bool) -> concurrent.futures.Future[Any]:
         def run() -> Any:
             self._busy_thread = threading.get_ident()
             try:
@@ -84,6 +80,4 @@ class Worker:
         if thread and collectives and collectives.is_waiting:
             waiting_for = "a TensorFlow collective"
         stack = process.stack_of(thread) if thread else ""
-        return Progress(
-            replica.rank, replica.ticks, replica.rows, waiting_for or None, stack, replica.steps_taken
-        )
+        return Progress(replica.rank, replica.ticks, replica.rows, waiting_for or None, stack, replica.steps_taken)

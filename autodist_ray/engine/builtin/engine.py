@@ -53,9 +53,7 @@ class BuiltinEngine:
             if device.host_address == name
         ]
         # In turn, so that a generator seeded at import gives rank 0 the values of one process.
-        seeds = [
-            self._wait([worker.submit(Replica.create_model, on_device=True)])[0] for worker in self._workers
-        ]
+        seeds = [self._wait([worker.submit(Replica.create_model, on_device=True)])[0] for worker in self._workers]
         return seeds[0] if seeds else None
 
     def open_data(self, seed: int, streams: Mapping[int, Mapping[str, Any]]) -> list[list[bytes | None]]:
@@ -78,11 +76,7 @@ class BuiltinEngine:
         return descriptions
 
     def measure_rows(self) -> list[Any]:
-        found = {
-            worker.replica: result
-            for worker, result in zip(self._workers, self._each(measure.rows))
-            if result
-        }
+        found = {worker.replica: result for worker, result in zip(self._workers, self._each(measure.rows)) if result}
         self._timers = {replica: timer for replica, (_, timer) in found.items()}
         return [rows for rows, _ in found.values()]
 
@@ -127,8 +121,7 @@ class BuiltinEngine:
     def listen(self, strategy: bytes, description: Description) -> Mapping[int, Contact]:
         host, routes = self._station.name, self._routes(strategy, description)
         by_rank = {
-            w.replica.rank: self._endpoint(w.replica.rank, f"rank {w.replica.rank} on {host}")
-            for w in self._workers
+            w.replica.rank: self._endpoint(w.replica.rank, f"rank {w.replica.rank} on {host}") for w in self._workers
         }
         self._each(lambda replica: replica.bind(routes, by_rank[replica.rank]))
         if any(getattr(shard.rule, "owner", None) == host for _, shard in routes.served):
@@ -143,9 +136,7 @@ class BuiltinEngine:
 
     def initial_entries(self, stage: str) -> list[Entry]:
         holdings = self._workers[0].replica.holdings
-        self._first = Cells(
-            holdings.first_weights() if stage == "model" else holdings.first_optimizer_state()
-        )
+        self._first = Cells(holdings.first_weights() if stage == "model" else holdings.first_optimizer_state())
         return self._first.entries()
 
     def read_initial(self, spans: Sequence[Span]) -> list[Piece]:
@@ -157,9 +148,7 @@ class BuiltinEngine:
             self._each(lambda replica: replica.holdings.build_optimizers())
             if self._owner:
                 self._owner.make_updaters()
-                threading.Thread(
-                    target=self._serve, args=(self._owner,), name="autodist-owner", daemon=True
-                ).start()
+                threading.Thread(target=self._serve, args=(self._owner,), name="autodist-owner", daemon=True).start()
             self._collect_cells(Replica.cells)
         else:
             self._each(Replica.compile)
@@ -175,9 +164,7 @@ class BuiltinEngine:
     def validate(self, limit: int | None) -> list[Any]:
         results = self._each(loops.validate, limit, on_device=False)
         return [
-            located(result, self._station.name, worker.replica.rank)
-            if isinstance(result, Exception)
-            else result
+            located(result, self._station.name, worker.replica.rank) if isinstance(result, Exception) else result
             for worker, result in zip(self._workers, results)
         ]
 

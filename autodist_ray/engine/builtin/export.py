@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import pickle
 import random
-from typing import Any, Callable, Iterator, Mapping, Sequence
+from typing import Any, Callable, Iterator, Mapping
 
 import numpy as np
 import tensorflow as tf
@@ -34,13 +34,9 @@ def materialize(
         program = Program(code, 0, size, seed)
         # Variables, and a compiled model's metrics, may be built by the first step.
         if program.is_compiled or len(Inventory(program.models).members) != len(blueprint.variables):
-            dry_trace(
-                Tracer("", StepRandomness(0, 0)), program.train_step, pickle.loads(description.batch_types)
-            )
+            dry_trace(Tracer("", StepRandomness(0, 0)), program.train_step, pickle.loads(description.batch_types))
     inventory = Inventory(program.models)
-    places = {
-        index: recipe.place for index, recipe in enumerate(blueprint.recipes) if recipe.place is not None
-    }
+    places = {index: recipe.place for index, recipe in enumerate(blueprint.recipes) if recipe.place is not None}
     held = {index: inventory.optimizers[at] for index, at in places.items() if at < len(inventory.optimizers)}
     tensors = fetch("model/", *(f"optimizer/{index}/" for index in held))
     load_weights(inventory, tensors)

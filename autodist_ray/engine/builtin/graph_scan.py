@@ -6,14 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, Collection, Iterable, Mapping
 
-_WRITES = (
-    "Assign",
-    "ResourceScatter",
-    "ResourceApply",
-    "ResourceSparseApply",
-    "ResourceStridedSliceAssign",
-    "Rng",
-)
+_WRITES = ("Assign", "ResourceScatter", "ResourceApply", "ResourceSparseApply", "ResourceStridedSliceAssign", "Rng")
 _PASS_THROUGH = ("ReadVariableOp", "Identity", "Cast")
 
 
@@ -30,9 +23,7 @@ def scan(concrete: Any, lookups: Collection[str]) -> Usage:
     """`lookups` names the gathers that could as well fetch their rows from another host."""
     graph = concrete.graph
     by_handle = {id(variable.handle): id(variable) for variable in graph.variables}
-    sources = {
-        inner.op.name: by_handle[id(outer)] for outer, inner in graph.captures if id(outer) in by_handle
-    }
+    sources = {inner.op.name: by_handle[id(outer)] for outer, inner in graph.captures if id(outer) in by_handle}
     definition = graph.as_graph_def()
     library = {function.signature.name: function for function in definition.library.function}
     usage = Usage()
@@ -42,11 +33,7 @@ def scan(concrete: Any, lookups: Collection[str]) -> Usage:
 
 
 def _scan(
-    nodes: Iterable[Any],
-    sources: dict[str, int],
-    outputs: Iterable[str],
-    library: Mapping[str, Any],
-    usage: Usage,
+    nodes: Iterable[Any], sources: dict[str, int], outputs: Iterable[str], library: Mapping[str, Any], usage: Usage
 ) -> None:
     consumers = defaultdict(list)
     for node in nodes:
@@ -55,9 +42,7 @@ def _scan(
     returned = {name.partition(":")[0] for name in outputs}
 
     def is_used(node: Any) -> bool:
-        return (
-            node.op not in _PASS_THROUGH or node.name in returned or any(map(is_used, consumers[node.name]))
-        )
+        return node.op not in _PASS_THROUGH or node.name in returned or any(map(is_used, consumers[node.name]))
 
     queue = list(sources.items())
     while queue:

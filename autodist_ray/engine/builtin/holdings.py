@@ -53,9 +53,7 @@ class Holdings:
         self._release_tables()
         for index, optimizer in enumerate(self._probe.optimizers):
             recipe = self._blueprint.recipes[index]
-            is_direct = next(
-                route.is_direct for route in self._routes.routes if route.site.optimizer == index
-            )
+            is_direct = next(route.is_direct for route in self._routes.routes if route.site.optimizer == index)
             variables = list(self._probe.variables_of[index].values())
             if not is_direct:
                 dtype = self._blueprint.variables[recipe.positions[0]].dtype
@@ -96,9 +94,7 @@ class Holdings:
             for shard in (shard for shard in every if shard.runs and shard in self.parts):
                 found.append(cells.of_model(self._blueprint, position, self.parts[shard], leads, shard))
         outside = [variable for variable in self._probe.changed if self.position_of(variable) is None]
-        return found + [
-            self.own_cell(f"step/{i}", variable, variable.name) for i, variable in enumerate(outside)
-        ]
+        return found + [self.own_cell(f"step/{i}", variable, variable.name) for i, variable in enumerate(outside)]
 
     def optimizer_cells(self) -> list[Cell]:
         found, blueprint, leads = [], self._blueprint, self._rank == 0

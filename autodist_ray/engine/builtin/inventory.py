@@ -32,9 +32,7 @@ class Member:
     @property
     def trainable(self) -> bool:
         # `tf.Variable(0)` calls itself trainable, though no gradient can reach it.
-        return bool(self.wrapper.trainable) and (
-            self.variable.dtype.is_floating or self.variable.dtype.is_complex
-        )
+        return bool(self.wrapper.trainable) and (self.variable.dtype.is_floating or self.variable.dtype.is_complex)
 
     @property
     def entry(self) -> Entry:

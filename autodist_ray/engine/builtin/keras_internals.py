@@ -6,19 +6,14 @@ import contextlib
 from typing import Any, Callable, Iterator, Sequence
 
 import keras
+import tensorflow as tf
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 
 from autodist_ray.engine.builtin.hooks import family, intercept
 
 # What `BaseOptimizer.__init__` and `build` make anew for each instance.
 _OWN = {"_lock", "built", "_variables", "_iterations", "_learning_rate", "_tracker", "_distribution_strategy"}
-_OWN_PREFIXES = (
-    "_self_",
-    "_trainable_variables",
-    "_exclude_from_weight_decay",
-    "_weight_decay_by",
-    "_tracked",
-)
+_OWN_PREFIXES = ("_self_", "_trainable_variables", "_exclude_from_weight_decay", "_weight_decay_by", "_tracked")
 
 
 def install_hooks() -> None:
@@ -37,9 +32,13 @@ def sublayers(layer: Any) -> list[Any]:
 
 
 def inner(optimizer: Any) -> Any:
-    return (
-        optimizer.inner_optimizer if isinstance(optimizer, keras.optimizers.LossScaleOptimizer) else optimizer
-    )
+    return optimizer.inner_optimizer if isinstance(optimizer, keras.optimizers.LossScaleOptimizer) else optimizer
+
+
+def show_loss_scale(optimizer: Any) -> None:
+    """Let a step read what `apply` would have built. Building it for real would allocate every slot."""
+    if inner(optimizer) is not optimizer and "dynamic_scale" not in vars(optimizer):
+        vars(optimizer).update(dynamic_scale=tf.Variable(1.0, False), step_counter=tf.Variable(0, False))
 
 
 def counter(optimizer: Any) -> Any:
@@ -102,8 +101,7 @@ def settings(optimizer: Any) -> dict[str, Any]:
         name: list(value) if isinstance(value, list) else dict(value) if isinstance(value, dict) else value
         for name, value in vars(optimizer).items()
         if name not in _OWN and not name.startswith(_OWN_PREFIXES)
-        if not any(value is slots for slots in lists)
-        and not (optimizer.built and isinstance(value, keras.Variable))
+        if not any(value is slots for slots in lists) and not (optimizer.built and isinstance(value, keras.Variable))
     }
 
 
@@ -147,9 +145,7 @@ def replaced(optimizer: Any, name: str, value: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def driven(
-    optimizer: Any, rate: Any, clip: Callable[[Sequence[Any]], Sequence[Any]] | None
-) -> Iterator[None]:
+def driven(optimizer: Any, rate: Any, clip: Callable[[Sequence[Any]], Sequence[Any]] | None) -> Iterator[None]:
     """Give a clone its learning rate as a tensor and, if it sees only parts of the norms, its clipping."""
     with replaced(optimizer, "_learning_rate", lambda: rate):
         with replaced(optimizer, "_clip_gradients", clip or optimizer._clip_gradients):

@@ -146,9 +146,7 @@ def _validation_pass(replica: Replica, feed: Feed, limit: int | None) -> None:
 def _average_moving_statistics(replica: Replica) -> None:
     moving = map(replica.holdings.variable_at, sorted(replica.routes.blueprint.moving))
     variables = [variable for variable in moving if variable.dtype.is_floating]
-    sent = replica.group.gather(
-        [np.array(replica.has_trained, np.int32), *(np.asarray(v.numpy()) for v in variables)]
-    )
+    sent = replica.group.gather([np.array(replica.has_trained, np.int32), *(np.asarray(v.numpy()) for v in variables)])
     counted = [arrays[1:] for arrays in sent if arrays[0]] or [arrays[1:] for arrays in sent]
     for variable, values in zip(variables, zip(*counted)):
         variable.assign(np.array(mean_of(values)))

@@ -61,9 +61,7 @@ def rows(replica: Replica) -> tuple[dict[str, Any], Callable[[], float]] | None:
 
     vars(gradients_only)["autograph_info__"] = None
     traced = replica.tracer.trace(gradients_only, types, keep)
-    steering = [
-        v for optimizer in replica.probe.optimizers for v in optimizers.control_state(optimizer).values()
-    ]
+    steering = [v for optimizer in replica.probe.optimizers for v in optimizers.control_state(optimizer).values()]
 
     def time_it() -> float:
         with preserved([*replica.probe.changed, *steering]):
@@ -71,9 +69,7 @@ def rows(replica: Replica) -> tuple[dict[str, Any], Callable[[], float]] | None:
 
     with preserved([*replica.probe.changed, *steering]):
         looked_up = [traced.run(batch.flat) for batch in batches if types_of(batch.inputs) == types]
-    return {
-        name: [np.unique(outputs[i].numpy()) for outputs in looked_up] for i, name in enumerate(ids)
-    }, time_it
+    return {name: [np.unique(outputs[i].numpy()) for outputs in looked_up] for i, name in enumerate(ids)}, time_it
 
 
 def host(gauge: Endpoint, blueprint: Blueprint) -> dict[str, float]:
@@ -123,9 +119,7 @@ def _sample_update(blueprint: Blueprint) -> tuple[Callable[[], Any], int]:
     portable = [recipe for recipe in blueprint.recipes if not recipe.stays_home]
     update = lambda gradient: variable.assign_sub(0.1 * gradient)
     if portable:
-        busiest = max(
-            portable, key=lambda recipe: sum(blueprint.variables[at].nbytes for at in recipe.positions)
-        )
+        busiest = max(portable, key=lambda recipe: sum(blueprint.variables[at].nbytes for at in recipe.positions))
         kind, settings, *_ = pickle.loads(busiest.pickled)
         optimizer = keras_internals.clone(kind, settings, [variable], [])
         update = lambda gradient: optimizer.apply([gradient], [variable])

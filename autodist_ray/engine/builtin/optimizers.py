@@ -13,7 +13,19 @@ from autodist_ray.engine.builtin import keras_internals
 from autodist_ray.engine.builtin.blueprint import Recipe
 from autodist_ray.engine.builtin.keras_internals import inner, raw
 
-_ELEMENTWISE = "SGD RMSprop Adam AdamW Adadelta Adagrad Adamax Nadam Ftrl Lion ScheduleFreeAdamW".split()
+_ELEMENTWISE = [
+    "SGD",
+    "RMSprop",
+    "Adam",
+    "AdamW",
+    "Adadelta",
+    "Adagrad",
+    "Adamax",
+    "Nadam",
+    "Ftrl",
+    "Lion",
+    "ScheduleFreeAdamW",
+]
 
 
 class Rows(NamedTuple):
@@ -45,9 +57,7 @@ def describe(optimizer: Any, variables: Mapping[int, Any], step_sets_rate: bool,
     name = type(core).__name__
     known = next(kind.__name__ for kind in type(core).__mro__ if kind.__module__.startswith("keras."))
     is_stock = not keras_internals.changes_update(core)
-    constrained = {
-        at: "its constraint" for at, variable in variables.items() if variable.constraint is not None
-    }
+    constrained = {at: "its constraint" for at, variable in variables.items() if variable.constraint is not None}
     needs_whole = constrained if is_stock and known in _ELEMENTWISE else dict.fromkeys(variables, name)
     stays_home = _stays_home(optimizer, variables)
     updates_rows = is_stock and not stays_home and not core.gradient_accumulation_steps
@@ -96,12 +106,7 @@ def _stays_home(optimizer: Any, variables: Mapping[int, Any]) -> str | None:
 
 def _portable(core: Any, variables: Mapping[int, Any]) -> Portable:
     facts = {
-        at: (
-            v.name.replace("/", "_"),
-            getattr(v, "path", v.name),
-            v.constraint,
-            keras_internals.is_decayed(core, v),
-        )
+        at: (v.name.replace("/", "_"), getattr(v, "path", v.name), v.constraint, keras_internals.is_decayed(core, v))
         for at, v in variables.items()
     }
     rate = tf.convert_to_tensor(core.learning_rate)

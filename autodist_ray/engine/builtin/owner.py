@@ -42,9 +42,7 @@ class Owner:
                 with tf.device(self._cpu):
                     if key not in self._updaters:
                         dtype = blueprint.variables[route.recipe.positions[0]].dtype
-                        self._updaters[key] = Updater(
-                            route.recipe, self._routes.held(*key), self._holdings, dtype
-                        )
+                        self._updaters[key] = Updater(route.recipe, self._routes.held(*key), self._holdings, dtype)
                     desk = _Desk(route, channel, self._updaters[key], self._holdings, self._routes.size)
                 self._desks[channel.number] = desk
 
@@ -68,9 +66,7 @@ class Owner:
         if kind == PULL:
             _, shard = self._routes.served[number]
             holding = self._holdings[shard]
-            rows = tf.raw_ops.ResourceGather(
-                resource=holding.handle, indices=message.arrays[0], dtype=holding.dtype
-            )
+            rows = tf.raw_ops.ResourceGather(resource=holding.handle, indices=message.arrays[0], dtype=holding.dtype)
             self.endpoint.send([message.sender], message.tag, [host_ops.view(rows)])
         elif kind == PUSH:
             self._desks[number].queues[message.sender].append(message.arrays)
@@ -85,9 +81,7 @@ class Owner:
         for desk in self._desks.values():
             desk.work(self.endpoint, self._left)
         if len(self._left) == self._routes.size:
-            values = [
-                np.asarray(self._holdings[shard].numpy()) for _, shard in self._routes.drifting(self._host)
-            ]
+            values = [np.asarray(self._holdings[shard].numpy()) for _, shard in self._routes.drifting(self._host)]
             self.endpoint.send(sorted(self._left), Tag(LEAVE), values)
             self._left.clear()
 
@@ -95,9 +89,7 @@ class Owner:
 class _Desk:
     """Serves one channel."""
 
-    def __init__(
-        self, route: Route, channel: Channel, updater: Updater, holdings: dict[Shard, Any], size: int
-    ) -> None:
+    def __init__(self, route: Route, channel: Channel, updater: Updater, holdings: dict[Shard, Any], size: int) -> None:
         self.queues: list[deque[Sequence[np.ndarray]]] = [deque() for _ in range(size)]
         self._route, self._channel = route, channel
         self._round: tuple[list[int], list[Any]] = ([], [])

@@ -16,7 +16,7 @@ from autodist_ray.errors import UnsupportedError
 
 
 def dry_trace(tracer: Tracer, step: Callable[..., Any], types: Sequence[Any]) -> Traced:
-    return tracer.trace(step, types, lambda index, call: None)
+    return tracer.trace(step, types, lambda index, call: keras_internals.show_loss_scale(call.optimizer))
 
 
 class Probe:
@@ -37,9 +37,7 @@ class Probe:
         written = dict(self._usage.written)
         if validation is not None:
             if validation.calls:
-                raise UnsupportedError(
-                    "The validation step calls an optimizer; it must leave the weights alone."
-                )
+                raise UnsupportedError("The validation step calls an optimizer; it must leave the weights alone.")
             usage = self._checked_usage(validation)
             self.read_whole |= self._positions(usage.read_whole)
             self.validation_metrics = self._metrics(validation, usage)
@@ -47,9 +45,7 @@ class Probe:
         used = [v for traced in (training, validation) if traced for v in traced.concrete.graph.variables]
         steering = {id(raw(v)) for optimizer in self.optimizers for v in optimizer.variables}
         changed = {id(v): v for v in used if id(v) in written and id(v) not in steering and is_state(v)}
-        self.changed = sorted(
-            changed.values(), key=lambda variable: self._first_use(variable, training, validation)
-        )
+        self.changed = sorted(changed.values(), key=lambda variable: self._first_use(variable, training, validation))
         """Every variable that the steps write for this replica alone."""
         for layer in self.inventory.layers if size > 1 else ():
             if isinstance(layer, keras.layers.BatchNormalization) and layer.synchronized:
@@ -93,9 +89,7 @@ class Probe:
         positions = tuple(map(self._position, call.variables))
         for position, variable in zip(positions, call.variables):
             self.variables_of[index].setdefault(position, variable)
-        kinds = (
-            NONE if g is None else ROWS if isinstance(g, tf.IndexedSlices) else DENSE for g in call.gradients
-        )
+        kinds = (NONE if g is None else ROWS if isinstance(g, tf.IndexedSlices) else DENSE for g in call.gradients)
         return Site(index, positions, tuple(kinds), call.is_nested)
 
     def _position(self, variable: Any) -> int:
@@ -128,9 +122,7 @@ class Probe:
     def _metrics(self, traced: Traced, usage: graph_scan.Usage) -> dict[str, Any]:
         """The Keras metrics that a step updates."""
         returned = traced.results.metrics
-        found = [
-            metric for metric in self.inventory.metrics if all(metric is not m for m in returned.values())
-        ]
+        found = [metric for metric in self.inventory.metrics if all(metric is not m for m in returned.values())]
         updated = [m for m in found if any(id(raw(variable)) in usage.written for variable in m.variables)]
         return {**{metric.name: metric for metric in updated}, **returned}
 

@@ -47,9 +47,7 @@ class Program:
         creator = self._code["data_creator"]
         return creator is None or takes_context(creator)
 
-    def open_feeds(
-        self, seed: int, datasets: Mapping[str, Any], tick: Callable[[], None]
-    ) -> list[Feed | None]:
+    def open_feeds(self, seed: int, datasets: Mapping[str, Any], tick: Callable[[], None]) -> list[Feed | None]:
         """The training data, and the validation data if there is any."""
         context = Context(self._rank, self._size, datasets)
 
@@ -64,17 +62,14 @@ class Program:
             if self._code["data_creator"] is None:
                 size = (self._code["config"] or {}).get("batch_size", _DEFAULT_BATCH_SIZE)
                 return [
-                    _Batches(datasets[name], size) if name in datasets else None
-                    for name in ("train", "validation")
+                    _Batches(datasets[name], size) if name in datasets else None for name in ("train", "validation")
                 ]
             created = call("data_creator", passes)
             return created if self.is_compiled and _is_pair_of_sets(created) else (created, None)
 
         def feed(created: Any, remake: Callable[[int], Any], shards_itself: bool) -> Feed:
             first, stride = (0, 1) if shards_itself else (self._rank, self._size)
-            return Feed(
-                as_arguments(created), lambda passes: as_arguments(remake(passes)), first, stride, tick
-            )
+            return Feed(as_arguments(created), lambda passes: as_arguments(remake(passes)), first, stride, tick)
 
         training, validation = both(0)
         feeds: list[Feed | None] = [feed(training, lambda passes: both(passes)[0], self.shards_itself), None]

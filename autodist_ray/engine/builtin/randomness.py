@@ -75,13 +75,9 @@ class StepRandomness:
         if op == "random_shuffle":
             return tf.random.experimental.stateless_shuffle(first, seed)
         if op == "multinomial":
-            return tf.random.stateless_categorical(
-                first, rest[0], seed, kwargs.get("output_dtype") or tf.int64
-            )
+            return tf.random.stateless_categorical(first, rest[0], seed, kwargs.get("output_dtype") or tf.int64)
         if op == "random_uniform_int":
-            return tf.random.stateless_uniform(
-                first, seed, *rest[:2], dtype=tf.convert_to_tensor(rest[0]).dtype
-            )
+            return tf.random.stateless_uniform(first, seed, *rest[:2], dtype=tf.convert_to_tensor(rest[0]).dtype)
         draw = {
             "random_uniform": tf.random.stateless_uniform,
             "random_standard_normal": tf.random.stateless_normal,

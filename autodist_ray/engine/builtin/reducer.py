@@ -44,9 +44,7 @@ class Reducer:
     def __init__(self, routes: Routes, group: Group, cpu: str, timeout_s: float) -> None:
         self._plan, self._group = routes.plan, group
         self._zeromq = ZeroMQCommunicator(group, cpu)
-        self.collectives = (
-            TensorFlowCommunicator(group.size, timeout_s) if uses_collectives(routes.plan) else None
-        )
+        self.collectives = TensorFlowCommunicator(group.size, timeout_s) if uses_collectives(routes.plan) else None
         self.residuals = {
             (route.index, part.slot, part.shard): tf.Variable(
                 tf.zeros(part.shard.shape, part.shard.variable.dtype), trainable=False
@@ -59,11 +57,7 @@ class Reducer:
 
     def means(self, route: Route, gradients: Sequence[Any]) -> list[Any]:
         """The mean of each of `route.local`. `gradients` are by slot."""
-        dense = {
-            i: shards.cut_tensor(p.shard, gradients[p.slot])
-            for i, p in enumerate(route.local)
-            if not p.is_rows
-        }
+        dense = {i: shards.cut_tensor(p.shard, gradients[p.slot]) for i, p in enumerate(route.local) if not p.is_rows}
         sparse = {i: gradients[part.slot] for i, part in enumerate(route.local) if part.is_rows}
         if self._group.size > 1 and dense:
             dense = self._dense_means(route, dense)
@@ -88,11 +82,7 @@ class Reducer:
         means = {}
         for way, entries in ways.items():
             buckets = [bucket for _, bucket in entries]
-            results = (
-                self.collectives.mean(buckets, way)
-                if way and self.collectives
-                else self._zeromq.mean(buckets)
-            )
+            results = self.collectives.mean(buckets, way) if way and self.collectives else self._zeromq.mean(buckets)
             for (members, _), result in zip(entries, results):
                 means.update(zip(members, self._unfused(route, [route.local[i] for i in members], result)))
         return means
@@ -110,9 +100,7 @@ class Reducer:
     def _unfused(self, route: Route, parts: Sequence[Part], mean: Mean) -> list[Any]:
         def split(flat: Any) -> list[Any]:
             pieces = tf.split(flat, [math.prod(p.shard.shape) for p in parts]) if len(parts) > 1 else [flat]
-            return [
-                tf.cast(tf.reshape(x, p.shard.shape), p.shard.variable.dtype) for p, x in zip(parts, pieces)
-            ]
+            return [tf.cast(tf.reshape(x, p.shard.shape), p.shard.variable.dtype) for p, x in zip(parts, pieces)]
 
         for part, leftover in zip(parts, split(mean.leftover)) if mean.leftover is not None else ():
             self.residuals[route.index, part.slot, part.shard].assign_add(_finite(leftover))
@@ -122,11 +110,7 @@ class Reducer:
         group, parts = self._group, [route.local[index] for index in gradients]
 
         def gather(*arrays: np.ndarray) -> list[np.ndarray]:
-            own = [
-                x
-                for i, part in enumerate(parts)
-                for x in shards.cut_rows(part.shard, *arrays[2 * i : 2 * i + 2])
-            ]
+            own = [x for i, part in enumerate(parts) for x in shards.cut_rows(part.shard, *arrays[2 * i : 2 * i + 2])]
             everyone = group.gather(own, route.index * _LABELS_PER_CALL)
             pairs = ([sent[at : at + 2] for sent in everyone] for at in range(0, len(own), 2))
             return [x for pair in pairs for x in weighted_rows(pair, group.weights)]

@@ -69,23 +69,17 @@ class Replica:
             validating = dry_trace(self.tracer, program.validation_step, self._validation_types)
         self.probe = probe = Probe(program.models, self._dry, validating, self.size)
         self.tally = Tally(list(self._dry.results.scalars), probe.metrics)
-        self.validation_tally = Tally(
-            list(validating.results.scalars if validating else ()), probe.validation_metrics
-        )
+        self.validation_tally = Tally(list(validating.results.scalars if validating else ()), probe.validation_metrics)
         blueprint = probe.blueprint()
         trained = [(at, entry) for at, entry in enumerate(blueprint.variables) if probe.is_trained(at)]
-        settings = [
-            keras_internals.settings(keras_internals.inner(optimizer)) for optimizer in probe.optimizers
-        ]
+        settings = [keras_internals.settings(keras_internals.inner(optimizer)) for optimizer in probe.optimizers]
         return Description(
             GraphItem(VariableSpec(e.name, e.shape, e.dtype, blueprint.is_table(at)) for at, e in trained),
             signature={
                 "variables": [(entry.shape, entry.dtype) for entry in blueprint.variables],
                 "optimizer calls": blueprint.sites,
                 "optimizers": [recipe.name for recipe in blueprint.recipes],
-                "optimizer settings": [
-                    {k: v for k, v in s.items() if isinstance(v, (int, float))} for s in settings
-                ],
+                "optimizer settings": [{k: v for k, v in s.items() if isinstance(v, (int, float))} for s in settings],
             },
             batch_types=batch_types[0] or b"",
             blueprint=blueprint,
@@ -124,9 +118,7 @@ class Replica:
 
     def cells(self) -> list[Cell]:
         residuals = [
-            self.holdings.own_cell(
-                f"residual/{call}/{slot}/{shard.runs[0][0] if shard.runs else 0}", value, "residual"
-            )
+            self.holdings.own_cell(f"residual/{call}/{slot}/{shard.runs[0][0] if shard.runs else 0}", value, "residual")
             for (call, slot, shard), value in self.reducer.residuals.items()
         ]
         return self.holdings.model_cells() + self.holdings.optimizer_cells() + residuals

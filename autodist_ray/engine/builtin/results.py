@@ -76,6 +76,4 @@ def _is_number(tensor: Any) -> bool:
 
 
 def _as_numpy(tensor: Any) -> Any:
-    return (
-        tf.sparse.to_dense(tf.sparse.reorder(tensor)) if isinstance(tensor, tf.SparseTensor) else tensor
-    ).numpy()
+    return (tf.sparse.to_dense(tf.sparse.reorder(tensor)) if isinstance(tensor, tf.SparseTensor) else tensor).numpy()

@@ -67,9 +67,7 @@ class Routes:
         }
         self.remote = frozenset(position for position in blueprint.kinds if self._is_remote(position))
         """Tables that live only on their owners."""
-        self.served = [
-            (p, s) for p, shards in self.shards.items() for s in shards if isinstance(s.rule, Serve)
-        ]
+        self.served = [(p, s) for p, shards in self.shards.items() for s in shards if isinstance(s.rule, Serve)]
         self._channels = 0
         self.routes = [self._route(index, site) for index, site in enumerate(blueprint.sites)]
         self.is_lockstep = any(r.local or any(c.rule.exact for c in r.channels) for r in self.routes)
@@ -116,11 +114,7 @@ class Routes:
         if not is_direct:
             _check(recipe, shards, is_exact)
         is_spread = sum(map(bool, parts.values())) > 1
-        if (
-            recipe.scales_dynamically
-            or (recipe.clipnorm and is_split)
-            or (recipe.global_clipnorm and is_spread)
-        ):
+        if recipe.scales_dynamically or (recipe.clipnorm and is_split) or (recipe.global_clipnorm and is_spread):
             clipping = SHARED if is_exact else BEFORE
         else:
             clipping = NATIVE
@@ -139,9 +133,7 @@ def _holder(shard: Shard) -> Serve | None:
 
 def _check(recipe: Recipe, shards: list[tuple[int, Shard]], is_exact: bool) -> None:
     if recipe.stays_home:
-        raise UnsupportedError(
-            f"{recipe.name} cannot run on a parameter server: {recipe.stays_home}. Use AllReduce."
-        )
+        raise UnsupportedError(f"{recipe.name} cannot run on a parameter server: {recipe.stays_home}. Use AllReduce.")
     if recipe.scales_dynamically and not is_exact:
         raise UnsupportedError(
             "LossScaleOptimizer needs all replicas to agree on each step, so it cannot go with staleness or "

@@ -42,6 +42,4 @@ def new_holding(shard: Shard) -> Any:
 
 def release(variable: Any) -> None:
     """Free a variable's memory. It keeps its declared shape, so code that only asks for that still traces."""
-    tf.raw_ops.AssignVariableOp(
-        resource=variable.handle, value=tf.zeros([0], variable.dtype), validate_shape=False
-    )
+    tf.raw_ops.AssignVariableOp(resource=variable.handle, value=tf.zeros([0], variable.dtype), validate_shape=False)

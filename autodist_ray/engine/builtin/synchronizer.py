@@ -38,9 +38,7 @@ class Synchronizer:
 
     def apply(self, index: int, call: Call) -> None:
         route = self.routes.routes[index]
-        gradients = [
-            _uniform(gradient, variable) for gradient, variable in zip(call.gradients, call.variables)
-        ]
+        gradients = [_uniform(gradient, variable) for gradient, variable in zip(call.gradients, call.variables)]
         if self.timeline:
             gradients = self.timeline.after(gradients, self._meet)
         if route.recipe.step_sets_rate and self.group.size > 1 and self.routes.is_lockstep:
@@ -83,9 +81,7 @@ class Synchronizer:
         def rows_of(table: Any) -> Any:
             def gradient(upstream: Any) -> Any:
                 values = tf.reshape(upstream, [-1, *tail])
-                return tf.IndexedSlices(
-                    values, tf.reshape(ids, [-1]), tf.constant(list(variable.shape), tf.int64)
-                )
+                return tf.IndexedSlices(values, tf.reshape(ids, [-1]), tf.constant(list(variable.shape), tf.int64))
 
             spec = tf.TensorSpec(ids.shape.concatenate(tail), variable.dtype)
             return host_ops.exchange(pull, [ids], [spec])[0], gradient
@@ -122,9 +118,7 @@ class Synchronizer:
 
         def push(head: np.ndarray, *flat: np.ndarray) -> None:
             arrays = iter(flat)
-            self.client.push(
-                route, head, {s: [next(arrays) for _ in range(n)] for s, n in zip(slots, counts)}
-            )
+            self.client.push(route, head, {s: [next(arrays) for _ in range(n)] for s, n in zip(slots, counts)})
 
         if route.channels:
             host_ops.hand_over(push, [header, *tf.nest.flatten(tensors)], self.cpu)
@@ -135,9 +129,7 @@ class Synchronizer:
         def receive() -> list[np.ndarray]:
             if not self.routes.is_lockstep:
                 self._mark(WAITING)
-            arrays = [
-                x for channel, wanted in zip(route.channels, specs) for x in self._reply(channel, wanted)
-            ]
+            arrays = [x for channel, wanted in zip(route.channels, specs) for x in self._reply(channel, wanted)]
             self._mark(COMPUTE)
             return arrays
 
@@ -152,15 +144,11 @@ class Synchronizer:
                     variable.scatter_update(tf.IndexedSlices(rows, ids))
                 elif part.reply == VALUES:
                     value = next(outputs)
-                    value = (
-                        value if channel.rule.exact else _new_or_current(is_new, value, variable, part.shard)
-                    )
+                    value = value if channel.rule.exact else _new_or_current(is_new, value, variable, part.shard)
                     pieces.setdefault(part.position, {})[part.shard] = value
         for position in {*pieces, *(part.position for part in route.local if part.shard.runs)}:
             given = pieces.get(position, {})
-            every = [
-                (s, given[s] if s in given else self.holdings.parts[s]) for s in self.routes.shards[position]
-            ]
+            every = [(s, given[s] if s in given else self.holdings.parts[s]) for s in self.routes.shards[position]]
             self.holdings.variable_at(position).assign(shards.join_tensors(every))
 
     def _reply(self, channel: Channel, specs: Sequence[Any]) -> list[np.ndarray]:
@@ -229,16 +217,12 @@ def _reply_specs(channel: Channel) -> list[Any]:
         if part.reply == TOUCHED:
             specs += row_specs(part, part.shard.variable.dtype)
         elif part.reply == VALUES:
-            specs.append(
-                tf.TensorSpec(part.shard.shape if channel.rule.exact else None, part.shard.variable.dtype)
-            )
+            specs.append(tf.TensorSpec(part.shard.shape if channel.rule.exact else None, part.shard.variable.dtype))
     return specs
 
 
 def _new_or_current(is_new: Any, value: Any, variable: Any, shard: Shard) -> Any:
-    return tf.cond(
-        is_new, lambda: tf.reshape(value, shard.shape), lambda: shards.cut_tensor(shard, variable.value())
-    )
+    return tf.cond(is_new, lambda: tf.reshape(value, shard.shape), lambda: shards.cut_tensor(shard, variable.value()))
 
 
 def _adjust_loss_scale(optimizer: Any, is_finite: Any) -> None:

@@ -38,6 +38,4 @@ class Timeline:
         with tf.control_dependencies([tensor for tensor in tf.nest.flatten(tensors) if tensor is not None]):
             done = host_ops.exchange(act, [], [tf.TensorSpec((), tf.bool)])
         with tf.control_dependencies(done):
-            return tf.nest.map_structure(
-                lambda tensor: tensor if tensor is None else tf.identity(tensor), tensors
-            )
+            return tf.nest.map_structure(lambda tensor: tensor if tensor is None else tf.identity(tensor), tensors)

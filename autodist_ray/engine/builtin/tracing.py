@@ -17,7 +17,7 @@ from autodist_ray.engine.builtin.randomness import StepRandomness
 from autodist_ray.engine.builtin.results import Results
 from autodist_ray.errors import AutodistRayError, UnsupportedError
 
-_LOCK = threading.Lock()
+_LOCK = threading.RLock()
 
 
 @dataclass
@@ -68,11 +68,7 @@ class Tracer:
         self._made: dict[tuple[type, int], Any] = {}
 
     def trace(
-        self,
-        function: Callable[..., Any],
-        types: Sequence[Any],
-        on_apply: OnApply,
-        on_lookup: OnLookup | None = None,
+        self, function: Callable[..., Any], types: Sequence[Any], on_apply: OnApply, on_lookup: OnLookup | None = None
     ) -> Traced:
         """`on_lookup(variable, ids)` returns the rows, or None to read them from the variable."""
         latest: list[Any] = []
@@ -87,11 +83,15 @@ class Tracer:
 
         with _LOCK:
             install_hooks()
+            had_tf_keras = "tf_keras" in sys.modules
             try:
                 concrete = tf.function(body, autograph=False).get_concrete_function(*types)
             except AutodistRayError:
                 raise
             except Exception as error:
+                if not had_tf_keras and "tf_keras" in sys.modules:
+                    # The step imported it. With its optimizers hooked, the error may turn into a clearer one.
+                    return self.trace(function, types, on_apply, on_lookup)
                 raise tf_internals.in_user_terms(error) from error.__cause__
         return Traced(concrete, *latest)
 
@@ -107,9 +107,7 @@ def _create_once(next_creator: Callable[..., Any], **kwargs: Any) -> Any:
 class _Trace:
     """The handlers of one trace."""
 
-    def __init__(
-        self, made: dict[tuple[type, int], Any], on_apply: OnApply, on_lookup: OnLookup | None
-    ) -> None:
+    def __init__(self, made: dict[tuple[type, int], Any], on_apply: OnApply, on_lookup: OnLookup | None) -> None:
         self.calls: list[Call] = []
         self.lookups: set[str] = set()
         self._made, self._on_apply, self._on_lookup = made, on_apply, on_lookup
@@ -147,39 +145,24 @@ class _Trace:
                 original(optimizer, *args, **kwargs)
 
     def _apply(
-        self,
-        original: Callable[..., Any],
-        optimizer: Any,
-        grads: Any,
-        trainable_variables: Any = None,
-        **kwargs: Any,
+        self, original: Callable[..., Any], optimizer: Any, grads: Any, trainable_variables: Any = None, **kwargs: Any
     ) -> None:
         if trainable_variables is None:
             if not optimizer.built:
-                raise ValueError(
-                    "optimizer.apply(grads) needs the variables too, unless the optimizer is built."
-                )
+                raise ValueError("optimizer.apply(grads) needs the variables too, unless the optimizer is built.")
             trainable_variables = keras_internals.built_on(optimizer)
         variables = list(trainable_variables)
-        self._hand_over(
-            optimizer, list(grads), variables, lambda g: original(optimizer, g, variables, **kwargs)
-        )
+        self._hand_over(optimizer, list(grads), variables, lambda g: original(optimizer, g, variables, **kwargs))
 
-    def _apply_gradients(
-        self, original: Callable[..., Any], optimizer: Any, grads_and_vars: Any, **kwargs: Any
-    ) -> Any:
+    def _apply_gradients(self, original: Callable[..., Any], optimizer: Any, grads_and_vars: Any, **kwargs: Any) -> Any:
         pairs = list(grads_and_vars)
         gradients, variables = [g for g, _ in pairs], [v for _, v in pairs]
-        self._hand_over(
-            optimizer, gradients, variables, lambda g: original(optimizer, zip(g, variables), **kwargs)
-        )
+        self._hand_over(optimizer, gradients, variables, lambda g: original(optimizer, zip(g, variables), **kwargs))
         return keras_internals.counter(optimizer)
 
     def _hand_over(self, optimizer: Any, gradients: list[Any], variables: list[Any], proceed: Any) -> None:
         if len(gradients) != len(variables):
-            raise ValueError(
-                f"The optimizer was given {len(gradients)} gradients for {len(variables)} variables."
-            )
+            raise ValueError(f"The optimizer was given {len(gradients)} gradients for {len(variables)} variables.")
         if not gradients:
             return
         if all(gradient is None for gradient in gradients):
@@ -197,13 +180,7 @@ class _Trace:
         return value
 
     def _gather(
-        self,
-        original: Callable[..., Any],
-        params: Any,
-        indices: Any,
-        axis: Any,
-        batch_dims: int = 0,
-        name: Any = None,
+        self, original: Callable[..., Any], params: Any, indices: Any, axis: Any, batch_dims: int = 0, name: Any = None
     ) -> Any:
         """Look rows up in the variable itself; Keras's Embedding would read the whole table first."""
         if isinstance(params, keras.Variable):
@@ -216,9 +193,7 @@ class _Trace:
                 return tf.cast(self._reads[op].sparse_read(indices), params.dtype)
         return original(params, indices, axis, batch_dims=batch_dims, name=name)
 
-    def _sparse_read(
-        self, original: Callable[..., Any], variable: Any, indices: Any, name: Any = None
-    ) -> Any:
+    def _sparse_read(self, original: Callable[..., Any], variable: Any, indices: Any, name: Any = None) -> Any:
         if tf.executing_eagerly() or tf.compat.v1.get_default_graph() is not self._graph:
             return original(variable, indices, name)
         with hooks.handling({}):

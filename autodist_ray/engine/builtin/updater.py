@@ -19,21 +19,16 @@ RATE, ITERATIONS, LOSS_SCALE, HEADER_SIZE = range(4)
 
 
 class Updater:
-    def __init__(
-        self, recipe: Recipe, held: Sequence[tuple[int, Shard]], holdings: Mapping[Shard, Any], dtype: str
-    ):
+    def __init__(self, recipe: Recipe, held: Sequence[tuple[int, Shard]], holdings: Mapping[Shard, Any], dtype: str):
         portable: Portable = pickle.loads(recipe.pickled)
         self.held = held
         self._rate_dtype = portable.rate_dtype
         self._variables = {
-            shard: keras_internals.adopt(holdings[shard], *portable.variables[position][:3])
-            for position, shard in held
+            shard: keras_internals.adopt(holdings[shard], *portable.variables[position][:3]) for position, shard in held
         }
         # Keras refuses a call with no gradient, but counters and averages must move at every call.
         self._spare = keras_internals.stand_in((1,), dtype, "spare", "spare")
-        undecayed = [
-            self._variables[shard] for position, shard in held if not portable.variables[position][3]
-        ]
+        undecayed = [self._variables[shard] for position, shard in held if not portable.variables[position][3]]
         settings = {**portable.settings, "loss_scale_factor": None}
         variables = [self._spare, *self._variables.values()]
         self.optimizer = keras_internals.clone(portable.kind, settings, variables, undecayed)
@@ -48,25 +43,18 @@ class Updater:
                 mean = mean.dense(part.shard.shape[0]) if steps else mean.merged().values
             totals[-1] += tf.cast(~tf.reduce_all(tf.math.is_finite(mean)), tf.float64)
             if steps:
-                mean = (
-                    mean + keras_internals.accumulator(self.optimizer, self._variables[part.shard])
-                ) / steps
+                mean = (mean + keras_internals.accumulator(self.optimizer, self._variables[part.shard])) / steps
             totals[part.slot] += tf.cast(tf.reduce_sum(tf.square(mean)), tf.float64)
         return tf.stack(totals)
 
-    def update(
-        self, route: Route, parts: Sequence[Part], header: Any, means: Sequence[Any], verdict: Any
-    ) -> None:
+    def update(self, route: Route, parts: Sequence[Part], header: Any, means: Sequence[Any], verdict: Any) -> None:
         """`verdict` is the result of `judge`, where the route needs one."""
         variables = [self._spare, *(self._variables[part.shard] for part in parts)]
 
         def clip(gradients: Sequence[Any]) -> Sequence[Any]:
             if route.clipping != SHARED:
                 return gradients
-            return [
-                gradients[0],
-                *(g * tf.cast(verdict[p.slot], g.dtype) for p, g in zip(parts, gradients[1:])),
-            ]
+            return [gradients[0], *(g * tf.cast(verdict[p.slot], g.dtype) for p, g in zip(parts, gradients[1:]))]
 
         def apply() -> None:
             counter = keras_internals.counter(self.optimizer)
@@ -74,9 +62,7 @@ class Updater:
             gradients = [tf.zeros((1,), self._spare.dtype), *self._unscaled(header, means)]
             by_norm = route.recipe.clipnorm or route.recipe.global_clipnorm
             rate = tf.cast(header[RATE], self._rate_dtype)
-            with keras_internals.driven(
-                self.optimizer, rate, clip if by_norm and route.clipping != NATIVE else None
-            ):
+            with keras_internals.driven(self.optimizer, rate, clip if by_norm and route.clipping != NATIVE else None):
                 proceed = lambda given: self.optimizer.apply(given, variables)
                 apply_means(self.optimizer, route.recipe, gradients, variables, proceed)
 

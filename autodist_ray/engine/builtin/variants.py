@@ -31,9 +31,7 @@ class Variants:
 
     def for_types(self, types: Any) -> Traced:
         for known, traced in self._traced:
-            if all(
-                a is b or a.is_subtype_of(b) for a, b in zip(tf.nest.flatten(types), tf.nest.flatten(known))
-            ):
+            if all(a is b or a.is_subtype_of(b) for a, b in zip(tf.nest.flatten(types), tf.nest.flatten(known))):
                 return traced
         if len(self._traced) >= _EXACT_TRACES:
             types = tf.nest.map_structure(_widest, types, *(known for known, _ in self._traced))

@@ -1,0 +1,49 @@
+"""Runs the benchmarks, and prints their tables."""
+
+import argparse
+import contextlib
+import os
+from unittest import mock
+
+from benchmarks import testbed
+
+testbed.enter_private_network()
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+from benchmarks import accuracy, choosing, overheads, report, scale, speed  # noqa: E402
+from tests.support.cluster import SharedTeam  # noqa: E402
+
+# These time or weigh the runners' processes themselves. The others reuse processes, to start sooner.
+COLD = [overheads.overheads, scale.memory]
+SECTIONS = [
+    speed.dense,
+    speed.sparse,
+    speed.table_read,
+    scale.traffic,
+    scale.larger_table,
+    *COLD,
+    accuracy.accuracy,
+    choosing.auto,
+    choosing.prediction,
+]
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+parser.add_argument("sections", nargs="*", help=f"default: all of {', '.join(each.__name__ for each in SECTIONS)}")
+parser.add_argument("--publish", action="store_true", help="also rewrite the tables and the chart in docs/")
+options = parser.parse_args()
+by_name = {section.__name__: section for section in SECTIONS}
+if not set(options.sections) <= set(by_name):
+    parser.error(f"choose sections from {', '.join(by_name)}")
+
+with contextlib.closing(testbed.Testbed()) as hosts:
+    for name in options.sections or by_name:
+        sharing = (
+            contextlib.nullcontext()
+            if by_name[name] in COLD
+            else mock.patch("autodist_ray.driver.startup.Team", SharedTeam)
+        )
+        with sharing:
+            rows = list(by_name[name](hosts))
+        print(f"\n{name}\n{report.markdown(rows)}", flush=True)
+        if options.publish:
+            report.publish(name, rows)

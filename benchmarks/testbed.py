@@ -1,0 +1,103 @@
+"""Four Ray hosts on this machine: network namespaces with shaped links as root, else loopback addresses."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import ray
+
+_INSIDE = "AUTODIST_RAY_BENCH_NAMESPACE"
+HOSTS = 4
+
+
+def enter_private_network():
+    """Start this command again in namespaces of its own, which take every link and process with them."""
+    if _INSIDE not in os.environ and os.geteuid() == 0 and all(map(shutil.which, ("unshare", "ip", "tc"))):
+        unshare = ["unshare", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
+        if subprocess.run([*unshare, "true"]).returncode == 0:
+            os.execvpe(
+                "unshare", [*unshare, sys.executable, "-m", "benchmarks", *sys.argv[1:]], {**os.environ, _INSIDE: "1"}
+            )
+
+
+def _run(command, check=True):
+    subprocess.run(command.split(), check=check, stderr=None if check else subprocess.DEVNULL)
+
+
+class Testbed:
+    def __init__(self):
+        self.can_shape = _INSIDE in os.environ
+        self._home = tempfile.TemporaryDirectory(prefix="bench-")
+        # Without this file, a Ray head asks cloud metadata addresses where it is.
+        Path(self._home.name, "ray_bootstrap_config.yaml").write_text("{}\n")
+        os.environ.update(HOME=self._home.name, RAY_TMPDIR=self._home.name, RAY_USAGE_STATS_ENABLED="0")
+        os.environ.update(
+            TF_CPP_MIN_LOG_LEVEL="3", PYTHONPATH=str(Path(__file__).parents[1]), RAY_enable_worker_prestart="0"
+        )
+        network = "10.88.0" if self.can_shape else "127.0.0"
+        self.hosts = [f"{network}.{number}" for number in range(2, HOSTS + 2)]
+        if self.can_shape:
+            self._make_links()
+        command = str(Path(sys.executable).with_name("ray"))
+        subprocess.run([command, "get-auth-token", "--generate"], capture_output=True)
+        head, common = f"{network}.100", [command, "start", "--block", "--object-store-memory=1000000000"]
+        options = ["--head", "--port=6399", "--num-cpus=0", "--include-dashboard=false", f"--node-ip-address={head}"]
+        self._nodes = [subprocess.Popen(common + options, stdout=subprocess.DEVNULL)]
+        for index, host in enumerate(self.hosts):
+            inside = ["ip", "netns", "exec", f"host{index}"] if self.can_shape else []
+            ports = [f"--min-worker-port={20_000 + 2000 * index}", f"--max-worker-port={21_999 + 2000 * index}"]
+            options = [f"--address={head}:6399", "--num-cpus=12", f"--node-ip-address={host}", *ports]
+            self._wait_for(f"{head}:6399", head, index)
+            self._nodes.append(subprocess.Popen(inside + common + options, stdout=subprocess.DEVNULL))
+        self._wait_for(f"{head}:6399", head, HOSTS)
+
+    @property
+    def rates(self):
+        return [None, "1gbit", "200mbit"] if self.can_shape else [None]
+
+    def shape(self, rate):
+        """Limit every host's link, both ways; None lifts the limit."""
+        for index in range(HOSTS if self.can_shape else 0):
+            for where, device in (("", f"link{index}"), (f"-n host{index}", "eth0")):
+                if rate:
+                    _run(f"tc {where} qdisc replace dev {device} root tbf rate {rate} burst 128kb latency 100ms")
+                else:
+                    _run(f"tc {where} qdisc del dev {device} root", check=False)
+
+    def close(self):
+        ray.shutdown()
+        for node in reversed(self._nodes):
+            node.terminate()
+        for node in self._nodes:
+            node.wait()
+
+    def _wait_for(self, address, head, count):
+        if not ray.is_initialized():
+            time.sleep(4)
+            ray.init(address, _node_ip_address=head, logging_level="ERROR", log_to_driver=False)
+        deadline = time.monotonic() + 120
+        while len(ray.nodes()) <= count:
+            if time.monotonic() > deadline:
+                raise RuntimeError("A Ray node did not start.")
+            time.sleep(0.2)
+
+    def _make_links(self):
+        os.makedirs("/run/netns", exist_ok=True)
+        _run("mount -t tmpfs none /run/netns")
+        for command in (
+            "link set lo up",
+            "link add hub type bridge",
+            "addr add 10.88.0.100/24 dev hub",
+            "link set hub up",
+        ):
+            _run(f"ip {command}")
+        for index, host in enumerate(self.hosts):
+            _run(f"ip netns add host{index}")
+            _run(f"ip link add link{index} type veth peer name eth0 netns host{index}")
+            _run(f"ip link set link{index} master hub up")
+            for command in ("link set lo up", f"addr add {host}/24 dev eth0", "link set eth0 up"):
+                _run(f"ip -n host{index} {command}")
