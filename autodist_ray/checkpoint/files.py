@@ -33,7 +33,8 @@ def checked_prefix(prefix: Any) -> str:
 
 def write(folder: Folder, header: Header, stream: Iterable[list[Block]]) -> None:
     """Whatever goes wrong, a checkpoint that was in `folder` stays whole until the new one is."""
-    token, names, parts = uuid.uuid4().hex[:8], [], []
+    token, parts = uuid.uuid4().hex[:8], []
+    names: list[str] = []
     try:
         folder.create()
         for blocks in stream:

@@ -142,8 +142,8 @@ def _reserve_now(request: Request, prefer: Sequence[str]) -> Placement:
         _remove([group])
         for host, free in zip(hosts, _are_free(hosts)):
             if not free:
-                less = {"gpus": host.gpus - 1} if host.gpus else {"busy": True}
-                nodes[nodes.index(host.node)] = dataclasses.replace(host.node, **less)  # type: ignore[arg-type]
+                less: dict[str, Any] = {"gpus": host.gpus - 1} if host.gpus else {"busy": True}
+                nodes[nodes.index(host.node)] = dataclasses.replace(host.node, **less)
     raise PlacementError("Ray granted each host alone but never all together; other jobs keep taking them.")
 
 

@@ -77,7 +77,7 @@ def _is_users(filename: str) -> bool:
     if "site-packages" in path.parts or "dist-packages" in path.parts:
         return False
     paths = sysconfig.get_paths()
-    installed = [_PACKAGE, paths["stdlib"], paths["platstdlib"], paths["purelib"], site.getusersitepackages()]
+    installed = [str(_PACKAGE), paths["stdlib"], paths["platstdlib"], paths["purelib"], site.getusersitepackages()]
     return not any(Path(root).resolve() in (path, *path.parents) for root in installed)
 
 

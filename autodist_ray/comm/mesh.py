@@ -67,7 +67,7 @@ class Endpoint:
         self._inbox.maxmsgsize = wire.MAX_FRAME_BYTES
         host = f"[{network.address}]" if ":" in network.address else network.address
         self._inbox.bind(f"tcp://{host}:0")
-        self.contact = Contact(name, self._inbox.last_endpoint.decode(), network.process)  # type: ignore[union-attr]
+        self.contact = Contact(name, self._inbox.last_endpoint.decode(), network.process)
         self._inbox.bind(f"inproc://{self.contact.url}")
         self.contacts: Mapping[int, Contact] = {}
         self._pipes: dict[int, zmq.Socket[Any]] = {}

@@ -115,5 +115,5 @@ def make_job(
     if seed is not None:
         seed = checks.whole_number("seed", seed, 0, 2**32 - 1)
     keras = sys.modules.get("keras") if engine == BUILTIN else None
-    settings = keras and (keras.config.floatx(), keras.config.dtype_policy().name)
+    settings = (keras.config.floatx(), keras.config.dtype_policy().name) if keras else None
     return Job(engine, pack(groups, scripts), secrets.token_hex(32).encode(), timeout_s, seed, settings)

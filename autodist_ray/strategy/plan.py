@@ -133,7 +133,7 @@ def implied_resources(strategy: Strategy) -> ResourceSpec:
         raise StrategyError("The strategy lists no replica. Add devices to graph_config.replicas.")
     owners = dict.fromkeys(settings.reduction_destination for settings in owner_settings(strategy))
     devices = replicas + [DeviceSpec.from_string(name) for name in owners]
-    nodes = []
+    nodes: list[Any] = []
     for host in dict.fromkeys(device.host_address for device in devices):
         cpus, gpus = (
             {d.device_index for d in devices if d.host_address == host and d.device_type is kind} for kind in DeviceType

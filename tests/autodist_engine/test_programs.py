@@ -108,7 +108,8 @@ spec = os.path.join(os.path.dirname(__file__), "hosts.yml")
 autodist = AutoDist(spec, AllReduce())
 with tf.Graph().as_default(), autodist.scope():
     w = tf.Variable(0.0)
-    train_op = tf.keras.optimizers.SGD(1.0).apply_gradients([(tf.constant(sibling.slope(IS_AUTODIST_CHIEF)) + 0 * w, w)])
+    gradient = tf.constant(sibling.slope(IS_AUTODIST_CHIEF)) + 0 * w
+    train_op = tf.keras.optimizers.SGD(1.0).apply_gradients([(gradient, w)])
     session = autodist.create_distributed_session()
     session.run(train_op)
     print("w", session.run(w), "chief", IS_AUTODIST_CHIEF, is_chief(), open(spec).read(6), flush=True)

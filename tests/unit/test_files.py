@@ -17,7 +17,15 @@ from autodist_ray.errors import CheckpointError, ConfigError, MessageError, Stra
 from autodist_ray.strategy import ResourceSpec, Strategy, resource_file
 
 DATA = Path(__file__).parents[1] / "data"
-YAML = "nodes:\n  - address: 10.0.0.1\n    chief: true\n    gpus: [0, 1]\n  - address: 10.0.0.2\n    ssh_config: a\nssh:\n  a: {port: 22}\n"
+YAML = """nodes:
+  - address: 10.0.0.1
+    chief: true
+    gpus: [0, 1]
+  - address: 10.0.0.2
+    ssh_config: a
+ssh:
+  a: {port: 22}
+"""
 STRATEGY = Strategy.deserialize(path=DATA / "strategy-v1")
 SAVED_AS = {
     "BOM and CRLF": lambda text: codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode(),

@@ -36,7 +36,8 @@ def review(
             )
         if name in normalized and is_served and spans_hosts:
             raise UnsupportedError(
-                f"AutoDist hangs on BatchNormalization under a parameter server, as for {name}. Use AllReduce. {_WAY_OUT}"
+                f"AutoDist hangs on BatchNormalization under a parameter server, as for {name}. "
+                f"Use AllReduce. {_WAY_OUT}"
             )
         if name in sparse and is_split:
             wrong.setdefault("partitioning sends rows to the wrong parts", []).append(name)

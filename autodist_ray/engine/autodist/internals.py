@@ -105,6 +105,7 @@ class RayAutoDist(autodist.AutoDist):
     """`AutoDist`, with its launching replaced. Set `host` first; there is one instance in a process."""
 
     host: Host
+    _original_graph_item: Any
 
     def __init__(self, resource_spec_file: Any = None, strategy_builder: Any = None) -> None:
         autodist.autodist.set_default_autodist(self)

@@ -94,11 +94,11 @@ class BuiltinEngine:
         return measure.host(self._gauge, description.blueprint)
 
     def build_strategy(self, description: Description, measurements: Any) -> tuple[bytes, list[str]]:
-        builder, reasons = self._job.parcel.load("builder")["strategy_builder"], []
+        builder = self._job.parcel.load("builder")["strategy_builder"]
         if isinstance(builder, Auto):
             strategy, reasons = choose(builder, description.graph_item, self._station.resources, measurements)
         else:
-            strategy = builder.build(description.graph_item, self._station.resources)
+            strategy, reasons = builder.build(description.graph_item, self._station.resources), []
         if not isinstance(strategy, Strategy):
             raise StrategyError(
                 f"{type(builder).__name__}.build must return a Strategy, not {type(strategy).__name__}."

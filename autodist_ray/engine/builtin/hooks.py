@@ -44,4 +44,5 @@ def handling(handlers: Mapping[str, Handler]) -> Iterator[None]:
 
 def family(kind: type) -> list[type]:
     """A class and all its subclasses."""
-    return [kind, *(member for child in kind.__subclasses__() for member in family(child))]
+    children: list[type] = kind.__subclasses__()
+    return [kind, *(member for child in children for member in family(child))]

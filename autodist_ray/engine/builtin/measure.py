@@ -105,7 +105,8 @@ def _links(gauge: Endpoint, group: Group) -> dict[str, float]:
     pass_on([np.zeros(1)])
     group.gather([])
     latency_s = statistics.mean(sorted(pass_on([np.zeros(1)]) for _ in range(100))[:95])
-    piece, count, rates, spent = np.zeros(1 << 18, np.float32), 1, [], 0.0
+    piece, count, spent = np.zeros(1 << 18, np.float32), 1, 0.0
+    rates: list[float] = []
     while spent < 0.4 and len(rates) < 12:
         slowest = max(float(sent[0]) for sent in group.gather([np.array(pass_on([piece] * count))]))
         rates.append(count * piece.nbytes / slowest)

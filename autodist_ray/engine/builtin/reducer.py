@@ -79,7 +79,7 @@ class Reducer:
             label = route.index * _LABELS_PER_CALL + number + 1
             bucket = Bucket(tf.concat(flats, 0), label, rule.compressor == _FEEDBACK)
             ways.setdefault(collective_for(rule, self._plan), []).append((members, bucket))
-        means = {}
+        means: dict[int, Any] = {}
         for way, entries in ways.items():
             buckets = [bucket for _, bucket in entries]
             results = self.collectives.mean(buckets, way) if way and self.collectives else self._zeromq.mean(buckets)

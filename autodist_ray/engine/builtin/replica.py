@@ -55,13 +55,13 @@ class Replica:
         self.feed, self.validation_feed = self.program.open_feeds(seed, datasets, self.tick)  # type: ignore[assignment]
 
     def batch_types(self) -> list[bytes | None]:
-        batches = [feed and feed.peek() for feed in (self.feed, self.validation_feed)]
-        return [batch and pickle.dumps(types_of(batch.inputs)) for batch in batches]
+        batches = [feed.peek() if feed else None for feed in (self.feed, self.validation_feed)]
+        return [pickle.dumps(types_of(batch.inputs)) if batch else None for batch in batches]
 
     def describe(self, batch_types: list[bytes | None], has_empty: bool) -> Description:
         program = self.program
         self.has_empty = has_empty and program.shards_itself
-        self.types, self._validation_types = (types and pickle.loads(types) for types in batch_types)
+        self.types, self._validation_types = (pickle.loads(types) if types else () for types in batch_types)
         self.tracer = Tracer(self.device, randomness.StepRandomness(self.data_seed, self.rank))
         self._dry = dry_trace(self.tracer, program.train_step, self.types)
         validating = None

@@ -45,7 +45,7 @@ class Tally:
         variables = list({id(raw(v)): raw(v) for m in self._metrics.values() for v in m.variables}.values())
         own = [self.sums.copy(), *(np.asarray(variable.numpy(), np.float64) for variable in variables)]
         sums, *states = (np.sum(terms, axis=0) for terms in zip(*group.gather(own)))
-        merged = {name: float(total / sums[-1]) for name, total in zip(self._names, sums) if sums[-1]}
+        merged: dict[str, Any] = {name: float(total / sums[-1]) for name, total in zip(self._names, sums) if sums[-1]}
         with preserved(variables):
             for variable, state in zip(variables, states):
                 variable.assign(np.asarray(state).astype(variable.dtype.as_numpy_dtype))
