@@ -55,7 +55,7 @@ def test_saving_on_the_chief_only(tmp_path):
 def test_an_embedding_on_one_host_is_exact(caplog):
     (applied,) = autodist_ray.run(programs.embedding, PS(), on_cpus(2)).values()
     assert applied.tolist() == [1, 1, 0, 0, 0, 0]
-    assert "will not apply" not in caplog.text
+    assert "will not train" not in caplog.text
 
 
 @pytest.mark.parametrize(

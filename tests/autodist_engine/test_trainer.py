@@ -29,11 +29,32 @@ class UsersBuilder(strategy.AllReduce):
 
 @pytest.mark.parametrize(
     ("builder", "layout"),
-    [*((name, "1+1") for name in BUILDERS), ("PS", "2"), ("AllReduce", "2"), ("AllReduce", "2+1"), (None, "1+1")],
+    [*((name, "1+1") for name in BUILDERS), ("PS", "2"), ("AllReduce", "2"), ("AllReduce", "2+1")],
 )
 def test_c11(builder, layout):
-    results, weights = c11.main(getattr(strategy, builder)() if builder else UsersBuilder(), LAYOUTS[layout])
+    results, weights = c11.main(getattr(strategy, builder)(), LAYOUTS[layout])
     assert [b for _, _, b in results.values()] == pytest.approx([weights[-1]] * len(results), rel=1e-10)
+
+
+@pytest.mark.parametrize(("layout", "warnings"), [("2", 0), ("1+1", 1)])
+def test_a_users_builder_that_mixes_both_synchronizers(caplog, layout, warnings):
+    c11.main(UsersBuilder(), LAYOUTS[layout])
+    assert caplog.text.count("the parameter server also takes V:0, b:0") == warnings
+
+
+def test_a_parameter_server_counts_steps_once_a_host_and_says_so(caplog):
+    def step(model, batch):
+        optimizer = tf.keras.optimizers.SGD(tf.keras.optimizers.schedules.ExponentialDecay(1.0, 1, 0.5))
+        optimizer.apply_gradients([(batch + 0 * model, model)])
+        return model
+
+    arguments = step, lambda: tf.Variable(0.0, name="w"), lambda: np.float32(1)
+    with TFTrainer(strategy.AllReduce(), *arguments, scaling_config=on_cpus(1, 1)) as trainer:
+        assert set(trainer.train(3).values()) == {-(1 + 0.5 + 0.25)}
+    assert "counts each step" not in caplog.text
+    with TFTrainer(strategy.PS(), *arguments, scaling_config=on_cpus(1, 1)) as trainer:
+        assert min(trainer.train(3).values()) > -1.75
+    assert caplog.text.count("for w:0, the optimizer counts each step once for every host") == 1
 
 
 def test_a_parameter_server_weighs_unequal_hosts_alike_and_says_so(caplog):
@@ -47,7 +68,7 @@ def test_a_checkpoint_restores_under_another_strategy(tmp_path):
 
     def step(model, batch):
         loss = tf.reduce_mean(tf.square(model(batch) - 1))
-        tf.keras.optimizers.Adam(0.1).apply_gradients(zip(tf.gradients(loss, model.weights), model.weights))
+        tf.keras.optimizers.RMSprop(0.1).apply_gradients(zip(tf.gradients(loss, model.weights), model.weights))
         return loss
 
     def data_creator():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Collection
+from typing import Any, Collection, NamedTuple
 
 from autodist_ray.errors import UnsupportedError
 from autodist_ray.strategy import strategy_pb2 as pb
@@ -11,18 +11,27 @@ from autodist_ray.strategy.graph_item import GraphItem
 from autodist_ray.strategy.message import Strategy
 from autodist_ray.strategy.resource_spec import DeviceSpec, DeviceType
 
+_RING = pb.AllReduceSynchronizer.Spec.Value("RING")
 _WAY_OUT = "The built-in engine, with a builder from autodist_ray.strategy, trains this exactly."
 
 
-def review(
-    strategy: Strategy, graph_item: GraphItem, normalized: Collection[str], fixed_lookups: Collection[str]
-) -> str | None:
-    """Refuse what cannot run, and return a warning if the arithmetic will be wrong.
+class Traits(NamedTuple):
+    """The names of the variables that set off a fault."""
 
-    `normalized` names the variables of batch normalization, and `fixed_lookups` the tables of which a statically
-    known number of rows is looked up.
-    """
-    per_host = Counter(DeviceSpec.from_string(name).host_address for name in strategy.graph_config.replicas)
+    normalized: Collection[str]
+    """Those of batch normalization."""
+    fixed_lookups: Collection[str]
+    """Tables of which a statically known number of rows is looked up."""
+    counted: Collection[str]
+    """Those whose update reads a step counter, for a schedule or a bias correction."""
+
+
+def review(strategy: Strategy, graph_item: GraphItem, traits: Traits) -> str | None:
+    """Refuse what cannot run, and return a warning if the run will not be what the strategy says."""
+    normalized, fixed_lookups, counted = traits
+    moved = sorted({node.var_name for node in _racing(strategy)})
+    strategy = runnable(strategy)
+    per_host = Counter(device.host_address for device in _replicas(strategy))
     spans_hosts, is_replicated = len(per_host) > 1, sum(per_host.values()) > 1
     sparse = {variable.name for variable in graph_item if variable.sparse}
     wrong: dict[str, list[str]] = {}
@@ -47,15 +56,49 @@ def review(
             wrong.setdefault("all-reduce sums rows instead of averaging them", []).append(name)
         elif is_served and len(set(per_host.values())) > 1:
             wrong.setdefault("each host counts the same, however many replicas it has", []).append(name)
-    causes = "; ".join(f"for {', '.join(names)}, {cause}" for cause, names in wrong.items())
-    return f"AutoDist will not apply the mean of the replicas' gradients: {causes}. {_WAY_OUT}" if wrong else None
+        if name in counted and is_served and spans_hosts:
+            wrong.setdefault("the optimizer counts each step once for every host", []).append(name)
+    warnings = []
+    if moved:
+        warnings.append(
+            "Across hosts, AutoDist crashes when a ring all-reduce and a parameter server share a step, "
+            f"so the parameter server also takes {', '.join(moved)}."
+        )
+    if wrong:
+        causes = "; ".join(f"for {', '.join(names)}, {cause}" for cause, names in wrong.items())
+        warnings.append(f"AutoDist will not train as one process would: {causes}.")
+    return " ".join([*warnings, _WAY_OUT]) if warnings else None
 
 
 def runnable(strategy: Strategy) -> Strategy:
-    """NCCL, AutoDist's default, cannot reduce between CPUs."""
+    """The nearest strategy that AutoDist can run."""
     result = strategy.copy()
-    if any(DeviceSpec.from_string(name).device_type is DeviceType.CPU for name in result.graph_config.replicas):
-        for node in (part for each in result.node_config for part in (each, *each.part_config)):
-            if node.HasField("AllReduceSynchronizer"):
-                node.AllReduceSynchronizer.spec = pb.AllReduceSynchronizer.Spec.Value("RING")
+    for node in _racing(result):
+        node.PSSynchronizer.CopyFrom(_nodes_with(result, "PSSynchronizer")[0].PSSynchronizer)
+    if uses_ring(result):
+        for node in _nodes_with(result, "AllReduceSynchronizer"):
+            node.AllReduceSynchronizer.spec = _RING
     return result
+
+
+def uses_ring(strategy: Strategy) -> bool:
+    """NCCL, AutoDist's default, cannot reduce between CPUs."""
+    on_cpus = any(device.device_type is DeviceType.CPU for device in _replicas(strategy))
+    reduced = _nodes_with(strategy, "AllReduceSynchronizer")
+    return any(on_cpus or node.AllReduceSynchronizer.spec == _RING for node in reduced)
+
+
+def _racing(strategy: Strategy) -> list[Any]:
+    """A ring needs all hosts to use one step id. Under one id, the first host to end a step clears away what the
+    others still have running on its parameter server."""
+    spans_hosts = len({device.host_address for device in _replicas(strategy)}) > 1
+    is_racing = spans_hosts and uses_ring(strategy) and _nodes_with(strategy, "PSSynchronizer")
+    return _nodes_with(strategy, "AllReduceSynchronizer") if is_racing else []
+
+
+def _replicas(strategy: Strategy) -> list[DeviceSpec]:
+    return [DeviceSpec.from_string(name) for name in strategy.graph_config.replicas]
+
+
+def _nodes_with(strategy: Strategy, field: str) -> list[Any]:
+    return [part for node in strategy.node_config for part in (node, *node.part_config) if part.HasField(field)]

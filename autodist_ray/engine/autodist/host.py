@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from autodist_ray.engine import process
 from autodist_ray.engine.autodist import faults
-from autodist_ray.engine.autodist.internals import RayAutoDist
+from autodist_ray.engine.autodist.internals import RayAutoDist, share_step_ids
 from autodist_ray.engine.base import Progress, Station
 from autodist_ray.errors import PlacementError, UnsupportedError
 from autodist_ray.strategy.graph_item import GraphItem, VariableSpec
@@ -92,8 +92,24 @@ def review(instance: RayAutoDist, strategy: bytes) -> str | None:
     scopes = tuple(name.rpartition("/")[0] + "/" for name in names if name.endswith("/moving_mean:0"))
     normalized = [variable.name for variable in graph_item if variable.name.startswith(scopes)]
     fixed = [name for name, rows in _sparse_gradients(instance).items() if rows.indices.shape.is_fully_defined()]
-    return faults.review(Strategy.from_bytes(strategy), graph_item, normalized, fixed)
+    traits = faults.Traits(normalized, fixed, _counted(instance))
+    return faults.review(Strategy.from_bytes(strategy), graph_item, traits)
+
+
+def _counted(instance: RayAutoDist) -> list[str]:
+    """The variables whose update follows from an integer variable that the graph adds to."""
+    additions = [op for op in instance.original_graph().get_operations() if op.type == "AssignAddVariableOp"]
+    pending = [op.inputs[0].op for op in additions if op.inputs[1].dtype.is_integer]
+    reached = set(pending)
+    while pending:
+        new = {user for output in pending.pop().outputs for user in output.consumers()} - reached
+        reached |= new
+        pending += new
+    return [each.variable.name for each in instance.gradients() if each.update in reached]
 
 
 def runnable(strategy: bytes) -> bytes:
-    return faults.runnable(Strategy.from_bytes(strategy)).to_bytes()
+    """The strategy to hand to AutoDist, which is set up to run it."""
+    result = faults.runnable(Strategy.from_bytes(strategy))
+    share_step_ids(faults.uses_ring(result))
+    return result.to_bytes()

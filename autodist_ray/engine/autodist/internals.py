@@ -20,6 +20,8 @@ from tensorflow.python.keras.engine import training_v1
 
 from autodist_ray.strategy.resource_spec import ResourceSpec
 
+_SEPARATE_STEP_IDS = autodist.runner.get_default_run_options
+
 
 class Host(Protocol):
     """What `RayAutoDist` takes from Ray instead of from SSH and a shared disk."""
@@ -164,10 +166,13 @@ def install(host: Host) -> None:
     """Make a script's own `AutoDist(...)` ours."""
     RayAutoDist.host = host
     autodist.AutoDist = autodist.autodist.AutoDist = RayAutoDist
-    # AutoDist gives each host its own collective_graph_key, so they never meet. TensorFlow derives a shared one.
-    autodist.runner.get_default_run_options = tf.compat.v1.RunOptions
     # It would write four copies of the graph under /tmp for every run.
     visualization_util.log_graph = lambda *args, **kwargs: None
+
+
+def share_step_ids(shared: bool) -> None:
+    """AutoDist gives each host its own collective_graph_key, so a ring never meets. TensorFlow derives a shared one."""
+    autodist.runner.get_default_run_options = tf.compat.v1.RunOptions if shared else _SEPARATE_STEP_IDS
 
 
 def replace_constructor(function: Callable[..., None]) -> None:
