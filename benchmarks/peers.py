@@ -122,7 +122,7 @@ def ray_train(workload, folder, steps):
             model.compile(tf_keras.optimizers.legacy.SGD(0.01), "mse")
         data = strategy.distribute_datasets_from_function(lambda _: workload.data(rank))
         ends = []
-        note = tf_keras.callbacks.LambdaCallback(on_batch_end=lambda *_: ends.append(time.time()))
+        note = tf_keras.callbacks.LambdaCallback(on_batch_end=lambda batch, logs: ends.append(time.time()))
         model.fit(data, steps_per_epoch=steps, callbacks=[note], verbose=0)
         if rank == 0:
             with open(f"{folder}/ends.json", "w") as file:

@@ -23,9 +23,10 @@ class Spread(StrategyBuilder):
         return strategy
 
 
-def _megabytes(trainer, field):
+def _megabytes(trainer, *fields):
+    """The most that any runner has in these fields together."""
     statuses = [Path(f"/proc/{pid}/status").read_text() for pid in runner_pids(trainer)]
-    return max(int(re.search(rf"{field}:\s+(\d+)", status)[1]) for status in statuses) * 1024 / 1e6
+    return max(sum(int(re.search(rf"{f}:\s+(\d+)", status)[1]) for f in fields) for status in statuses) * 1024 / 1e6
 
 
 def traffic(testbed):
@@ -64,11 +65,12 @@ def memory(testbed):
     for rows in (4_000, 4_000_000):
         with EMBEDDING._replace(tables=((rows, 1),), optimizer="Adagrad").trainer(Spread(), hosts=4) as trainer:
             trainer.train(50)
-            sizes[rows] = _megabytes(trainer, "VmRSS"), _megabytes(trainer, "VmHWM")
-    for name, size in zip(("while training", "at its start-up peak"), sizes[4_000_000]):
-        extra = size - sizes[4_000][0]
-        yield {
-            "a runner's memory": f"with a 1 GB table on 4 owners, over an idle runner, {name}",
-            "MB": extra,
-            "% of table and state": extra / 20.48,
-        }
+            sizes[rows] = {
+                "while training": _megabytes(trainer, "RssAnon", "RssFile"),
+                "with the pages of Ray's object store that it has mapped": _megabytes(trainer, "VmRSS"),
+                "at its start-up peak": _megabytes(trainer, "VmHWM"),
+            }
+    for name, size in sizes[4_000_000].items():
+        extra = size - sizes[4_000]["while training"]
+        what = f"with a 1 GB table on 4 owners, over an idle runner, {name}"
+        yield {"a runner's memory": what, "MB": extra, "% of table and state": extra / 20.48}

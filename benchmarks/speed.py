@@ -2,7 +2,7 @@
 
 import functools
 
-from autodist_ray.strategy import PS, AllReduce, Parallax
+from autodist_ray.strategy import AllReduce, Parallax, PartitionedPS
 from benchmarks.peers import Peers
 from benchmarks.timing import steps_per_s
 from benchmarks.workloads import EMBEDDING, LINEAR, MLP
@@ -35,7 +35,7 @@ def dense(testbed):
         builders = {
             "AllReduce": AllReduce(),
             "compressed": AllReduce(compressor="HorovodCompressor"),
-            "PS, staleness 1": PS(staleness=1),
+            "PartitionedPS, staleness 1": PartitionedPS(staleness=1),
         }
         trainers = {name: MLP.trainer(builder) for name, builder in builders.items()}
         testbed.shape("1gbit")

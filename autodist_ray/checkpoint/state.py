@@ -10,7 +10,7 @@ import numpy as np
 
 from autodist_ray.errors import CheckpointError
 
-BATCH_BYTES = 32 << 20
+BATCH_BYTES = 16 << 20
 
 
 class Entry(NamedTuple):

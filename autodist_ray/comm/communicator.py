@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, Protocol, Sequence
+from typing import Any, Callable, NamedTuple, Protocol, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -37,6 +37,10 @@ class ZeroMQCommunicator:
         self._group, self._cpu = group, cpu
 
     def mean(self, buckets: Sequence[Bucket]) -> list[Mean]:
+        return host_ops.exchange_together([self.begin(buckets)])[0]
+
+    def begin(self, buckets: Sequence[Bucket]) -> host_ops.Round:
+        """Trace the early sends. The round that is left gives the means."""
         group = self._group
         started: dict[int, Reduction] = {}
         labels = [bucket.label for bucket in buckets]
@@ -51,15 +55,20 @@ class ZeroMQCommunicator:
                 host_ops.hand_over(starter(index), [buckets[index].flat], self._cpu)
         lossy = [b.wants_leftover and not is_direct(size, group.size) for b, size in zip(buckets, sizes)]
 
-        def finish(*flats: np.ndarray) -> list[np.ndarray]:
+        def start(*flats: np.ndarray) -> Callable[[], list[np.ndarray]]:
             for index, flat in zip(small, flats):
                 starter(index)(flat)
+            return finish
+
+        def finish() -> list[np.ndarray]:
             reductions = [started.pop(index) for index in range(len(labels))]
             leftovers = [np.zeros(r.flat.size, np.float32) if want else None for r, want in zip(reductions, lossy)]
             return group.finish_means(reductions, leftovers) + [x for x in leftovers if x is not None]
 
+        def read(outputs: Sequence[Any]) -> list[Mean]:
+            leftovers = iter(outputs[len(buckets) :])
+            return [Mean(flat, next(leftovers) if want else None) for flat, want in zip(outputs, lossy)]
+
         specs = [tf.TensorSpec(b.flat.shape, sum_dtype(np.dtype(b.flat.dtype.as_numpy_dtype))) for b in buckets]
         specs += [spec for spec, want in zip(specs, lossy) if want]
-        outputs = host_ops.exchange(finish, [buckets[index].flat for index in small], specs)
-        leftovers = iter(outputs[len(buckets) :])
-        return [Mean(flat, next(leftovers) if want else None) for flat, want in zip(outputs, lossy)]
+        return host_ops.Round(start, [buckets[index].flat for index in small], specs, read)

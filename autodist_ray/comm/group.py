@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 import numpy as np
 
@@ -13,8 +13,8 @@ from autodist_ray.errors import TrainingError
 from autodist_ray.strategy.costs import DIRECT_BYTES
 
 GATHER, SCATTER, SHARE = 1, 2, 3
-# A piece is summed while it is still in the cache, and while the next one travels.
-PIECE_BYTES = 1 << 20
+# A piece is summed while the next one travels. Smaller ones cost more in messages than they gain.
+PIECE_BYTES = 4 << 20
 EVERYONE = -1
 
 
@@ -101,10 +101,14 @@ class Group:
 
     def gather(self, arrays: Sequence[np.ndarray], label: int = 0) -> list[Sequence[np.ndarray]]:
         """Every replica's arrays, by rank. Their shapes may differ."""
+        return self.start_gather(arrays, label)()
+
+    def start_gather(self, arrays: Sequence[np.ndarray], label: int) -> Callable[[], list[Sequence[np.ndarray]]]:
+        """Queue the sends, and return what waits for the result."""
         self._sequence += 1
         tag = Tag(GATHER, self._sequence)
         self.endpoint.send(self._others, tag, arrays, label)
-        return [arrays if rank == self.rank else self._receive(rank, tag, label) for rank in range(self.size)]
+        return lambda: [arrays if rank == self.rank else self._receive(rank, tag, label) for rank in range(self.size)]
 
     def start_mean(self, flat: np.ndarray, label: int) -> Reduction:
         """Queue the first round's sends, which go on in the background."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Sequence
+import itertools
+from typing import Any, Callable, NamedTuple, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -44,6 +45,31 @@ def exchange(function: Callable[..., Sequence[np.ndarray]], inputs: Sequence[Any
     for output, spec in zip(outputs, specs):
         output.set_shape(spec.shape)
     return outputs
+
+
+class Round(NamedTuple):
+    """An exchange that can share one call, and one wait, with others."""
+
+    start: Callable[..., Callable[[], Sequence[np.ndarray]]]
+    """Takes the arrays and sends them. What it returns waits for the results."""
+    inputs: Sequence[Any]
+    specs: Sequence[Any]
+    read: Callable[[Sequence[Any]], Any]
+    """Takes the resulting tensors, while tracing."""
+
+
+def exchange_together(rounds: Sequence[Round]) -> list[Any]:
+    """What each round's `read` returns."""
+    calls = [(each.start, len(each.inputs)) for each in rounds]
+
+    def call(*arrays: np.ndarray) -> list[np.ndarray]:
+        given = iter(arrays)
+        waits = [start(*itertools.islice(given, count)) for start, count in calls]
+        return [array for wait in waits for array in wait()]
+
+    inputs, specs = [x for each in rounds for x in each.inputs], [x for each in rounds for x in each.specs]
+    outputs = iter(exchange(call, inputs, specs) if rounds else ())
+    return [each.read([next(outputs) for _ in each.specs]) for each in rounds]
 
 
 def hand_over(function: Callable[..., None], inputs: Sequence[Any], cpu: str) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import mmap
 import os
 import platform
 import socket
@@ -21,6 +22,25 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+
+
+def trim_heap() -> None:
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def drop_pages(address: int, nbytes: int) -> int:
+    """Free the whole pages of a buffer whose contents no longer matter. Returns the bytes gained, where known."""
+    skipped, before = -address % mmap.PAGESIZE, _resident_bytes()
+    length = (nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(address + skipped), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
+    return before - _resident_bytes()
+
+
+def _resident_bytes() -> int:
+    with contextlib.suppress(OSError), open("/proc/self/statm") as file:
+        return int(file.read().split()[1]) * mmap.PAGESIZE
+    return 0
 
 
 @contextlib.contextmanager

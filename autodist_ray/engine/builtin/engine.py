@@ -11,7 +11,7 @@ from autodist_ray.checkpoint.state import Block, Entry, Piece, Span
 from autodist_ray.comm.mesh import Contact, Endpoint, Network
 from autodist_ray.engine import process
 from autodist_ray.engine.base import Description, Needs, Outcome, Progress, Station, Steps
-from autodist_ray.engine.builtin import bookmarks, loops, measure, tracing
+from autodist_ray.engine.builtin import bookmarks, loops, measure, shards, tracing
 from autodist_ray.engine.builtin.cells import Cells
 from autodist_ray.engine.builtin.devices import Devices, Worker
 from autodist_ray.engine.builtin.keras_internals import inner, rate_variable
@@ -152,6 +152,8 @@ class BuiltinEngine:
             self._collect_cells(Replica.cells)
         else:
             self._each(Replica.compile)
+            if any(worker.replica.routes.remote for worker in self._workers):
+                shards.return_freed_memory()
 
     def train(self, steps: Steps) -> Outcome | None:
         outcomes = self._each(loops.train, steps, on_device=False)

@@ -35,8 +35,13 @@ class Rows(NamedTuple):
     values: Any
 
     def merged(self) -> Rows:
+        """Each row once. Only repeats are added: on a CPU, adding a row costs three times as much as copying it."""
         ids, segments = tf.unique(self.ids)
-        return Rows(ids, tf.math.unsorted_segment_sum(self.values, segments, tf.size(ids)))
+        places = tf.range(tf.size(segments))
+        firsts = tf.math.unsorted_segment_min(places, segments, tf.size(ids))
+        repeats = tf.where(tf.not_equal(places, tf.gather(firsts, segments)))
+        added = tf.gather(self.values, tf.reshape(repeats, [-1]))
+        return Rows(ids, tf.tensor_scatter_nd_add(tf.gather(self.values, firsts), tf.gather(segments, repeats), added))
 
     def dense(self, length: int) -> Any:
         return tf.math.unsorted_segment_sum(self.values, self.ids, length)
@@ -139,26 +144,30 @@ def apply_means(
         elif isinstance(gradient, Rows):
             gradient = gradient.dense(variable.shape[0])
         given.append(gradient)
-    with _updating_rows(inner(optimizer), ids) if ids else contextlib.nullcontext():
+    with _updating_rows(inner(optimizer), ids) if recipe.updates_rows else contextlib.nullcontext():
         proceed(given)
 
 
 def _updating_rows(optimizer: Any, ids: Mapping[int, Any]) -> Any:
-    whole = optimizer.update_step
+    """For plain SGD and Adagrad. `ids` has the rows of each table whose gradient is only those."""
+    whole, is_adagrad = optimizer.update_step, isinstance(optimizer, keras.optimizers.Adagrad)
 
     def update_step(gradient: Any, variable: Any, learning_rate: Any) -> None:
         table = raw(variable)
+        rate = tf.cast(learning_rate, table.dtype)
         if id(table) not in ids:
-            whole(gradient, variable, learning_rate)
+            if is_adagrad or table.dtype not in (tf.float32, tf.float64):
+                whole(gradient, variable, learning_rate)
+            else:  # One pass over the variable, where Keras makes two.
+                tf.raw_ops.ResourceApplyGradientDescent(var=table.handle, alpha=rate, delta=gradient)
             return
-        rows = ids[id(table)]
-        change = tf.cast(learning_rate, table.dtype) * gradient
-        if isinstance(optimizer, keras.optimizers.Adagrad):
+        rows, change = ids[id(table)], rate * gradient
+        if is_adagrad:
             sums = keras_internals.adagrad_sums(optimizer, variable)
             new_sums = sums.sparse_read(rows) + tf.square(gradient)
             sums.scatter_update(tf.IndexedSlices(new_sums, rows))
             change /= tf.sqrt(new_sums + optimizer.epsilon)
-        table.scatter_sub(tf.IndexedSlices(change, rows))
+        table.scatter_update(tf.IndexedSlices(table.sparse_read(rows) - change, rows))  # Faster than scatter_sub.
 
     return keras_internals.replaced(optimizer, "update_step", update_step)
 

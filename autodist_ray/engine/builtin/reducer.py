@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence, Tuple
 
 import numpy as np
 import tensorflow as tf
@@ -22,6 +23,8 @@ from autodist_ray.strategy.resource_spec import DeviceType
 _HALVED = {tf.float32: tf.bfloat16, tf.float64: tf.float32}
 _FEEDBACK = "HorovodCompressorEF"
 _LABELS_PER_CALL = 100_000
+# The gradients in a bucket, as indices of `Route.local`.
+_Members = Tuple[int, ...]
 
 
 def collective_for(rule: Any, plan: Plan) -> str | None:
@@ -59,32 +62,39 @@ class Reducer:
         """The mean of each of `route.local`. `gradients` are by slot."""
         dense = {i: shards.cut_tensor(p.shard, gradients[p.slot]) for i, p in enumerate(route.local) if not p.is_rows}
         sparse = {i: gradients[part.slot] for i, part in enumerate(route.local) if part.is_rows}
-        if self._group.size > 1 and dense:
-            dense = self._dense_means(route, dense)
+        means, rounds = {**dense, **sparse}, []
         if sparse and (self._group.size > 1 or not route.is_direct):
-            sparse = self._row_means(route, sparse)
-        means = {**dense, **sparse}
+            rounds.append(self._row_round(route, sparse))
+        for way, fused in self._buckets(route, dense).items() if self._group.size > 1 else ():
+            buckets, read = list(fused.values()), functools.partial(self._dense_means, route, list(fused))
+            if way and self.collectives:
+                means.update(read(self.collectives.mean(buckets, way)))
+            else:
+                rounds.append(_followed_by(self._zeromq.begin(buckets), read))
+        for found in host_ops.exchange_together(rounds):
+            means.update(found)
         return [means[index] for index in range(len(route.local))]
 
-    def _dense_means(self, route: Route, gradients: dict[int, Any]) -> dict[int, Any]:
+    def _buckets(self, route: Route, gradients: dict[int, Any]) -> dict[str | None, dict[_Members, Bucket]]:
+        """By the collective that carries them."""
         fused: dict[Any, list[int]] = {}
         for index in reversed(list(gradients)):  # The order of the backward pass.
             shard = route.local[index].shard
             # Fusing a large gradient would copy it twice, and make it wait for the others.
             alone = index if host_ops.static_bytes(gradients[index]) > host_ops.COPY_BYTES else None
             fused.setdefault((shard.rule, shard.group, shard.variable.dtype, alone), []).append(index)
-        ways: dict[str | None, list[tuple[list[int], Bucket]]] = {}
+        ways: dict[str | None, dict[_Members, Bucket]] = {}
         for number, ((rule, *_), members) in enumerate(fused.items()):
             flats = [tf.reshape(self._compressed(route, route.local[i], gradients[i]), [-1]) for i in members]
             label = route.index * _LABELS_PER_CALL + number + 1
             bucket = Bucket(tf.concat(flats, 0), label, rule.compressor == _FEEDBACK)
-            ways.setdefault(collective_for(rule, self._plan), []).append((members, bucket))
+            ways.setdefault(collective_for(rule, self._plan), {})[tuple(members)] = bucket
+        return ways
+
+    def _dense_means(self, route: Route, fused: Sequence[_Members], results: Sequence[Mean]) -> dict[int, Any]:
         means: dict[int, Any] = {}
-        for way, entries in ways.items():
-            buckets = [bucket for _, bucket in entries]
-            results = self.collectives.mean(buckets, way) if way and self.collectives else self._zeromq.mean(buckets)
-            for (members, _), result in zip(entries, results):
-                means.update(zip(members, self._unfused(route, [route.local[i] for i in members], result)))
+        for members, result in zip(fused, results):
+            means.update(zip(members, self._unfused(route, [route.local[i] for i in members], result)))
         return means
 
     def _compressed(self, route: Route, part: Part, gradient: Any) -> Any:
@@ -106,14 +116,23 @@ class Reducer:
             self.residuals[route.index, part.slot, part.shard].assign_add(_finite(leftover))
         return split(mean.flat)
 
-    def _row_means(self, route: Route, gradients: dict[int, Rows]) -> dict[int, Rows]:
+    def _row_round(self, route: Route, gradients: dict[int, Rows]) -> host_ops.Round:
         group, parts = self._group, [route.local[index] for index in gradients]
 
-        def gather(*arrays: np.ndarray) -> list[np.ndarray]:
+        def start(*arrays: np.ndarray) -> Callable[[], list[np.ndarray]]:
             own = [x for i, part in enumerate(parts) for x in shards.cut_rows(part.shard, *arrays[2 * i : 2 * i + 2])]
-            everyone = group.gather(own, route.index * _LABELS_PER_CALL)
-            pairs = ([sent[at : at + 2] for sent in everyone] for at in range(0, len(own), 2))
+            wait = group.start_gather(own, route.index * _LABELS_PER_CALL)
+            return lambda: joined(wait())
+
+        def joined(everyone: Sequence[Sequence[np.ndarray]]) -> list[np.ndarray]:
+            pairs = ([sent[2 * i : 2 * i + 2] for sent in everyone] for i in range(len(parts)))
             return [x for pair in pairs for x in weighted_rows(pair, group.weights)]
+
+        def read(outputs: Sequence[Any]) -> dict[int, Rows]:
+            return {
+                index: Rows(outputs[2 * i], tf.cast(outputs[2 * i + 1], parts[i].shard.variable.dtype))
+                for i, index in enumerate(gradients)
+            }
 
         inputs, specs = [], []
         for part, (ids, values) in zip(parts, gradients.values()):
@@ -122,11 +141,11 @@ class Reducer:
                 values = tf.cast(values, _HALVED.get(values.dtype, values.dtype))
             inputs += [ids, values]
             specs += row_specs(part, sum_dtype(np.dtype(values.dtype.as_numpy_dtype)))
-        outputs = host_ops.exchange(gather, inputs, specs)
-        return {
-            index: Rows(outputs[2 * i], tf.cast(outputs[2 * i + 1], parts[i].shard.variable.dtype))
-            for i, index in enumerate(gradients)
-        }
+        return host_ops.Round(start, inputs, specs, read)
+
+
+def _followed_by(first: host_ops.Round, read: Callable[[Any], Any]) -> host_ops.Round:
+    return first._replace(read=lambda outputs: read(first.read(outputs)))
 
 
 def row_specs(part: Part, dtype: Any) -> list[Any]:

@@ -15,6 +15,7 @@ from autodist_ray.strategy.plan import Plan, Reduce, Serve, Shard
 NOTHING, TOUCHED, VALUES = "nothing", "touched", "values"
 # Who clips by norm: each optimizer on what it holds; all together; each replica before it sends.
 NATIVE, SHARED, BEFORE = "native", "shared", "before"
+_LANE_BYTES = 1 << 20
 
 
 class Part(NamedTuple):
@@ -78,8 +79,8 @@ class Routes:
 
     def held(self, optimizer: int, holder: Serve | None) -> list[tuple[int, Shard]]:
         """The shards that an optimizer updates on one owner or, for None, on every replica."""
-        positions = self.blueprint.recipes[optimizer].positions
-        return [(p, shard) for p in positions for shard in self.shards[p] if _holder(shard) == holder]
+        recipe = self.blueprint.recipes[optimizer]
+        return [(p, shard) for p in recipe.positions for shard in self.shards[p] if _holder(shard, recipe) == holder]
 
     def drifting(self, host: str) -> list[tuple[int, Shard]]:
         """An owner's shards whose copies on the replicas may lag."""
@@ -98,11 +99,11 @@ class Routes:
         recipe = self.blueprint.recipes[site.optimizer]
         shards = [(position, shard) for position in recipe.positions for shard in self.shards[position]]
         # Every holder hears of every call, since averages and counters move with or without a gradient.
-        parts: dict[Serve | None, list[Part]] = {None: [], **{_holder(shard): [] for _, shard in shards}}
+        parts: dict[Serve | None, list[Part]] = {None: [], **{_holder(shard, recipe): [] for _, shard in shards}}
         for slot, (position, kind) in enumerate(zip(site.positions, site.kinds)):
             for shard in self.shards[position] if kind != NONE else ():
                 reply = self._reply(position, kind, recipe)
-                parts[_holder(shard)].append(Part(slot, position, shard, kind == ROWS, reply))
+                parts[_holder(shard, recipe)].append(Part(slot, position, shard, kind == ROWS, reply))
         channels = []
         for rule, served in parts.items():
             if rule is not None:
@@ -127,8 +128,20 @@ class Routes:
         return TOUCHED if kind == ROWS and simple and recipe.touches_only_rows else VALUES
 
 
-def _holder(shard: Shard) -> Serve | None:
-    return dataclasses.replace(shard.rule, proxy=False) if isinstance(shard.rule, Serve) else None
+@dataclass(frozen=True)
+class _Lane(Serve):
+    """A channel of one large variable's own, so that its update overlaps the transfer of the others."""
+
+    variable: str = ""
+
+
+def _holder(shard: Shard, recipe: Recipe) -> Serve | None:
+    if not isinstance(shard.rule, Serve):
+        return None
+    rule, variable = dataclasses.replace(shard.rule, proxy=False), shard.variable
+    if rule.exact or recipe.global_clipnorm or variable.sparse or variable.nbytes * shard.fraction < _LANE_BYTES:
+        return rule
+    return _Lane(**dataclasses.asdict(rule), variable=variable.name)
 
 
 def _check(recipe: Recipe, shards: list[tuple[int, Shard]], is_exact: bool) -> None:

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any, Sequence
 
 import numpy as np
 import tensorflow as tf
 
+from autodist_ray.comm import host_ops
+from autodist_ray.engine import process
 from autodist_ray.strategy.plan import Shard
+
+_CHUNK_BYTES = 8 << 20
 
 
 def cut_array(shard: Shard, values: np.ndarray) -> np.ndarray:
@@ -43,3 +48,17 @@ def new_holding(shard: Shard) -> Any:
 def release(variable: Any) -> None:
     """Free a variable's memory. It keeps its declared shape, so code that only asks for that still traces."""
     tf.raw_ops.AssignVariableOp(resource=variable.handle, value=tf.zeros([0], variable.dtype), validate_shape=False)
+
+
+def return_freed_memory() -> None:
+    """Hand the system the pages that released tables, and the making of them, have left unused.
+
+    With oneDNN, TensorFlow's allocator keeps all that it ever had. So take that memory again, as tensors that are never
+    written, and drop their pages. Taking more would make the allocator grow, which itself costs memory.
+    """
+    with tf.device("CPU:0"), contextlib.suppress(ValueError, tf.errors.ResourceExhaustedError):
+        use, taken, was_resident = tf.config.experimental.get_memory_info("CPU:0"), [], False
+        while was_resident or (len(taken) + 2) * _CHUNK_BYTES < use["peak"] - use["current"]:
+            taken.append(tf.raw_ops.Empty(shape=[_CHUNK_BYTES // 4], dtype=tf.float32))
+            was_resident = process.drop_pages(host_ops.view(taken[-1]).ctypes.data, _CHUNK_BYTES) > _CHUNK_BYTES // 2
+    process.trim_heap()

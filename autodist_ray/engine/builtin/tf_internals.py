@@ -60,8 +60,33 @@ def in_user_terms(error: Exception) -> Exception:
 def flat_caller(concrete: Any) -> Callable[[list[Any]], Sequence[Any]]:
     """Call a concrete function on flat tensors. The public call spends longer matching arguments than a
     small step takes."""
-    captured = concrete.captured_inputs
-    return lambda tensors: concrete._call_flat(tensors, captured)
+    captured, own = concrete.captured_inputs, context.context()
+    options = _in_turn(own.function_call_options) if _has_one_core() else own.function_call_options
+
+    def call(tensors: list[Any]) -> Sequence[Any]:
+        before, own.function_call_options = own.function_call_options, options
+        try:
+            return concrete._call_flat(tensors, captured)
+        finally:
+            own.function_call_options = before
+
+    return call
+
+
+def _has_one_core() -> bool:
+    """And one device, with no collectives: ops that wait for each other need threads of their own."""
+    is_alone = len(tf.config.list_logical_devices()) == 1 and context.context()._collective_ops_server_def is None
+    return is_alone and tf.config.threading.get_intra_op_parallelism_threads() == 1
+
+
+def _in_turn(options: Any) -> Any:
+    """Options that run all of a function's ops on one thread. Handing a small op to another costs more than the op.
+
+    The public `function_executor_type` leaves the config alone, and conditionals then become ops that it refuses.
+    """
+    config = tf.compat.v1.ConfigProto.FromString(options.config_proto_serialized)
+    config.experimental.executor_type = "SINGLE_THREADED_EXECUTOR"
+    return context.FunctionCallOptions(config.experimental.executor_type, config)
 
 
 def dataset_chain(dataset: Any) -> Iterator[str]:
