@@ -10,6 +10,7 @@ from autodist_ray.strategy import Auto, GraphItem, ResourceSpec, VariableSpec, e
 from autodist_ray.strategy.plan import Reduce, compile_plan
 from benchmarks.timing import seconds, steps_per_s
 from benchmarks.workloads import EMBEDDING, MIXED, MLP, Workload
+from tests.support.cluster import SharedTeam
 from tests.support.layouts import BUILDERS
 
 MODELS = {"dense": MLP, "sparse": EMBEDDING._replace(optimizer="Adagrad"), "mixed": MIXED}
@@ -70,14 +71,14 @@ def auto(testbed):
                         count = int(0.35 / first)
                         screened[link][name] = count / seconds(trainer.train, count) if count else 1 / first
                     testbed.shape(None)
+            SharedTeam.idle.clear()  # A much-used process is slower, so both contenders get new ones.
             for link, rates in screened.items():
                 best = max(rates, key=rates.get)
                 chosen, added_s = _auto(testbed, workload, hosts, link)
                 with chosen, workload.trainer(getattr(strategy, best)(), hosts) as fixed:
                     testbed.shape(link)
-                    rates = steps_per_s({"auto": chosen.train, "fixed": fixed.train}, 3, 0.4)
+                    rates = steps_per_s({"auto": chosen.train, "fixed": fixed.train}, 7, 0.4)
                     testbed.shape(None)
-                    print(chosen.explain().rpartition("\n\n")[2], screened[link], flush=True)
                 yield {
                     "model": model,
                     "hosts": hosts,

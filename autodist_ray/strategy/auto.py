@@ -20,7 +20,7 @@ REDUCE, COMPRESS, OWN, SPLIT = "all-reduce", "compressed all-reduce", "one owner
 _SMALL_BYTES = 256 << 10
 _GROUP_BYTES = 4 << 20
 # All-reduce is the simplest, so anything else must be predicted to win by this much.
-_MARGIN = 0.97
+_MARGIN = 0.95
 # Unmeasured, a table is taken to have this many rows looked up by each replica.
 _ASSUMED_ROWS = 1000
 

@@ -18,10 +18,13 @@ from autodist_ray.strategy.resource_spec import ResourceSpec
 # Up to this size, an all-reduce sends everything to everyone in one round.
 DIRECT_BYTES = 16 << 10
 _ID_BYTES = 8
+# These were fitted to the dense, sparse and mixed models of the benchmarks, under several strategies.
 # Processor time, in seconds, for a step's own bookkeeping, a call from the graph, a message, and an owner's update.
-_STEP_S, _CALL_S, _MESSAGE_S, _SERVE_S = 2.5e-4, 1.5e-4, 6e-5, 3.5e-4
-# Gathering and scattering rows costs this many times more a byte than adding arrays does.
-_ROWS_FACTOR = 12
+_STEP_S, _CALL_S, _MESSAGE_S, _SERVE_S = 1.5e-4, 2.2e-4, 2e-4, 2.5e-4
+# Times the cost of adding arrays, a byte: merging rows, an owner's taking a gradient, and joining a variable's parts.
+_ROWS_FACTOR, _TAKE_FACTOR, _JOIN_FACTOR = 2, 1.5, 7
+# Times the cost of updating a whole variable, a byte: updating scattered rows.
+_ROW_UPDATE_FACTOR = 2.8
 
 # A load is a matrix with these rows and a column for each host. Loads add up.
 (UP_OUT, UP_IN, DOWN_OUT, DOWN_IN, PULL_OUT, PULL_IN, IDS_OUT) = range(7)
@@ -147,7 +150,7 @@ class CostModel:
         # For each byte that every replica exchanges with the owners: a host's replicas' side, and its owner's.
         as_replica, as_owner = self.local * (shares.sum() - shares), self._away * shares
         up = down = float(variable.nbytes)
-        work = up * (self.step.update_s_per_byte + add * self.size)
+        work = up * (self.step.update_s_per_byte + add * self.size * _TAKE_FACTOR)
         if variable.sparse:
             own, union, width = self.rows_of(variable)
             up, work = own * (width + _ID_BYTES), self._table_update_s(variable)
@@ -158,7 +161,9 @@ class CostModel:
         load[UP_OUT], load[UP_IN] = as_replica * up, as_owner * up
         load[DOWN_OUT], load[DOWN_IN] = as_owner * down, as_replica * down
         load[OWNER_S], load[OWNED] = shares * work, shares > 0
-        load[REPLICA_S] = (self.local > 0) * shares.sum() * down * add * (2 if np.count_nonzero(shares) > 1 else 1)
+        load[REPLICA_S] = (
+            (self.local > 0) * shares.sum() * down * add * (_JOIN_FACTOR if np.count_nonzero(shares) > 1 else 1)
+        )
         copies = 0 if is_remote else self.local * shares.sum()
         load[MEMORY] = variable.nbytes * (shares * (1 + self.step.slots.get(name, 0)) + copies)
         return load
@@ -168,7 +173,7 @@ class CostModel:
         merging = self.size * own * width * self.cluster.add_s_per_byte * _ROWS_FACTOR
         if variable.name in self.step.updated_whole:
             return merging + variable.nbytes * (self.step.update_s_per_byte + 4 * self.cluster.add_s_per_byte)
-        return merging + union * width * self.step.update_s_per_byte * 2
+        return merging + union * width * self.step.update_s_per_byte * _ROW_UPDATE_FACTOR
 
     def seconds(self, load: np.ndarray) -> float:
         """Phases follow one another, and each lasts as long as its busiest host needs."""

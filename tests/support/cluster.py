@@ -1,6 +1,7 @@
 """A Ray cluster on loopback addresses, which needs no root, and runners that tests can share."""
 
 import os
+import resource
 import shutil
 import subprocess
 import sys
@@ -123,7 +124,11 @@ class SharedTeam(Team):
 
     @staticmethod
     def _is_at_rest(runner):
+        """And not too large: the engines of earlier trainers stay in its memory."""
         try:
-            return eventually(lambda: not any(each.stack for each in ray.get(runner.progress.remote())), 2)
+            peak_kb = ray.get(runner.__ray_call__.remote(lambda _: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss))
+            return peak_kb < 2e6 and eventually(
+                lambda: not any(each.stack for each in ray.get(runner.progress.remote())), 2
+            )
         except ray.exceptions.RayError:
             return False

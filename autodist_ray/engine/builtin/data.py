@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence
 
@@ -12,6 +11,7 @@ import tensorflow as tf
 
 from autodist_ray import checks
 from autodist_ray.engine.builtin import tf_internals
+from autodist_ray.engine.builtin.iterators import elements_of
 from autodist_ray.errors import ConfigError
 
 _END = object()
@@ -104,7 +104,7 @@ class _Stream:
             if self.cardinality != tf.data.UNKNOWN_CARDINALITY:
                 self._length = self.cardinality
                 source = source.skip(self.index) if self.index else source
-                return _elements(source.shard(self._stride, 0) if self._stride > 1 else source)
+                return elements_of(source.shard(self._stride, 0) if self._stride > 1 else source)
         elif _is_one_shot(source) and (self._opened or self.passes):
             source = self._remake(self.passes)
         self._opened = self.passes + 1
@@ -116,7 +116,7 @@ class _Stream:
             reopens = any(name in _REOPENING for name in tf_internals.dataset_chain(dataset))
             whole = reopens and self.cardinality != tf.data.INFINITE_CARDINALITY
             for _ in range(self._opened, self.passes):
-                for _ in itertools.islice(dataset, None if whole else 1):
+                for _ in itertools.islice(elements_of(dataset), None if whole else 1):
                     self._tick()
         self._opened = self.passes + 1
 
@@ -141,37 +141,7 @@ def _iterate(source: Any) -> Iterator[Any]:
         except (StopIteration, tf.errors.OutOfRangeError):
             return
     else:
-        yield from _elements(source) if isinstance(source, tf.data.Dataset) else source
-
-
-def _elements(dataset: Any) -> Iterator[Any]:
-    """Like `iter`, which spends longer rebuilding an element's structure than a small step takes."""
-    iterator, pack = iter(dataset), _packer(dataset.element_spec)
-    if pack is None:
-        return iterator
-    specs = tf.nest.flatten(dataset.element_spec)
-    types, shapes = [spec.dtype for spec in specs], [spec.shape for spec in specs]
-
-    def generate(iterator: Any) -> Iterator[Any]:
-        handle = tf.nest.flatten(iterator, expand_composites=True)[0]
-        with contextlib.suppress(tf.errors.OutOfRangeError):
-            while True:
-                yield pack(iter(tf.raw_ops.IteratorGetNext(iterator=handle, output_types=types, output_shapes=shapes)))
-
-    return generate(iterator)
-
-
-def _packer(spec: Any) -> Callable[[Iterator[Any]], Any] | None:
-    """What rebuilds plain tuples and dicts of tensors from their leaves; None for other structures."""
-    if type(spec) not in (tuple, dict) or not spec:
-        return next if isinstance(spec, tf.TensorSpec) else None
-    keys = sorted(spec) if isinstance(spec, dict) else range(len(spec))
-    parts = {key: part for key in keys if (part := _packer(spec[key]))}
-    if len(parts) < len(spec):
-        return None
-    if isinstance(spec, tuple):
-        return lambda leaves: tuple([part(leaves) for part in parts.values()])
-    return lambda leaves: {**spec, **{key: part(leaves) for key, part in parts.items()}}
+        yield from elements_of(source) if isinstance(source, tf.data.Dataset) else source
 
 
 class Feed:

@@ -24,11 +24,12 @@ from autodist_ray.engine.builtin.tally import preserved
 from autodist_ray.engine.builtin.tracing import Call
 
 _BATCHES = 4
+_TURNS = 5
 _SAMPLE_SHAPE = (1024, 1024)
 _RING = 20
 
 
-def _seconds(action: Callable[[], Any], budget_s: float = 0.15) -> float:
+def _seconds(action: Callable[[], Any], budget_s: float) -> float:
     """The mean time of a call, after one to warm up. A median would miss the turns lost on shared cores."""
     action()
     start, calls = time.perf_counter(), 0
@@ -78,11 +79,16 @@ def host(gauge: Endpoint, blueprint: Blueprint) -> dict[str, float]:
     found = {"memory": _free_memory(), **_links(gauge, group)}
     update, nbytes = _sample_update(blueprint)
     terms, out = [np.ones(_SAMPLE_SHAPE, np.float32)] * 2, np.empty(_SAMPLE_SHAPE, np.float32)
-    group.gather([])
-    found["crowded_s"] = _seconds(update)
-    group.gather([])
+    crowded, alone = [], []
+    for _ in range(_TURNS):
+        group.gather([])
+        crowded.append(_seconds(update, 0.1))
+        group.gather([])
+        if gauge.number == 0:
+            alone.append(_seconds(update, 0.05) if group.size > 1 else crowded[-1])
+    found["crowded_s"] = statistics.median(crowded)
     if gauge.number == 0:
-        found["alone_s"] = _seconds(update) if group.size > 1 else found["crowded_s"]
+        found["alone_s"] = statistics.median(alone)
         found["update_s_per_byte"] = found["alone_s"] / nbytes
         found["add_s_per_byte"] = _seconds(lambda: weighted_mean(terms, [1, 1], out), 0.03) / (2 * out.nbytes)
     group.gather([])
@@ -123,7 +129,8 @@ def _sample_update(blueprint: Blueprint) -> tuple[Callable[[], Any], int]:
         busiest = max(portable, key=lambda recipe: sum(blueprint.variables[at].nbytes for at in recipe.positions))
         kind, settings, *_ = pickle.loads(busiest.pickled)
         optimizer = keras_internals.clone(kind, settings, [variable], [])
-        update = lambda gradient: optimizer.apply([gradient], [variable])
+        proceed = lambda gradients: optimizer.apply(gradients, [variable])
+        update = lambda gradient: optimizers.apply_means(optimizer, busiest, [gradient], [variable], proceed)
 
     def apply(gradient: Any) -> None:
         update(gradient)

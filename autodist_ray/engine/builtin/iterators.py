@@ -1,0 +1,62 @@
+"""Iterates over a `tf.data.Dataset`, without two costs that `iter` has."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import queue
+import threading
+from typing import Any, Callable, Iterator
+
+import tensorflow as tf
+
+
+def elements_of(dataset: Any) -> Iterator[Any]:
+    """The pass starts at once, as it does with `iter`."""
+    return _generate([iter(dataset)], dataset.element_spec, _disposal())
+
+
+def _generate(held: list[Any], spec: Any, disposal: queue.SimpleQueue[list[Any]]) -> Iterator[Any]:
+    """Only `held` refers to the iterator, so that it ends where that list is dropped."""
+    pack, leaves = _packer(spec), tf.nest.flatten(spec)
+    try:
+        with contextlib.suppress(tf.errors.OutOfRangeError):
+            if pack is not None:
+                held.append(tf.nest.flatten(held[0], expand_composites=True)[0])
+                kinds = {"output_types": [x.dtype for x in leaves], "output_shapes": [x.shape for x in leaves]}
+            while True:
+                yield pack(iter(tf.raw_ops.IteratorGetNext(iterator=held[1], **kinds))) if pack else held[0].get_next()
+    finally:
+        disposal.put(held)
+
+
+def _packer(spec: Any) -> Callable[[Iterator[Any]], Any] | None:
+    """What rebuilds plain tuples and dicts of tensors from their leaves; None for other structures.
+
+    TensorFlow's general way takes longer than a small step does.
+    """
+    if type(spec) not in (tuple, dict) or not spec:
+        return next if isinstance(spec, tf.TensorSpec) else None
+    keys = sorted(spec) if isinstance(spec, dict) else range(len(spec))
+    parts = {key: part for key in keys if (part := _packer(spec[key]))}
+    if len(parts) < len(spec):
+        return None
+    if isinstance(spec, tuple):
+        return lambda leaves: tuple([part(leaves) for part in parts.values()])
+    return lambda leaves: {**spec, **{key: part(leaves) for key, part in parts.items()}}
+
+
+@functools.lru_cache(maxsize=None)
+def _disposal() -> queue.SimpleQueue[list[Any]]:
+    """Lists put here are emptied on a thread of their own.
+
+    Ending an iterator waits for its autotuner, which now and then misses the signal and sleeps on for up to a minute.
+    """
+    lists: queue.SimpleQueue[list[Any]] = queue.SimpleQueue()
+
+    def empty_them() -> None:
+        while True:
+            lists.get().clear()
+
+    threading.Thread(target=empty_them, name="autodist-iterators", daemon=True).start()
+    return lists
