@@ -34,7 +34,7 @@ def data_dir(tmp_path):
 
 
 def number_after(words, output):
-    return float(re.search(rf"{words} ([\d.]+)", output)[1])
+    return float(re.search(rf"{words} (\d[\d.]*(e-\d+)?)", output)[1])
 
 
 def test_linear_regression_runs_alone_from_a_wheel_and_from_a_git_url(tmp_path):

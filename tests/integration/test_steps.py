@@ -247,3 +247,21 @@ def test_errors_in_creators_and_builders_name_their_cause():
         start(PS(), lambda w, x: w, lambda: tf.Variable(1.0), lambda: tf.data.Dataset.range(0))
     with pytest.raises(ConfigError, match="must return a compiled Keras model"):
         start(PS(), None, lambda: tf.Variable(1.0))
+
+
+def test_control_flow_that_was_traced_elsewhere_runs_in_a_step(shared_runners, tmp_path):
+    """A replica with one core runs its ops in turn, on an executor that refuses TensorFlow's usual form of it."""
+    module = tf.Module()
+    doubled_to_ten = lambda x: tf.while_loop(
+        lambda x: x < 10, lambda x: [2 * x], [tf.cond(x > 0, lambda: x, lambda: -x)]
+    )
+    module.grow = tf.function(doubled_to_ten, input_signature=[tf.TensorSpec([])])
+    tf.saved_model.save(module, str(tmp_path))
+
+    def step(w, loaded, x):
+        keras.optimizers.SGD(1.0).apply(loaded.grow(x), [w])
+
+    creators = lambda: (tf.Variable(0.0), tf.saved_model.load(str(tmp_path))), lambda: np.float32(-3)
+    with TFTrainer(AllReduce(), step, *creators, scaling_config=on_cpus(1, 1)) as trainer:
+        trainer.train(2)
+        assert trainer.get_model()[0].numpy() == -24

@@ -131,6 +131,31 @@ def test_how_far_others_get_past_a_replica_that_is_held(shared_runners, tmp_path
         assert trainer.get_model().numpy() == -1.5 * steps
 
 
+@pytest.mark.parametrize("builder", [PS(staleness=1), PartitionedPS(staleness=2)])
+def test_large_stale_variables_each_take_every_update_once(shared_runners, tmp_path, builder):
+    """Each has a channel of its own. The gradients are constant, so staleness changes nothing."""
+
+    def model_creator():
+        return [tf.Variable(tf.zeros(size)) for size in (600_000, 2, 700_000)], SGD(0.1, momentum=0.5)
+
+    def step(variables, optimizer, slope):
+        optimizer.apply([tf.fill(v.shape, slope * (i + 1)) for i, v in enumerate(variables)], variables)
+
+    data_creator = lambda context: np.float32(1 + context.rank)
+    with TFTrainer(builder, step, model_creator, data_creator, scaling_config=on_cpus(1, 1)) as trainer:
+        trainer.train(3)
+        trainer.save(tmp_path)
+        trainer.train(2)
+        trainer.restore(tmp_path)
+        trainer.train(3)
+        trained, _ = trainer.get_model()
+    expected, optimizer = model_creator()
+    for _ in range(6):
+        step(expected, optimizer, 1.5)
+    for actual, wanted in zip(trained, expected):
+        np.testing.assert_allclose(actual, wanted, rtol=1e-6)
+
+
 def test_stale_tables_beside_all_reduced_variables_still_learn(shared_runners):
     with zoo.trainer(Parallax(staleness=2), ["global_clipnorm", "sgd"], on_cpus(2, 1)) as trainer:
         trainer.train(20)

@@ -1,0 +1,34 @@
+"""The engine's own faster forms of what TensorFlow offers, against TensorFlow's and NumPy's."""
+
+import collections
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import given
+from hypothesis import strategies as st
+
+from autodist_ray.engine.builtin.iterators import elements_of
+from autodist_ray.engine.builtin.optimizers import Rows
+
+Pair = collections.namedtuple("Pair", "y x")
+A, B, C = np.arange(3), np.arange(3.0) + 10, np.array(["a", "b", "c"])
+
+
+@pytest.mark.parametrize(
+    "structure",
+    [A, (A, (B, C)), ({"z": A, "a": {"y": B, "b": C}}, A), Pair(A, B), (A, None), tf.ragged.constant([[[1], []]])],
+)
+def test_a_dataset_gives_the_elements_that_iter_does(structure):
+    dataset = tf.data.Dataset.from_tensor_slices(structure)
+    assert repr(list(elements_of(dataset))) == repr(list(dataset))
+
+
+@given(st.lists(st.integers(0, 9), max_size=30), st.sampled_from([(), (3,), (2, 2)]))
+def test_merging_sums_each_row_once(ids, tail):
+    ids = np.array(ids, "int64")
+    values = np.random.RandomState(0).randint(100, size=(len(ids), *tail)).astype("float32")
+    merged = Rows(ids, values).merged()
+    assert sorted(merged.ids.numpy()) == sorted(set(ids))
+    for row, total in zip(merged.ids.numpy(), merged.values.numpy()):
+        np.testing.assert_equal(total, values[ids == row].sum(axis=0))
