@@ -44,6 +44,7 @@ with contextlib.closing(testbed.Testbed()) as hosts:
         )
         with sharing:
             rows = list(by_name[name](hosts))
+        SharedTeam.idle.clear()  # The next section may need their memory.
         print(f"\n{name}\n{report.markdown(rows)}", flush=True)
         if options.publish:
             report.publish(name, rows)

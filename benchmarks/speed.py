@@ -1,16 +1,9 @@
 """Steps a second against tf.distribute, dense and sparse."""
 
-import functools
-
 from autodist_ray.strategy import AllReduce, Parallax, PartitionedPS
 from benchmarks.peers import Peers
 from benchmarks.timing import steps_per_s
 from benchmarks.workloads import EMBEDDING, LINEAR, MLP
-
-
-@functools.cache
-def _peers(testbed):
-    return Peers(testbed.hosts)
 
 
 def _row(workload, link, name, rates):
@@ -26,7 +19,7 @@ def _row(workload, link, name, rates):
 
 
 def dense(testbed):
-    peers = _peers(testbed)
+    peers = Peers(testbed.hosts)
     for name, workload in (("linear regression", LINEAR), ("MLP", MLP)):
         others = {"peer": peers.contenders("mirrored", workload), "ceiling": peers.contenders("alone", workload)}
         with workload.trainer(AllReduce()) as trainer:
@@ -40,7 +33,7 @@ def dense(testbed):
         trainers = {name: MLP.trainer(builder) for name, builder in builders.items()}
         testbed.shape("1gbit")
         rates = steps_per_s(
-            {**{name: trainer.train for name, trainer in trainers.items()}, "peer": others["peer"]}, 3, 1.5
+            {**{name: trainer.train for name, trainer in trainers.items()}, "peer": others["peer"]}, 3, 5
         )
         testbed.shape(None)
         for name, trainer in trainers.items():
@@ -49,7 +42,7 @@ def dense(testbed):
 
 
 def sparse(testbed):
-    peers = _peers(testbed)
+    peers = Peers(testbed.hosts)
     for optimizer in ("SGD", "Adagrad", "Adam"):
         workload = EMBEDDING._replace(optimizer=optimizer)
         others = {"peer": peers.contenders("mirrored", workload), "by hand": peers.contenders("by_hand", workload)}
@@ -63,7 +56,7 @@ def sparse(testbed):
 
 def table_read(testbed):
     """How much of the sparse gain needs no network: one replica of ours, against plain Keras 3 alone."""
-    alone = _peers(testbed).contenders("alone", EMBEDDING)
+    alone = Peers(testbed.hosts).contenders("alone", EMBEDDING)
     with EMBEDDING.trainer(AllReduce(), hosts=1) as trainer:
         for name, rate in steps_per_s(
             {"one replica of ours": trainer.train, "Keras 3, unsynchronised": alone}, 3, 0.4

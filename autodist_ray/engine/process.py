@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import gc
 import mmap
 import os
 import platform
 import socket
 import sys
 import tempfile
+import threading
 import traceback
 from typing import Iterator
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_COLLECTOR_LOCK = threading.Lock()
 
 
 def keep_freed_memory() -> None:
@@ -65,7 +68,15 @@ def quiet_tensorflow() -> Iterator[None]:
 
 def stack_of(thread_id: int) -> str:
     """The innermost frames of a thread, for an error about a stall."""
-    frame = sys._current_frames().get(thread_id)
+    # Python 3.11 can collect garbage in this call while it holds its lock on all threads. A finalizer then deadlocks.
+    with _COLLECTOR_LOCK:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            frame = sys._current_frames().get(thread_id)
+        finally:
+            if was_enabled:
+                gc.enable()
     summary = traceback.StackSummary.extract(traceback.walk_stack(frame), limit=4, lookup_lines=False)
     return "\n".join(f"  {f.filename}, line {f.lineno}, in {f.name}" for f in reversed(summary))
 

@@ -33,7 +33,7 @@ class Recipe:
     global_clipnorm: float | None = None
     scales_dynamically: bool = False
     updates_rows: bool = False
-    """Its update of a row with a zero gradient changes nothing, so only touched rows need computing."""
+    """`updates.py` has its update for a gradient that is given as rows."""
     touches_only_rows: bool = False
     """Nor does weight decay, averaging or a constraint reach the other rows."""
     needs_whole: Mapping[int, str] = field(default_factory=dict)

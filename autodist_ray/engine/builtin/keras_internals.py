@@ -68,6 +68,11 @@ def adagrad_sums(optimizer: Any, variable: Any) -> Any:
     return raw(optimizer._accumulators[optimizer._get_variable_index(variable)])
 
 
+def adam_moments(optimizer: Any, variable: Any) -> tuple[Any, Any]:
+    index = optimizer._get_variable_index(variable)
+    return raw(optimizer._momentums[index]), raw(optimizer._velocities[index])
+
+
 def slot_lists(optimizer: Any) -> list[Sequence[Any]]:
     """Each kind of per-variable state, as a list in the order of `built_on`."""
     count = len(optimizer._trainable_variables)

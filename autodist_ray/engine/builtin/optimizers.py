@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 from ray import cloudpickle
 
-from autodist_ray.engine.builtin import keras_internals
+from autodist_ray.engine.builtin import keras_internals, updates
 from autodist_ray.engine.builtin.blueprint import Recipe
 from autodist_ray.engine.builtin.keras_internals import inner, raw
 
@@ -66,7 +66,8 @@ def describe(optimizer: Any, variables: Mapping[int, Any], step_sets_rate: bool,
     needs_whole = constrained if is_stock and known in _ELEMENTWISE else dict.fromkeys(variables, name)
     stays_home = _stays_home(optimizer, variables)
     updates_rows = is_stock and not stays_home and not core.gradient_accumulation_steps
-    updates_rows &= known == "Adagrad" or (known == "SGD" and not core.momentum)
+    is_local = known == "Adagrad" or (known == "SGD" and not core.momentum)
+    updates_rows &= is_local or (known in ("Adam", "AdamW") and not core.amsgrad)
     pickled, slots = b"", 0
     try:
         portable = _portable(core, variables)
@@ -80,7 +81,7 @@ def describe(optimizer: Any, variables: Mapping[int, Any], step_sets_rate: bool,
         global_clipnorm=_positive(core.global_clipnorm),
         scales_dynamically=core is not optimizer,
         updates_rows=updates_rows,
-        touches_only_rows=updates_rows and not (core.weight_decay or core.use_ema or constrained),
+        touches_only_rows=updates_rows and is_local and not (core.weight_decay or core.use_ema or constrained),
         needs_whole=needs_whole,
         stays_home=stays_home,
         step_sets_rate=step_sets_rate,
@@ -144,32 +145,8 @@ def apply_means(
         elif isinstance(gradient, Rows):
             gradient = gradient.dense(variable.shape[0])
         given.append(gradient)
-    with _updating_rows(inner(optimizer), ids) if recipe.updates_rows else contextlib.nullcontext():
+    with updates.taking_rows(inner(optimizer), ids) if recipe.updates_rows else contextlib.nullcontext():
         proceed(given)
-
-
-def _updating_rows(optimizer: Any, ids: Mapping[int, Any]) -> Any:
-    """For plain SGD and Adagrad. `ids` has the rows of each table whose gradient is only those."""
-    whole, is_adagrad = optimizer.update_step, isinstance(optimizer, keras.optimizers.Adagrad)
-
-    def update_step(gradient: Any, variable: Any, learning_rate: Any) -> None:
-        table = raw(variable)
-        rate = tf.cast(learning_rate, table.dtype)
-        if id(table) not in ids:
-            if is_adagrad or table.dtype not in (tf.float32, tf.float64):
-                whole(gradient, variable, learning_rate)
-            else:  # One pass over the variable, where Keras makes two.
-                tf.raw_ops.ResourceApplyGradientDescent(var=table.handle, alpha=rate, delta=gradient)
-            return
-        rows, change = ids[id(table)], rate * gradient
-        if is_adagrad:
-            sums = keras_internals.adagrad_sums(optimizer, variable)
-            new_sums = sums.sparse_read(rows) + tf.square(gradient)
-            sums.scatter_update(tf.IndexedSlices(new_sums, rows))
-            change /= tf.sqrt(new_sums + optimizer.epsilon)
-        table.scatter_update(tf.IndexedSlices(table.sparse_read(rows) - change, rows))  # Faster than scatter_sub.
-
-    return keras_internals.replaced(optimizer, "update_step", update_step)
 
 
 def control_state(optimizer: Any) -> dict[str, Any]:
