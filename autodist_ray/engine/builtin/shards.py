@@ -57,7 +57,8 @@ def return_freed_memory() -> None:
     written, and drop their pages. Taking more would make the allocator grow, which itself costs memory.
     """
     with tf.device("CPU:0"), contextlib.suppress(ValueError, tf.errors.ResourceExhaustedError):
-        use, taken, was_resident = tf.config.experimental.get_memory_info("CPU:0"), [], False
+        use, was_resident = tf.config.experimental.get_memory_info("CPU:0"), False
+        taken: list[Any] = []
         while was_resident or (len(taken) + 2) * _CHUNK_BYTES < use["peak"] - use["current"]:
             taken.append(tf.raw_ops.Empty(shape=[_CHUNK_BYTES // 4], dtype=tf.float32))
             was_resident = process.drop_pages(host_ops.view(taken[-1]).ctypes.data, _CHUNK_BYTES) > _CHUNK_BYTES // 2
