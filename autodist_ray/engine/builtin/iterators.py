@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import queue
 import threading
@@ -18,16 +17,23 @@ def elements_of(dataset: Any) -> Iterator[Any]:
 
 def _generate(held: list[Any], spec: Any, disposal: queue.SimpleQueue[list[Any]]) -> Iterator[Any]:
     """Only `held` refers to the iterator, so that it ends where that list is dropped."""
-    pack, leaves = _packer(spec), tf.nest.flatten(spec)
+    get_next = _reader(held, spec)
     try:
-        with contextlib.suppress(tf.errors.OutOfRangeError):
-            if pack is not None:
-                held.append(tf.nest.flatten(held[0], expand_composites=True)[0])
-                kinds = {"output_types": [x.dtype for x in leaves], "output_shapes": [x.shape for x in leaves]}
-            while True:
-                yield pack(iter(tf.raw_ops.IteratorGetNext(iterator=held[1], **kinds))) if pack else held[0].get_next()
+        while True:
+            yield get_next()
+    except tf.errors.OutOfRangeError:
+        return
     finally:
         disposal.put(held)
+
+
+def _reader(held: list[Any], spec: Any) -> Callable[[], Any]:
+    pack, leaves = _packer(spec), tf.nest.flatten(spec)
+    if pack is None:
+        return lambda: held[0].get_next()
+    held.append(tf.nest.flatten(held[0], expand_composites=True)[0])  # The iterator's handle.
+    kinds = {"output_types": [x.dtype for x in leaves], "output_shapes": [x.shape for x in leaves]}
+    return lambda: pack(iter(tf.raw_ops.IteratorGetNext(iterator=held[1], **kinds)))
 
 
 def _packer(spec: Any) -> Callable[[Iterator[Any]], Any] | None:
