@@ -10,7 +10,7 @@ import tensorflow as tf
 from autodist_ray import TFTrainer, strategy
 from autodist_ray.checkpoint.storage import Folder
 from autodist_ray.errors import CheckpointError
-from tests.support import noisy, zoo
+from tests.support import noisy, replicas, zoo
 from tests.support.layouts import BUILDERS, on_cpus
 
 pytestmark = pytest.mark.usefixtures("shared_runners")
@@ -30,6 +30,7 @@ def test_a_run_passes_through_every_builder_and_layout(tmp_path):
             replicas_by_step += [sum(counts)] * 2
             assert trainer.save(tmp_path) == str(tmp_path / f"checkpoint-{len(replicas_by_step)}")
             nets = trainer.get_model()
+            replicas.assert_all_hold(trainer, zoo.variables_of(nets))
     zoo.assert_same(nets, zoo.one_process(optimizers, replicas_by_step))
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from autodist_ray import strategy
 from autodist_ray.strategy import Strategy, StrategyBuilder
-from tests.support import zoo
+from tests.support import replicas, zoo
 from tests.support.layouts import on_cpus
 
 pytestmark = pytest.mark.usefixtures("shared_runners")
@@ -15,14 +15,15 @@ STEPS = 20
 
 
 @functools.cache
-def reference(optimizer, replicas):
-    return zoo.one_process([optimizer], [replicas] * STEPS)[0]
+def reference(optimizer, size):
+    return zoo.one_process([optimizer], [size] * STEPS)[0]
 
 
 def check(builder, optimizers, counts):
     with zoo.trainer(builder, optimizers, on_cpus(*counts)) as trainer:
         trainer.train(STEPS)
         nets = trainer.get_model()
+        replicas.assert_all_hold(trainer, zoo.variables_of(nets))
     zoo.assert_same(nets, [reference(name, sum(counts)) for name in optimizers])
     return nets
 

@@ -78,11 +78,19 @@ def test_a_broken_run_ends_like_an_unbroken_one(cluster, unbroken, seed):
 
 
 def test_a_run_shrinks_to_min_hosts_and_grows_back(cluster):
-    def step(w, optimizer, target):
-        optimizer.apply([2 * (w - target)], [w])
+    """`w` settles whatever its past, but `distance` keeps a trace of every step, and of its momentum."""
+
+    def step(w, distance, optimizer, target):
+        optimizer.apply([2 * (w - target), target], [w, distance])
         return w
 
-    model_creator = lambda: (tf.Variable(0.0), keras.optimizers.SGD(0.05, momentum=0.5))
+    def assert_nothing_was_lost():
+        alone = model_creator()
+        for _ in range(trainer.step_count):
+            step(*alone, tf.constant(3.0))
+        np.testing.assert_allclose(trainer.get_model()[:2], alone[:2], rtol=1e-5)
+
+    model_creator = lambda: (tf.Variable(0.0), tf.Variable(0.0), keras.optimizers.SGD(0.05, momentum=0.5))
     options = {
         "scaling_config": ScalingConfig(num_hosts=3, min_hosts=2, use_gpu=False),
         "failure_config": FailureConfig(max_failures=1, snapshot_every=40),
@@ -92,8 +100,10 @@ def test_a_run_shrinks_to_min_hosts_and_grows_back(cluster):
         cluster.remove(cluster.nodes[HOSTS[1]])
         try:
             assert sorted(trainer.train(5)) == [HOSTS[0], HOSTS[2]]
+            assert_nothing_was_lost()
         finally:
             cluster.nodes[HOSTS[1]] = cluster.add(HOSTS[1])
         assert list(trainer.train(70).values()) == pytest.approx([3] * 3, abs=1e-4)
         assert trainer.step_count == 80
+        assert_nothing_was_lost()
     assert everything_is_free()

@@ -55,6 +55,19 @@ def test_auto_counts_rows_keeps_within_memory_and_says_why():
     assert "[6000, 128]  3.1 MB" in text
 
 
+def test_on_a_slow_link_auto_sends_fewer_bytes_than_the_fixed_builders():
+    """Judged by what the sockets count, and not by the cost model."""
+
+    def busiest_hosts_bytes(builder):
+        step = lambda table, ids: keras.optimizers.SGD().apply(tf.gradients(tf.gather(table, ids), [table]), [table])
+        creators = lambda: tf.Variable(tf.ones([6000, 128])), lambda context: np.arange(context.rank, 6000, 10)
+        with TFTrainer(builder, step, *creators, scaling_config=on_cpus(1, 1, 1)) as trainer:
+            return max(trainer.profile(2).bytes_sent.values())
+
+    fixed = [busiest_hosts_bytes(each()) for each in (strategy.AllReduce, strategy.PS, strategy.PartitionedPS)]
+    assert busiest_hosts_bytes(Auto(cluster=ClusterCosts(bandwidth=1e6))) < 0.95 * min(fixed)
+
+
 def test_measuring_uses_no_data_and_changes_no_state():
     with noisy.trainer(Auto(), on_cpus(1, 1), seed=3) as trainer:
         trainer.train(6)

@@ -163,6 +163,33 @@ def test_stale_tables_beside_all_reduced_variables_still_learn(shared_runners):
     start, exact = zoo.Net("sgd"), zoo.one_process(["sgd"], [3] * 20)[0]
     moved = np.abs(exact.table.numpy() - start.table.numpy()).max()
     assert np.abs(nets[1].table.numpy() - exact.table.numpy()).max() < moved / 4
+    # Each replica clips its own gradient, which is scaled by 8, to the optimizer's limit of 0.1.
+    clip = lambda gradients: tf.clip_by_global_norm(gradients, 8 * 0.1)[0]
+    clipped = zoo.one_process(["global_clipnorm"], [3] * 20, clip)[0]
+    moved = np.abs(clipped.table.numpy() - start.table.numpy()).max()
+    assert np.abs(nets[0].table.numpy() - clipped.table.numpy()).max() < moved / 4
+
+
+@pytest.mark.parametrize("clipping", ["global_clipnorm", "clipnorm"])
+def test_a_stale_norm_that_spans_owners_is_clipped_on_each_replica(shared_runners, clipping):
+    """The gradients are constant, so staleness changes nothing. Rank 0's is under the limit, and rank 1's far over."""
+    rows, dense = np.float32([[3, 0], [0, 4]]), np.float32([0, 12])
+
+    def step(table, bias, slope):
+        gradients = [tf.IndexedSlices(slope * rows, tf.constant([0, 3])), slope * dense]
+        SGD(1.0, **{clipping: 2.0}).apply(gradients, [table, bias])
+
+    creators = (
+        lambda: (tf.Variable(tf.zeros([4, 2])), tf.Variable(tf.zeros(2))),
+        lambda context: np.float32([0.1, 10][context.rank]),
+    )
+    builder = Parallax(staleness=2) if clipping == "global_clipnorm" else PartitionedPS(staleness=2)
+    with TFTrainer(builder, step, *creators, scaling_config=on_cpus(1, 1)) as trainer:
+        trainer.train(6)
+        table, bias = trainer.get_model()
+    norms = (13, 13) if clipping == "global_clipnorm" else (5, 12)
+    np.testing.assert_allclose(table.numpy()[[0, 3]], -6 * rows * (0.1 + 2 / norms[0]) / 2, rtol=1e-5)
+    np.testing.assert_allclose(bias, -6 * dense * (0.1 + 2 / norms[1]) / 2, rtol=1e-5)
 
 
 def test_collectives_match_one_process(cluster):

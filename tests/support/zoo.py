@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from autodist_ray import TFTrainer
+from tests.support import replicas
 
 ROWS, BATCH = 37, 6
 opt = keras.optimizers
@@ -67,8 +68,15 @@ class Net:
         return loss, tape.gradient(scaled, self.variables)
 
 
-def model_creator(config):
-    return [Net(name) for name in config["optimizers"]]
+def model_creator(config, context=None):
+    nets = [Net(name) for name in config["optimizers"]]
+    if context:
+        replicas.watch(context, variables_of(nets))
+    return nets
+
+
+def variables_of(nets):
+    return [variable for net in nets for variable in net.variables]
 
 
 def batches(count=120):
@@ -96,7 +104,7 @@ def trainer(builder, optimizers, scaling, **options):
     return TFTrainer(builder, train_step, model_creator, data_creator, config=config, scaling_config=scaling, **options)
 
 
-def one_process(optimizers, replicas_by_step):
+def one_process(optimizers, replicas_by_step, before_mean=list):
     """The models after steps in which each optimizer is handed the dense mean of so many batches' gradients."""
     nets = model_creator({"optimizers": optimizers})
     for net in nets:
@@ -104,7 +112,7 @@ def one_process(optimizers, replicas_by_step):
 
         @tf.function
         def step(ids, targets, net=net):
-            each = [net.gradients(*batch)[1] for batch in zip(tf.unstack(ids), tf.unstack(targets))]
+            each = [before_mean(net.gradients(*batch)[1]) for batch in zip(tf.unstack(ids), tf.unstack(targets))]
             dense = [None if g[0] is None else sum(map(tf.convert_to_tensor, g)) / len(g) for g in zip(*each)]
             net.optimizer.apply(dense, net.variables)
 
