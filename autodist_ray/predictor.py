@@ -51,7 +51,7 @@ class Predictor:
         """The model's output, as NumPy, for a batch of its inputs."""
         import tensorflow as tf
 
-        from autodist_ray.engine.builtin.data import as_tensors
+        from autodist_ray.engine.builtin.data.dealing import as_tensors
 
         tensors = as_tensors(inputs)
         with _BUILD_LOCK:
@@ -84,14 +84,14 @@ class Predictor:
         import tensorflow as tf
 
         from autodist_ray.engine.builtin.export import load_weights
-        from autodist_ray.engine.builtin.inventory import Inventory
+        from autodist_ray.engine.builtin.model.variables import ModelVariables
 
         models = as_arguments(call_creator(self._model_creator, self._config, Context(0, 1)))
         if not callable(models[0]):
             raise ConfigError(
                 f"A Predictor calls the model on its inputs, but {checks.brief(models[0])} is not callable."
             )
-        if len(Inventory(models).members) < len(self._weights):
+        if len(ModelVariables(models).members) < len(self._weights):
             models[0](example)
-        load_weights(Inventory(models), self._weights)
+        load_weights(ModelVariables(models), self._weights)
         return tf.function(lambda inputs: models[0](inputs), reduce_retracing=True)

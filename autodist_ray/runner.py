@@ -9,7 +9,7 @@ from typing import Any, Callable, Sequence
 
 from autodist_ray.chief import WORKER_VARIABLE
 from autodist_ray.engine import process
-from autodist_ray.engine.base import Engine, Progress, Station
+from autodist_ray.engine.protocol import Engine, HostInfo, Progress
 from autodist_ray.errors import located
 from autodist_ray.job import Job
 
@@ -23,10 +23,10 @@ class TFRunner:
         self._engine: Engine | None = None
         self._host = ""
 
-    def start(self, job: Job, station: Station) -> None:
+    def start(self, job: Job, host_info: HostInfo) -> None:
         """Take the user's code, and load the engine."""
-        self._host = station.name
-        self._run(self._start, job, station)
+        self._host = host_info.name
+        self._run(self._start, job, host_info)
 
     def call(self, method: str, *args: Any) -> Any:
         """Run a method of the engine."""
@@ -40,12 +40,12 @@ class TFRunner:
         """How far each replica is. Answers while a call is running."""
         return self._engine.progress() if self._engine else ()
 
-    def _start(self, job: Job, station: Station) -> None:
-        os.environ[WORKER_VARIABLE] = "" if station.name == station.resources.chief else station.name
+    def _start(self, job: Job, host_info: HostInfo) -> None:
+        os.environ[WORKER_VARIABLE] = "" if host_info.name == host_info.resources.chief else host_info.name
         process.keep_freed_memory()
         with process.quiet_tensorflow():
             module = importlib.import_module(f"autodist_ray.engine.{job.engine}.{job.entry}")
-            engine = module.create(job, station)
+            engine = module.create(job, host_info)
         job.parcel.install()
         self._engine = engine
 

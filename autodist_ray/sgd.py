@@ -39,7 +39,7 @@ class TFTrainer:
         fit = _arguments(self.config, "fit_config", _FIT_KEYS)
         self._validation_steps = _arguments(self.config, "evaluate_config", _EVALUATE_KEYS).get("steps")
         shown = bool(fit.get("verbose", verbose))
-        self._plan = loop.Plan(
+        self._plan = loop.FitOptions(
             fit.get("epochs", 1), fit.get("steps_per_epoch"), None, fit.get("callbacks"), shown, False
         )
         request = _request(num_replicas, num_cpus_per_worker, use_gpu)

@@ -13,7 +13,7 @@ from autodist_ray.config import FailureConfig, as_config
 from autodist_ray.driver import arguments, checkpoints, measuring, model
 from autodist_ray.driver.startup import Setup
 from autodist_ray.driver.supervisor import Supervisor
-from autodist_ray.engine.base import Steps
+from autodist_ray.engine.protocol import Steps
 from autodist_ray.errors import UnsupportedError
 from autodist_ray.fit import epochs as epoch_steps
 from autodist_ray.report.explain import explain_run
@@ -97,7 +97,7 @@ class TFTrainer:
         self._require_builtin("fit")
         from autodist_ray.fit import loop, records
 
-        plan = loop.Plan(epochs, steps_per_epoch, validation_steps, callbacks, bool(verbose))
+        plan = loop.FitOptions(epochs, steps_per_epoch, validation_steps, callbacks, bool(verbose))
         plan.check(self._supervisor)
         record = records.Record(self._supervisor, storage_path, name, checkpoint_frequency, checkpoint_config)
         if resume_from_checkpoint is not None:

@@ -104,7 +104,7 @@ def to_tune_trainable(
         raise ConfigError("Under Tune, config must be a dict, so that a trial's keys can be added to it.")
     scaling = as_scaling(options.pop("scaling_config", None))
     parcel: Parcel = pack({"code": {**code, "strategy_builder": strategy_builder}})
-    plan = loop.Plan(1, steps_per_epoch, validation_steps)
+    plan = loop.FitOptions(1, steps_per_epoch, validation_steps)
 
     class TFTrainerTrial(_Trial):
         @classmethod

@@ -8,7 +8,7 @@ from typing import Any, Callable, Mapping, Sequence
 import ray
 
 from autodist_ray.cluster.placement import Placement
-from autodist_ray.engine.base import Progress
+from autodist_ray.engine.protocol import Progress
 from autodist_ray.errors import AutodistRayError, TrainingError
 from autodist_ray.runner import TFRunner
 

@@ -8,7 +8,7 @@ from typing import Any, Mapping, Sequence
 from autodist_ray.checkpoint import files
 from autodist_ray.checkpoint.manifest import Header
 from autodist_ray.checkpoint.storage import Folder
-from autodist_ray.driver import transfer
+from autodist_ray.driver import state_io
 from autodist_ray.driver.startup import Run
 from autodist_ray.driver.supervisor import Supervisor
 from autodist_ray.errors import CheckpointError
@@ -17,7 +17,7 @@ from autodist_ray.errors import CheckpointError
 def save(supervisor: Supervisor, parent: Folder, prefix: str, history: Sequence[Mapping[str, Any]] = ()) -> Folder:
     def write(run: Run) -> Folder:
         folder = parent.child(f"{prefix}-{supervisor.step_count}")
-        header, stream = transfer.capture(run, supervisor.engine, supervisor.step_count)
+        header, stream = state_io.capture(run, supervisor.engine, supervisor.step_count)
         files.write(folder, dataclasses.replace(header, history=history), stream)
         return folder
 
@@ -40,4 +40,4 @@ def _check_fit(supervisor: Supervisor, header: Header) -> None:
         raise CheckpointError(
             f"it was written by the {header.engine} engine, and this run is on the {supervisor.engine} one."
         )
-    supervisor.guarded(lambda run: transfer.keys_to_load(run, header))
+    supervisor.guarded(lambda run: state_io.keys_to_load(run, header))

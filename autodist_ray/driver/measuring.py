@@ -9,17 +9,17 @@ from typing import Any, Sequence
 import numpy as np
 
 from autodist_ray.cluster.team import Team
-from autodist_ray.engine.base import Description
+from autodist_ray.engine.protocol import Description
 from autodist_ray.strategy.costs import ClusterCosts, StepCosts
 
 
 def known_of_step(description: Description) -> StepCosts:
     """What the trace alone tells."""
-    blueprint = description.blueprint
-    if blueprint is None:
+    step_info = description.step_info
+    if step_info is None:
         return StepCosts()
-    recipes = blueprint.recipes
-    name = lambda position: blueprint.variables[position].name
+    recipes = step_info.recipes
+    name = lambda position: step_info.variables[position].name
     slots: dict[str, int] = {}
     for recipe in recipes:
         for position in recipe.positions:
@@ -29,8 +29,8 @@ def known_of_step(description: Description) -> StepCosts:
         unsplittable={name(position) for recipe in recipes for position in recipe.needs_whole},
         unservable={name(position) for recipe in recipes if recipe.stays_home for position in recipe.positions},
         updated_whole={name(at) for recipe in recipes if not recipe.touches_only_rows for at in recipe.positions},
-        read_whole={name(position) for position in blueprint.read_whole},
-        constant={entry.name for position, entry in enumerate(blueprint.variables) if position not in blueprint.kinds},
+        read_whole={name(position) for position in step_info.read_whole},
+        constant={entry.name for position, entry in enumerate(step_info.variables) if position not in step_info.kinds},
     )
 
 

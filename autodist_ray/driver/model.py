@@ -8,7 +8,7 @@ from typing import Any, Mapping
 import numpy as np
 
 from autodist_ray.checkpoint import state
-from autodist_ray.driver import transfer
+from autodist_ray.driver import state_io
 from autodist_ray.driver.startup import Run
 from autodist_ray.driver.supervisor import Supervisor
 
@@ -17,7 +17,7 @@ def fetch_tensors(supervisor: Supervisor, *prefixes: str) -> dict[str, np.ndarra
     """Whole tensors by key, with moving statistics averaged."""
 
     def fetch(run: Run) -> dict[str, np.ndarray]:
-        header, stream = transfer.capture(run, supervisor.engine, 0, lambda key: key.startswith(prefixes))
+        header, stream = state_io.capture(run, supervisor.engine, 0, lambda key: key.startswith(prefixes))
         return state.whole_tensors(stream, {e.key: e for e in header.entries if e.key.startswith(prefixes)})
 
     return supervisor.guarded(fetch)

@@ -14,7 +14,7 @@ from autodist_ray.cluster.hosts import resources_of
 from autodist_ray.cluster.placement import Placement
 from autodist_ray.cluster.team import Team
 from autodist_ray.driver import measuring
-from autodist_ray.engine.base import STAGES, Description, Station
+from autodist_ray.engine.protocol import STAGES, Description, HostInfo
 from autodist_ray.errors import ConfigError, PlacementError, UnsupportedError
 from autodist_ray.job import Job
 from autodist_ray.strategy.message import Strategy, rename_hosts
@@ -63,8 +63,8 @@ def start_runners(placement: Placement, job: Job) -> Team:
     team = Team(placement, max(job.timeout_s, _IMPORT_S))
     try:
         resources, shared = resources_of(team.hosts), ray.put(job)
-        stations = [Station(host.name, host.node.address, host.cpus, resources) for host in team.hosts]
-        team.gather({i: team.runners[i].start.remote(shared, station) for i, station in enumerate(stations)})
+        host_infos = [HostInfo(host.name, host.node.address, host.cpus, resources) for host in team.hosts]
+        team.gather({i: team.runners[i].start.remote(shared, host_info) for i, host_info in enumerate(host_infos)})
     except BaseException:
         team.close()
         raise

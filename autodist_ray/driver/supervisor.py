@@ -10,9 +10,9 @@ from autodist_ray.cluster.connection import Connection
 from autodist_ray.cluster.hosts import Request, shapes_wanted
 from autodist_ray.cluster.team import Watcher
 from autodist_ray.config import FailureConfig, ScalingConfig
-from autodist_ray.driver import startup, transfer
+from autodist_ray.driver import startup, state_io
 from autodist_ray.driver.startup import Run, Setup
-from autodist_ray.engine.base import Outcome, Steps
+from autodist_ray.engine.protocol import Outcome, Steps
 from autodist_ray.errors import CheckpointError, PlacementError, TrainingError
 from autodist_ray.strategy.message import Strategy, rename_hosts
 
@@ -32,7 +32,7 @@ class Supervisor:
         self._setup, self._request, self._strategy, self._failure = setup, request, strategy, failure
         self._is_up = False
         self._ended: str | None = None
-        self._snapshot: transfer.Snapshot | None = None
+        self._snapshot: state_io.Snapshot | None = None
         self._journal: list[Callable[[Run], Any]] = []
         """What has changed the state since the snapshot."""
         self._wants_more_hosts = False
@@ -95,10 +95,10 @@ class Supervisor:
             if not steps.length or any(outcome.ended for outcome in outcomes.values()):
                 return total
 
-    def restore(self, source: transfer.Source) -> None:
+    def restore(self, source: state_io.Source) -> None:
         """Check `source` first: once its values start to arrive, the old ones are gone."""
         try:
-            self.guarded(lambda run: transfer.load(run, source))
+            self.guarded(lambda run: state_io.load(run, source))
         except CheckpointError:
             if self._snapshot:
                 self._stop()
@@ -108,7 +108,7 @@ class Supervisor:
         self.step_count = source.header.step
         if self._snapshot:
             keys = {entry.key for entry in source.header.entries}
-            self._snapshot, self._journal = transfer.Snapshot(source.header, source.stream(keys)), []
+            self._snapshot, self._journal = state_io.Snapshot(source.header, source.stream(keys)), []
 
     def close(self, why: str = "has been shut down") -> None:
         if not self._ended:
@@ -132,7 +132,7 @@ class Supervisor:
 
     def _take_snapshot(self) -> None:
         if self._failure.max_failures:
-            take = lambda run: transfer.Snapshot(*transfer.capture(run, self.engine, self.step_count))
+            take = lambda run: state_io.Snapshot(*state_io.capture(run, self.engine, self.step_count))
             self._snapshot, self._journal = self.guarded(take), []
 
     @property
@@ -159,7 +159,7 @@ class Supervisor:
             self.run = self._start_again(before)
         self._is_up = True
         if self._snapshot:
-            transfer.load(self.run, self._snapshot)
+            state_io.load(self.run, self._snapshot)
             self.step_count = self._snapshot.header.step
             for action in self._journal:
                 action(self.run)

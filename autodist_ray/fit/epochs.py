@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from autodist_ray import checks
 from autodist_ray.cluster.team import Watcher
 from autodist_ray.driver.supervisor import Supervisor
-from autodist_ray.engine.base import Steps
+from autodist_ray.engine.protocol import Steps
 from autodist_ray.errors import ConfigError
 
 

@@ -10,11 +10,11 @@ import numpy as np
 
 from autodist_ray.checkpoint import state
 from autodist_ray.checkpoint.state import Block
-from autodist_ray.driver import transfer
+from autodist_ray.driver import state_io
 from autodist_ray.driver.startup import Run
 from autodist_ray.driver.supervisor import Supervisor
-from autodist_ray.engine.builtin.inventory import Inventory
-from autodist_ray.engine.builtin.randomness import is_seed
+from autodist_ray.engine.builtin.model.randomness import is_seed
+from autodist_ray.engine.builtin.model.variables import ModelVariables
 from autodist_ray.errors import ConfigError
 from autodist_ray.job import as_arguments
 
@@ -70,7 +70,7 @@ class _Optimizer:
 
     @learning_rate.setter
     def learning_rate(self, rate: Any) -> None:
-        recipes, value = self._supervisor.run.description.blueprint.recipes, float(rate)
+        recipes, value = self._supervisor.run.description.step_info.recipes, float(rate)
         if not recipes or not recipes[0].has_rate_variable:
             raise ConfigError(
                 "A callback sets the learning rate, but the optimizer's rate is a schedule. Use one of the two."
@@ -107,7 +107,7 @@ class _Model:
         def write(run: Run) -> None:
             for spans in state.batches(entries):
                 cut = lambda span: tensors[span.entry.key][slice(span.start, span.stop) if span.shape else ...]
-                transfer.write(run, [[Block(span.entry.key, span.start, cut(span)) for span in spans]])
+                state_io.write(run, [[Block(span.entry.key, span.start, cut(span)) for span in spans]])
 
         self._supervisor.change(write)
         self.times_set += 1
@@ -118,7 +118,7 @@ class _Model:
         return getattr(self._models()[0], name)
 
     def _members(self) -> list[Any]:
-        return [member for member in Inventory(self._models()).members if not is_seed(member.variable)]
+        return [member for member in ModelVariables(self._models()).members if not is_seed(member.variable)]
 
     def _models(self) -> Sequence[Any]:
         version = self._supervisor.step_count, self.times_set

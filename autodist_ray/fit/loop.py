@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Callable, Sequence
 
 from autodist_ray import checks
-from autodist_ray.driver import transfer
+from autodist_ray.driver import state_io
 from autodist_ray.driver.startup import Run
 from autodist_ray.driver.supervisor import Supervisor
 from autodist_ray.errors import ConfigError
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Plan:
+class FitOptions:
     epochs: int
     steps_per_epoch: int | None = None
     validation_steps: int | None = None
@@ -39,7 +39,9 @@ class Plan:
             raise ConfigError(f"callbacks must be a list of keras.callbacks.Callback, not {checks.brief(given)}.")
 
 
-def fit(supervisor: Supervisor, plan: Plan, get_model: Callable[[], Any], record: Record | None) -> dict[str, Any]:
+def fit(
+    supervisor: Supervisor, plan: FitOptions, get_model: Callable[[], Any], record: Record | None
+) -> dict[str, Any]:
     """Returns the last epoch's metrics."""
     first, description = len(record.history) if record else 0, supervisor.run.description
     steps = plan.steps_per_epoch or description.steps_per_epoch
@@ -77,12 +79,12 @@ def fit(supervisor: Supervisor, plan: Plan, get_model: Callable[[], Any], record
 
 def _adopt_averages(supervisor: Supervisor) -> bool:
     """As Keras's `fit` does at its end, for an optimizer with `use_ema`."""
-    recipes = supervisor.run.description.blueprint.recipes
+    recipes = supervisor.run.description.step_info.recipes
     prefixes = tuple(f"optimizer/{index}/slot/0/" for index, recipe in enumerate(recipes) if recipe.keeps_averages)
 
     def adopt(run: Run) -> None:
-        for blocks in transfer.read(run, [e for e in transfer.entries(run) if e.key.startswith(prefixes)]):
-            transfer.write(run, [[block._replace(key=f"model/{block.key.rpartition('/')[2]}") for block in blocks]])
+        for blocks in state_io.read(run, [e for e in state_io.entries(run) if e.key.startswith(prefixes)]):
+            state_io.write(run, [[block._replace(key=f"model/{block.key.rpartition('/')[2]}") for block in blocks]])
 
     if prefixes:
         supervisor.change(adopt)

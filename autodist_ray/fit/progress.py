@@ -8,7 +8,7 @@ from typing import Any, Mapping, Sequence
 
 from tqdm import tqdm
 
-from autodist_ray.engine.base import Progress
+from autodist_ray.engine.protocol import Progress
 
 
 class Display:

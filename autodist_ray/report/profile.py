@@ -6,7 +6,7 @@ import json
 import os
 from typing import Mapping, Sequence
 
-from autodist_ray.engine.base import ACTIVITIES
+from autodist_ray.engine.protocol import ACTIVITIES
 from autodist_ray.errors import ConfigError
 from autodist_ray.report.tables import size, table
 

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autodist_ray.comm import wire
-from autodist_ray.comm.group import Group
-from autodist_ray.comm.mesh import Endpoint, Network
+from autodist_ray.comm.collectives import Collectives
+from autodist_ray.comm.tcp import Endpoint, Network
 from autodist_ray.errors import TrainingError
 
 NETWORKS = [Network("127.0.0.1", b"secret", 30) for _ in range(5)]
@@ -27,7 +27,7 @@ def test_every_replica_gets_the_same_weighted_mean_for_the_fewest_bytes(weights,
 
     def reduce(endpoint):
         endpoint.contacts = {each.number: each.contact for each in endpoints}
-        group = Group(endpoint, size)
+        group = Collectives(endpoint, size)
         group.weights = weights
         return group.finish_means([group.start_mean(values[group.rank], 1)], [None])[0]
 

@@ -4,8 +4,10 @@ import keras
 import pytest
 import tensorflow as tf
 
-from autodist_ray.engine.builtin import hooks, keras_internals, optimizers, tf_internals, tracing
-from autodist_ray.engine.builtin.inventory import Inventory
+from autodist_ray.engine.builtin.compat import hooks, keras_internals, tf_internals
+from autodist_ray.engine.builtin.model.variables import ModelVariables
+from autodist_ray.engine.builtin.trace import tracer
+from autodist_ray.engine.builtin.update import introspect
 
 table = tf.Variable([[1.0], [2.0]])
 EVENTS = {
@@ -31,15 +33,15 @@ def test_public_calls_reach_our_hooks(event):
     def stop(*args, **kwargs):
         raise LookupError(event)
 
-    tracing.install_hooks()
+    tracer.install_hooks()
     with pytest.raises(LookupError, match=event), hooks.handling({event: stop}):
         EVENTS[event]()
 
 
 def test_random_ops_in_a_step_follow_their_counter():
-    randomness = tracing.StepRandomness(1, 0)
+    randomness = tracer.StepRandomness(1, 0)
     step = lambda: [EVENTS[name]() for name in tf_internals.RANDOM_OPS] + [tf.random.normal([3])]
-    traced = tracing.Tracer("", randomness).trace(step, (), None)
+    traced = tracer.Tracer("", randomness).trace(step, (), None)
     first, second = traced.run([])[-1], traced.run([])[-1]
     randomness.state.assign([1, 0])
     assert traced.run([])[-1].numpy().tolist() == first.numpy().tolist() != second.numpy().tolist()
@@ -51,23 +53,23 @@ def test_dataset_classes_that_move_a_shuffle_keep_their_names():
     assert {"_ShuffleDataset", "_RepeatDataset", "_ConcatenateDataset"} <= chain
 
 
-@pytest.mark.parametrize("kind", sorted(set(optimizers._ELEMENTWISE)))
+@pytest.mark.parametrize("kind", sorted(set(introspect._ELEMENTWISE)))
 def test_all_state_of_an_optimizer_has_a_name_and_averages_come_first(kind):
     variable = keras.Variable([1.0, 2.0])
     optimizer = getattr(keras.optimizers, kind)(use_ema=True, gradient_accumulation_steps=2)
     optimizer.build([variable])
-    slots = [slot for _, _, slot in optimizers.slot_state(optimizer)]
-    named = [*optimizers.control_state(optimizer).values(), *optimizers.other_state(optimizer).values(), *slots]
+    slots = [slot for _, _, slot in introspect.slot_state(optimizer)]
+    named = [*introspect.control_state(optimizer).values(), *introspect.other_state(optimizer).values(), *slots]
     assert sorted(map(id, named)) == sorted(id(keras_internals.raw(each)) for each in optimizer.variables)
     assert "average" in slots[0].name
-    assert optimizers.describe(optimizer, {0: variable}, False, None).stays_home is None
+    assert introspect.describe(optimizer, {0: variable}, False, None).stays_home is None
 
 
 def test_variables_get_unique_names_and_metrics_and_optimizers_are_kept_apart():
     model = keras.Sequential([keras.Input([1]), keras.layers.Dense(1, name="dense")])
     model.compile("adam", "mse")
     model.train_on_batch(tf.ones([1, 1]), tf.ones([1, 1]))
-    found = Inventory([model, [tf.Variable(0.0, name=name) for name in ("w", "w", "w_1", "w")]])
+    found = ModelVariables([model, [tf.Variable(0.0, name=name) for name in ("w", "w", "w_1", "w")]])
     assert [member.name for member in found.members] == [
         "dense/kernel:0",
         "dense/bias:0",

@@ -9,8 +9,8 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autodist_ray.engine.builtin.iterators import elements_of
-from autodist_ray.engine.builtin.optimizers import Rows, apply_means, describe
+from autodist_ray.engine.builtin.data.iterators import elements_of
+from autodist_ray.engine.builtin.update.introspect import Rows, apply_means, describe
 
 Pair = collections.namedtuple("Pair", "y x")
 A, B, C = np.arange(3), np.arange(3.0) + 10, np.array(["a", "b", "c"])

@@ -13,7 +13,7 @@ from autodist_ray.checkpoint.state import Block, Entry, Piece, Span
 from autodist_ray.engine.autodist import export, host, internals
 from autodist_ray.engine.autodist.feeds import Feed
 from autodist_ray.engine.autodist.variables import Variables
-from autodist_ray.engine.base import Description, Needs, Outcome, Station, Steps
+from autodist_ray.engine.protocol import Description, HostInfo, Needs, Outcome, Steps
 from autodist_ray.errors import UnsupportedError
 from autodist_ray.job import Context, Job, as_arguments, call_creator
 from autodist_ray.strategy.message import Strategy
@@ -21,15 +21,15 @@ from autodist_ray.strategy.plan import check_names, in_rank_order
 from autodist_ray.strategy.resource_spec import DeviceSpec
 
 
-def create(job: Job, station: Station) -> AutoDistEngine:
-    return AutoDistEngine(job, station)
+def create(job: Job, host_info: HostInfo) -> AutoDistEngine:
+    return AutoDistEngine(job, host_info)
 
 
 class AutoDistEngine(host.Host):
     """See `Engine` for what each method does. One graph serves all the replicas of the host."""
 
-    def __init__(self, job: Job, station: Station) -> None:
-        super().__init__(station)
+    def __init__(self, job: Job, host_info: HostInfo) -> None:
+        super().__init__(host_info)
         self._job = job
         self._scopes = contextlib.ExitStack()
         self._made: list[Any] = []

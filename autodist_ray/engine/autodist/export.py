@@ -10,7 +10,7 @@ from typing import Any, Callable, Iterator, Mapping
 import numpy as np
 import tensorflow as tf
 
-from autodist_ray.engine.base import Description
+from autodist_ray.engine.protocol import Description
 from autodist_ray.errors import ConfigError
 from autodist_ray.job import Context, as_arguments, call_creator
 

@@ -13,7 +13,7 @@ import tensorflow as tf
 from autodist_ray.engine import process
 from autodist_ray.engine.autodist import faults
 from autodist_ray.engine.autodist.internals import RayAutoDist, share_step_ids
-from autodist_ray.engine.base import Progress, Station
+from autodist_ray.engine.protocol import HostInfo, Progress
 from autodist_ray.errors import PlacementError, UnsupportedError
 from autodist_ray.strategy.graph_item import GraphItem, VariableSpec
 from autodist_ray.strategy.message import Strategy
@@ -21,12 +21,12 @@ from autodist_ray.strategy.resource_spec import nodes_of
 
 
 class Host:
-    def __init__(self, station: Station) -> None:
-        self.name, self.resources, self._station = station.name, station.resources, station
+    def __init__(self, host_info: HostInfo) -> None:
+        self.name, self.resources, self._host_info = host_info.name, host_info.resources, host_info
         self.servers: Mapping[str, str] = {}
         self.target = ""
         self.first_rank: int | None = None
-        self._node = next(node for node in nodes_of(station.resources) if node.address == station.name)
+        self._node = next(node for node in nodes_of(host_info.resources) if node.address == host_info.name)
         self._ticks = self._depth = 0
         self._thread = threading.get_ident()
         if self._node.owner_only:
@@ -43,13 +43,13 @@ class Host:
             )
 
     def reserve_port(self) -> str:
-        return process.free_address(self._station.address)
+        return process.free_address(self._host_info.address)
 
     def join_servers(self, addresses: Mapping[str, str]) -> None:
         """In this process: AutoDist's own starter kills other servers by name."""
         config = tf.compat.v1.ConfigProto(
             device_count={"CPU": max(self._node.cpus) + 1, "GPU": len(self._node.gpus)},
-            intra_op_parallelism_threads=max(math.ceil(self._station.cpus), 1),
+            intra_op_parallelism_threads=max(math.ceil(self._host_info.cpus), 1),
         )
         config.gpu_options.allow_growth = True
         config.experimental.collective_group_leader = "/job:worker/replica:0/task:0"

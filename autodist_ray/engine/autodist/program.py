@@ -9,20 +9,20 @@ import ray
 
 from autodist_ray.engine.autodist import host, internals, script
 from autodist_ray.engine.autodist.variables import Variables
-from autodist_ray.engine.base import Station
+from autodist_ray.engine.protocol import HostInfo
 from autodist_ray.errors import UnsupportedError
 from autodist_ray.job import Job
 
 
-def create(job: Job, station: Station) -> ProgramHost:
-    return ProgramHost(job, station)
+def create(job: Job, host_info: HostInfo) -> ProgramHost:
+    return ProgramHost(job, host_info)
 
 
 class ProgramHost(host.Host):
-    def __init__(self, job: Job, station: Station) -> None:
-        super().__init__(station)
+    def __init__(self, job: Job, host_info: HostInfo) -> None:
+        super().__init__(host_info)
         self._job = job
-        self._is_chief = station.name == station.resources.chief
+        self._is_chief = host_info.name == host_info.resources.chief
         self._meetings: dict[int, dict[str, Any]] = {}
         self._met = 0
         self._arrival = threading.Condition()

@@ -10,16 +10,16 @@ from typing import Any, Callable, Sequence
 import tensorflow as tf
 
 from autodist_ray.engine import process
-from autodist_ray.engine.base import Progress, Station
-from autodist_ray.engine.builtin import tf_internals
+from autodist_ray.engine.builtin.compat import tf_internals
 from autodist_ray.engine.builtin.replica import Replica
+from autodist_ray.engine.protocol import HostInfo, Progress
 from autodist_ray.errors import PlacementError, located
 from autodist_ray.strategy.resource_spec import DeviceSpec, DeviceType, nodes_of
 
 
 class Devices:
-    def __init__(self, station: Station) -> None:
-        self._node = node = next(node for node in nodes_of(station.resources) if node.address == station.name)
+    def __init__(self, host_info: HostInfo) -> None:
+        self._node = node = next(node for node in nodes_of(host_info.resources) if node.address == host_info.name)
         self._prefix = ""
         gpus = tf.config.list_physical_devices("GPU")
         if len(gpus) < len(node.gpus):
@@ -32,7 +32,7 @@ class Devices:
             tf.config.experimental.set_memory_growth(gpu, True)
         logical = [tf.config.LogicalDeviceConfiguration() for _ in node.cpus]
         tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], logical)
-        tf.config.threading.set_intra_op_parallelism_threads(max(math.ceil(station.cpus), 1))
+        tf.config.threading.set_intra_op_parallelism_threads(max(math.ceil(host_info.cpus), 1))
         # An op that waits for a peer holds a thread, and the owner needs one to answer it.
         tf.config.threading.set_inter_op_parallelism_threads(2 * len(node.gpus or node.cpus) + 1)
         tf.config.list_logical_devices()

@@ -8,17 +8,20 @@ import time
 from typing import Any, Callable, Mapping, Sequence
 
 from autodist_ray.checkpoint.state import Block, Entry, Piece, Span
-from autodist_ray.comm.mesh import Contact, Endpoint, Network
+from autodist_ray.comm.tcp import Contact, Endpoint, Network
 from autodist_ray.engine import process
-from autodist_ray.engine.base import Description, Needs, Outcome, Progress, Station, Steps
-from autodist_ray.engine.builtin import bookmarks, loops, measure, shards, tracing
-from autodist_ray.engine.builtin.cells import Cells
+from autodist_ray.engine.builtin import calibration, loop
+from autodist_ray.engine.builtin.compat.keras_internals import inner, rate_variable
+from autodist_ray.engine.builtin.data import position
 from autodist_ray.engine.builtin.devices import Devices, Worker
-from autodist_ray.engine.builtin.keras_internals import inner, rate_variable
-from autodist_ray.engine.builtin.owner import Owner
-from autodist_ray.engine.builtin.reducer import uses_collectives
+from autodist_ray.engine.builtin.plan import SyncPlan
 from autodist_ray.engine.builtin.replica import Replica
-from autodist_ray.engine.builtin.routes import Routes
+from autodist_ray.engine.builtin.state.bindings import Bindings
+from autodist_ray.engine.builtin.sync import gradients as gradient_shards
+from autodist_ray.engine.builtin.sync.allreduce import uses_collectives
+from autodist_ray.engine.builtin.sync.ps.server import ParameterServer
+from autodist_ray.engine.builtin.trace import tracer
+from autodist_ray.engine.protocol import Description, HostInfo, Needs, Outcome, Progress, Steps
 from autodist_ray.errors import StrategyError, UnsupportedError, located
 from autodist_ray.job import Job
 from autodist_ray.strategy.auto import Auto, choose
@@ -27,26 +30,26 @@ from autodist_ray.strategy.plan import compile_plan
 from autodist_ray.strategy.resource_spec import DeviceSpec
 
 
-def create(job: Job, station: Station) -> BuiltinEngine:
-    return BuiltinEngine(job, station)
+def create(job: Job, host_info: HostInfo) -> BuiltinEngine:
+    return BuiltinEngine(job, host_info)
 
 
 class BuiltinEngine:
     """See `Engine` for what each method does."""
 
-    def __init__(self, job: Job, station: Station) -> None:
-        self._job, self._station = job, station
-        self._devices = Devices(station)
-        self._network = Network(station.address, job.secret, job.timeout_s)
+    def __init__(self, job: Job, host_info: HostInfo) -> None:
+        self._job, self._host_info = job, host_info
+        self._devices = Devices(host_info)
+        self._network = Network(host_info.address, job.secret, job.timeout_s)
         self._workers: list[Worker] = []
-        self._owner: Owner | None = None
+        self._owner: ParameterServer | None = None
         self._owner_failure: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._endpoints: list[Endpoint] = []
-        self._cells, self._first = Cells(), Cells()
-        tracing.install_hooks()
+        self._cells, self._first = Bindings(), Bindings()
+        tracer.install_hooks()
 
     def create_models(self, replicas: Sequence[DeviceSpec]) -> int | None:
-        name, devices = self._station.name, self._devices
+        name, devices = self._host_info.name, self._devices
         self._workers = [
             Worker(Replica(self._job, rank, len(replicas), devices.name_of(device), devices.cpu), name)
             for rank, device in enumerate(replicas)
@@ -76,7 +79,9 @@ class BuiltinEngine:
         return descriptions
 
     def measure_rows(self) -> list[Any]:
-        found = {worker.replica: result for worker, result in zip(self._workers, self._each(measure.rows)) if result}
+        found = {
+            worker.replica: result for worker, result in zip(self._workers, self._each(calibration.rows)) if result
+        }
         self._timers = {replica: timer for replica, (_, timer) in found.items()}
         return [rows for rows, _ in found.values()]
 
@@ -86,19 +91,19 @@ class BuiltinEngine:
         return self._each(lambda replica: timers[replica]() if replica in timers else 0.0)
 
     def open_gauge(self, number: int) -> Contact:
-        self._gauge = Endpoint(self._network, number, f"host {self._station.name}")
+        self._gauge = Endpoint(self._network, number, f"host {self._host_info.name}")
         return self._gauge.contact
 
     def measure_host(self, contacts: Mapping[int, Contact], description: Description) -> Any:
         self._gauge.contacts = contacts
-        return measure.host(self._gauge, description.blueprint)
+        return calibration.host(self._gauge, description.step_info)
 
     def build_strategy(self, description: Description, measurements: Any) -> tuple[bytes, list[str]]:
         builder = self._job.parcel.load("builder")["strategy_builder"]
         if isinstance(builder, Auto):
-            strategy, reasons = choose(builder, description.graph_item, self._station.resources, measurements)
+            strategy, reasons = choose(builder, description.graph_item, self._host_info.resources, measurements)
         else:
-            strategy, reasons = builder.build(description.graph_item, self._station.resources), []
+            strategy, reasons = builder.build(description.graph_item, self._host_info.resources), []
         if not isinstance(strategy, Strategy):
             raise StrategyError(
                 f"{type(builder).__name__}.build must return a Strategy, not {type(strategy).__name__}."
@@ -112,21 +117,21 @@ class BuiltinEngine:
         return Needs(plan.replicas, servers, rebuild=servers)
 
     def reserve_port(self) -> str:
-        return process.free_address(self._station.address)
+        return process.free_address(self._host_info.address)
 
     def join_servers(self, addresses: Mapping[str, str]) -> None:
         self._workers = []
-        self._devices.join_collectives(list(addresses.values()), list(addresses).index(self._station.name))
+        self._devices.join_collectives(list(addresses.values()), list(addresses).index(self._host_info.name))
 
     def listen(self, strategy: bytes, description: Description) -> Mapping[int, Contact]:
-        host, routes = self._station.name, self._routes(strategy, description)
+        host, routes = self._host_info.name, self._routes(strategy, description)
         by_rank = {
             w.replica.rank: self._endpoint(w.replica.rank, f"rank {w.replica.rank} on {host}") for w in self._workers
         }
         self._each(lambda replica: replica.bind(routes, by_rank[replica.rank]))
         if any(getattr(shard.rule, "owner", None) == host for _, shard in routes.served):
             endpoint = self._endpoint(routes.owner_number(host), f"the owner on {host}")
-            self._owner = Owner(host, routes, endpoint, self._devices.cpu)
+            self._owner = ParameterServer(host, routes, endpoint, self._devices.cpu)
         self._collect_cells(lambda replica: replica.holdings.model_cells())
         return {endpoint.number: endpoint.contact for endpoint in self._endpoints}
 
@@ -136,14 +141,14 @@ class BuiltinEngine:
 
     def initial_entries(self, stage: str) -> list[Entry]:
         holdings = self._workers[0].replica.holdings
-        self._first = Cells(holdings.first_weights() if stage == "model" else holdings.first_optimizer_state())
+        self._first = Bindings(holdings.first_weights() if stage == "model" else holdings.first_optimizer_state())
         return self._first.entries()
 
     def read_initial(self, spans: Sequence[Span]) -> list[Piece]:
         return self._first.read(spans)
 
     def finish_stage(self, stage: str) -> None:
-        self._first = Cells()
+        self._first = Bindings()
         if stage == "model":
             self._each(lambda replica: replica.holdings.build_optimizers())
             if self._owner:
@@ -153,10 +158,10 @@ class BuiltinEngine:
         else:
             self._each(Replica.compile)
             if any(worker.replica.routes.remote for worker in self._workers):
-                shards.return_freed_memory()
+                gradient_shards.return_freed_memory()
 
     def train(self, steps: Steps) -> Outcome | None:
-        outcomes = self._each(loops.train, steps, on_device=False)
+        outcomes = self._each(loop.train, steps, on_device=False)
         if not outcomes:
             return None
         spans = {rank: own for outcome in outcomes for rank, own in outcome.spans.items()}
@@ -164,9 +169,9 @@ class BuiltinEngine:
         return outcomes[0]._replace(value=value, rows=sum(outcome.rows for outcome in outcomes), spans=spans)
 
     def validate(self, limit: int | None) -> list[Any]:
-        results = self._each(loops.validate, limit, on_device=False)
+        results = self._each(loop.validate, limit, on_device=False)
         return [
-            located(result, self._station.name, worker.replica.rank) if isinstance(result, Exception) else result
+            located(result, self._host_info.name, worker.replica.rank) if isinstance(result, Exception) else result
             for worker, result in zip(self._workers, results)
         ]
 
@@ -196,10 +201,10 @@ class BuiltinEngine:
         self._cells.write(blocks)
 
     def bookmarks(self) -> dict[int, Any]:
-        return {worker.replica.rank: bookmarks.bookmark(worker.replica) for worker in self._workers}
+        return {worker.replica.rank: position.bookmark(worker.replica) for worker in self._workers}
 
     def return_to(self, marks: Sequence[Mapping[str, Any]]) -> None:
-        self._each(bookmarks.return_to, marks, on_device=False)
+        self._each(position.return_to, marks, on_device=False)
 
     def progress(self) -> Sequence[Progress]:
         self._network.watched_at = time.monotonic()
@@ -207,9 +212,9 @@ class BuiltinEngine:
             self._owner_failure.result()
         return [worker.progress() for worker in self._workers]
 
-    def _routes(self, strategy: bytes, description: Description) -> Routes:
-        plan = compile_plan(Strategy.from_bytes(strategy), description.graph_item, self._station.resources)
-        return Routes(plan, description.blueprint)
+    def _routes(self, strategy: bytes, description: Description) -> SyncPlan:
+        plan = compile_plan(Strategy.from_bytes(strategy), description.graph_item, self._host_info.resources)
+        return SyncPlan(plan, description.step_info)
 
     def _endpoint(self, number: int, name: str) -> Endpoint:
         self._endpoints.append(Endpoint(self._network, number, name))
@@ -217,13 +222,13 @@ class BuiltinEngine:
 
     def _collect_cells(self, of_replica: Callable[[Replica], list[Any]]) -> None:
         found = [cell for worker in self._workers for cell in of_replica(worker.replica)]
-        self._cells = Cells(found + (self._owner.cells() if self._owner else []))
+        self._cells = Bindings(found + (self._owner.cells() if self._owner else []))
 
-    def _serve(self, owner: Owner) -> None:
+    def _serve(self, owner: ParameterServer) -> None:
         try:
             owner.serve()
         except BaseException as error:
-            self._owner_failure.set_exception(located(error, self._station.name, None))
+            self._owner_failure.set_exception(located(error, self._host_info.name, None))
 
     def _each(self, function: Callable[..., Any], *args: Any, on_device: bool = True) -> list[Any]:
         return self._wait([worker.submit(function, *args, on_device=on_device) for worker in self._workers])

@@ -11,14 +11,16 @@ import numpy as np
 import tensorflow as tf
 
 from autodist_ray.checkpoint.state import Block
-from autodist_ray.engine.base import Description
-from autodist_ray.engine.builtin import cells, optimizers, tf_internals
-from autodist_ray.engine.builtin.blueprint import Blueprint
-from autodist_ray.engine.builtin.inventory import Inventory
-from autodist_ray.engine.builtin.probe import dry_trace
-from autodist_ray.engine.builtin.program import Program
-from autodist_ray.engine.builtin.randomness import StepRandomness
-from autodist_ray.engine.builtin.tracing import Tracer
+from autodist_ray.engine.builtin.compat import tf_internals
+from autodist_ray.engine.builtin.model.randomness import StepRandomness
+from autodist_ray.engine.builtin.model.user_code import UserCode
+from autodist_ray.engine.builtin.model.variables import ModelVariables
+from autodist_ray.engine.builtin.state import bindings
+from autodist_ray.engine.builtin.trace.analysis import dry_trace
+from autodist_ray.engine.builtin.trace.step_info import StepInfo
+from autodist_ray.engine.builtin.trace.tracer import Tracer
+from autodist_ray.engine.builtin.update import introspect
+from autodist_ray.engine.protocol import Description
 from autodist_ray.errors import ConfigError
 
 
@@ -29,30 +31,30 @@ def materialize(
     description: Description,
     fetch: Callable[..., Mapping[str, np.ndarray]],
 ) -> Any:
-    blueprint: Blueprint = description.blueprint
+    step_info: StepInfo = description.step_info
     with _random_state_kept():
-        program = Program(code, 0, size, seed)
+        program = UserCode(code, 0, size, seed)
         # Variables, and a compiled model's metrics, may be built by the first step.
-        if program.is_compiled or len(Inventory(program.models).members) != len(blueprint.variables):
+        if program.is_compiled or len(ModelVariables(program.models).members) != len(step_info.variables):
             dry_trace(Tracer("", StepRandomness(0, 0)), program.train_step, pickle.loads(description.batch_types))
-    inventory = Inventory(program.models)
-    places = {index: recipe.place for index, recipe in enumerate(blueprint.recipes) if recipe.place is not None}
+    inventory = ModelVariables(program.models)
+    places = {index: recipe.place for index, recipe in enumerate(step_info.recipes) if recipe.place is not None}
     held = {index: inventory.optimizers[at] for index, at in places.items() if at < len(inventory.optimizers)}
     tensors = fetch("model/", *(f"optimizer/{index}/" for index in held))
     load_weights(inventory, tensors)
     for index, optimizer in held.items():
         if not optimizer.built:
-            optimizer.build([inventory.members[at].wrapper for at in blueprint.recipes[index].positions])
+            optimizer.build([inventory.members[at].wrapper for at in step_info.recipes[index].positions])
             optimizer.built = True
         positions = {id(member.variable): (member.position, None) for member in inventory.members}
-        state = {**optimizers.control_state(optimizer), **optimizers.other_state(optimizer)}
-        found = cells.of_variables(blueprint, index, state, False)
-        for cell in found + cells.of_slots(blueprint, index, optimizer, positions, False):
+        state = {**introspect.control_state(optimizer), **introspect.other_state(optimizer)}
+        found = bindings.of_variables(step_info, index, state, False)
+        for cell in found + bindings.of_slots(step_info, index, optimizer, positions, False):
             cell.write(Block(cell.entry.key, 0, tensors[cell.entry.key]))
     return program.created
 
 
-def load_weights(inventory: Inventory, tensors: Mapping[str, np.ndarray]) -> None:
+def load_weights(inventory: ModelVariables, tensors: Mapping[str, np.ndarray]) -> None:
     trained = [tensors[f"model/{i}"] for i in range(sum(key.startswith("model/") for key in tensors))]
     shapes = [member.entry.shape for member in inventory.members]
     if shapes != [values.shape for values in trained]:

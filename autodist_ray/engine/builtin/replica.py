@@ -9,23 +9,24 @@ from typing import Any, Mapping
 
 import numpy as np
 
-from autodist_ray.comm.group import Group
-from autodist_ray.comm.mesh import Endpoint
-from autodist_ray.engine.base import Description
-from autodist_ray.engine.builtin import hooks, keras_internals, randomness
-from autodist_ray.engine.builtin.cells import Cell
-from autodist_ray.engine.builtin.client import Client
-from autodist_ray.engine.builtin.data import Feed, types_of
-from autodist_ray.engine.builtin.holdings import Holdings
-from autodist_ray.engine.builtin.probe import Probe, dry_trace
-from autodist_ray.engine.builtin.program import Program, adopt_keras_settings
-from autodist_ray.engine.builtin.reducer import Reducer
-from autodist_ray.engine.builtin.routes import Routes
-from autodist_ray.engine.builtin.synchronizer import Synchronizer
-from autodist_ray.engine.builtin.tally import Tally
-from autodist_ray.engine.builtin.timeline import Timeline
-from autodist_ray.engine.builtin.tracing import Traced, Tracer
-from autodist_ray.engine.builtin.variants import Variants
+from autodist_ray.comm.collectives import Collectives
+from autodist_ray.comm.tcp import Endpoint
+from autodist_ray.engine.builtin.compat import hooks, keras_internals
+from autodist_ray.engine.builtin.data.dealing import Feed, types_of
+from autodist_ray.engine.builtin.metrics import Metrics
+from autodist_ray.engine.builtin.model import randomness
+from autodist_ray.engine.builtin.model.user_code import UserCode, adopt_keras_settings
+from autodist_ray.engine.builtin.plan import SyncPlan
+from autodist_ray.engine.builtin.profiling import Timeline
+from autodist_ray.engine.builtin.state.bindings import Binding
+from autodist_ray.engine.builtin.state.replica_state import ReplicaState
+from autodist_ray.engine.builtin.sync.allreduce import Reducer
+from autodist_ray.engine.builtin.sync.ps.client import Client
+from autodist_ray.engine.builtin.sync.step import Synchronizer
+from autodist_ray.engine.builtin.trace.analysis import StepAnalysis, dry_trace
+from autodist_ray.engine.builtin.trace.cache import TraceCache
+from autodist_ray.engine.builtin.trace.tracer import Traced, Tracer
+from autodist_ray.engine.protocol import Description
 from autodist_ray.job import Job
 from autodist_ray.strategy.graph_item import GraphItem, VariableSpec
 
@@ -46,7 +47,7 @@ class Replica:
     def create_model(self) -> int:
         adopt_keras_settings(self._job.keras_settings)
         with randomness.CREATOR_LOCK:
-            self.program = Program(self._job.parcel.load("code"), self.rank, self.size, self._job.seed)
+            self.program = UserCode(self._job.parcel.load("code"), self.rank, self.size, self._job.seed)
             return int(np.random.randint(2**31 - 1))
 
     def open_data(self, seed: int, datasets: Mapping[str, Any]) -> None:
@@ -67,39 +68,41 @@ class Replica:
         validating = None
         if self._validation_types:
             validating = dry_trace(self.tracer, program.validation_step, self._validation_types)
-        self.probe = probe = Probe(program.models, self._dry, validating, self.size)
-        self.tally = Tally(list(self._dry.results.scalars), probe.metrics)
-        self.validation_tally = Tally(list(validating.results.scalars if validating else ()), probe.validation_metrics)
-        blueprint = probe.blueprint()
-        trained = [(at, entry) for at, entry in enumerate(blueprint.variables) if probe.is_trained(at)]
+        self.probe = probe = StepAnalysis(program.models, self._dry, validating, self.size)
+        self.tally = Metrics(list(self._dry.results.scalars), probe.metrics)
+        self.validation_tally = Metrics(
+            list(validating.results.scalars if validating else ()), probe.validation_metrics
+        )
+        step_info = probe.step_info()
+        trained = [(at, entry) for at, entry in enumerate(step_info.variables) if probe.is_trained(at)]
         settings = [keras_internals.settings(keras_internals.inner(optimizer)) for optimizer in probe.optimizers]
         return Description(
-            GraphItem(VariableSpec(e.name, e.shape, e.dtype, blueprint.is_table(at)) for at, e in trained),
+            GraphItem(VariableSpec(e.name, e.shape, e.dtype, step_info.is_table(at)) for at, e in trained),
             signature={
-                "variables": [(entry.shape, entry.dtype) for entry in blueprint.variables],
-                "optimizer calls": blueprint.sites,
-                "optimizers": [recipe.name for recipe in blueprint.recipes],
+                "variables": [(entry.shape, entry.dtype) for entry in step_info.variables],
+                "optimizer calls": step_info.sites,
+                "optimizers": [recipe.name for recipe in step_info.recipes],
                 "optimizer settings": [{k: v for k, v in s.items() if isinstance(v, (int, float))} for s in settings],
             },
             batch_types=batch_types[0] or b"",
-            blueprint=blueprint,
+            step_info=step_info,
             is_compiled=program.is_compiled,
             has_validation=validating is not None,
             is_endless=self.feed.is_endless,
             steps_per_epoch=self.feed.steps_per_pass,
         )
 
-    def bind(self, routes: Routes, endpoint: Endpoint) -> None:
+    def bind(self, routes: SyncPlan, endpoint: Endpoint) -> None:
         self.routes, self.endpoint = routes, endpoint
-        self.group, self.client = Group(endpoint, self.size), Client(endpoint, routes)
-        self.holdings = Holdings(self.probe, routes, self.rank)
+        self.group, self.client = Collectives(endpoint, self.size), Client(endpoint, routes)
+        self.holdings = ReplicaState(self.probe, routes, self.rank)
         self.reducer = Reducer(routes, self.group, self.cpu, self._job.timeout_s)
         self.timeline = Timeline()
         plain = Synchronizer(routes, self.holdings, self.group, self.reducer, self.client, self.cpu)
         self._synchronizers = plain, dataclasses.replace(plain, timeline=self.timeline)
-        self.steps = [Variants(functools.partial(self._trace, each, True)) for each in self._synchronizers]
+        self.steps = [TraceCache(functools.partial(self._trace, each, True)) for each in self._synchronizers]
         """Plain, then for profiling."""
-        self.validation_steps = Variants(functools.partial(self._trace, plain, False))
+        self.validation_steps = TraceCache(functools.partial(self._trace, plain, False))
         self._idle: dict[bool, Traced] = {}
 
     def compile(self) -> None:
@@ -116,7 +119,7 @@ class Replica:
             self._idle[profiled] = dry_trace(self.tracer, idle, ())
         return self._idle[profiled]
 
-    def cells(self) -> list[Cell]:
+    def cells(self) -> list[Binding]:
         residuals = [
             self.holdings.own_cell(f"residual/{call}/{slot}/{shard.runs[0][0] if shard.runs else 0}", value, "residual")
             for (call, slot, shard), value in self.reducer.residuals.items()

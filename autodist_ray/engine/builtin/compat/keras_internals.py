@@ -1,0 +1,157 @@
+"""Every private name of Keras that the built-in engine uses. Keras has no public way to split an optimizer."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, Callable, Iterator, Sequence
+
+import keras
+import tensorflow as tf
+from keras.src.optimizers.base_optimizer import BaseOptimizer
+
+from autodist_ray.engine.builtin.compat.hooks import family, intercept
+
+# What `BaseOptimizer.__init__` and `build` make anew for each instance.
+_OWN = {"_lock", "built", "_variables", "_iterations", "_learning_rate", "_tracker", "_distribution_strategy"}
+_OWN_PREFIXES = ("_self_", "_trainable_variables", "_exclude_from_weight_decay", "_weight_decay_by", "_tracked")
+
+
+def install_hooks() -> None:
+    for kind in family(BaseOptimizer):
+        for name in ("__init__", "build", "apply", "apply_gradients", "exclude_from_weight_decay"):
+            intercept(kind, name, f"optimizer.{name}")
+
+
+def raw(variable: Any) -> Any:
+    """The `tf.Variable` in a Keras variable. Its `value` may be a cast of it."""
+    return variable._value if isinstance(variable, keras.Variable) else variable
+
+
+def sublayers(layer: Any) -> list[Any]:
+    return layer._flatten_layers()
+
+
+def inner(optimizer: Any) -> Any:
+    return optimizer.inner_optimizer if isinstance(optimizer, keras.optimizers.LossScaleOptimizer) else optimizer
+
+
+def show_loss_scale(optimizer: Any) -> None:
+    """Let a step read what `apply` would have built. Building it for real would allocate every slot."""
+    if inner(optimizer) is not optimizer and "dynamic_scale" not in vars(optimizer):
+        vars(optimizer).update(dynamic_scale=tf.Variable(1.0, False), step_counter=tf.Variable(0, False))
+
+
+def counter(optimizer: Any) -> Any:
+    """Counts calls of `apply`; the public `iterations` divides by the accumulation steps."""
+    return optimizer._iterations
+
+
+def rate_variable(optimizer: Any) -> Any:
+    """The learning rate's variable, or None if it is a schedule or a function."""
+    rate = inner(optimizer)._learning_rate
+    return rate if isinstance(rate, keras.Variable) else None
+
+
+def built_on(optimizer: Any) -> list[Any]:
+    return list(optimizer._trainable_variables)
+
+
+def is_decayed(optimizer: Any, variable: Any) -> bool:
+    return not optimizer._is_excluded_from_weight_decay(variable)
+
+
+def accumulator(optimizer: Any, variable: Any) -> Any:
+    return optimizer._accumulated_gradients[optimizer._get_variable_index(variable)]
+
+
+def adagrad_sums(optimizer: Any, variable: Any) -> Any:
+    return raw(optimizer._accumulators[optimizer._get_variable_index(variable)])
+
+
+def adam_moments(optimizer: Any, variable: Any) -> tuple[Any, Any]:
+    index = optimizer._get_variable_index(variable)
+    return raw(optimizer._momentums[index]), raw(optimizer._velocities[index])
+
+
+def slot_lists(optimizer: Any) -> list[Sequence[Any]]:
+    """Each kind of per-variable state, as a list in the order of `built_on`."""
+    count = len(optimizer._trainable_variables)
+    return [
+        value
+        for name, value in vars(optimizer).items()
+        if isinstance(value, list) and len(value) == count > 0
+        if name not in _OWN and not name.startswith(_OWN_PREFIXES)
+        if all(item is None or isinstance(item, keras.Variable) for item in value)
+    ]
+
+
+def overrides(optimizer: Any, *names: str) -> bool:
+    """Whether a class from outside Keras defines one of these methods."""
+    kinds = [kind for kind in type(optimizer).__mro__ if not kind.__module__.startswith("keras.")]
+    return any(name in vars(kind) for kind in kinds for name in names)
+
+
+def changes_update(optimizer: Any) -> bool:
+    return overrides(optimizer, "update_step", "_backend_update_step", "_apply_weight_decay")
+
+
+def changes_apply(optimizer: Any) -> bool:
+    return overrides(optimizer, "apply", "apply_gradients", "_backend_apply_gradients", "_clip_gradients")
+
+
+def settings(optimizer: Any) -> dict[str, Any]:
+    """The attributes that make an optimizer what it is. `get_config` misses those of careless subclasses."""
+    lists = slot_lists(optimizer)
+    return {
+        name: list(value) if isinstance(value, list) else dict(value) if isinstance(value, dict) else value
+        for name, value in vars(optimizer).items()
+        if name not in _OWN and not name.startswith(_OWN_PREFIXES)
+        if not any(value is slots for slots in lists) and not (optimizer.built and isinstance(value, keras.Variable))
+    }
+
+
+def clone(kind: Any, attributes: dict[str, Any], variables: Sequence[Any], undecayed: Sequence[Any]) -> Any:
+    """An optimizer with the given `settings`, built on other variables. Its rate comes from `driven`."""
+    optimizer = kind.__new__(kind)
+    keras.optimizers.Optimizer.__init__(optimizer, learning_rate=lambda: 0.0)
+    for name, value in attributes.items():
+        setattr(optimizer, name, value)
+    optimizer.exclude_from_weight_decay(var_list=list(undecayed))
+    optimizer.build(list(variables))
+    optimizer.built = True
+    return optimizer
+
+
+def adopt(variable: Any, name: str, path: str, constraint: Any) -> Any:
+    """The same `tf.Variable` under the name, path and constraint that an optimizer knows it by."""
+    wrapper = stand_in((), variable.dtype.name, name, path, constraint)
+    wrapper._value, wrapper._shape, wrapper._ndim = variable, tuple(variable.shape), variable.shape.rank
+    return wrapper
+
+
+def stand_in(shape: Sequence[int], dtype: str, name: str, path: str, constraint: Any = None) -> Any:
+    """A variable of zeros."""
+    variable = keras.Variable("zeros", tuple(shape), dtype, name=name, autocast=False)
+    variable._path, variable._constraint = path, constraint
+    return variable
+
+
+@contextlib.contextmanager
+def replaced(optimizer: Any, name: str, value: Any) -> Iterator[None]:
+    """Shadow an attribute for a while, unseen by Keras's tracking."""
+    attributes = vars(optimizer)
+    before = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(before)
+
+
+@contextlib.contextmanager
+def driven(optimizer: Any, rate: Any, clip: Callable[[Sequence[Any]], Sequence[Any]] | None) -> Iterator[None]:
+    """Give a clone its learning rate as a tensor and, if it sees only parts of the norms, its clipping."""
+    with replaced(optimizer, "_learning_rate", lambda: rate):
+        with replaced(optimizer, "_clip_gradients", clip or optimizer._clip_gradients):
+            yield

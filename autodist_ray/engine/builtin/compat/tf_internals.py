@@ -1,0 +1,110 @@
+"""Every private name of TensorFlow that the built-in engine uses, each with its reason."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Iterator, Mapping, Sequence
+
+import tensorflow as tf
+from tensorflow.python.autograph.core import ag_ctx, converter
+from tensorflow.python.autograph.impl import api as autograph
+from tensorflow.python.data.util import random_seed as dataset_seed
+from tensorflow.python.eager import context
+from tensorflow.python.eager.polymorphic_function import polymorphic_function
+from tensorflow.python.framework import random_seed
+from tensorflow.python.ops import gen_array_ops, gen_random_ops, resource_variable_ops
+
+from autodist_ray.engine.builtin.compat.hooks import intercept
+
+RANDOM_OPS = (
+    "multinomial",
+    "random_shuffle",
+    "random_standard_normal",
+    "random_uniform",
+    "random_uniform_int",
+    "truncated_normal",
+)
+
+
+def install_hooks() -> None:
+    # Every public lookup ends in one of these two, and the first tells which variable a tensor came from.
+    intercept(resource_variable_ops.BaseResourceVariable, "_read_variable_op", "read")
+    intercept(resource_variable_ops.BaseResourceVariable, "sparse_read", "sparse_read")
+    intercept(gen_array_ops, "gather_v2", "gather")
+    # A nested tf.function would reuse a trace that holds no synchronisation.
+    intercept(polymorphic_function.Function, "__call__", "function")
+    # The state of these kernels cannot be read, so it could not go in a checkpoint.
+    for name in RANDOM_OPS:
+        intercept(gen_random_ops, name, name)
+    # An unseeded shuffle must agree between replicas, and the global seed would change seeded ones too.
+    intercept(random_seed, "get_seed", "op_seed")
+    intercept(dataset_seed, "get_seed", "dataset_seed")
+
+
+def global_seed() -> int | None:
+    return context.global_seed()
+
+
+def call_converted(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call through AutoGraph. `tf.function` would convert our own code around the step as well."""
+    options = converter.ConversionOptions(recursive=True, optional_features=None)
+    with ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED):
+        return autograph.converted_call(function, args, kwargs, options=options)
+
+
+def in_user_terms(error: Exception) -> Exception:
+    """An error from converted code, with the lines of the user's file."""
+    metadata = getattr(error, "ag_error_metadata", None)
+    return metadata.to_exception(error) if metadata else error
+
+
+def flat_caller(concrete: Any) -> Callable[[list[Any]], Sequence[Any]]:
+    """Call a concrete function on flat tensors. The public call spends longer matching arguments than a
+    small step takes."""
+    captured, own = concrete.captured_inputs, context.context()
+    options = _in_turn(own.function_call_options) if _has_one_core() else own.function_call_options
+
+    def call(tensors: list[Any]) -> Sequence[Any]:
+        before, own.function_call_options = own.function_call_options, options
+        try:
+            return concrete._call_flat(tensors, captured)
+        finally:
+            own.function_call_options = before
+
+    return call
+
+
+def _has_one_core() -> bool:
+    """And one device, with no collectives: ops that wait for each other need threads of their own."""
+    is_alone = len(tf.config.list_logical_devices()) == 1 and context.context()._collective_ops_server_def is None
+    return is_alone and tf.config.threading.get_intra_op_parallelism_threads() == 1
+
+
+def _in_turn(options: Any) -> Any:
+    """Options that run all of a function's ops on one thread. Handing a small op to another costs more than the op.
+
+    The public `function_executor_type` leaves the config alone, and conditionals then become ops that it refuses.
+    """
+    config = tf.compat.v1.ConfigProto.FromString(options.config_proto_serialized)
+    config.experimental.executor_type = "SINGLE_THREADED_EXECUTOR"
+    return context.FunctionCallOptions(config.experimental.executor_type, config)
+
+
+def dataset_chain(dataset: Any) -> Iterator[str]:
+    """The class names of a dataset and of those that it reads. No public name exposes them."""
+    yield type(dataset).__name__
+    for source in dataset._inputs():
+        yield from dataset_chain(source)
+
+
+def join_collectives(addresses: Sequence[str], task: int, devices: Mapping[str, int]) -> None:
+    """Start this process's server for collectives. The public way is a whole `tf.distribute` strategy."""
+    config = tf.compat.v1.ConfigProto(device_count=devices)
+    config.experimental.collective_group_leader = "/job:worker/replica:0/task:0"
+    server = tf.train.ServerDef(
+        cluster=tf.train.ClusterSpec({"worker": list(addresses)}).as_cluster_def(),
+        job_name="worker",
+        task_index=task,
+        protocol="grpc",
+        default_session_config=config,
+    )
+    context.context().enable_collective_ops(server)

@@ -1,0 +1,1 @@
+"""How a replica gets its batches, and where it is in them."""

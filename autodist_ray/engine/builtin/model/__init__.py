@@ -1,0 +1,1 @@
+"""What the user gave: code, variables and random state."""

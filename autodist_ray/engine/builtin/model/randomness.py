@@ -1,0 +1,86 @@
+"""Keeps randomness the same where replicas must agree, different where they must not, and restorable."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import random
+import threading
+from typing import Any, Callable, Iterator
+
+import numpy as np
+import tensorflow as tf
+
+from autodist_ray.engine.builtin.compat import hooks, tf_internals
+
+# Python's, NumPy's and TensorFlow's global seeds belong to the process, so local replicas take turns.
+CREATOR_LOCK = threading.RLock()
+_SEED_NAMES = ("seed_generator_state", "StateVar")
+
+
+def is_seed(variable: Any) -> bool:
+    """Whether it is the state of a Keras `SeedGenerator` or a `tf.random.Generator`."""
+    return variable.dtype.is_integer and any(name in variable.name for name in _SEED_NAMES)
+
+
+def for_rank(state: np.ndarray, rank: int) -> np.ndarray:
+    """A generator's state, moved to a stream of its own. Rank 0 keeps the stream of one process."""
+    moved = np.array(state)
+    # Keras's state is (seed, counter); TensorFlow's ends with its key.
+    moved.reshape(-1)[0 if moved.size == 2 else -1] ^= rank * 104_729 % (1 << 30)
+    return moved
+
+
+@contextlib.contextmanager
+def agreed(seed: int) -> Iterator[None]:
+    """Make whatever is left unseeded in `data_creator` come out the same on every replica."""
+    counter = itertools.count(1)
+
+    def op_seed(original: Callable[..., Any], given: Any, always: bool = False) -> Any:
+        seeds = original(given)
+        unseeded = seeds[0] is None and (always or tf.executing_eagerly())
+        return (seed % (2**31 - 1), next(counter)) if unseeded else seeds
+
+    def dataset_seed(original: Callable[..., Any], given: Any) -> Any:
+        with hooks.handling({"op_seed": functools.partial(op_seed, always=True)}):
+            return original(given)
+
+    with CREATOR_LOCK:
+        before = tf_internals.global_seed()
+        tf.random.set_seed(None)
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        try:
+            with hooks.handling({"op_seed": op_seed, "dataset_seed": dataset_seed}):
+                yield
+        finally:
+            tf.random.set_seed(before)
+
+
+class StepRandomness:
+    """Runs a step's `tf.random` ops from a counter that a checkpoint can hold."""
+
+    def __init__(self, seed: int, rank: int) -> None:
+        self.state = tf.Variable([seed, rank << 40], dtype=tf.int64, trainable=False, name="step_randomness")
+
+    def handlers(self) -> dict[str, hooks.Handler]:
+        return {name: functools.partial(self._draw, name) for name in tf_internals.RANDOM_OPS}
+
+    def _draw(self, op: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if tf.executing_eagerly():
+            return original(*args, **kwargs)
+        seed = tf.identity(self.state.assign_add([0, 1]))
+        first, *rest = args
+        if op == "random_shuffle":
+            return tf.random.experimental.stateless_shuffle(first, seed)
+        if op == "multinomial":
+            return tf.random.stateless_categorical(first, rest[0], seed, kwargs.get("output_dtype") or tf.int64)
+        if op == "random_uniform_int":
+            return tf.random.stateless_uniform(first, seed, *rest[:2], dtype=tf.convert_to_tensor(rest[0]).dtype)
+        draw = {
+            "random_uniform": tf.random.stateless_uniform,
+            "random_standard_normal": tf.random.stateless_normal,
+            "truncated_normal": tf.random.stateless_truncated_normal,
+        }[op]
+        return draw(first, seed, dtype=rest[0] if rest else kwargs["dtype"])

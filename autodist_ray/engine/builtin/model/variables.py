@@ -1,0 +1,128 @@
+"""Finds the variables, optimizers and metrics in what `model_creator` returned, in a fixed order."""
+
+from __future__ import annotations
+
+import types
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any, Iterable, Mapping
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from autodist_ray.checkpoint.state import Entry
+from autodist_ray.engine.builtin.compat.keras_internals import raw, sublayers
+
+_OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, np.ndarray, str, bytes, int, float)
+_HOLDERS = (tf.Module, tf.train.Checkpoint, tf.random.Generator, keras.random.SeedGenerator)
+
+
+@dataclass(frozen=True, eq=False)
+class ModelVariable:
+    """A variable of the model."""
+
+    position: int
+    name: str
+    variable: Any
+    """The `tf.Variable`."""
+    wrapper: Any
+    """The Keras variable around it, or the same again."""
+
+    @property
+    def trainable(self) -> bool:
+        # `tf.Variable(0)` calls itself trainable, though no gradient can reach it.
+        return bool(self.wrapper.trainable) and (self.variable.dtype.is_floating or self.variable.dtype.is_complex)
+
+    @property
+    def entry(self) -> Entry:
+        return entry_of(f"model/{self.position}", self.variable, self.name)
+
+
+def entry_of(key: str, variable: Any, name: str) -> Entry:
+    shape = variable.shape if variable.shape.is_fully_defined() else variable.numpy().shape
+    return Entry(key, tuple(shape), variable.dtype.name, name)
+
+
+def is_state(variable: Any) -> bool:
+    return variable.dtype not in (tf.string, tf.variant, tf.resource)
+
+
+class ModelVariables:
+    """Position identifies a variable: Keras's names are not unique and change between builds."""
+
+    def __init__(self, models: Iterable[Any]) -> None:
+        self.optimizers: list[Any] = []
+        self.metrics: list[Any] = []
+        self.layers: list[Any] = []
+        self._found: dict[int, Any] = {}
+        self._seen: dict[int, Any] = {}
+        self._walk(list(models))
+        owned = {id(raw(v)) for holder in (*self.optimizers, *self.metrics) for v in holder.variables}
+        wrappers = [v for key, v in self._found.items() if key not in owned and is_state(raw(v))]
+        sequences = {layer.name for layer in self.layers if isinstance(layer, keras.Sequential)}
+        names = _unique([_stem(wrapper, sequences) for wrapper in wrappers])
+        self.members = [ModelVariable(i, names[i], raw(v), v) for i, v in enumerate(wrappers)]
+        self._by_id = {id(member.variable): member for member in self.members}
+
+    def find(self, variable: Any) -> ModelVariable | None:
+        return self._by_id.get(id(raw(variable)))
+
+    def _walk(self, root: Any) -> None:
+        stack = [root]
+        while stack:
+            item = stack.pop()
+            if item is not None and not isinstance(item, _OPAQUE) and id(item) not in self._seen:
+                self._seen[id(item)] = item
+                stack.extend(reversed(self._children(item)))
+
+    def _children(self, item: Any) -> list[Any]:
+        if isinstance(item, (keras.Variable, tf.Variable)):
+            if isinstance(item, keras.Variable) or id(item) not in self._found:
+                self._found[id(raw(item))] = item
+        elif isinstance(item, keras.optimizers.Optimizer):
+            self.optimizers.append(item)
+        elif isinstance(item, keras.metrics.Metric):
+            self.metrics.append(item)
+        elif isinstance(item, keras.Layer):
+            self.layers.append(item)
+            return [*item.variables, *item.metrics, *sublayers(item), *vars(item).values()]
+        elif isinstance(item, Mapping):
+            return list(item.values())
+        elif isinstance(item, (list, tuple)):
+            return list(item)
+        elif isinstance(item, (*_HOLDERS, types.SimpleNamespace)) or _may_hold_variables(item):
+            slots = [name for kind in type(item).__mro__ for name in vars(kind).get("__slots__", ())]
+            return [*getattr(item, "__dict__", {}).values(), *(getattr(item, name, None) for name in slots)]
+        return []
+
+
+def _may_hold_variables(item: Any) -> bool:
+    """The user's own objects, and loaded SavedModels; not the libraries' bookkeeping."""
+    library = type(item).__module__.partition(".")[0]
+    if library == "tensorflow":
+        return isinstance(item, tf.__internal__.tracking.AutoTrackable)
+    return library not in ("keras", "tf_keras", "builtins", "numpy", "logging", "threading", "ray", "pandas")
+
+
+def _stem(variable: Any, sequences: set[str]) -> str:
+    """A Sequential is in the path only of layers that it built itself, so it is left out."""
+    if not isinstance(variable, keras.Variable):
+        return variable.name.rpartition(":")[0] or variable.name
+    *scopes, name = variable.path.split("/")
+    return "/".join([*(scope for scope in scopes if scope not in sequences), name])
+
+
+def _unique(stems: list[str]) -> list[str]:
+    taken = set(stems)
+    repeats: Counter[str] = Counter()
+    names = []
+    for stem in stems:
+        name = stem
+        while repeats[stem] and name in taken:
+            name = f"{stem}_{repeats[stem]}"
+            repeats[stem] += name in taken
+        repeats[stem] += 1
+        taken.add(name)
+        names.append(f"{name}:0")
+    return names

@@ -1,0 +1,1 @@
+"""Which variables hold each tensor of a checkpoint."""

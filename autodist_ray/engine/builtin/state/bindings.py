@@ -1,0 +1,128 @@
+"""Ties each tensor of the state to the variables that hold it, or a piece of it, on this host."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Callable, Iterable, Mapping, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from autodist_ray.checkpoint.state import Block, Entry, Piece, Span
+from autodist_ray.engine.builtin.model.variables import entry_of
+from autodist_ray.engine.builtin.sync import bridge
+from autodist_ray.engine.builtin.trace.step_info import StepInfo
+from autodist_ray.engine.builtin.update import introspect
+from autodist_ray.engine.builtin.update.shard_optimizer import ShardOptimizer
+from autodist_ray.strategy.plan import Shard
+
+
+@dataclass(eq=False)
+class Binding:
+    entry: Entry
+    variable: Any
+    is_source: bool
+    """Whether it is read. All cells of a tensor are written."""
+    shard: Shard | None = None
+    by_rows: bool = False
+    """Gathers and scatters suit only tables: after one, TensorFlow copies a variable at every whole read."""
+    adapt: Callable[[np.ndarray], np.ndarray] | None = None
+    _staged: np.ndarray | None = None
+
+    def read(self, span: Span) -> Piece:
+        start, stop, indices = self._own(span.start, span.stop)
+        with tf.device(self.variable.device):
+            if self.by_rows:
+                values = self.variable.sparse_read(tf.range(start, stop, dtype=tf.int64))
+            else:
+                values = self.variable.value()[start:stop] if self.entry.shape else self.variable.value()
+        return Piece(self.entry.key, span.start, bridge.view(values), self._axis, indices)
+
+    def write(self, block: Block | Piece) -> None:
+        """Blocks of one tensor come in order."""
+        values = self.adapt(block.values) if self.adapt else block.values
+        end = block.start + (len(values) if values.ndim else 1)
+        start, stop, indices = self._own(block.start, end)
+        values = values if indices is None else values.take(indices, self._axis)
+        with tf.device(self.variable.device):
+            if not self.entry.shape or (block.start, end) == (0, self.entry.shape[0]):
+                # A copy: TensorFlow would keep an aligned array, and the object store's memory is not ours.
+                self.variable.assign(np.array(values))
+            elif self.by_rows:
+                self.variable.scatter_update(tf.IndexedSlices(values, tf.range(start, stop, dtype=tf.int64)))
+            else:
+                if self._staged is None:
+                    self._staged = np.empty(self.variable.shape, values.dtype)
+                self._staged[start:stop] = values
+                if end == self.entry.shape[0]:
+                    self.variable.assign(self._staged)
+                    self._staged = None
+
+    @property
+    def _axis(self) -> int:
+        return self.shard.axis if self.shard else 0
+
+    def _own(self, start: int, stop: int) -> tuple[int, int, np.ndarray | None]:
+        """The variable's rows for those of the whole tensor, and where in the block they lie."""
+        if self.shard is None or not self.shard.runs:
+            return start, stop, None
+        if self.shard.axis:
+            return start, stop, self.shard.indices
+        low, high = np.searchsorted(self.shard.indices, [start, stop])
+        return int(low), int(high), self.shard.indices[low:high] - start
+
+
+class Bindings:
+    def __init__(self, cells: Iterable[Binding] = ()) -> None:
+        self._by_key: dict[str, list[Binding]] = {}
+        for cell in cells:
+            self._by_key.setdefault(cell.entry.key, []).append(cell)
+
+    def entries(self) -> list[Entry]:
+        return [cells[0].entry for cells in self._by_key.values() if any(cell.is_source for cell in cells)]
+
+    def read(self, spans: Sequence[Span]) -> list[Piece]:
+        return [cell.read(span) for span in spans for cell in self._by_key.get(span.entry.key, ()) if cell.is_source]
+
+    def write(self, blocks: Sequence[Block]) -> None:
+        for block in blocks:
+            for cell in self._by_key.get(block.key, ()):
+                cell.write(block)
+
+
+def of_model(step_info: StepInfo, position: int, variable: Any, is_source: bool, shard: Shard | None = None) -> Binding:
+    return Binding(step_info.variables[position], variable, is_source, shard, step_info.is_table(position))
+
+
+def of_variables(step_info: StepInfo, index: int, named: Mapping[str, Any], is_source: bool) -> list[Binding]:
+    """An optimizer's state that belongs to no one variable."""
+    owner = step_info.recipes[index].name
+    return [
+        Binding(entry_of(f"optimizer/{index}/{name}", variable, f"{owner}'s {name}"), variable, is_source)
+        for name, variable in named.items()
+    ]
+
+
+def of_slots(
+    step_info: StepInfo, index: int, optimizer: Any, places: Mapping[int, tuple[int, Shard | None]], is_source: bool
+) -> list[Binding]:
+    """`places` gives the position and the shard of each variable, by its `id`."""
+    recipe, found = step_info.recipes[index], []
+    for kind, variable, slot in introspect.slot_state(optimizer):
+        if id(variable) in places:
+            position, shard = places[id(variable)]
+            whole = step_info.variables[position]
+            name = f"{recipe.name}'s state {kind} for {whole.name}"
+            entry = entry_of(f"optimizer/{index}/slot/{kind}/{position}", slot, name)
+            entry = entry._replace(shape=whole.shape) if shard and shard.runs else entry
+            by_rows = step_info.is_table(position) and recipe.touches_only_rows
+            found.append(Binding(entry, slot, is_source, shard, by_rows))
+    return found
+
+
+def of_updater(
+    step_info: StepInfo, index: int, updater: ShardOptimizer, holdings: Mapping[Shard, Any], slots_are_source: bool
+) -> list[Binding]:
+    places = {id(holdings[shard]): (position, shard) for position, shard in updater.held}
+    others = of_variables(step_info, index, introspect.other_state(updater.optimizer), is_source=False)
+    return others + of_slots(step_info, index, updater.optimizer, places, slots_are_source)

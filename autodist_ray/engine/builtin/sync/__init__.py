@@ -1,0 +1,1 @@
+"""How gradients become means. Start at `step.py`."""

@@ -1,0 +1,221 @@
+"""Traces the user's step, handing its optimizer calls and table lookups to whoever asked for the trace."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any, Callable, Sequence
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from autodist_ray.engine.builtin.compat import hooks, keras_internals, tf_internals
+from autodist_ray.engine.builtin.model.randomness import StepRandomness
+from autodist_ray.engine.builtin.trace.outputs import Outputs
+from autodist_ray.errors import AutodistRayError, UnsupportedError
+
+_LOCK = threading.RLock()
+
+
+@dataclass
+class Call:
+    """An outermost call of `apply` or `apply_gradients`."""
+
+    optimizer: Any
+    gradients: list[Any]
+    variables: list[Any]
+    proceed: Callable[[Sequence[Any]], Any]
+    """Makes the real call, with other gradients."""
+    is_nested: bool = False
+    """Inside a conditional or a loop."""
+
+
+@dataclass
+class Traced:
+    concrete: Any
+    results: Outputs
+    calls: list[Call]
+    lookups: set[str]
+
+    def __post_init__(self) -> None:
+        self.run = tf_internals.flat_caller(self.concrete)
+
+
+OnApply = Callable[[int, Call], Any]
+OnLookup = Callable[[Any, Any], Any]
+
+
+def install_hooks() -> None:
+    """Cover the classes that exist by now."""
+    tf_internals.install_hooks()
+    keras_internals.install_hooks()
+    foreign = [tf.compat.v1.train.Optimizer]
+    if "tf_keras" in sys.modules:
+        optimizers = sys.modules["tf_keras"].optimizers
+        foreign += [optimizers.Optimizer, optimizers.legacy.Optimizer]
+    for kind in (member for base in foreign for member in hooks.family(base)):
+        hooks.intercept(kind, "apply_gradients", "foreign_optimizer")
+
+
+class Tracer:
+    """One replica's tracer. It remembers the optimizers that the step makes, so that all traces share them."""
+
+    def __init__(self, device: str, randomness: StepRandomness) -> None:
+        self._device, self._randomness = device, randomness
+        self._made: dict[tuple[type, int], Any] = {}
+
+    def trace(
+        self, function: Callable[..., Any], types: Sequence[Any], on_apply: OnApply, on_lookup: OnLookup | None = None
+    ) -> Traced:
+        """`on_lookup(variable, ids)` returns the rows, or None to read them from the variable."""
+        latest: list[Any] = []
+
+        def body(*inputs: Any) -> list[Any]:
+            trace = _Trace(self._made, on_apply, on_lookup)
+            handlers = {**self._randomness.handlers(), **trace.handlers()}
+            with tf.device(self._device), tf.variable_creator_scope(_create_once), hooks.handling(handlers):
+                results, tensors = Outputs.split(tf_internals.call_converted(function, *inputs))
+            latest[:] = results, trace.calls, trace.lookups
+            return tensors
+
+        with _LOCK:
+            install_hooks()
+            had_tf_keras = "tf_keras" in sys.modules
+            try:
+                concrete = tf.function(body, autograph=False).get_concrete_function(*types)
+            except AutodistRayError:
+                raise
+            except Exception as error:
+                if not had_tf_keras and "tf_keras" in sys.modules:
+                    # The step imported it. With its optimizers hooked, the error may turn into a clearer one.
+                    return self.trace(function, types, on_apply, on_lookup)
+                raise tf_internals.in_user_terms(error) from error.__cause__
+        return Traced(concrete, *latest)
+
+
+def _create_once(next_creator: Callable[..., Any], **kwargs: Any) -> Any:
+    """Make variables that are built on first use outside the graph."""
+    if tf.executing_eagerly() or tf.is_symbolic_tensor(kwargs.get("initial_value")):
+        return next_creator(**kwargs)
+    with tf.init_scope():
+        return tf.Variable(**kwargs)
+
+
+class _Trace:
+    """The handlers of one trace."""
+
+    def __init__(self, made: dict[tuple[type, int], Any], on_apply: OnApply, on_lookup: OnLookup | None) -> None:
+        self.calls: list[Call] = []
+        self.lookups: set[str] = set()
+        self._made, self._on_apply, self._on_lookup = made, on_apply, on_lookup
+        self._graph = tf.compat.v1.get_default_graph()
+        self._constructed: Counter[type] = Counter()
+        self._reads: dict[Any, Any] = {}
+
+    def handlers(self) -> dict[str, hooks.Handler]:
+        return {
+            "optimizer.__init__": self._construct,
+            "optimizer.build": self._prepare,
+            "optimizer.exclude_from_weight_decay": self._prepare,
+            "optimizer.apply": self._apply,
+            "optimizer.apply_gradients": self._apply_gradients,
+            "foreign_optimizer": _refuse_optimizer,
+            "function": _inline,
+            "read": self._read,
+            "gather": self._gather,
+            "sparse_read": self._sparse_read,
+        }
+
+    def _construct(self, original: Callable[..., Any], optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
+        key = type(optimizer), self._constructed[type(optimizer)]
+        self._constructed[type(optimizer)] += 1
+        if key in self._made:
+            object.__setattr__(optimizer, "__dict__", vars(self._made[key]))
+            return
+        with tf.init_scope(), hooks.handling({}):
+            original(optimizer, *args, **kwargs)
+        self._made[key] = optimizer
+
+    def _prepare(self, original: Callable[..., Any], optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
+        if not optimizer.built:
+            with tf.init_scope(), hooks.handling({}):
+                original(optimizer, *args, **kwargs)
+
+    def _apply(
+        self, original: Callable[..., Any], optimizer: Any, grads: Any, trainable_variables: Any = None, **kwargs: Any
+    ) -> None:
+        if trainable_variables is None:
+            if not optimizer.built:
+                raise ValueError("optimizer.apply(grads) needs the variables too, unless the optimizer is built.")
+            trainable_variables = keras_internals.built_on(optimizer)
+        variables = list(trainable_variables)
+        self._hand_over(optimizer, list(grads), variables, lambda g: original(optimizer, g, variables, **kwargs))
+
+    def _apply_gradients(self, original: Callable[..., Any], optimizer: Any, grads_and_vars: Any, **kwargs: Any) -> Any:
+        pairs = list(grads_and_vars)
+        gradients, variables = [g for g, _ in pairs], [v for _, v in pairs]
+        self._hand_over(optimizer, gradients, variables, lambda g: original(optimizer, zip(g, variables), **kwargs))
+        return keras_internals.counter(optimizer)
+
+    def _hand_over(self, optimizer: Any, gradients: list[Any], variables: list[Any], proceed: Any) -> None:
+        if len(gradients) != len(variables):
+            raise ValueError(f"The optimizer was given {len(gradients)} gradients for {len(variables)} variables.")
+        if not gradients:
+            return
+        if all(gradient is None for gradient in gradients):
+            raise ValueError("No gradients provided for any variable. Does the loss depend on them?")
+        is_nested = tf.compat.v1.get_default_graph() is not self._graph
+        self.calls.append(Call(optimizer, gradients, variables, proceed, is_nested))
+        self._reads.clear()  # They no longer equal their variables.
+        with hooks.handling({}):
+            self._on_apply(len(self.calls) - 1, self.calls[-1])
+
+    def _read(self, original: Callable[..., Any], variable: Any, *args: Any, **kwargs: Any) -> Any:
+        value = original(variable, *args, **kwargs)
+        if tf.is_symbolic_tensor(value) and variable.trainable and value.dtype.is_floating:
+            self._reads[value.op] = variable
+        return value
+
+    def _gather(
+        self, original: Callable[..., Any], params: Any, indices: Any, axis: Any, batch_dims: int = 0, name: Any = None
+    ) -> Any:
+        """Look rows up in the variable itself; Keras's Embedding would read the whole table first."""
+        if isinstance(params, keras.Variable):
+            params = tf.convert_to_tensor(params)
+        if tf.is_symbolic_tensor(params) and not batch_dims and tf.get_static_value(axis) == 0:
+            op = params.op
+            while op not in self._reads and op.type in ("Identity", "Cast"):
+                op = op.inputs[0].op
+            if op in self._reads:
+                return tf.cast(self._reads[op].sparse_read(indices), params.dtype)
+        return original(params, indices, axis, batch_dims=batch_dims, name=name)
+
+    def _sparse_read(self, original: Callable[..., Any], variable: Any, indices: Any, name: Any = None) -> Any:
+        if tf.executing_eagerly() or tf.compat.v1.get_default_graph() is not self._graph:
+            return original(variable, indices, name)
+        with hooks.handling({}):
+            rows = self._on_lookup(variable, indices) if self._on_lookup else None
+        if rows is None:
+            rows = original(variable, indices, name)
+            self.lookups.add(rows.op.name)
+        return rows
+
+
+def _inline(original: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if tf.executing_eagerly() or type(function).__name__ == "RestoredFunction":
+        return original(function, *args, **kwargs)
+    given = [tf.convert_to_tensor(arg) if isinstance(arg, np.ndarray) else arg for arg in args]
+    for index, spec in enumerate((function.input_signature or ())[: len(given)]):
+        if isinstance(spec, tf.TensorSpec):
+            given[index] = tf.convert_to_tensor(args[index], spec.dtype)
+    return tf_internals.call_converted(function.python_function, *given, **kwargs)
+
+
+def _refuse_optimizer(original: Callable[..., Any], optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
+    library = "tf_keras" if type(optimizer).__module__.startswith("tf_keras") else "tf.compat.v1"
+    raise UnsupportedError(
+        f"The {library} optimizer {type(optimizer).__name__} cannot be synchronised. Use one from keras.optimizers."
+    )

@@ -1,0 +1,1 @@
+"""How means become weights."""

@@ -1,0 +1,178 @@
+"""Describes a Keras optimizer, names its state, and applies mean gradients with it."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
+
+import keras
+import tensorflow as tf
+from ray import cloudpickle
+
+from autodist_ray.engine.builtin.compat import keras_internals
+from autodist_ray.engine.builtin.compat.keras_internals import inner, raw
+from autodist_ray.engine.builtin.trace.step_info import OptimizerInfo
+from autodist_ray.engine.builtin.update import kernels
+
+_ELEMENTWISE = [
+    "SGD",
+    "RMSprop",
+    "Adam",
+    "AdamW",
+    "Adadelta",
+    "Adagrad",
+    "Adamax",
+    "Nadam",
+    "Ftrl",
+    "Lion",
+    "ScheduleFreeAdamW",
+]
+
+
+class Rows(NamedTuple):
+    """A sparse gradient."""
+
+    ids: Any
+    values: Any
+
+    def merged(self) -> Rows:
+        """Each row once. Only repeats are added: on a CPU, adding a row costs three times as much as copying it."""
+        ids, segments = tf.unique(self.ids)
+        places = tf.range(tf.size(segments))
+        firsts = tf.math.unsorted_segment_min(places, segments, tf.size(ids))
+        repeats = tf.where(tf.not_equal(places, tf.gather(firsts, segments)))
+        added = tf.gather(self.values, tf.reshape(repeats, [-1]))
+        return Rows(ids, tf.tensor_scatter_nd_add(tf.gather(self.values, firsts), tf.gather(segments, repeats), added))
+
+    def dense(self, length: int) -> Any:
+        return tf.math.unsorted_segment_sum(self.values, self.ids, length)
+
+
+class Portable(NamedTuple):
+    """What an owner needs to make the optimizer again."""
+
+    kind: Any
+    settings: dict[str, Any]
+    rate_dtype: str
+    variables: Mapping[int, tuple[str, str, Any, bool]]
+    """Name, path, constraint, and whether weight decay applies, by position."""
+
+
+def describe(optimizer: Any, variables: Mapping[int, Any], step_sets_rate: bool, place: int | None) -> OptimizerInfo:
+    core = inner(optimizer)
+    name = type(core).__name__
+    known = next(kind.__name__ for kind in type(core).__mro__ if kind.__module__.startswith("keras."))
+    is_stock = not keras_internals.changes_update(core)
+    constrained = {at: "its constraint" for at, variable in variables.items() if variable.constraint is not None}
+    needs_whole = constrained if is_stock and known in _ELEMENTWISE else dict.fromkeys(variables, name)
+    stays_home = _stays_home(optimizer, variables)
+    updates_rows = is_stock and not stays_home and not core.gradient_accumulation_steps
+    is_local = known == "Adagrad" or (known == "SGD" and not core.momentum)
+    updates_rows &= is_local or (known in ("Adam", "AdamW") and not core.amsgrad)
+    pickled, slots = b"", 0
+    try:
+        portable = _portable(core, variables)
+        pickled, slots = cloudpickle.dumps(portable), _count_slots(portable)
+    except Exception as error:
+        stays_home = stays_home or f"it cannot be copied ({error})"
+    return OptimizerInfo(
+        name=name,
+        positions=tuple(variables),
+        clipnorm=_positive(core.clipnorm),
+        global_clipnorm=_positive(core.global_clipnorm),
+        scales_dynamically=core is not optimizer,
+        updates_rows=updates_rows,
+        touches_only_rows=updates_rows and is_local and not (core.weight_decay or core.use_ema or constrained),
+        needs_whole=needs_whole,
+        stays_home=stays_home,
+        step_sets_rate=step_sets_rate,
+        keeps_averages=bool(core.use_ema),
+        has_rate_variable=keras_internals.rate_variable(core) is not None,
+        slots=slots,
+        place=place,
+        pickled=pickled,
+    )
+
+
+def _positive(limit: Any) -> float | None:
+    return float(limit) if limit and limit > 0 else None
+
+
+def _stays_home(optimizer: Any, variables: Mapping[int, Any]) -> str | None:
+    if keras_internals.changes_apply(optimizer) or keras_internals.changes_apply(inner(optimizer)):
+        return "it overrides how gradients are applied"
+    settings = tf.nest.flatten(list(keras_internals.settings(inner(optimizer)).values()))
+    if any(isinstance(value, keras.optimizers.Optimizer) for value in settings):
+        return "it wraps other optimizers"
+    if any(isinstance(value, (tf.Variable, keras.Variable)) for value in settings):
+        return "one of its settings is a variable"
+    if any(getattr(variable, "overwrite_with_gradient", False) for variable in variables.values()):
+        return "some of its variables are overwritten with their gradients"
+    return None
+
+
+def _portable(core: Any, variables: Mapping[int, Any]) -> Portable:
+    facts = {
+        at: (v.name.replace("/", "_"), getattr(v, "path", v.name), v.constraint, keras_internals.is_decayed(core, v))
+        for at, v in variables.items()
+    }
+    rate = tf.convert_to_tensor(core.learning_rate)
+    return Portable(type(core), keras_internals.settings(core), rate.dtype.name, facts)
+
+
+def _count_slots(portable: Portable) -> int:
+    """Build a copy on one small variable, which also shows that copying works."""
+    sample = keras_internals.stand_in((2, 2), "float32", "sample", "sample")
+    copy = keras_internals.clone(portable.kind, portable.settings, [sample], [])
+    lists = keras_internals.slot_lists(copy)
+    if any(len(variable.shape) for variable in _other_variables(copy)):
+        raise ValueError("it keeps per-variable state outside lists")
+    return sum(slots[0] is not None and slots[0].shape == sample.shape for slots in lists)
+
+
+def apply_means(
+    optimizer: Any,
+    recipe: OptimizerInfo,
+    gradients: Sequence[Any],
+    variables: Sequence[Any],
+    proceed: Callable[[Sequence[Any]], Any],
+) -> None:
+    """Call `proceed` so that `Rows` count as the dense tensors that they stand for."""
+    ids, given = {}, []
+    for gradient, variable in zip(gradients, variables):
+        if isinstance(gradient, Rows) and recipe.updates_rows and sum(v is variable for v in variables) == 1:
+            # Scaling, clipping and the finite check give the same on the rows alone.
+            ids[id(raw(variable))], gradient = gradient.merged()
+        elif isinstance(gradient, Rows):
+            gradient = gradient.dense(variable.shape[0])
+        given.append(gradient)
+    with kernels.taking_rows(inner(optimizer), ids) if recipe.updates_rows else contextlib.nullcontext():
+        proceed(given)
+
+
+def control_state(optimizer: Any) -> dict[str, Any]:
+    """The state that steers updates. It stays on the replicas under every strategy."""
+    state = {"iterations": keras_internals.counter(inner(optimizer))}
+    if keras_internals.rate_variable(optimizer) is not None:
+        state["learning_rate"] = keras_internals.rate_variable(optimizer)
+    if inner(optimizer) is not optimizer and optimizer.built:
+        state.update(loss_scale=optimizer.dynamic_scale, loss_scale_steps=optimizer.step_counter)
+    return {name: raw(variable) for name, variable in state.items()}
+
+
+def other_state(optimizer: Any) -> dict[str, Any]:
+    return {f"other/{i}": raw(variable) for i, variable in enumerate(_other_variables(inner(optimizer)))}
+
+
+def slot_state(optimizer: Any) -> Iterator[tuple[int, Any, Any]]:
+    """The kind of each piece of per-variable state, the variable that it is for, and the piece."""
+    core = inner(optimizer)
+    for kind, slots in enumerate(keras_internals.slot_lists(core)):
+        for variable, slot in zip(keras_internals.built_on(core), slots):
+            if slot is not None:
+                yield kind, raw(variable), raw(slot)
+
+
+def _other_variables(core: Any) -> list[Any]:
+    named = {id(slot) for _, _, slot in slot_state(core)} | set(map(id, control_state(core).values()))
+    return [variable for variable in core.variables if id(raw(variable)) not in named]
