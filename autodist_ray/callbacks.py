@@ -10,6 +10,7 @@ from typing import Any, Mapping
 import keras
 import numpy as np
 
+from autodist_ray.engine.protocol import Logs
 from autodist_ray.errors import ConfigError
 
 __all__ = ["MLflowLogger", "TensorBoardLogger"]
@@ -22,15 +23,15 @@ class TensorBoardLogger(keras.callbacks.Callback):
         super().__init__()
         self._library, self._log_dir = _extra("tensorboardX", "tensorboard"), os.fspath(log_dir)
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: Logs | None = None) -> None:
         self._writer = self._library.SummaryWriter(self._log_dir)
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         for name, value in _numbers(logs).items():
             self._writer.add_scalar(name, value, epoch + 1)
         self._writer.flush()
 
-    def on_train_end(self, logs: Any = None) -> None:
+    def on_train_end(self, logs: Logs | None = None) -> None:
         self._writer.close()
 
 
@@ -42,25 +43,25 @@ class MLflowLogger(keras.callbacks.Callback):
         experiment_name: str = "Default",
         run_name: str | None = None,
         tracking_uri: str | None = None,
-        parameters: Mapping[str, Any] | None = None,
+        parameters: Mapping[str, object] | None = None,
     ) -> None:
         super().__init__()
         self.run_id: str | None = None
         self._client = _extra("mlflow", "mlflow").MlflowClient(tracking_uri)
         self._experiment_name, self._run_name, self._parameters = experiment_name, run_name, parameters or {}
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: Logs | None = None) -> None:
         found = self._client.get_experiment_by_name(self._experiment_name)
         experiment = found.experiment_id if found else self._client.create_experiment(self._experiment_name)
         self.run_id = self._client.create_run(experiment, run_name=self._run_name).info.run_id
         for name, value in self._parameters.items():
             self._client.log_param(self.run_id, name, value)
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         for name, value in _numbers(logs).items():
             self._client.log_metric(self.run_id, name, value, int(time.time() * 1000), epoch + 1)
 
-    def on_train_end(self, logs: Any = None) -> None:
+    def on_train_end(self, logs: Logs | None = None) -> None:
         self._client.set_terminated(self.run_id)
 
 
@@ -71,5 +72,5 @@ def _extra(module: str, extra: str) -> Any:
         raise ConfigError(f"This logger needs {module}: pip install 'autodist_ray[{extra}]'.") from None
 
 
-def _numbers(logs: Mapping[str, Any] | None) -> dict[str, float]:
+def _numbers(logs: Logs | None) -> dict[str, float]:
     return {name: float(value) for name, value in (logs or {}).items() if np.ndim(value) == 0}

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import codecs
 import difflib
+import json
 import math
 import numbers
 import os
-from typing import Any, Iterable
+from typing import Iterable
 
 from autodist_ray.errors import ConfigError
 
 
-def whole_number(name: str, value: Any, minimum: int, maximum: int = 2**62) -> int:
+def whole_number(name: str, value: object, minimum: int, maximum: int = 2**62) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
         raise ConfigError(f"{name} must be a whole number of at least {minimum}, not {brief(value)}.")
     if int(value) > maximum:
@@ -20,24 +20,24 @@ def whole_number(name: str, value: Any, minimum: int, maximum: int = 2**62) -> i
     return int(value)
 
 
-def positive_number(name: str, value: Any) -> float:
+def positive_number(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
         raise ConfigError(f"{name} must be a number above 0, not {brief(value)}.")
     return float(value)
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise ConfigError(f"{name} must be True or False, not {brief(value)}.")
     return value
 
 
-def function(name: str, value: Any) -> None:
+def function(name: str, value: object) -> None:
     if not callable(value):
         raise ConfigError(f"{name} must be a function, not {brief(value)}. Pass it without calling it.")
 
 
-def known_keys(where: str, given: Iterable[Any], known: Iterable[str]) -> None:
+def known_keys(where: str, given: Iterable[object], known: Iterable[str]) -> None:
     choices = list(known)
     for key in given:
         if key not in choices:
@@ -51,7 +51,7 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     return (f"Did you mean {close[0]!r}? " if close else "") + f"Choose from: {listed}."
 
 
-def brief(value: Any) -> str:
+def brief(value: object) -> str:
     text = repr(value)
     return text if len(text) <= 80 else text[:77] + "..."
 
@@ -71,15 +71,8 @@ def read_file(path: str | os.PathLike[str], limit: int, error: type[Exception]) 
 
 def decode_text(data: bytes) -> str | None:
     """The text that an editor saved as `data`, or None if it is not text."""
-    marks = [
-        (codecs.BOM_UTF32_LE, "utf-32"),
-        (codecs.BOM_UTF32_BE, "utf-32"),
-        (codecs.BOM_UTF16_LE, "utf-16"),
-        (codecs.BOM_UTF16_BE, "utf-16"),
-    ]
-    encoding = next((name for mark, name in marks if data.startswith(mark)), "utf-8-sig")
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:
         return None
     return text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")

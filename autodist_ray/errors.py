@@ -13,11 +13,17 @@ __all__ = [
 ]
 
 
+GRACE_S = 0.3
+"""How long after one rank's error those of others are waited for."""
+
+
 class AutodistRayError(Exception):
     """The base of every error here. `host` and `rank` say where it happened, if on a runner."""
 
     host: str | None = None
     rank: int | None = None
+    others: tuple[AutodistRayError, ...] = ()
+    """The errors of the other ranks that failed at the same time."""
 
 
 class ConfigError(AutodistRayError, ValueError):
@@ -62,4 +68,16 @@ def located(error: BaseException, host: str, rank: int | None) -> AutodistRayErr
         trace = "".join(traceback.format_exception(type(error), error, error.__traceback__))
         result = TrainingError(f"On {where}: {type(error).__name__}: {error}\n\n{trace}")
     result.host, result.rank = host, rank
+    return result
+
+
+def together(errors: list[AutodistRayError]) -> AutodistRayError:
+    """The first error, which then names and holds the others."""
+    first, *rest = errors
+    if not rest:
+        return first
+    others = [each for error in rest for each in (error, *error.others)]
+    lines = [f"Also: {str(error).splitlines()[0]}" for error in others]
+    result = type(first)("\n".join([str(first), *lines]))
+    vars(result).update(vars(first), others=(*first.others, *others))
     return result

@@ -9,6 +9,10 @@ from typing import Any, Callable, Mapping
 from autodist_ray.errors import ConfigError
 from autodist_ray.parcel import Parcel
 
+Code = Mapping[str, Any]
+"""The trainer's steps, creators and config, by the names of its arguments."""
+Creator = Callable[..., object]
+
 
 @dataclass(frozen=True)
 class Job:
@@ -34,7 +38,7 @@ class Context:
     """This replica's shard of each Ray dataset, as a `ray.data.DataIterator`."""
 
 
-def creator_parameters(name: str, creator: Callable[..., Any]) -> list[inspect.Parameter]:
+def creator_parameters(name: str, creator: Callable[..., object]) -> list[inspect.Parameter]:
     """The parameters that we fill: `context`, and one for the config."""
     try:
         parameters = list(inspect.signature(creator).parameters.values())
@@ -51,11 +55,11 @@ def creator_parameters(name: str, creator: Callable[..., Any]) -> list[inspect.P
     return filled
 
 
-def takes_context(creator: Callable[..., Any]) -> bool:
+def takes_context(creator: Callable[..., object]) -> bool:
     return any(parameter.name == "context" for parameter in creator_parameters("A creator", creator))
 
 
-def call_creator(creator: Callable[..., Any], config: Any, context: Context) -> Any:
+def call_creator(creator: Callable[..., object], config: object, context: Context) -> Any:
     positional, keywords = [], {}
     for parameter in creator_parameters("A creator", creator):
         value = context if parameter.name == "context" else config
@@ -70,6 +74,6 @@ def call_creator(creator: Callable[..., Any], config: Any, context: Context) -> 
     return creator(*positional, **keywords)
 
 
-def as_arguments(created: Any) -> tuple[Any, ...]:
+def as_arguments(created: object) -> tuple[Any, ...]:
     """A creator's result as arguments of the step."""
     return tuple(created) if isinstance(created, tuple) else (created,)

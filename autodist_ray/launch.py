@@ -18,6 +18,7 @@ from autodist_ray.cluster.team import Team
 from autodist_ray.config import FailureConfig, as_config, as_scaling
 from autodist_ray.driver import arguments, startup
 from autodist_ray.engine.autodist import script
+from autodist_ray.engine.protocol import ProgramEngine
 from autodist_ray.errors import ConfigError
 from autodist_ray.job import Job
 
@@ -26,7 +27,10 @@ _MAX_FILE_BYTES = 100 << 20
 
 
 def run(
-    main: Callable[[Any], Any], strategy_builder: Any = None, scaling_config: Any = None, failure_config: Any = None
+    main: Callable[[Any], Any],
+    strategy_builder: object = None,
+    scaling_config: object = None,
+    failure_config: object = None,
 ) -> dict[str, Any]:
     """Call `main(autodist)` on every host, and return each host's result by its address.
 
@@ -44,7 +48,7 @@ def run(
     job = arguments.make_job(
         arguments.AUTODIST, {"code": {"main": main, "strategy_builder": builder}}, failure.timeout_s, None
     )
-    return _on_every_host(job, "run_main", scaling_config, arguments.first_wait_s(failure_config, failure))
+    return _on_every_host(job, ProgramEngine.run_main, scaling_config, arguments.first_wait_s(failure_config, failure))
 
 
 def run_script(path: str, words: Sequence[str], scaling: Any, timeout_s: float) -> None:
@@ -60,10 +64,12 @@ def run_script(path: str, words: Sequence[str], scaling: Any, timeout_s: float) 
         files[os.path.abspath(name)] = checks.read_file(name, _MAX_FILE_BYTES, ConfigError)
     groups = {"code": {"script": script.Script(path, list(words), os.getcwd(), files)}}
     job = arguments.make_job(arguments.AUTODIST, groups, timeout_s, None, [path])
-    _on_every_host(job, "run_script", scaling, arguments.first_wait_s(None, FailureConfig()))
+    _on_every_host(job, ProgramEngine.run_script, scaling, arguments.first_wait_s(None, FailureConfig()))
 
 
-def _on_every_host(job: Job, method: str, scaling: Any, wait_s: float) -> dict[str, Any]:
+def _on_every_host(
+    job: Job, method: Callable[[ProgramEngine, Sequence[Any]], object], scaling: object, wait_s: float
+) -> dict[str, Any]:
     request = as_scaling(scaling)
     with contextlib.ExitStack() as stack:
         connection = stack.enter_context(
@@ -78,7 +84,7 @@ def _on_every_host(job: Job, method: str, scaling: Any, wait_s: float) -> dict[s
         relay = _Relay(team)
         stack.callback(relay.finish)
         chief = team.runners[startup.host_index(team, resources_of(team.hosts).chief)]
-        results = team.everywhere(method, [chief], watcher=lambda progress: relay.poll(0))
+        results = team.gather(team.submit_everywhere(method, [chief]), lambda progress: relay.poll(0))
         return {host.name: result for host, result in zip(team.hosts, results)}
 
 

@@ -31,9 +31,9 @@ class Predictor:
 
     def __init__(
         self,
-        checkpoint: Any,
-        model_creator: Callable[..., Any],
-        config: Any = None,
+        checkpoint: object,
+        model_creator: Callable[..., object],
+        config: object = None,
         input_columns: str | Sequence[str] | None = None,
         output_column: str = "predictions",
     ) -> None:
@@ -51,7 +51,7 @@ class Predictor:
         """The model's output, as NumPy, for a batch of its inputs."""
         import tensorflow as tf
 
-        from autodist_ray.engine.builtin.data.dealing import as_tensors
+        from autodist_ray.engine.builtin.data.sources import as_tensors
 
         tensors = as_tensors(inputs)
         with _BUILD_LOCK:

@@ -9,7 +9,7 @@ from typing import Any, Callable, Sequence
 
 from autodist_ray.chief import WORKER_VARIABLE
 from autodist_ray.engine import process
-from autodist_ray.engine.protocol import Engine, HostInfo, Progress
+from autodist_ray.engine.protocol import HostEngine, HostInfo, Progress
 from autodist_ray.errors import located
 from autodist_ray.job import Job
 
@@ -20,7 +20,7 @@ class TFRunner:
     def __init__(self) -> None:
         # One thread for the engine, because TensorFlow keeps graphs and scopes per thread.
         self._thread = ThreadPoolExecutor(1, "autodist-engine")
-        self._engine: Engine | None = None
+        self._engine: HostEngine | None = None
         self._host = ""
 
     def start(self, job: Job, host_info: HostInfo) -> None:

@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 import os
-import weakref
 from typing import TYPE_CHECKING, Any, Callable, Mapping, Sequence
 
 from autodist_ray import checks
-from autodist_ray.checkpoint import files
-from autodist_ray.checkpoint.storage import Folder
-from autodist_ray.config import FailureConfig, as_config
-from autodist_ray.driver import arguments, checkpoints, measuring, model
-from autodist_ray.driver.startup import Setup
-from autodist_ray.driver.supervisor import Supervisor
-from autodist_ray.engine.protocol import Steps
+from autodist_ray.config import FailureConfig
+from autodist_ray.driver import arguments, measuring
+from autodist_ray.driver.training import Training
+from autodist_ray.engine.protocol import FullEngine, Logs, Steps
 from autodist_ray.errors import UnsupportedError
 from autodist_ray.fit import epochs as epoch_steps
 from autodist_ray.report.explain import explain_run
 from autodist_ray.report.profile import Profile
-from autodist_ray.strategy import Auto, Strategy
+from autodist_ray.strategy import Strategy
 
 if TYPE_CHECKING:
     from ray.train import CheckpointConfig, Result
@@ -32,21 +28,20 @@ class TFTrainer:
 
     def __init__(
         self,
-        strategy_builder: Any,
-        train_step: Callable[..., Any] | None,
-        model_creator: Callable[..., Any],
-        data_creator: Callable[..., Any] | None = None,
+        strategy_builder: object,
+        train_step: Callable[..., object] | None,
+        model_creator: Callable[..., object],
+        data_creator: Callable[..., object] | None = None,
         *,
-        config: Any = None,
-        scaling_config: Any = None,
+        config: object = None,
+        scaling_config: object = None,
         failure_config: FailureConfig | Mapping[str, Any] | None = None,
         seed: int | None = None,
         datasets: Mapping[str, Any] | None = None,
-        validation_step: Callable[..., Any] | None = None,
-        validation_data_creator: Callable[..., Any] | None = None,
+        validation_step: Callable[..., object] | None = None,
+        validation_data_creator: Callable[..., object] | None = None,
     ) -> None:
-        engine, builder, ready = arguments.choose_engine(strategy_builder)
-        self._code = {
+        code = {
             "train_step": train_step,
             "model_creator": model_creator,
             "data_creator": data_creator,
@@ -54,15 +49,8 @@ class TFTrainer:
             "validation_data_creator": validation_data_creator,
             "config": config,
         }
-        arguments.check_code(engine, self._code, datasets)
-        request = arguments.as_request(scaling_config, ready)
-        failure = as_config("failure_config", failure_config, FailureConfig)
-        groups = {"code": self._code, "builder": {"strategy_builder": builder}}
-        job = arguments.make_job(engine, groups, failure.timeout_s, seed)
-        setup = Setup(job, isinstance(builder, Auto), dict(datasets or {}))
-        self._seed = job.seed
-        self._supervisor = Supervisor(setup, request, ready, failure, arguments.first_wait_s(failure_config, failure))
-        self._close = weakref.finalize(self, self._supervisor.close)
+        self._training = Training(strategy_builder, code, scaling_config, failure_config, seed, datasets)
+        self._supervisor = self._training.supervisor
 
     @property
     def strategy(self) -> Strategy:
@@ -90,7 +78,7 @@ class TFTrainer:
         name: str | None = None,
         checkpoint_frequency: int | None = None,
         checkpoint_config: CheckpointConfig | None = None,
-        resume_from_checkpoint: Any = None,
+        resume_from_checkpoint: object = None,
         verbose: bool = True,
     ) -> Result:
         """Train by epochs, validating after each if there is validation data."""
@@ -105,46 +93,44 @@ class TFTrainer:
         loop.fit(self._supervisor, plan, self.get_model, record)
         return record.result()
 
-    def validate(self, steps: int | None = None) -> dict[str, Any]:
+    def validate(self, steps: int | None = None) -> Logs:
         """The metrics over all replicas' validation rows, or over `steps` batches on each. Changes nothing."""
         self._require_builtin("validate")
         return epoch_steps.validate(self._supervisor, steps)
 
     def get_model(self) -> Any:
         """What `model_creator` returns, made on the driver and holding the trained values."""
-        return model.get_model(self._supervisor, self._code, self._seed)
+        return self._training.get_model()
 
     def save(self, directory: str | os.PathLike[str], checkpoint_prefix: str | None = None) -> str:
         """Write the checkpoint `<prefix>-<step>` in a driver path or a storage URI, and return its path."""
-        prefix = files.checked_prefix(files.DEFAULT_PREFIX if checkpoint_prefix is None else checkpoint_prefix)
-        return checkpoints.save(self._supervisor, Folder.at(directory), prefix).shown
+        return self._training.save(directory, checkpoint_prefix)
 
-    def restore(self, directory: Any, checkpoint_prefix: str | None = None) -> None:
+    def restore(self, directory: object, checkpoint_prefix: str | None = None) -> None:
         """Go on from a checkpoint, or from the newest in a folder of them. If it is refused, nothing changes."""
-        prefix = None if checkpoint_prefix is None else files.checked_prefix(checkpoint_prefix)
-        checkpoints.restore(self._supervisor, directory, prefix)
+        self._training.restore(directory, checkpoint_prefix)
 
     def explain(self) -> str:
         """Where each variable lives, the bytes and memory that follow, and `Auto`'s reasons."""
         run = self._supervisor.run
-        step = run.measurements[1] if run.measurements else measuring.known_of_step(run.description)
+        step = run.measurements.step if run.measurements else measuring.known_of_step(run.description)
         return explain_run(run.strategy, run.description.graph_item, run.resources, step, run.reasons)
 
     def profile(self, steps: int = 20) -> Profile:
         """Train for `steps` steps, and report where each replica's time went."""
         self._require_builtin("profile")
         supervisor, steps = self._supervisor, checks.whole_number("steps", steps, 1)
-        supervisor.guarded(lambda run: run.team.everywhere("prepare_profile"))
+        supervisor.guarded(lambda run: run.team.everywhere(FullEngine.prepare_profile))
         outcomes = supervisor.train(Steps(steps, profiled=True))
-        spans = {rank: own for outcome in outcomes.values() for rank, own in outcome.spans.items()}
+        spans = {rank: own for outcome in outcomes.values() for rank, own in outcome.intervals.items()}
         run = supervisor.run
-        sent = supervisor.guarded(lambda run: run.team.everywhere("bytes_profiled"))
+        sent = supervisor.guarded(lambda run: run.team.everywhere(FullEngine.bytes_profiled))
         by_host = {host.name: count for host, count in zip(run.team.hosts, sent)}
         return Profile(steps, spans, [device.host_address for device in run.replicas], by_host)
 
     def shutdown(self) -> None:
         """End the runners and free the hosts. Calling it again does nothing."""
-        self._close()
+        self._training.close()
 
     def __enter__(self) -> TFTrainer:
         return self

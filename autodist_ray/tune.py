@@ -6,20 +6,21 @@ from typing import Any, Callable, Mapping
 
 from ray import tune
 
-from autodist_ray import checks, sgd, strategy
-from autodist_ray.cluster.hosts import Request
+from autodist_ray import checks, strategy
+from autodist_ray.cluster.hosts import Replicas, Request
 from autodist_ray.cluster.placement import bundles_wanted
 from autodist_ray.cluster.shipping import pack
 from autodist_ray.config import as_scaling
 from autodist_ray.driver import arguments
+from autodist_ray.driver.training import Training
+from autodist_ray.engine.protocol import Logs
 from autodist_ray.errors import ConfigError
-from autodist_ray.fit import loop
+from autodist_ray.fit import loop, raysgd
 from autodist_ray.parcel import Parcel
-from autodist_ray.trainer import TFTrainer
 
 
 class _Trial(tune.Trainable):
-    _trainer: Any = None
+    _training: Training | None = None
 
     @classmethod
     def _request(cls, config: Mapping[str, Any]) -> Request:
@@ -32,14 +33,16 @@ class _Trial(tune.Trainable):
         return tune.PlacementGroupFactory([{}, *bundles_wanted(cls._request(config))], strategy="SPREAD")
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
-        self._trainer.save(checkpoint_dir)
+        assert self._training is not None
+        self._training.save(checkpoint_dir)
 
-    def load_checkpoint(self, checkpoint: Any) -> None:
-        self._trainer.restore(checkpoint)
+    def load_checkpoint(self, checkpoint: object) -> None:
+        assert self._training is not None
+        self._training.restore(checkpoint)
 
     def cleanup(self) -> None:
-        if self._trainer is not None:
-            self._trainer.shutdown()
+        if self._training is not None:
+            self._training.close()
 
 
 class TFTrainable(_Trial):
@@ -47,36 +50,32 @@ class TFTrainable(_Trial):
     `num_replicas`, `use_gpu`, `num_cpus_per_worker` and `strategy_builder`."""
 
     @classmethod
-    def _request(cls, config: Mapping[str, Any]) -> Any:
+    def _request(cls, config: Mapping[str, Any]) -> Replicas:
         for name in ("model_creator", "data_creator"):
             checks.function(f"config[{name!r}]", config.get(name))
-        return sgd._request(
+        return raysgd.replicas_of(
             config.get("num_replicas", 1), config.get("num_cpus_per_worker", 1), config.get("use_gpu", False)
         )
 
     def setup(self, config: Mapping[str, Any]) -> None:
-        request = self._request(config)
-        self._trainer = sgd.TFTrainer(
-            config["model_creator"],
-            config["data_creator"],
-            config.get("trainer_config"),
-            request.count,
-            request.cpus_per_replica,
-            request.use_gpu,
-            strategy_builder=_builder(config.get("strategy_builder")),
-        )
+        builder, own = _builder(config.get("strategy_builder")), config.get("trainer_config") or {}
+        if not isinstance(own, Mapping):
+            raise ConfigError(f"config['trainer_config'] must be a dict, not {checks.brief(own)}.")
+        creators = config["model_creator"], config["data_creator"]
+        self._epochs = raysgd.Epochs(builder, *creators, dict(own), self._request(config))
+        self._training = self._epochs.training
 
-    def step(self) -> dict[str, Any]:
-        metrics = self._trainer.train()
-        has_validation = self._trainer._trainer._supervisor.run.description.has_validation
-        return {**metrics, **(self._trainer.validate() if has_validation else {})}
+    def step(self) -> Logs:
+        metrics = self._epochs.train()
+        has_validation = self._epochs.training.supervisor.run.description.has_validation
+        return {**metrics, **(self._epochs.validate() if has_validation else {})}
 
 
 def to_tune_trainable(
-    strategy_builder: Any,
-    train_step: Callable[..., Any] | None,
-    model_creator: Callable[..., Any],
-    data_creator: Callable[..., Any] | None = None,
+    strategy_builder: object,
+    train_step: Callable[..., object] | None,
+    model_creator: Callable[..., object],
+    data_creator: Callable[..., object] | None = None,
     *,
     steps_per_epoch: int | None = None,
     validation_steps: int | None = None,
@@ -113,16 +112,17 @@ def to_tune_trainable(
 
         def setup(self, config: Mapping[str, Any]) -> None:
             parcel.install()
-            given = {**parcel.load("code"), **options, "scaling_config": self._request(config)}
             own = {key: value for key, value in config.items() if key not in ("strategy_builder", "scaling_config")}
-            given["config"] = {**(options.get("config") or {}), **own}
-            given["strategy_builder"] = _builder(config.get("strategy_builder", given["strategy_builder"]))
-            self._trainer = TFTrainer(**given)
-            plan.check(self._trainer._supervisor)
+            given = {**parcel.load("code"), "config": {**(options.get("config") or {}), **own}}
+            builder = _builder(config.get("strategy_builder", given["strategy_builder"]))
+            others = (options.get(name) for name in ("failure_config", "seed", "datasets"))
+            self._training = Training(builder, given, self._request(config), *others)
+            plan.check(self._training.supervisor)
 
-        def step(self) -> dict[str, Any]:
-            metrics = loop.fit(self._trainer._supervisor, plan, self._trainer.get_model, None)
-            return {**metrics, "step": self._trainer.step_count}
+        def step(self) -> Logs:
+            assert self._training is not None
+            metrics = loop.fit(self._training.supervisor, plan, self._training.get_model, None)
+            return {**metrics, "step": self._training.supervisor.step_count}
 
     return TFTrainerTrial
 

@@ -23,7 +23,7 @@ DEFAULT_PREFIX = "checkpoint"
 _STORED_AS = {"bfloat16": "uint16", "complex64": "float32", "complex128": "float64"}
 
 
-def checked_prefix(prefix: Any) -> str:
+def checked_prefix(prefix: object) -> str:
     if not isinstance(prefix, str) or not re.fullmatch(r"[^/\\\0]{1,200}", prefix.rstrip("/")):
         raise ConfigError(
             f"checkpoint_prefix must be a name such as 'model', with no folder, not {checks.brief(prefix)}."
@@ -98,7 +98,7 @@ class Reader:
             raise self.refusal(error) from None
         self.header = self._manifest.header
 
-    def refusal(self, cause: Any) -> CheckpointError:
+    def refusal(self, cause: object) -> CheckpointError:
         return CheckpointError(f"Cannot restore from {self.folder.shown}: {cause}")
 
     def verify(self) -> None:

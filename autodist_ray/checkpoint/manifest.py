@@ -25,8 +25,8 @@ class Header:
     engine: str
     step: int
     entries: Sequence[Entry]
-    bookmarks: Sequence[Mapping[str, Any]]
-    """By rank."""
+    replicas: Sequence[Mapping[str, Any]]
+    """What is not a tensor, by rank."""
     history: Sequence[Mapping[str, Any]] = field(default_factory=list)
     """The epochs so far, if `fit` wrote it."""
 
@@ -45,7 +45,7 @@ class Manifest(NamedTuple):
     written_ns: int
 
 
-def _digest(content: Any) -> str:
+def _digest(content: object) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
@@ -56,7 +56,7 @@ def encode(manifest: Manifest) -> bytes:
         "step": header.step,
         "written_ns": manifest.written_ns,
         "tensors": [entry._asdict() for entry in header.entries],
-        "replicas": list(header.bookmarks),
+        "replicas": list(header.replicas),
         "history": list(header.history),
         "parts": [part._asdict() for part in manifest.parts],
     }

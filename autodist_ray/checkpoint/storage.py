@@ -21,7 +21,7 @@ STORAGE_ERRORS = (OSError, pa.ArrowException)
 
 @dataclass(frozen=True)
 class Folder:
-    filesystem: Any
+    filesystem: pyarrow.fs.FileSystem
     path: str
     shown: str
     """As the user would write it."""
@@ -53,7 +53,7 @@ class Folder:
         base, mark, query = self.shown.partition("?") if "://" in self.shown else (self.shown, "", "")
         return Folder(self.filesystem, self._inside(name), f"{base.rstrip('/')}/{name}{mark}{query}")
 
-    def info(self, name: str = "") -> Any:
+    def info(self, name: str = "") -> pyarrow.fs.FileInfo:
         return self.filesystem.get_file_info(self._inside(name) if name else self.path)
 
     def has(self, name: str = "") -> bool:

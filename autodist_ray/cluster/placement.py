@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Sequence
 
 import ray
+from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from autodist_ray.cluster.hosts import Host, Node, Request, choose_hosts, in_address_order, shapes_wanted
@@ -27,7 +28,7 @@ _ANSWER_S = 10.0
 @dataclass
 class Placement:
     hosts: list[Host]
-    group: Any
+    group: PlacementGroup
     bundles: list[int]
     is_ours: bool
 
@@ -105,7 +106,7 @@ def has_room_beside(request: Request, hosts: Sequence[Host]) -> bool:
     return len(wider) > len(hosts) and any(_are_free([h for h in wider if h.node.id not in held]))
 
 
-def enclosing_group() -> Any:
+def enclosing_group() -> PlacementGroup:
     return ray.util.get_current_placement_group()
 
 
@@ -168,7 +169,7 @@ def _are_free(hosts: Sequence[Host]) -> list[bool]:
         _remove(groups)
 
 
-def _ask(hosts: Sequence[Host]) -> Any:
+def _ask(hosts: Sequence[Host]) -> PlacementGroup:
     bundles = [{**_bundle(host.cpus, host.gpus), _address_resource(host): 0.001} for host in hosts]
     options = {}
     if "bundle_label_selector" in inspect.signature(ray.util.placement_group).parameters:
@@ -177,7 +178,7 @@ def _ask(hosts: Sequence[Host]) -> Any:
     return ray.util.placement_group(bundles, "STRICT_SPREAD", **options)
 
 
-def _granted(groups: Sequence[Any]) -> list[bool]:
+def _granted(groups: Sequence[PlacementGroup]) -> list[bool]:
     start = time.monotonic()
     while True:
         states = [_state(group) for group in groups]
@@ -188,12 +189,12 @@ def _granted(groups: Sequence[Any]) -> list[bool]:
         time.sleep(0.01)
 
 
-def _state(group: Any) -> str:
+def _state(group: PlacementGroup) -> str:
     table = ray.util.placement_group_table(group)
     return "CREATED" if table["state"] == "CREATED" else table["stats"]["scheduling_state"]
 
 
-def _remove(groups: Sequence[Any]) -> None:
+def _remove(groups: Sequence[PlacementGroup]) -> None:
     """Remove groups, and wait until the cluster shows their resources as free again."""
     for group in groups:
         ray.util.remove_placement_group(group)
@@ -217,7 +218,7 @@ def _address_resource(host: Host) -> str:
     return f"node:{host.node.address}"
 
 
-def _bundle_nodes(group: Any) -> list[Node]:
+def _bundle_nodes(group: PlacementGroup) -> list[Node]:
     """The group's bundles as nodes, less what the caller itself holds of the first."""
     ray.get(group.ready())
     by_id = {node.id: node for node in list_nodes()}

@@ -3,17 +3,34 @@
 from __future__ import annotations
 
 import time
-from typing import Any, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Callable, Generic, Iterator, Mapping, Sequence, TypeVar
 
 import ray
 
 from autodist_ray.cluster.placement import Placement
-from autodist_ray.engine.protocol import Progress
-from autodist_ray.errors import AutodistRayError, TrainingError
+from autodist_ray.engine.protocol import HostEngine, Progress
+from autodist_ray.errors import GRACE_S, AutodistRayError, TrainingError, together
 from autodist_ray.runner import TFRunner
 
+if TYPE_CHECKING:
+    from ray.actor import ActorHandle
+    from typing_extensions import Concatenate, ParamSpec
+
+    P = ParamSpec("P")
+
+T = TypeVar("T")
+E = TypeVar("E", bound=HostEngine)
 _PING_S = 0.25
 Watcher = Callable[[Sequence[Progress]], None]
+
+
+@dataclass(frozen=True)
+class Call(Generic[T]):
+    """A call that is out."""
+
+    host: int
+    ref: ray.ObjectRef
 
 
 class Team:
@@ -26,7 +43,7 @@ class Team:
         self.times_only_waits = False
         """Let hosts take as long as they like while none waits for another."""
         self.ranks: list[list[int]] = [[] for _ in self.hosts]
-        self.runners: list[Any] = []
+        self.runners: list[ActorHandle] = []
         self._placement = placement
         try:
             for index in range(len(self.hosts)):
@@ -35,35 +52,49 @@ class Team:
             self.close()
             raise
 
-    def _new_runner(self, index: int) -> Any:
+    def _new_runner(self, index: int) -> ActorHandle:
         options = self._placement.actor_options(index)
         return ray.remote(TFRunner).options(max_concurrency=len(self.hosts) + 4, **options).remote()
 
-    def submit(self, index: int, method: str, *args: Any) -> Any:
-        """Call a method of one host's engine. Object references among `args` arrive as values."""
-        return self.runners[index].call.remote(method, *args)
+    def submit(self, index: int, method: Callable[Concatenate[E, P], T], *args: P.args, **kwargs: P.kwargs) -> Call[T]:
+        """Start a method of an engine protocol on one host. Object references among `args` arrive as values."""
+        return Call(index, self.runners[index].call.remote(method.__name__, *args, **kwargs))
 
-    def everywhere(self, method: str, *args: Any, watcher: Watcher | None = None) -> list[Any]:
-        return self.gather({i: self.submit(i, method, *args) for i in range(len(self.hosts))}, watcher)
+    def submit_everywhere(
+        self, method: Callable[Concatenate[E, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> list[Call[T]]:
+        return [self.submit(index, method, *args, **kwargs) for index in range(len(self.hosts))]
 
-    def on(self, index: int, method: str, *args: Any) -> Any:
-        return self.gather({index: self.submit(index, method, *args)})[0]
+    def everywhere(self, method: Callable[Concatenate[E, P], T], *args: P.args, **kwargs: P.kwargs) -> list[T]:
+        return self.gather(self.submit_everywhere(method, *args, **kwargs))
 
-    def gather(self, refs: Mapping[int, Any], watcher: Watcher | None = None) -> list[Any]:
-        """The results of calls, by host. Raises as soon as any runner fails, dies or stalls."""
-        pending = {ref: index for index, ref in refs.items()}
+    def on(self, index: int, method: Callable[Concatenate[E, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        return self.gather([self.submit(index, method, *args, **kwargs)])[0]
+
+    def gather(self, calls: Sequence[Call[T]], watcher: Watcher | None = None) -> list[T]:
+        """The results, in order. Raises as soon as any runner fails, dies or stalls, with every error that has come."""
+        pending = {call.ref: call.host for call in calls}
         results = {}
         watch = _Watch(self, watcher)
         while pending:
             ready, _ = ray.wait(list(pending), timeout=_PING_S)
             for ref in ready:
-                index = pending.pop(ref)
-                results[index] = self.fetch(index, ref)
+                try:
+                    results[ref] = self.fetch(pending.pop(ref), ref)
+                except AutodistRayError as error:
+                    raise together([error, *self._errors_of(pending)]) from None
             if not ready:
                 watch.check(set(pending.values()))
-        return [results[index] for index in refs]
+        return [results[call.ref] for call in calls]
 
-    def fetch(self, index: int, ref: Any) -> Any:
+    def _errors_of(self, pending: Mapping[ray.ObjectRef, int]) -> Iterator[AutodistRayError]:
+        for ref in ray.wait(list(pending), num_returns=len(pending), timeout=GRACE_S)[0] if pending else ():
+            try:
+                self.fetch(pending[ref], ref)
+            except AutodistRayError as error:
+                yield error
+
+    def fetch(self, index: int, ref: ray.ObjectRef) -> Any:
         try:
             return ray.get(ref)
         except ray.exceptions.RayTaskError as error:
@@ -94,7 +125,7 @@ class _Watch:
     def __init__(self, team: Team, watcher: Watcher | None) -> None:
         self._team, self._watcher = team, watcher
         self._changed_at = time.monotonic()
-        self._pings: dict[int, tuple[Any, float]] = {}
+        self._pings: dict[int, tuple[ray.ObjectRef, float]] = {}
         self._seen: dict[int, Sequence[Progress]] = {}
 
     def check(self, working: set[int]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import math
 import struct
 from typing import Any, NamedTuple, Sequence
@@ -21,7 +22,7 @@ _MAGIC = b"A1"
 _NAMES = ["float32", "float64", "float16", "bfloat16", "int32", "int64", "complex64", "complex128"]
 
 
-def _dtypes() -> list[np.dtype[Any]]:
+def _dtypes() -> list[np.dtype]:
     import ml_dtypes
 
     return [np.dtype(getattr(ml_dtypes, name, name)) for name in _NAMES]
@@ -29,6 +30,24 @@ def _dtypes() -> list[np.dtype[Any]]:
 
 DTYPES = _dtypes()
 _CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
+
+
+class Kind(enum.IntEnum):
+    """Every kind of message."""
+
+    # Between replicas: `collectives.py`.
+    GATHER = 1
+    SCATTER = 2
+    SHARE = 3
+    # Between a replica and an owner: `engine/builtin/sync/ps/protocol.py`.
+    PULL = 10
+    PUSH = 11
+    STATISTICS = 12
+    TOTALS = 13
+    REPLY = 14
+    LEAVE = 15
+    # Between hosts, to time a link.
+    PROBE = 20
 
 
 class Tag(NamedTuple):

@@ -12,7 +12,7 @@ from autodist_ray.cluster.hosts import Replicas, Request
 from autodist_ray.cluster.shipping import pack
 from autodist_ray.config import FailureConfig, ScalingConfig, as_scaling
 from autodist_ray.errors import ConfigError, UnsupportedError
-from autodist_ray.job import Job, creator_parameters, takes_context
+from autodist_ray.job import Code, Job, creator_parameters, takes_context
 from autodist_ray.strategy import Auto, Strategy
 from autodist_ray.strategy.plan import implied_resources
 
@@ -66,7 +66,7 @@ def require_autodist() -> None:
         )
 
 
-def as_request(scaling: Any, strategy: Strategy | None) -> Request:
+def as_request(scaling: object, strategy: Strategy | None) -> Request:
     if isinstance(scaling, Replicas):
         return scaling
     if scaling is None and strategy is not None:
@@ -81,7 +81,7 @@ def first_wait_s(given: Any, failure: FailureConfig) -> float:
     return _DEFAULT_WAIT_S if given is None else failure.timeout_s
 
 
-def check_code(engine: str, code: Mapping[str, Any], datasets: Any) -> None:
+def check_code(engine: str, code: Code, datasets: Any) -> None:
     optional = {"train_step", "validation_step", "validation_data_creator", *(["data_creator"] if datasets else [])}
     for name, value in code.items():
         if name != "config" and (value is not None or name not in optional):
@@ -96,7 +96,7 @@ def check_code(engine: str, code: Mapping[str, Any], datasets: Any) -> None:
         _check_datasets(code, datasets)
 
 
-def _check_datasets(code: Mapping[str, Any], datasets: Any) -> None:
+def _check_datasets(code: Code, datasets: Any) -> None:
     if not isinstance(datasets, Mapping) or not all(hasattr(d, "streaming_split") for d in datasets.values()):
         raise ConfigError(
             f"datasets must be a dict of Ray datasets, such as {{'train': ds}}, not {checks.brief(datasets)}."
@@ -110,7 +110,7 @@ def _check_datasets(code: Mapping[str, Any], datasets: Any) -> None:
 
 
 def make_job(
-    engine: str, groups: Mapping[str, Mapping[str, Any]], timeout_s: float, seed: Any, scripts: Any = ()
+    engine: str, groups: Mapping[str, Mapping[str, Any]], timeout_s: float, seed: object, scripts: Any = ()
 ) -> Job:
     if seed is not None:
         seed = checks.whole_number("seed", seed, 0, 2**32 - 1)

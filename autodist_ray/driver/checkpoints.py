@@ -24,7 +24,7 @@ def save(supervisor: Supervisor, parent: Folder, prefix: str, history: Sequence[
     return supervisor.guarded(write)
 
 
-def restore(supervisor: Supervisor, place: Any, prefix: str | None = None) -> files.Reader:
+def restore(supervisor: Supervisor, place: object, prefix: str | None = None) -> files.Reader:
     reader = files.Reader(place, prefix)
     try:
         _check_fit(supervisor, reader.header)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from typing import Any, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from autodist_ray.checkpoint import state
 from autodist_ray.driver import state_io
 from autodist_ray.driver.startup import Run
 from autodist_ray.driver.supervisor import Supervisor
+from autodist_ray.job import Code
 
 
 def fetch_tensors(supervisor: Supervisor, *prefixes: str) -> dict[str, np.ndarray]:
@@ -23,7 +24,7 @@ def fetch_tensors(supervisor: Supervisor, *prefixes: str) -> dict[str, np.ndarra
     return supervisor.guarded(fetch)
 
 
-def get_model(supervisor: Supervisor, code: Mapping[str, Any], seed: int | None) -> Any:
+def get_model(supervisor: Supervisor, code: Code, seed: int | None) -> Any:
     export = importlib.import_module(f"autodist_ray.engine.{supervisor.engine}.export")
     run = supervisor.run
     return export.materialize(

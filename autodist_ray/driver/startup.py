@@ -12,9 +12,9 @@ from autodist_ray import checks
 from autodist_ray.checkpoint.state import Entry, batches
 from autodist_ray.cluster.hosts import resources_of
 from autodist_ray.cluster.placement import Placement
-from autodist_ray.cluster.team import Team
+from autodist_ray.cluster.team import Call, Team
 from autodist_ray.driver import measuring
-from autodist_ray.engine.protocol import STAGES, Description, HostInfo
+from autodist_ray.engine.protocol import Description, Engine, HostEngine, HostInfo, Measurements, Stage
 from autodist_ray.errors import ConfigError, PlacementError, UnsupportedError
 from autodist_ray.job import Job
 from autodist_ray.strategy.message import Strategy, rename_hosts
@@ -45,7 +45,7 @@ class Run:
     description: Description
     strategy: Strategy
     reasons: Sequence[str] = ()
-    measurements: Any = None
+    measurements: Measurements | None = None
     entries: list[Entry] | None = None
 
     @property
@@ -64,7 +64,7 @@ def start_runners(placement: Placement, job: Job) -> Team:
     try:
         resources, shared = resources_of(team.hosts), ray.put(job)
         host_infos = [HostInfo(host.name, host.node.address, host.cpus, resources) for host in team.hosts]
-        team.gather({i: team.runners[i].start.remote(shared, host_info) for i, host_info in enumerate(host_infos)})
+        team.gather([Call(i, team.runners[i].start.remote(shared, info)) for i, info in enumerate(host_infos)])
     except BaseException:
         team.close()
         raise
@@ -72,8 +72,8 @@ def start_runners(placement: Placement, job: Job) -> Team:
 
 
 def join_servers(team: Team) -> None:
-    addresses = team.everywhere("reserve_port")
-    team.everywhere("join_servers", {host.name: address for host, address in zip(team.hosts, addresses)})
+    addresses = team.everywhere(HostEngine.reserve_port)
+    team.everywhere(HostEngine.join_servers, {host.name: address for host, address in zip(team.hosts, addresses)})
 
 
 def start(placement: Placement, setup: Setup, strategy: Strategy | None) -> Run:
@@ -81,12 +81,12 @@ def start(placement: Placement, setup: Setup, strategy: Strategy | None) -> Run:
     try:
         team.patience_s = max(setup.job.timeout_s, _CREATORS_S)
         run = _plan(team, setup, strategy)
-        contacts = team.everywhere("listen", ray.put(run.strategy.to_bytes()), run.description)
-        team.everywhere("connect", {number: contact for own in contacts for number, contact in own.items()})
-        for stage in STAGES:
-            for spans in batches(team.on(run.lead, "initial_entries", stage)):
-                team.everywhere("write", team.submit(run.lead, "read_initial", spans))
-            team.everywhere("finish_stage", stage)
+        contacts = team.everywhere(Engine.listen, ray.put(run.strategy.to_bytes()), run.description)
+        team.everywhere(Engine.connect, {number: contact for own in contacts for number, contact in own.items()})
+        for stage in Stage:
+            for spans in batches(team.on(run.lead, Engine.initial_entries, stage)):
+                team.everywhere(Engine.write, team.submit(run.lead, Engine.read_initial, spans).ref)
+            team.everywhere(Engine.finish_stage, stage)
         team.patience_s = setup.job.timeout_s
     except BaseException:
         team.close()
@@ -103,12 +103,13 @@ def _plan(team: Team, setup: Setup, strategy: Strategy | None) -> Run:
     names = resources.replicas if strategy is None else strategy.graph_config.replicas
     replicas = in_rank_order(names, resources)
     description = _describe(team, setup, replicas)
-    reasons, measurements = [], None
+    reasons: list[str] = []
+    measurements = None
     if strategy is None:
         measurements = measuring.measure(team, description) if setup.measures else None
-        data, reasons = team.on(chief, "build_strategy", description, measurements)
+        data, reasons = team.on(chief, Engine.build_strategy, description, measurements)
         strategy = Strategy.from_bytes(data)
-    needs = team.on(chief, "needs", strategy.to_bytes(), description)
+    needs = team.on(chief, Engine.needs, strategy.to_bytes(), description)
     if needs.warning:
         logger.warning(needs.warning)
     if needs.servers:
@@ -120,13 +121,14 @@ def _plan(team: Team, setup: Setup, strategy: Strategy | None) -> Run:
 
 def _describe(team: Team, setup: Setup, replicas: Sequence[DeviceSpec]) -> Description:
     team.ranks = [[r for r, device in enumerate(replicas) if device.host_address == host.name] for host in team.hosts]
-    drawn = team.everywhere("create_models", replicas)[host_index(team, replicas[0].host_address)]
-    seed = drawn if setup.job.seed is None else setup.job.seed
-    firsts = [types for host in team.everywhere("open_data", seed, _streams(team, setup)) for types in host]
-    batch_types = [next(filter(None, each), None) for each in zip(*firsts)]
-    if batch_types[0] is None:
+    drawn = team.everywhere(Engine.create_models, replicas)[host_index(team, replicas[0].host_address)]
+    seed = (drawn or 0) if setup.job.seed is None else setup.job.seed
+    firsts = [types for host in team.everywhere(Engine.open_data, seed, _streams(team, setup)) for types in host]
+    training = next((types[0] for types in firsts if types[0]), None)
+    validation = next((types[1] for types in firsts if types[1]), None)
+    if training is None:
         raise ConfigError("The training data is empty on every replica.")
-    described = team.everywhere("describe", batch_types, any(types[0] is None for types in firsts))
+    described = team.everywhere(Engine.describe, training, validation, any(types[0] is None for types in firsts))
     by_rank = {rank: each for ranks, own in zip(team.ranks, described) for rank, each in zip(ranks, own)}
     for rank, other in by_rank.items():
         for what, value in other.signature.items():

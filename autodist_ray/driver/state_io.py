@@ -13,6 +13,7 @@ from autodist_ray.checkpoint.manifest import Header
 from autodist_ray.checkpoint.state import Block, Entry
 from autodist_ray.checkpoint.storage import Folder
 from autodist_ray.driver.startup import Run
+from autodist_ray.engine.protocol import Engine
 
 _IN_MEMORY_BYTES = 256 << 20
 
@@ -25,23 +26,25 @@ class Source(Protocol):
 
 def entries(run: Run) -> list[Entry]:
     if run.entries is None:
-        run.entries = list({entry.key: entry for host in run.team.everywhere("entries") for entry in host}.values())
+        run.entries = list(
+            {entry.key: entry for host in run.team.everywhere(Engine.entries) for entry in host}.values()
+        )
     return run.entries
 
 
 def read(run: Run, wanted: Sequence[Entry]) -> Iterator[list[Block]]:
     for spans in state.batches(wanted):
-        yield state.assemble(spans, (piece for host in run.team.everywhere("read", spans) for piece in host))
+        yield state.assemble(spans, (piece for host in run.team.everywhere(Engine.read, spans) for piece in host))
 
 
 def write(run: Run, stream: Iterable[list[Block]]) -> None:
     for blocks in stream:
-        run.team.everywhere("write", ray.put(blocks))
+        run.team.everywhere(Engine.write, ray.put(blocks))
 
 
 def capture(run: Run, engine: str, step: int, keep: Any = None) -> tuple[Header, Iterator[list[Block]]]:
     """The state, or the tensors for whose key `keep` is true. Read the stream before the run goes on."""
-    marks = {rank: mark for host in run.team.everywhere("bookmarks") for rank, mark in host.items()}
+    marks = {rank: mark for host in run.team.everywhere(Engine.metadata) for rank, mark in host.items()}
     own = [entry for entry in entries(run) if keep is None or keep(state.split_replica(entry.key)[1])]
     # A replica that never had data has only its initial statistics.
     counted = [rank for rank, mark in marks.items() if mark["has_trained"]] or list(marks)
@@ -51,13 +54,13 @@ def capture(run: Run, engine: str, step: int, keep: Any = None) -> tuple[Header,
 
 def keys_to_load(run: Run, header: Header) -> set[str]:
     """Raises if the state does not fit the run."""
-    same_replicas = len(header.bookmarks) == sum(map(len, run.team.ranks))
+    same_replicas = len(header.replicas) == sum(map(len, run.team.ranks))
     return state.keys_to_restore(header.entries, entries(run), same_replicas)
 
 
 def load(run: Run, source: Source) -> None:
     keys = keys_to_load(run, source.header)
-    run.team.everywhere("return_to", source.header.bookmarks)
+    run.team.everywhere(Engine.resume, source.header.replicas)
     write(run, source.stream(keys))
 
 

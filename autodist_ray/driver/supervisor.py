@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import enum
 import logging
-from typing import Any, Callable, TypeVar
+from typing import Callable, TypeVar
 
 from autodist_ray.cluster import placement
 from autodist_ray.cluster.connection import Connection
 from autodist_ray.cluster.hosts import Request, shapes_wanted
 from autodist_ray.cluster.team import Watcher
 from autodist_ray.config import FailureConfig, ScalingConfig
-from autodist_ray.driver import startup, state_io
+from autodist_ray.driver import recovery, startup, state_io
+from autodist_ray.driver.recovery import Decision, Hosts
 from autodist_ray.driver.startup import Run, Setup
-from autodist_ray.engine.protocol import Outcome, Steps
+from autodist_ray.engine.protocol import Engine, Outcome, Steps
 from autodist_ray.errors import CheckpointError, PlacementError, TrainingError
 from autodist_ray.strategy.message import Strategy, rename_hosts
 
@@ -20,22 +22,33 @@ logger = logging.getLogger("autodist_ray")
 T = TypeVar("T")
 
 
+class State(enum.Enum):
+    """DOWN -> LOADING -> RUNNING. A retry, or more hosts, leads back to DOWN. Any state can lead to ENDED."""
+
+    DOWN = enum.auto()
+    """No runners."""
+    LOADING = enum.auto()
+    """Runners that do not have the run's state yet."""
+    RUNNING = enum.auto()
+    ENDED = enum.auto()
+
+
 class Supervisor:
     def __init__(
         self, setup: Setup, request: Request, strategy: Strategy | None, failure: FailureConfig, first_wait_s: float
     ) -> None:
         self.engine = setup.job.engine
+        self.state = State.DOWN
         self.step_count = 0
         self.failures = 0
-        self.run: Run
-        """The latest run. It stays readable after the end."""
         self._setup, self._request, self._strategy, self._failure = setup, request, strategy, failure
-        self._is_up = False
-        self._ended: str | None = None
+        self._is_elastic = isinstance(request, ScalingConfig) and request.min_hosts is not None
+        self._run: Run | None = None
+        self._next_hosts = recovery.hosts_after_failure(self._is_elastic)
+        self._why_ended = ""
         self._snapshot: state_io.Snapshot | None = None
-        self._journal: list[Callable[[Run], Any]] = []
+        self._journal: list[Callable[[Run], object]] = []
         """What has changed the state since the snapshot."""
-        self._wants_more_hosts = False
         self._connection = Connection(sum(cpus for cpus, _ in shapes_wanted(request)))
         self._first_wait_s = 0 if self._connection.is_local else first_wait_s
         try:
@@ -45,34 +58,34 @@ class Supervisor:
             self.close()
             raise
 
+    @property
+    def run(self) -> Run:
+        """The latest run. It stays readable after the end."""
+        assert self._run is not None
+        return self._run
+
     def guarded(self, action: Callable[[Run], T]) -> T:
         """Do something with the run, starting it again while tries are left. Failing for good frees everything."""
-        if self._ended:
-            raise TrainingError(f"This trainer {self._ended}. Make a new one, and restore a checkpoint.")
+        if self.state is State.ENDED:
+            raise TrainingError(f"This trainer {self._why_ended}. Make a new one, and restore a checkpoint.")
         while True:
             try:
-                if not self._is_up:
+                if self.state is State.DOWN:
                     self._start()
+                if self.state is State.LOADING:
+                    self._load()
                 return action(self.run)
-            except CheckpointError:
-                raise
-            except TrainingError as error:
-                if self.failures >= self._failure.max_failures:
-                    self.close(f"was shut down by an earlier failure ({str(error).splitlines()[0]})")
+            except BaseException as error:
+                decision = recovery.decide(error, self.failures, self._failure.max_failures)
+                if decision is Decision.END:
+                    self.close(recovery.why_ended(error))
+                if decision is not Decision.RETRY:
                     raise
                 self.failures += 1
                 step = self._snapshot.header.step if self._snapshot else 0
-                logger.warning(
-                    "Failure %d of %d; going back to step %d. %s",
-                    self.failures,
-                    self._failure.max_failures,
-                    step,
-                    error,
-                )
+                tries = f"{self.failures} of {self._failure.max_failures}"
+                logger.warning("Failure %s; going back to step %d. %s", tries, step, error)
                 self._stop()
-            except BaseException as error:
-                self.close(f"was shut down by an earlier {type(error).__name__}")
-                raise
 
     def change(self, action: Callable[[Run], T]) -> T:
         """`guarded`, for an action that changes the state and so must be repeated after going back."""
@@ -82,7 +95,7 @@ class Supervisor:
         return result
 
     def train(self, steps: Steps, watcher: Watcher | None = None) -> dict[str, Outcome]:
-        """By host. Steps, rows and spans cover the whole stretch."""
+        """By host. Steps, rows and intervals cover the whole stretch."""
         total: dict[str, Outcome] = {}
         while True:
             length = min(steps.length, self._steps_to_snapshot()) if self._snapshot else steps.length
@@ -111,18 +124,20 @@ class Supervisor:
             self._snapshot, self._journal = state_io.Snapshot(source.header, source.stream(keys)), []
 
     def close(self, why: str = "has been shut down") -> None:
-        if not self._ended:
-            self._ended, self._snapshot, self._journal = why, None, []
+        if self.state is not State.ENDED:
+            self._why_ended, self._snapshot, self._journal = why, None, []
             try:
                 self._stop()
             finally:
+                self.state = State.ENDED
                 self._connection.close()
 
     def _stretch(self, steps: Steps, watcher: Watcher | None) -> Callable[[Run], dict[str, Outcome]]:
         def train(run: Run) -> dict[str, Outcome]:
-            results = run.team.everywhere("train", steps, watcher=watcher)
-            self.step_count += results[run.lead].steps
-            return {host.name: result for host, result in zip(run.team.hosts, results) if result is not None}
+            results = run.team.gather(run.team.submit_everywhere(Engine.train, steps), watcher)
+            outcomes = {host.name: result for host, result in zip(run.team.hosts, results) if result is not None}
+            self.step_count += outcomes[run.team.hosts[run.lead].name].steps
+            return outcomes
 
         return train
 
@@ -135,45 +150,42 @@ class Supervisor:
             take = lambda run: state_io.Snapshot(*state_io.capture(run, self.engine, self.step_count))
             self._snapshot, self._journal = self.guarded(take), []
 
-    @property
-    def _is_elastic(self) -> bool:
-        return isinstance(self._request, ScalingConfig) and self._request.min_hosts is not None
-
     def _look_for_hosts(self) -> None:
         if self._is_elastic and placement.has_room_beside(self._request, self.run.team.hosts):
             logger.warning("More hosts have room; going on with them from step %d.", self.step_count)
             self._stop()
-            self._wants_more_hosts = True
+            self._next_hosts = Hosts.ANY
             self.guarded(lambda run: None)
 
     def _stop(self) -> None:
-        if self._is_up:
-            self._is_up = False
+        if self.state in (State.LOADING, State.RUNNING):
+            self.state = State.DOWN
             self.run.team.close()
 
     def _start(self) -> None:
-        before = getattr(self, "run", None)
-        if before is None:
-            self.run = startup.start(placement.reserve(self._request, self._first_wait_s), self._setup, self._strategy)
+        if self._run is None:
+            self._run = startup.start(placement.reserve(self._request, self._first_wait_s), self._setup, self._strategy)
         else:
-            self.run = self._start_again(before)
-        self._is_up = True
+            wanted, self._next_hosts = self._next_hosts, recovery.hosts_after_failure(self._is_elastic)
+            self._run = self._start_again(self._run, wanted)
+        self.state = State.LOADING
+
+    def _load(self) -> None:
         if self._snapshot:
             state_io.load(self.run, self._snapshot)
             self.step_count = self._snapshot.header.step
             for action in self._journal:
                 action(self.run)
+        self.state = State.RUNNING
 
-    def _start_again(self, before: Run) -> Run:
-        """On hosts like the last ones with the same strategy; failing that, on what there is, with a new one."""
-        hosts, wait_s = tuple(before.team.hosts), self._failure.timeout_s
-        wider, self._wants_more_hosts = self._wants_more_hosts, False
+    def _start_again(self, before: Run, wanted: Hosts) -> Run:
+        hosts, wait_s, reserved = tuple(before.team.hosts), self._failure.timeout_s, None
         try:
-            reserved = None if wider else placement.reserve(hosts, 0 if self._is_elastic else wait_s)
+            if wanted is not Hosts.ANY:
+                reserved = placement.reserve(hosts, wait_s if wanted is Hosts.SAME else 0)
         except PlacementError:
-            if not self._is_elastic:
+            if wanted is Hosts.SAME:
                 raise
-            reserved = None
         if reserved is None:
             prefer = [host.node.address for host in hosts]
             return startup.start(placement.reserve(self._request, wait_s, prefer), self._setup, None)
@@ -186,6 +198,9 @@ class Supervisor:
 def _joined(before: Outcome | None, after: Outcome) -> Outcome:
     if before is None:
         return after
-    spans = {rank: [*before.spans.get(rank, ()), *own] for rank, own in after.spans.items()}
-    value = before.value if after.value is None else after.value
-    return after._replace(steps=before.steps + after.steps, value=value, rows=before.rows + after.rows, spans=spans)
+    return after._replace(
+        steps=before.steps + after.steps,
+        value=before.value if after.value is None else after.value,
+        rows=before.rows + after.rows,
+        intervals={rank: [*before.intervals.get(rank, ()), *own] for rank, own in after.intervals.items()},
+    )

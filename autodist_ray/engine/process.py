@@ -15,6 +15,8 @@ import threading
 import traceback
 from typing import Iterator
 
+import psutil
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _COLLECTOR_LOCK = threading.Lock()
 
@@ -33,17 +35,11 @@ def trim_heap() -> None:
 
 
 def drop_pages(address: int, nbytes: int) -> int:
-    """Free the whole pages of a buffer whose contents no longer matter. Returns the bytes gained, where known."""
-    skipped, before = -address % mmap.PAGESIZE, _resident_bytes()
+    """Free the whole pages of a buffer whose contents no longer matter. Returns the bytes gained."""
+    skipped, before = -address % mmap.PAGESIZE, psutil.Process().memory_info().rss
     length = (nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
     ctypes.CDLL(None).madvise(ctypes.c_void_p(address + skipped), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
-    return before - _resident_bytes()
-
-
-def _resident_bytes() -> int:
-    with contextlib.suppress(OSError), open("/proc/self/statm") as file:
-        return int(file.read().split()[1]) * mmap.PAGESIZE
-    return 0
+    return before - psutil.Process().memory_info().rss
 
 
 @contextlib.contextmanager

@@ -1,16 +1,51 @@
-"""What the driver asks of an engine, and the plain values that pass between them."""
+"""Every call that the driver makes of an engine, and the plain values that pass between them."""
 
 from __future__ import annotations
 
+import enum
 from dataclasses import dataclass
-from typing import Any, Mapping, NamedTuple, Protocol, Sequence
+from typing import TYPE_CHECKING, Any, Dict, List, Mapping, NamedTuple, Protocol, Sequence
+
+import numpy as np
 
 from autodist_ray.checkpoint.state import Block, Entry, Piece, Span
+from autodist_ray.engine.builtin.trace.step_info import StepInfo
+from autodist_ray.strategy.costs import ClusterCosts, StepCosts
 from autodist_ray.strategy.graph_item import GraphItem
 from autodist_ray.strategy.resource_spec import DeviceSpec, ResourceSpec
 
-STAGES = ("model", "optimizer")
-ACTIVITIES = ("input", "compute", "communication", "waiting")
+if TYPE_CHECKING:
+    from ray.actor import ActorHandle
+    from ray.data import DataIterator
+
+    from autodist_ray.comm.tcp import Contact
+
+Logs = Dict[str, Any]
+"""Metrics by name: floats or arrays."""
+Metadata = Mapping[str, Any]
+"""A replica's state that is not a tensor, as JSON values. docs/recovery.md lists it."""
+TableRows = Dict[str, List[np.ndarray]]
+"""For each table, the distinct rows of each of a few batches."""
+
+
+class Stage(enum.Enum):
+    """What gets its first values, in this order. The value starts the keys of those tensors."""
+
+    MODEL = "model"
+    OPTIMIZER = "optimizer"
+
+
+class Activity(enum.Enum):
+    INPUT = "input"
+    COMPUTE = "compute"
+    COMMUNICATION = "communication"
+    WAITING = "waiting"
+
+
+class Interval(NamedTuple):
+    activity: Activity
+    start: float
+    end: float
 
 
 @dataclass(frozen=True)
@@ -40,16 +75,34 @@ class Description:
     """What tracing the step revealed. The driver reads it without importing TensorFlow."""
 
     graph_item: GraphItem
-    signature: Mapping[str, Any]
+    signature: Mapping[str, object]
     """Equal on every replica, or they are not training the same thing."""
     batch_types: bytes = b""
     """Pickled."""
-    step_info: Any = None
-    """The built-in engine's account of the step."""
+    step: StepInfo = StepInfo((), (), ())  # noqa: RUF009
+    """Empty on the AutoDist engine."""
     is_compiled: bool = False
     has_validation: bool = False
     is_endless: bool = False
     steps_per_epoch: int | None = None
+
+
+class HostCosts(NamedTuple):
+    """What one host measured. The last three come from the first host alone."""
+
+    free_bytes: float
+    latency_s: float
+    bandwidth: float
+    crowded_s: float
+    """For a sample update, while all hosts make one."""
+    alone_s: float = 0.0
+    update_s_per_byte: float = 0.0
+    add_s_per_byte: float = 0.0
+
+
+class Measurements(NamedTuple):
+    cluster: ClusterCosts
+    step: StepCosts
 
 
 class Needs(NamedTuple):
@@ -79,64 +132,119 @@ class Outcome(NamedTuple):
     """What one host did in a stretch of training."""
 
     steps: int
-    value: Any = None
+    value: object = None
     ended: bool = False
     rows: int = 0
-    metrics: Mapping[str, Any] = {}
+    metrics: Logs = {}
     """Over all replicas, since the last fresh stretch."""
-    spans: Mapping[int, Sequence[tuple[str, float, float]]] = {}
-    """When profiled: each of the `ACTIVITIES` with its start and end, by rank."""
+    intervals: Mapping[int, Sequence[Interval]] = {}
+    """By rank, when profiled."""
 
 
-class Engine(Protocol):
-    """The methods come in the order of a start-up. Each is called on all hosts at once, unless it says."""
+class HostEngine(Protocol):
+    """What every runner answers. Each method here and below is called on all hosts at once, unless it says."""
+
+    def reserve_port(self) -> str:
+        """The address for this host's TensorFlow server, if servers are needed."""
+
+    def join_servers(self, addresses: Mapping[str, str]) -> None:
+        """Start that server. `addresses` are by host."""
+
+    def progress(self) -> Sequence[Progress]:
+        """Called from another thread, while any call may be running."""
+
+
+class ProgramEngine(HostEngine, Protocol):
+    """Runs a whole AutoDist program. `chief` holds the chief's runner, through which the hosts meet."""
+
+    def run_main(self, chief: Sequence[ActorHandle]) -> object:
+        """Call the user's function."""
+
+    def run_script(self, chief: Sequence[ActorHandle]) -> None:
+        """Run the user's script."""
+
+    def news(self) -> tuple[list[str], list[str]]:
+        """From another thread: what the script has printed since the last time, and new warnings."""
+
+
+class Engine(HostEngine, Protocol):
+    """Trains for a `TFTrainer`. The methods come in the order of a start-up."""
 
     def create_models(self, replicas: Sequence[DeviceSpec]) -> int | None:
         """Call `model_creator`, and return a number from NumPy's generator, to seed the data with."""
 
-    def open_data(self, seed: int, streams: Mapping[int, Mapping[str, Any]]) -> list[list[bytes | None]]:
+    def open_data(self, seed: int, streams: Mapping[int, Mapping[str, DataIterator]]) -> list[list[bytes | None]]:
         """Call `data_creator`. For each replica, the types of its first training and validation batch."""
 
-    def describe(self, batch_types: list[bytes | None], has_empty: bool) -> list[Description]:
-        """Trace the step on each replica, without running it."""
+    def describe(self, training: bytes, validation: bytes | None, has_empty: bool) -> list[Description]:
+        """Trace the steps on each replica for batches of these types, without running them."""
 
-    def build_strategy(self, description: Description, measurements: Any) -> tuple[bytes, list[str]]:
+    def build_strategy(self, description: Description, measurements: Measurements | None) -> tuple[bytes, list[str]]:
         """On the chief: the serialized strategy, and the builder's reasons if it gives any."""
 
     def needs(self, strategy: bytes, description: Description) -> Needs:
         """On the chief: check the strategy against the step."""
 
-    def reserve_port(self) -> str:
-        """The address for this host's TensorFlow server, if servers are needed."""
-
-    def join_servers(self, addresses: Mapping[str, str]) -> None: ...
-
-    def listen(self, strategy: bytes, description: Description) -> Mapping[Any, Any]:
+    def listen(self, strategy: bytes, description: Description) -> Mapping[int, Contact]:
         """Take on the strategy, and return how to reach this host's replicas and owner."""
 
-    def connect(self, contacts: Mapping[Any, Any]) -> None: ...
+    def connect(self, contacts: Mapping[int, Contact]) -> None:
+        """Learn how to reach all the others."""
 
-    def initial_entries(self, stage: str) -> list[Entry]:
-        """On the host of rank 0: the values that all must start from. They are read, then written to all."""
+    def initial_entries(self, stage: Stage) -> list[Entry]:
+        """On the host of rank 0: the tensors that all must start from."""
 
-    def read_initial(self, spans: Sequence[Span]) -> list[Piece]: ...
+    def read_initial(self, spans: Sequence[Span]) -> list[Piece]:
+        """On the host of rank 0: their values, which `write` then gives to all."""
 
-    def finish_stage(self, stage: str) -> None: ...
+    def finish_stage(self, stage: Stage) -> None:
+        """All of the stage's values are written."""
 
-    def train(self, steps: Steps) -> Outcome | None: ...
+    def train(self, steps: Steps) -> Outcome | None:
+        """None from a host with no replica."""
 
     def entries(self) -> list[Entry]:
         """The tensors of the state that this host is a source of."""
 
-    def read(self, spans: Sequence[Span]) -> list[Piece]: ...
+    def read(self, spans: Sequence[Span]) -> list[Piece]:
+        """What this host holds of them."""
 
-    def write(self, blocks: Sequence[Block]) -> None: ...
+    def write(self, blocks: Sequence[Block]) -> None:
+        """Set every copy that this host holds. A tensor's blocks come in order."""
 
-    def bookmarks(self) -> dict[int, Any]:
-        """By rank, the state that is not a tensor, as JSON values."""
+    def metadata(self) -> dict[int, Metadata]:
+        """By rank."""
 
-    def return_to(self, marks: Sequence[Mapping[str, Any]]) -> None:
-        """Begin a restore."""
+    def resume(self, saved: Sequence[Metadata]) -> None:
+        """Begin a restore, from the metadata of all ranks. The tensors follow."""
 
-    def progress(self) -> Sequence[Progress]:
-        """Called from another thread."""
+
+class FullEngine(Engine, Protocol):
+    """What only the built-in engine adds."""
+
+    def measure_rows(self) -> list[TableRows]:
+        """Before `build_strategy`, for `Auto`: from each replica that has data."""
+
+    def measure_step(self) -> list[float]:
+        """Then each replica's seconds for its gradients, with all computing at once as in training."""
+
+    def open_gauge(self, number: int) -> Contact:
+        """An endpoint for timing the links."""
+
+    def measure_host(self, contacts: Mapping[int, Contact], description: Description) -> HostCosts:
+        """`contacts` are all hosts' gauges."""
+
+    def validate(self, limit: int | None) -> list[Logs | Exception | None]:
+        """From each replica: the metrics; or its error, or None for another's. Training can go on in any case."""
+
+    def learning_rate(self) -> float | None:
+        """On the host of rank 0: that of the step's first optimizer."""
+
+    def set_learning_rate(self, rate: float) -> None:
+        """Of that optimizer, whose rate must be a variable."""
+
+    def prepare_profile(self) -> None:
+        """Trace the step with its marks, and start counting bytes."""
+
+    def bytes_profiled(self) -> int:
+        """Sent to other hosts since then."""

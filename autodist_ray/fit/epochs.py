@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import sys
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from autodist_ray import checks
 from autodist_ray.cluster.team import Watcher
 from autodist_ray.driver.supervisor import Supervisor
-from autodist_ray.engine.protocol import Steps
+from autodist_ray.engine.protocol import FullEngine, Logs, Steps
 from autodist_ray.errors import ConfigError
 
 
 class Epoch(NamedTuple):
-    metrics: dict[str, Any]
+    metrics: Logs
     steps: int
     rows: int
 
@@ -27,7 +27,7 @@ def train(supervisor: Supervisor, steps: int | None, watcher: Watcher | None = N
     return Epoch(dict(next(iter(outcomes)).metrics), supervisor.step_count - before, sum(o.rows for o in outcomes))
 
 
-def validate(supervisor: Supervisor, steps: int | None) -> dict[str, Any]:
+def validate(supervisor: Supervisor, steps: int | None) -> Logs:
     if steps is not None:
         checks.whole_number("The number of validation steps", steps, 1)
     if not supervisor.run.description.has_validation:
@@ -35,8 +35,12 @@ def validate(supervisor: Supervisor, steps: int | None) -> dict[str, Any]:
             "There is no validation data. With a compiled model, return (train, validation) from data_creator; "
             "with your own step, pass validation_step and validation_data_creator."
         )
-    results = [each for host in supervisor.guarded(lambda run: run.team.everywhere("validate", steps)) for each in host]
+    results = [
+        each
+        for host in supervisor.guarded(lambda run: run.team.everywhere(FullEngine.validate, steps))
+        for each in host
+    ]
     for result in results:
         if isinstance(result, Exception):
             raise result
-    return results[0]
+    return next(result for result in results if isinstance(result, dict))

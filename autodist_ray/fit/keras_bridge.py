@@ -15,6 +15,7 @@ from autodist_ray.driver.startup import Run
 from autodist_ray.driver.supervisor import Supervisor
 from autodist_ray.engine.builtin.model.randomness import is_seed
 from autodist_ray.engine.builtin.model.variables import ModelVariables
+from autodist_ray.engine.protocol import FullEngine, Logs
 from autodist_ray.errors import ConfigError
 from autodist_ray.job import as_arguments
 
@@ -42,12 +43,12 @@ class Listeners:
     def begin_epoch(self, index: int) -> None:
         self._tell("on_epoch_begin", index, {})
 
-    def end_epoch(self, index: int, logs: dict[str, Any]) -> bool:
+    def end_epoch(self, index: int, logs: Logs) -> bool:
         """Whether to stop."""
         self._tell("on_epoch_end", index, logs)
         return self._model.stop_training
 
-    def end(self, logs: dict[str, Any]) -> bool:
+    def end(self, logs: Logs) -> bool:
         """Whether the weights were changed."""
         before = self._model.times_set
         self._tell("on_train_end", logs)
@@ -66,16 +67,18 @@ class _Optimizer:
 
     @property
     def learning_rate(self) -> Any:
-        return keras.ops.convert_to_tensor(self._supervisor.guarded(lambda run: run.team.on(run.lead, "learning_rate")))
+        return keras.ops.convert_to_tensor(
+            self._supervisor.guarded(lambda run: run.team.on(run.lead, FullEngine.learning_rate))
+        )
 
     @learning_rate.setter
     def learning_rate(self, rate: Any) -> None:
-        recipes, value = self._supervisor.run.description.step_info.recipes, float(rate)
-        if not recipes or not recipes[0].has_rate_variable:
+        infos, value = self._supervisor.run.description.step.optimizers, float(rate)
+        if not infos or not infos[0].has_rate_variable:
             raise ConfigError(
                 "A callback sets the learning rate, but the optimizer's rate is a schedule. Use one of the two."
             )
-        self._supervisor.change(lambda run: run.team.everywhere("set_learning_rate", value))
+        self._supervisor.change(lambda run: run.team.everywhere(FullEngine.set_learning_rate, value))
 
     @property
     def iterations(self) -> int:

@@ -10,6 +10,7 @@ from autodist_ray import checks
 from autodist_ray.driver import state_io
 from autodist_ray.driver.startup import Run
 from autodist_ray.driver.supervisor import Supervisor
+from autodist_ray.engine.protocol import Logs
 from autodist_ray.errors import ConfigError
 from autodist_ray.fit import epochs
 from autodist_ray.fit.progress import Display
@@ -39,9 +40,7 @@ class FitOptions:
             raise ConfigError(f"callbacks must be a list of keras.callbacks.Callback, not {checks.brief(given)}.")
 
 
-def fit(
-    supervisor: Supervisor, plan: FitOptions, get_model: Callable[[], Any], record: Record | None
-) -> dict[str, Any]:
+def fit(supervisor: Supervisor, plan: FitOptions, get_model: Callable[[], Any], record: Record | None) -> Logs:
     """Returns the last epoch's metrics."""
     first, description = len(record.history) if record else 0, supervisor.run.description
     steps = plan.steps_per_epoch or description.steps_per_epoch
@@ -79,8 +78,8 @@ def fit(
 
 def _adopt_averages(supervisor: Supervisor) -> bool:
     """As Keras's `fit` does at its end, for an optimizer with `use_ema`."""
-    recipes = supervisor.run.description.step_info.recipes
-    prefixes = tuple(f"optimizer/{index}/slot/0/" for index, recipe in enumerate(recipes) if recipe.keeps_averages)
+    infos = supervisor.run.description.step.optimizers
+    prefixes = tuple(f"optimizer/{index}/slot/0/" for index, info in enumerate(infos) if info.keeps_averages)
 
     def adopt(run: Run) -> None:
         for blocks in state_io.read(run, [e for e in state_io.entries(run) if e.key.startswith(prefixes)]):

@@ -24,7 +24,12 @@ HISTORY_FILE = "result.json"
 
 class Record:
     def __init__(
-        self, supervisor: Supervisor, storage_path: Any, name: str | None, frequency: int | None, config: Any
+        self,
+        supervisor: Supervisor,
+        storage_path: Any,
+        name: str | None,
+        frequency: int | None,
+        config: CheckpointConfig | None,
     ) -> None:
         if config is not None and not hasattr(config, "checkpoint_score_attribute"):
             raise ConfigError(f"checkpoint_config must be a ray.train.CheckpointConfig, not {checks.brief(config)}.")
@@ -40,7 +45,7 @@ class Record:
         self._kept: list[tuple[Folder, dict[str, Any]]] = []
         self._write(None)
 
-    def resume(self, place: Any) -> None:
+    def resume(self, place: object) -> None:
         reader = checkpoints.restore(self._supervisor, place)
         self.history = [dict(row) for row in reader.header.history]
         # Earlier checkpoints in this run's folder go on competing for being kept.

@@ -6,11 +6,11 @@ import json
 import os
 from typing import Mapping, Sequence
 
-from autodist_ray.engine.protocol import ACTIVITIES
+from autodist_ray.engine.protocol import Activity, Interval
 from autodist_ray.errors import ConfigError
 from autodist_ray.report.tables import size, table
 
-Spans = Sequence["tuple[str, float, float]"]
+ACTIVITIES = [activity.value for activity in Activity]
 
 
 class Profile:
@@ -23,8 +23,10 @@ class Profile:
         bytes_sent: By host, the bytes sent to other hosts in a step.
     """
 
-    def __init__(self, steps: int, spans: Mapping[int, Spans], hosts: Sequence[str], sent: Mapping[str, float]) -> None:
-        self._spans = dict(sorted(spans.items()))
+    def __init__(
+        self, steps: int, spans: Mapping[int, Sequence[Interval]], hosts: Sequence[str], sent: Mapping[str, float]
+    ) -> None:
+        self._spans = {rank: [(what.value, start, end) for what, start, end in spans[rank]] for rank in sorted(spans)}
         self.hosts = dict(enumerate(hosts))
         self.bytes_sent = {host: total / steps for host, total in sent.items()}
         self.seconds = {

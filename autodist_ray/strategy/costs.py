@@ -9,14 +9,13 @@ from typing import Collection, Mapping, NamedTuple, Sequence
 import numpy as np
 
 from autodist_ray import checks
+from autodist_ray.comm.schedule import takes_one_round
 from autodist_ray.errors import ConfigError
 from autodist_ray.strategy.graph_item import GraphItem, VariableSpec
 from autodist_ray.strategy.message import Strategy
 from autodist_ray.strategy.plan import Reduce, compile_plan, hosts_in_order, in_rank_order
 from autodist_ray.strategy.resource_spec import ResourceSpec
 
-# Up to this size, an all-reduce sends everything to everyone in one round.
-DIRECT_BYTES = 16 << 10
 _ID_BYTES = 8
 # These were fitted to the dense, sparse and mixed models of the benchmarks, under several strategies.
 # Processor time, in seconds, for a step's own bookkeeping, a call from the graph, a message, and an owner's update.
@@ -130,7 +129,7 @@ class CostModel:
             load[UP_OUT] = load[UP_IN] = pairs * own * fraction * (width * wire + _ID_BYTES)
             load[GATHERED] = 1
             work = self._table_update_s(variable) * fraction
-        elif self.size <= 2 or max(fused, nbytes) * wire <= DIRECT_BYTES:
+        elif takes_one_round(max(fused, nbytes) * wire, self.size):
             load[UP_OUT] = load[UP_IN] = pairs * nbytes * wire
             load[DIRECT] = 1
             work = nbytes * (self.step.update_s_per_byte + add * self.size * (self.size > 1))
@@ -222,8 +221,7 @@ def estimate(
         variable, shares, has_copies = shards[0].variable, np.zeros(len(model.hosts)), False
         for shard in shards:
             if isinstance(shard.rule, Reduce):
-                halving = ("HorovodCompressor",) if variable.sparse else ("HorovodCompressor", "HorovodCompressorEF")
-                wire = 0.5 if shard.rule.compressor in halving and variable.dtype in ("float32", "float64") else 1
+                wire = shard.compression.wire_fraction(variable.dtype, variable.sparse)
                 load += model.reduced(variable, shard.fraction, wire, fused.get(shard.group, 0))
             else:
                 shares[model.hosts.index(shard.rule.owner)] += shard.fraction

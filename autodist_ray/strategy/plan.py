@@ -12,6 +12,7 @@ import numpy as np
 from autodist_ray import checks
 from autodist_ray.errors import StrategyError
 from autodist_ray.strategy import strategy_pb2 as pb
+from autodist_ray.strategy.compression import COMPRESSIONS, Compression
 from autodist_ray.strategy.graph_item import GraphItem, VariableSpec
 from autodist_ray.strategy.message import Strategy, owner_settings
 from autodist_ray.strategy.resource_file import NodeSpec
@@ -24,6 +25,10 @@ class Reduce:
 
     spec: str = "AUTO"
     compressor: str = "NoneCompressor"
+
+    @property
+    def exact(self) -> bool:
+        return True
 
 
 @dataclass(frozen=True)
@@ -71,7 +76,40 @@ class Shard:
     def fraction(self) -> float:
         return self.shape[self.axis] / self.variable.shape[self.axis] if self.runs else 1.0
 
-    def locate(self, rows: np.ndarray) -> tuple[Any, np.ndarray]:
+    @property
+    def nbytes(self) -> float:
+        return self.variable.nbytes * self.fraction
+
+    @property
+    def start(self) -> int:
+        return self.runs[0][0] if self.runs else 0
+
+    @property
+    def owner(self) -> str:
+        """Its host; empty if every replica holds it."""
+        return self.rule.owner if isinstance(self.rule, Serve) else ""
+
+    @property
+    def compression(self) -> Compression:
+        return COMPRESSIONS[self.rule.compressor] if isinstance(self.rule, Reduce) else Compression()
+
+    @property
+    def place(self) -> tuple[slice | np.ndarray, ...]:
+        """Its index in the whole variable, of which it must be a part."""
+        along = slice(*self.runs[0]) if len(self.runs) == 1 else self.indices
+        return (*[slice(None)] * self.axis, along)
+
+    def cut(self, values: np.ndarray) -> np.ndarray:
+        if len(self.runs) > 1:
+            return values.take(self.indices, self.axis)
+        return values[self.place] if self.runs else values
+
+    def cut_rows(self, ids: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Its piece of a sparse gradient, with its own row numbers."""
+        held, own_ids = self.locate(ids)
+        return own_ids, self.cut(values) if self.axis else values[held]
+
+    def locate(self, rows: np.ndarray) -> tuple[slice | np.ndarray, np.ndarray]:
         """Which of the variable's `rows` the shard has a piece of, and their row numbers within it."""
         if not self.runs or self.axis:
             return slice(None), rows
@@ -102,11 +140,6 @@ class Plan:
     @cached_property
     def all_shards(self) -> tuple[Shard, ...]:
         return tuple(shard for shards in self.shards.values() for shard in shards)
-
-    @cached_property
-    def owners(self) -> tuple[str, ...]:
-        used = {shard.rule.owner for shard in self.all_shards if isinstance(shard.rule, Serve)}
-        return tuple(host for host in self.hosts if host in used)
 
 
 def hosts_in_order(resource_spec: ResourceSpec) -> tuple[str, ...]:

@@ -64,7 +64,7 @@ def test_a_parameter_server_weighs_unequal_hosts_alike_and_says_so(caplog):
 
 
 def test_a_checkpoint_restores_under_another_strategy(tmp_path):
-    """Scenario C1, on a Keras model that is built by its first step, from unseeded values."""
+    """A checkpoint moves between strategies, on a Keras model that is built by its first step, from unseeded values."""
 
     def step(model, batch):
         loss = tf.reduce_mean(tf.square(model(batch) - 1))

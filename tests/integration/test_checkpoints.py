@@ -18,7 +18,7 @@ FIXTURES = Path(__file__).parents[1] / "data"
 
 
 def test_a_run_passes_through_every_builder_and_layout(tmp_path):
-    """Scenario C1: each trainer takes up the last one's checkpoint."""
+    """Each trainer takes up the last one's checkpoint."""
     optimizers, layouts = ["adam", "loss scale", "accumulation"], [(1, 1), (2,), (2, 1), (1, 1, 0)]
     replicas_by_step = []
     for index, name in enumerate([*BUILDERS, BUILDERS[0]]):

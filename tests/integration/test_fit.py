@@ -47,7 +47,7 @@ def assert_same_weights(model, expected):
     [(AllReduce(), (1,), {}), (PartitionedPS(), (1, 1), {"use_ema": True}), (AllReduce(), (2, 2), {})],
 )
 def test_fit_equals_keras_fit(builder, counts, config):
-    """Scenarios A1 and A2, with a short last batch."""
+    """Weights, history and validation, with a short last batch."""
     training, validation = rows(41), rows(23, seed=1)
     data_creator = lambda: (batched(training, 12 // sum(counts)), batched(validation, 5))
     with TFTrainer(builder, None, classifier, data_creator, config=config, scaling_config=on_cpus(*counts)) as trainer:
@@ -102,7 +102,7 @@ def test_overridden_step_sample_weights_and_several_inputs_and_outputs(tmp_path)
 
 @pytest.mark.parametrize("builder", [AllReduce(), PS(), PS(staleness=2), PS(sync=False)])
 def test_uneven_and_empty_shards_use_every_row_once(builder):
-    """Scenario B1. Each row adds to its own element of the weights."""
+    """Each row adds to its own element of the weights."""
     sizes = [20, 21, 0]
 
     def data_creator(context):
@@ -126,7 +126,7 @@ def test_uneven_and_empty_shards_use_every_row_once(builder):
 
 
 def test_validation_of_a_custom_step_merges_rows_and_counts():
-    """Scenario C2. Neither replica alone sees both classes."""
+    """Neither replica alone sees both classes."""
     shards = [([1.0] * 3, [0.0] * 3, [0.1, 0.2, 0.9]), ([5.0], [1.0], [0.5])]
 
     def validation_step(auc, batch):
@@ -162,7 +162,7 @@ def test_a_failed_validation_leaves_the_trainer_usable():
 
 @pytest.mark.parametrize("builder", [AllReduce(), PS()])
 def test_callbacks_decide_once_from_the_global_loss(builder):
-    """Scenario B2: rank 0's loss is flat from the start, and rank 1's only from the fourth epoch."""
+    """Rank 0's loss is flat from the start, and rank 1's only from the fourth epoch."""
 
     def step(w, count, optimizer, rank):
         optimizer.apply([tf.constant(1.0)], [w])

@@ -33,7 +33,6 @@ def trivial(scaling, builder=None, **options):
 
 
 def test_two_trainers_at_once_each_equal_their_solo_run(shared_runners):
-    """Scenario E1."""
     with zoo.trainer(AllReduce(), ["sgd"], on_cpus(1, 1)) as first, zoo.trainer(
         PS(), ["adam"], on_cpus(1, 1)
     ) as second:
@@ -44,7 +43,6 @@ def test_two_trainers_at_once_each_equal_their_solo_run(shared_runners):
 
 
 def test_every_node_with_cpus_trains_even_at_a_shared_address(shared_runners, cluster):
-    """Scenario E3."""
     twin = cluster.add(HOSTS[0], cpus=1)
     try:
         with trivial(ScalingConfig(use_gpu=False)) as trainer:
@@ -76,7 +74,6 @@ def test_a_ready_strategy_may_leave_devices_idle(shared_runners):
 
 
 def test_an_impossible_request_shows_asked_and_available(cluster):
-    """The second half of scenario E2."""
     with pytest.raises(PlacementError, match=rf"(?s)Asked for 5 hosts.*{HOSTS[2]}: 4 CPUs"):
         trivial({"num_hosts": 5}, failure_config=FailureConfig(timeout_s=0.5))
     assert everything_is_free()
@@ -158,7 +155,6 @@ def client_address(cluster):
 
 
 def test_sibling_modules_reach_hosts_that_cannot_see_them_through_ray_client(client_address, tmp_path):
-    """Scenario D2."""
     (tmp_path / "hidden/helpers").mkdir(parents=True)
     (tmp_path / "hidden/sibling.py").write_text(SIBLING)
     (tmp_path / "hidden/helpers/numbers.py").write_text("SLOPE = 3.0\n")

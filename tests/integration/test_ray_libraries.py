@@ -90,7 +90,7 @@ def test_a_trainable_that_fails_at_iteration_6_resumes_from_5(cluster, tmp_path)
 
 
 def test_trials_take_turns_and_asha_stops_the_bad_ones(cluster, tmp_path):
-    """The first half of scenario E2: all but one node's CPUs are taken, and a trial needs three of its four."""
+    """All but one node's CPUs are taken, and a trial needs three of its four."""
     taken = ray.util.placement_group([{"CPU": 4}] * 2)
     ray.get(taken.ready())
     scaling = ScalingConfig(num_hosts=1, cpus_per_replica=3, use_gpu=False)

@@ -27,7 +27,7 @@ def start(builder, step, model_creator, data_creator=lambda: np.ones(2, "float32
 
 @pytest.mark.parametrize("builder", [AllReduce, PSLoadBalancing, PartitionedPS])
 def test_sparse_rows_clipping_and_loss_scaling(builder):
-    """Scenarios A4 to A7, whose right answers can be worked out by hand."""
+    """Missing gradients, repeated rows, norms and an overflow on one replica, all worked out by hand."""
 
     def model_creator():
         names = ["head", "body", "sgd", "adagrad", "clipped", "first", "second", "scaled"]
@@ -100,7 +100,6 @@ def test_a_seed_gives_the_weights_of_a_seeded_process():
 
 
 def test_moving_statistics_are_averaged():
-    """Scenario A8."""
     model_creator = lambda: keras.layers.BatchNormalization(momentum=0.5)
 
     def step(layer, x):
@@ -132,7 +131,6 @@ def test_batches_are_dealt_in_turn_and_a_shuffle_loses_none():
 
 
 def test_called_tf_function_with_control_flow_and_changing_shapes():
-    """The first half of scenario D1."""
 
     @tf.function
     def update(w, optimizer, gradient):
@@ -220,7 +218,6 @@ REFUSED_STEPS = {
 
 @pytest.mark.parametrize("message", REFUSED_STEPS)
 def test_steps_that_would_drift_are_refused_by_name(message):
-    """Scenario A3 among them."""
     with pytest.raises(UnsupportedError, match=message):
         start(PartitionedPS(), REFUSED_STEPS[message](), lambda: tf.Variable([1.0, 2.0], name="weight"))
 
@@ -265,3 +262,22 @@ def test_control_flow_that_was_traced_elsewhere_runs_in_a_step(shared_runners, t
     with TFTrainer(AllReduce(), step, *creators, scaling_config=on_cpus(1, 1)) as trainer:
         trainer.train(2)
         assert trainer.get_model()[0].numpy() == -24
+
+
+def test_the_error_of_every_rank_is_kept():
+    def data_creator(context):
+        raise ValueError(f"no file for {context.rank}")
+
+    with pytest.raises(TrainingError, match="no file for") as caught:
+        start(PS(), lambda w, x: w, lambda: tf.Variable(1.0), data_creator, counts=(2, 1))
+    assert sorted(error.rank for error in (caught.value, *caught.value.others)) == [0, 1, 2]
+    assert all(f"no file for {rank}" in str(caught.value) for rank in range(3))
+
+
+def test_get_model_leaves_the_libraries_of_the_driver_as_they_were():
+    """The layer is built by its first step, so `get_model` has to trace."""
+    patched = lambda: (SGD.__init__, type(tf.function(int)).__call__)
+    before = patched()
+    with start(PS(), lambda layer, x: layer(x[None]), lambda: keras.layers.Dense(1)) as trainer:
+        assert trainer.get_model().built
+    assert patched() == before

@@ -50,7 +50,7 @@ LOOKUPS = {
 
 @pytest.mark.parametrize("lookup", LOOKUPS)
 def test_a_table_lives_on_its_owners_and_only_rows_travel(shared_runners, lookup):
-    """Scenario F1: one of the two owners has no replica."""
+    """One of the two owners has no replica."""
     with table_trainer(PartitionedPS(), 1001, [1, 0], LOOKUPS[lookup]) as trainer:
         assert len(trainer.train(2)) == 1
         assert max(trainer.profile(3).bytes_sent.values()) < 2000

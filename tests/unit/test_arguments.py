@@ -16,7 +16,7 @@ GOOD = {"strategy_builder": strategy.PS(), "train_step": lambda m, x: x, "model_
 
 @pytest.fixture(autouse=True)
 def no_ray(monkeypatch):
-    monkeypatch.setattr("autodist_ray.trainer.Supervisor", None)
+    monkeypatch.setattr("autodist_ray.driver.training.Supervisor", None)
 
 
 @pytest.mark.parametrize(
@@ -27,7 +27,7 @@ def no_ray(monkeypatch):
         ({"model_creator": object()}, "model_creator must be a function"),
         ({"data_creator": None}, "data_creator must be a function"),
         ({"model_creator": lambda width, depth: 0}, "needs the arguments width, depth"),
-        ({"data_creator": lambda: LOCK}, "data_creator cannot be sent to the hosts.*lock"),  # Scenario D1.
+        ({"data_creator": lambda: LOCK}, "data_creator cannot be sent to the hosts.*lock"),
         ({"scaling_config": {"num_host": 2}}, "Did you mean 'num_hosts'"),
         ({"scaling_config": {"num_hosts": 2, "replicas_per_host": [1]}}, "lists 1 hosts"),
         ({"scaling_config": "missing.yml"}, "missing.yml: cannot be read"),

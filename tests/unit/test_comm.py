@@ -27,9 +27,7 @@ def test_every_replica_gets_the_same_weighted_mean_for_the_fewest_bytes(weights,
 
     def reduce(endpoint):
         endpoint.contacts = {each.number: each.contact for each in endpoints}
-        group = Collectives(endpoint, size)
-        group.weights = weights
-        return group.finish_means([group.start_mean(values[group.rank], 1)], [None])[0]
+        return Collectives(endpoint, size).all_reduce(values[endpoint.number], weights, 1).wait()
 
     with ThreadPoolExecutor(size) as pool:
         means = list(pool.map(reduce, endpoints))
@@ -37,6 +35,22 @@ def test_every_replica_gets_the_same_weighted_mean_for_the_fewest_bytes(weights,
     assert len({mean.tobytes() for mean in means}) == 1
     for endpoint in endpoints:
         assert endpoint.bytes_sent <= 2 * (size - 1) / size * 4 * length + 1000
+        endpoint.close()
+
+
+@pytest.mark.parametrize("length", [2, 3_200_001])
+def test_the_segments_of_a_reduce_scatter_join_into_the_mean(length):
+    endpoints = [Endpoint(NETWORKS[rank], rank, f"rank {rank}") for rank in range(3)]
+    values = np.random.RandomState(0).randn(3, length).astype("float32")
+
+    def scatter(endpoint):
+        endpoint.contacts = {each.number: each.contact for each in endpoints}
+        return Collectives(endpoint, 3).reduce_scatter(values[endpoint.number], [1, 0, 3]).wait()
+
+    with ThreadPoolExecutor(3) as pool:
+        segments = list(pool.map(scatter, endpoints))
+    np.testing.assert_allclose(np.concatenate(segments), (values[0] + 3 * values[2]) / 4, atol=1e-6)
+    for endpoint in endpoints:
         endpoint.close()
 
 

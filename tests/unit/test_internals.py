@@ -4,7 +4,7 @@ import keras
 import pytest
 import tensorflow as tf
 
-from autodist_ray.engine.builtin.compat import hooks, keras_internals, tf_internals
+from autodist_ray.engine.builtin.compat import hooks, keras_internals, patches, tf_internals
 from autodist_ray.engine.builtin.model.variables import ModelVariables
 from autodist_ray.engine.builtin.trace import tracer
 from autodist_ray.engine.builtin.update import introspect
@@ -33,8 +33,7 @@ def test_public_calls_reach_our_hooks(event):
     def stop(*args, **kwargs):
         raise LookupError(event)
 
-    tracer.install_hooks()
-    with pytest.raises(LookupError, match=event), hooks.handling({event: stop}):
+    with patches.applied(), pytest.raises(LookupError, match=event), hooks.handling({event: stop}):
         EVENTS[event]()
 
 

@@ -10,7 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from autodist_ray.engine.builtin.data.iterators import elements_of
-from autodist_ray.engine.builtin.update.introspect import Rows, apply_means, describe
+from autodist_ray.engine.builtin.sync.gradients import Rows
+from autodist_ray.engine.builtin.update.apply import with_means
+from autodist_ray.engine.builtin.update.introspect import describe
 
 Pair = collections.namedtuple("Pair", "y x")
 A, B, C = np.arange(3), np.arange(3.0) + 10, np.array(["a", "b", "c"])
@@ -41,11 +43,11 @@ def test_an_update_from_rows_equals_that_of_keras_from_a_dense_gradient(kind):
     start = random.randn(8, 3).astype("float32")
     ours, theirs = ([keras.Variable(start), keras.Variable(start)] for _ in range(2))
     fast, plain = (getattr(keras.optimizers, kind)(0.1, clipnorm=2.0) for _ in range(2))
-    recipe = describe(fast, dict(enumerate(ours)), False, None)
-    assert recipe.updates_rows
+    info = describe(fast, dict(enumerate(ours)), False, None)
+    assert info.updates_rows
     for _ in range(20):
         rows = Rows(random.randint(8, size=4), random.randn(4, 3).astype("float32"))
-        apply_means(fast, recipe, [rows, rows.dense(8)], ours, lambda given: fast.apply(given, ours))
+        with_means(fast, info, [rows, rows.dense(8)], ours, lambda given: fast.apply(given, ours))
         plain.apply([rows.dense(8)] * 2, theirs)
     for actual, expected in zip([*ours, *fast.variables], [*theirs, *plain.variables]):
         np.testing.assert_allclose(actual.numpy(), expected.numpy(), atol=2e-6)

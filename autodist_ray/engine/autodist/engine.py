@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import pickle
-from typing import Any, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -13,15 +13,28 @@ from autodist_ray.checkpoint.state import Block, Entry, Piece, Span
 from autodist_ray.engine.autodist import export, host, internals
 from autodist_ray.engine.autodist.feeds import Feed
 from autodist_ray.engine.autodist.variables import Variables
-from autodist_ray.engine.protocol import Description, HostInfo, Needs, Outcome, Steps
+from autodist_ray.engine.protocol import (
+    Description,
+    Engine,
+    HostInfo,
+    Measurements,
+    Metadata,
+    Needs,
+    Outcome,
+    Stage,
+    Steps,
+)
 from autodist_ray.errors import UnsupportedError
 from autodist_ray.job import Context, Job, as_arguments, call_creator
 from autodist_ray.strategy.message import Strategy
 from autodist_ray.strategy.plan import check_names, in_rank_order
 from autodist_ray.strategy.resource_spec import DeviceSpec
 
+if TYPE_CHECKING:
+    from autodist_ray.comm.tcp import Contact
 
-def create(job: Job, host_info: HostInfo) -> AutoDistEngine:
+
+def create(job: Job, host_info: HostInfo) -> Engine:
     return AutoDistEngine(job, host_info)
 
 
@@ -53,12 +66,12 @@ class AutoDistEngine(host.Host):
         self._models = as_arguments(created)
         return int(np.random.randint(2**31 - 1))
 
-    def open_data(self, seed: int, streams: Any) -> list[list[bytes | None]]:
+    def open_data(self, seed: int, streams: Mapping[int, object]) -> list[list[bytes | None]]:
         self._seed = seed
         self._feeds = [Feed(self._code, self._context(rank), seed) for rank in self._ranks]
-        return [[pickle.dumps(feed.types())] for feed in self._feeds]
+        return [[pickle.dumps(feed.types()), None] for feed in self._feeds]
 
-    def describe(self, batch_types: list[bytes], has_empty: bool) -> list[Description]:
+    def describe(self, training: bytes, validation: bytes | None, has_empty: bool) -> list[Description]:
         # Shards may differ in length, and every local replica is fed through the same placeholder.
         types = tf.nest.map_structure(_common, *(feed.types() for feed in self._feeds))
         self._inputs = export.placeholders(types)
@@ -71,9 +84,9 @@ class AutoDistEngine(host.Host):
                 "The step calls no optimizer's apply_gradients, so AutoDist has nothing to synchronise."
             )
         signature = {"variables": [(tuple(variable.shape), variable.dtype.name) for variable in self._made]}
-        return [Description(host.graph_item_of(self._instance), signature, batch_types[0])] * len(self._ranks)
+        return [Description(host.graph_item_of(self._instance), signature, training)] * len(self._ranks)
 
-    def build_strategy(self, description: Description, measurements: Any) -> tuple[bytes, list[str]]:
+    def build_strategy(self, description: Description, measurements: Measurements | None) -> tuple[bytes, list[str]]:
         return self._instance.new_strategy(), []
 
     def needs(self, strategy: bytes, description: Description) -> Needs:
@@ -83,7 +96,7 @@ class AutoDistEngine(host.Host):
             raise UnsupportedError("On AutoDist, a builder must use every device. Ask for fewer in scaling_config.")
         return Needs(self._replicas, servers=True, warning=host.review(self._instance, strategy))
 
-    def listen(self, strategy: bytes, description: Description) -> Mapping[Any, Any]:
+    def listen(self, strategy: bytes, description: Description) -> Mapping[int, Contact]:
         self._strategy = strategy
         self._session = self._instance.create_distributed_session()
         return {}
@@ -99,13 +112,13 @@ class AutoDistEngine(host.Host):
             for name in self._variables.types
         }
 
-    def connect(self, contacts: Mapping[Any, Any]) -> None:
+    def connect(self, contacts: Mapping[int, Contact]) -> None:
         """The servers found each other when they started."""
 
-    def initial_entries(self, stage: str) -> list[Entry]:
-        return [entry for entry in self.entries() if entry.key.startswith(stage)]
+    def initial_entries(self, stage: Stage) -> list[Entry]:
+        return [entry for entry in self.entries() if entry.key.startswith(stage.value)]
 
-    def finish_stage(self, stage: str) -> None:
+    def finish_stage(self, stage: Stage) -> None:
         self._staged.clear()
 
     def train(self, steps: Steps) -> Outcome:
@@ -139,7 +152,8 @@ class AutoDistEngine(host.Host):
             pieces.append(Piece(entry.key, start, whole[start:stop] if entry.shape else whole))
         return pieces
 
-    read_initial = read
+    def read_initial(self, spans: Sequence[Span]) -> list[Piece]:
+        return self.read(spans)
 
     def write(self, blocks: Sequence[Block]) -> None:
         for key, start, values, *_ in blocks:
@@ -149,15 +163,15 @@ class AutoDistEngine(host.Host):
             if not shape or start + len(values) == shape[0]:
                 self._variables.write(self._names[key], self._staged.pop(key))
 
-    def bookmarks(self) -> dict[int, Any]:
+    def metadata(self) -> dict[int, Metadata]:
         marks = [{"data_seed": self._seed, "position": feed.position, "has_trained": True} for feed in self._feeds]
         return dict(zip(self._ranks, marks))
 
-    def return_to(self, marks: Sequence[Mapping[str, Any]]) -> None:
-        self._seed, size = marks[0]["data_seed"], len(self._replicas)
+    def resume(self, saved: Sequence[Metadata]) -> None:
+        self._seed, size = saved[0]["data_seed"], len(self._replicas)
         for index, rank in enumerate(self._ranks):
-            first = marks[0]["position"]
-            position = first * len(marks) // size if self._feeds[index].shards_itself else first + rank
+            first = saved[0]["position"]
+            position = first * len(saved) // size if self._feeds[index].shards_itself else first + rank
             self._feeds[index] = Feed(self._code, self._context(rank), self._seed, position)
 
     def _context(self, rank: int) -> Context:

@@ -9,12 +9,12 @@ import ray
 
 from autodist_ray.engine.autodist import host, internals, script
 from autodist_ray.engine.autodist.variables import Variables
-from autodist_ray.engine.protocol import HostInfo
+from autodist_ray.engine.protocol import HostInfo, ProgramEngine
 from autodist_ray.errors import UnsupportedError
 from autodist_ray.job import Job
 
 
-def create(job: Job, host_info: HostInfo) -> ProgramHost:
+def create(job: Job, host_info: HostInfo) -> ProgramEngine:
     return ProgramHost(job, host_info)
 
 

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import math
 import threading
-from typing import Any, Callable, Sequence
+from concurrent import futures
+from typing import Callable, Sequence, TypeVar
 
 import tensorflow as tf
 
 from autodist_ray.engine import process
 from autodist_ray.engine.builtin.compat import tf_internals
-from autodist_ray.engine.builtin.replica import Replica
 from autodist_ray.engine.protocol import HostInfo, Progress
-from autodist_ray.errors import PlacementError, located
+from autodist_ray.errors import GRACE_S, AutodistRayError, PlacementError, located, together
 from autodist_ray.strategy.resource_spec import DeviceSpec, DeviceType, nodes_of
+
+T = TypeVar("T")
 
 
 class Devices:
@@ -52,32 +53,84 @@ class Devices:
         self._prefix = f"/job:worker/replica:0/task:{task}"
 
 
-class Worker:
-    """A replica and its thread. Keras keeps its naming and its scopes for each thread."""
+class Status:
+    """What the driver's watch reads of a replica."""
 
-    def __init__(self, replica: Replica, host: str) -> None:
-        self.replica, self._host = replica, host
-        self._pool = concurrent.futures.ThreadPoolExecutor(1, f"autodist-replica-{replica.rank}")
+    def __init__(self) -> None:
+        self.ticks = self.rows = self.steps = 0
+        self.waiting_for: Callable[[], str | None] = lambda: None
+
+    def tick(self) -> None:
+        self.ticks += 1
+
+
+class Worker:
+    """A replica's thread. Keras keeps its naming and its scopes for each thread."""
+
+    def __init__(self, rank: int, device: str, host: str) -> None:
+        self.rank, self.device, self.status, self._host = rank, device, Status(), host
+        self._pool = futures.ThreadPoolExecutor(1, f"autodist-replica-{rank}")
         self._busy_thread: int | None = None
 
-    def submit(self, function: Callable[..., Any], *args: Any, on_device: bool) -> concurrent.futures.Future[Any]:
-        def run() -> Any:
+    def submit(self, function: Callable[..., T], *args: object, on_device: bool) -> futures.Future[T]:
+        def run() -> T:
             self._busy_thread = threading.get_ident()
             try:
-                with tf.device(self.replica.device if on_device else None):
-                    return function(self.replica, *args)
+                with tf.device(self.device if on_device else None):
+                    return function(*args)
             except BaseException as error:
-                raise located(error, self._host, self.replica.rank) from None
+                raise located(error, self._host, self.rank) from None
             finally:
                 self._busy_thread = None
 
         return self._pool.submit(run)
 
     def progress(self) -> Progress:
-        replica, thread = self.replica, self._busy_thread
-        waiting_for = replica.endpoint and replica.endpoint.waiting_for
-        collectives = getattr(getattr(replica, "reducer", None), "collectives", None)
-        if thread and collectives and collectives.is_waiting:
-            waiting_for = "a TensorFlow collective"
-        stack = process.stack_of(thread) if thread else ""
-        return Progress(replica.rank, replica.ticks, replica.rows, waiting_for or None, stack, replica.steps_taken)
+        status, thread = self.status, self._busy_thread
+        waiting_for, stack = (status.waiting_for(), process.stack_of(thread)) if thread else (None, "")
+        return Progress(self.rank, status.ticks, status.rows, waiting_for, stack, status.steps)
+
+
+class Threads:
+    """The threads of a host's replicas, and of its owner."""
+
+    def __init__(self, host: str, workers: Sequence[Worker]) -> None:
+        self.workers, self._host = workers, host
+        self._owner_failure: futures.Future[None] = futures.Future()
+
+    def map(self, function: Callable[..., T], *lists: Sequence[object], on_device: bool = True) -> list[T]:
+        """Call `function` on every replica's thread at once, with that replica's item of each list."""
+        return self._wait([w.submit(function, *args, on_device=on_device) for w, *args in zip(self.workers, *lists)])
+
+    def in_turn(self, function: Callable[[Worker], T]) -> list[T]:
+        return [self._wait([worker.submit(function, worker, on_device=True)])[0] for worker in self.workers]
+
+    def serve(self, function: Callable[[], None], device: str) -> None:
+        """Start the owner's thread. If it fails, so does every later call."""
+
+        def run() -> None:
+            try:
+                with tf.device(device):
+                    function()
+            except BaseException as error:
+                self._owner_failure.set_exception(located(error, self._host, None))
+
+        threading.Thread(target=run, name="autodist-owner", daemon=True).start()
+
+    def progress(self) -> list[Progress]:
+        if self._owner_failure.done():
+            self._owner_failure.result()
+        return [worker.progress() for worker in self.workers]
+
+    def _wait(self, submitted: Sequence[futures.Future[T]]) -> list[T]:
+        """An error ends the wait, since the others may be waiting for the replica that failed."""
+        pending: set[futures.Future] = set(submitted)
+        while pending:
+            done, _ = futures.wait({*pending, self._owner_failure}, return_when=futures.FIRST_COMPLETED)
+            if any(future.exception() for future in done):
+                futures.wait(submitted, timeout=GRACE_S)
+                watched: list[futures.Future] = [*submitted, self._owner_failure]
+                ended = [future.exception() for future in watched if future.done()]
+                raise together([error for error in ended if isinstance(error, AutodistRayError)])
+            pending -= done
+        return [future.result() for future in submitted]

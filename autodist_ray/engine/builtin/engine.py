@@ -2,26 +2,47 @@
 
 from __future__ import annotations
 
-import concurrent.futures
-import threading
 import time
-from typing import Any, Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Callable, Mapping, Sequence
+
+import numpy as np
+import tensorflow as tf
 
 from autodist_ray.checkpoint.state import Block, Entry, Piece, Span
 from autodist_ray.comm.tcp import Contact, Endpoint, Network
 from autodist_ray.engine import process
 from autodist_ray.engine.builtin import calibration, loop
 from autodist_ray.engine.builtin.compat.keras_internals import inner, rate_variable
-from autodist_ray.engine.builtin.data import position
-from autodist_ray.engine.builtin.devices import Devices, Worker
+from autodist_ray.engine.builtin.data.inputs import Inputs, open_inputs
+from autodist_ray.engine.builtin.devices import Devices, Threads, Worker
+from autodist_ray.engine.builtin.model import randomness
+from autodist_ray.engine.builtin.model.user_code import UserCode, adopt_keras_settings
 from autodist_ray.engine.builtin.plan import SyncPlan
-from autodist_ray.engine.builtin.replica import Replica
+from autodist_ray.engine.builtin.replica import Placed, Replica
+from autodist_ray.engine.builtin.state import memory
 from autodist_ray.engine.builtin.state.bindings import Bindings
-from autodist_ray.engine.builtin.sync import gradients as gradient_shards
-from autodist_ray.engine.builtin.sync.allreduce import uses_collectives
+from autodist_ray.engine.builtin.state.owner_state import OwnerState, OwnerVariables
+from autodist_ray.engine.builtin.state.replica_state import ReplicaVariables
+from autodist_ray.engine.builtin.sync.build import Links
 from autodist_ray.engine.builtin.sync.ps.server import ParameterServer
-from autodist_ray.engine.builtin.trace import tracer
-from autodist_ray.engine.protocol import Description, HostInfo, Needs, Outcome, Progress, Steps
+from autodist_ray.engine.builtin.trace.analysis import StepAnalysis
+from autodist_ray.engine.builtin.trace.description import describe
+from autodist_ray.engine.builtin.trace.tracer import Tracer
+from autodist_ray.engine.protocol import (
+    Description,
+    FullEngine,
+    HostCosts,
+    HostInfo,
+    Logs,
+    Measurements,
+    Metadata,
+    Needs,
+    Outcome,
+    Progress,
+    Stage,
+    Steps,
+    TableRows,
+)
 from autodist_ray.errors import StrategyError, UnsupportedError, located
 from autodist_ray.job import Job
 from autodist_ray.strategy.auto import Auto, choose
@@ -29,81 +50,91 @@ from autodist_ray.strategy.message import Strategy
 from autodist_ray.strategy.plan import compile_plan
 from autodist_ray.strategy.resource_spec import DeviceSpec
 
+if TYPE_CHECKING:
+    from ray.data import DataIterator
 
-def create(job: Job, host_info: HostInfo) -> BuiltinEngine:
-    return BuiltinEngine(job, host_info)
+
+def create(job: Job, host: HostInfo) -> FullEngine:
+    return BuiltinEngine(job, host)
 
 
 class BuiltinEngine:
-    """See `Engine` for what each method does."""
+    """See `FullEngine` for what each method does. Each phase leaves a list with an object for each replica here."""
 
-    def __init__(self, job: Job, host_info: HostInfo) -> None:
-        self._job, self._host_info = job, host_info
-        self._devices = Devices(host_info)
-        self._network = Network(host_info.address, job.secret, job.timeout_s)
-        self._workers: list[Worker] = []
-        self._owner: ParameterServer | None = None
-        self._owner_failure: concurrent.futures.Future[None] = concurrent.futures.Future()
+    def __init__(self, job: Job, host: HostInfo) -> None:
+        self._job, self._host = job, host
+        self._devices = Devices(host)
+        self._network = Network(host.address, job.secret, job.timeout_s)
         self._endpoints: list[Endpoint] = []
-        self._cells, self._first = Bindings(), Bindings()
-        tracer.install_hooks()
+        self._threads = Threads(host.name, [])
+        self._code: list[UserCode] = []
+        self._inputs: list[Inputs] = []
+        self._analyses: list[StepAnalysis] = []
+        self._has_empty_shard = False
+        self._timers: list[Callable[[], float]] = []
+        self._gauge: Endpoint | None = None
+        self._placed: list[Placed] = []
+        self._owner: tuple[OwnerVariables, Endpoint] | None = None
+        self._replicas: list[Replica] = []
+        self._bindings, self._first_values = Bindings(), Bindings()
 
     def create_models(self, replicas: Sequence[DeviceSpec]) -> int | None:
-        name, devices = self._host_info.name, self._devices
-        self._workers = [
-            Worker(Replica(self._job, rank, len(replicas), devices.name_of(device), devices.cpu), name)
-            for rank, device in enumerate(replicas)
-            if device.host_address == name
-        ]
+        job, name = self._job, self._host.name
+        own = [(rank, device) for rank, device in enumerate(replicas) if device.host_address == name]
+        self._threads = Threads(name, [Worker(rank, self._devices.name_of(device), name) for rank, device in own])
+
+        def create(worker: Worker) -> tuple[UserCode, int]:
+            adopt_keras_settings(job.keras_settings)
+            with randomness.CREATOR_LOCK:
+                code = UserCode(job.parcel.load("code"), worker.rank, len(replicas), job.seed)
+                return code, int(np.random.randint(2**31 - 1))
+
         # In turn, so that a generator seeded at import gives rank 0 the values of one process.
-        seeds = [self._wait([worker.submit(Replica.create_model, on_device=True)])[0] for worker in self._workers]
-        return seeds[0] if seeds else None
+        made = self._threads.in_turn(create)
+        self._code = [code for code, _ in made]
+        return made[0][1] if made else None
 
-    def open_data(self, seed: int, streams: Mapping[int, Mapping[str, Any]]) -> list[list[bytes | None]]:
-        self._each(lambda replica: replica.open_data(seed, streams.get(replica.rank, {})), on_device=False)
-        return self._each(Replica.batch_types, on_device=False)
+    def open_data(self, seed: int, streams: Mapping[int, Mapping[str, DataIterator]]) -> list[list[bytes | None]]:
+        def open_(code: UserCode, worker: Worker) -> Inputs:
+            return open_inputs(code, seed, streams.get(worker.rank, {}), worker.status.tick)
 
-    def describe(self, batch_types: list[bytes | None], has_empty: bool) -> list[Description]:
-        descriptions = self._each(Replica.describe, batch_types, has_empty)
-        seen: set[int] = set()
-        for worker in self._workers:
-            probe = worker.replica.probe
-            own = {id(m.variable): m.name for m in probe.inventory.members if probe.is_trained(m.position)}
-            own.update((id(vars(optimizer)), type(optimizer).__name__) for optimizer in probe.optimizers)
-            for key in seen.intersection(own):
-                raise UnsupportedError(
-                    f"The replicas of this host share {own[key]}, which a module made when it was imported. "
-                    "Make it in model_creator, so that each replica has its own."
-                )
-            seen.update(own)
-        return descriptions
+        self._inputs = self._threads.map(open_, self._code, self._threads.workers, on_device=False)
+        return self._threads.map(Inputs.first_types, self._inputs, on_device=False)
 
-    def measure_rows(self) -> list[Any]:
-        found = {
-            worker.replica: result for worker, result in zip(self._workers, self._each(calibration.rows)) if result
-        }
-        self._timers = {replica: timer for replica, (_, timer) in found.items()}
-        return [rows for rows, _ in found.values()]
+    def describe(self, training: bytes, validation: bytes | None, has_empty: bool) -> list[Description]:
+        def analyse(code: UserCode, inputs: Inputs, worker: Worker) -> StepAnalysis:
+            tracer = Tracer(worker.device, randomness.StepRandomness(inputs.seed, worker.rank))
+            return StepAnalysis(code, tracer, training, validation)
+
+        self._has_empty_shard = has_empty
+        self._analyses = self._threads.map(analyse, self._code, self._inputs, self._threads.workers)
+        _check_nothing_is_shared(self._analyses)
+        return [describe(*each, training) for each in zip(self._code, self._inputs, self._analyses)]
+
+    def measure_rows(self) -> list[TableRows]:
+        found = self._threads.map(calibration.rows, self._inputs, self._analyses)
+        self._timers = [timer for _, timer in found]
+        return [rows for rows, _ in found if rows is not None]
 
     def measure_step(self) -> list[float]:
-        """Apart from the tracing, so that all hosts compute at once, as they will in training."""
-        timers, self._timers = self._timers, {}
-        return self._each(lambda replica: timers[replica]() if replica in timers else 0.0)
+        timers, self._timers = self._timers, []
+        return self._threads.map(lambda timer: timer(), timers)
 
     def open_gauge(self, number: int) -> Contact:
-        self._gauge = Endpoint(self._network, number, f"host {self._host_info.name}")
+        self._gauge = Endpoint(self._network, number, f"host {self._host.name}")
         return self._gauge.contact
 
-    def measure_host(self, contacts: Mapping[int, Contact], description: Description) -> Any:
+    def measure_host(self, contacts: Mapping[int, Contact], description: Description) -> HostCosts:
+        assert self._gauge is not None
         self._gauge.contacts = contacts
-        return calibration.host(self._gauge, description.step_info)
+        return calibration.host(self._gauge, description.step)
 
-    def build_strategy(self, description: Description, measurements: Any) -> tuple[bytes, list[str]]:
+    def build_strategy(self, description: Description, measurements: Measurements | None) -> tuple[bytes, list[str]]:
         builder = self._job.parcel.load("builder")["strategy_builder"]
         if isinstance(builder, Auto):
-            strategy, reasons = choose(builder, description.graph_item, self._host_info.resources, measurements)
+            strategy, reasons = choose(builder, description.graph_item, self._host.resources, measurements)
         else:
-            strategy, reasons = builder.build(description.graph_item, self._host_info.resources), []
+            strategy, reasons = builder.build(description.graph_item, self._host.resources), []
         if not isinstance(strategy, Strategy):
             raise StrategyError(
                 f"{type(builder).__name__}.build must return a Strategy, not {type(strategy).__name__}."
@@ -111,80 +142,94 @@ class BuiltinEngine:
         return strategy.to_bytes(), reasons
 
     def needs(self, strategy: bytes, description: Description) -> Needs:
-        plan = self._routes(strategy, description).plan
-        spans_hosts = len({device.host_address for device in plan.replicas}) > 1
-        servers = spans_hosts and uses_collectives(plan)
-        return Needs(plan.replicas, servers, rebuild=servers)
+        plan = self._plan(strategy, description)
+        replicas = plan.strategy.replicas
+        servers = plan.uses_tf_collectives and len({device.host_address for device in replicas}) > 1
+        return Needs(replicas, servers, rebuild=servers)
 
     def reserve_port(self) -> str:
-        return process.free_address(self._host_info.address)
+        return process.free_address(self._host.address)
 
     def join_servers(self, addresses: Mapping[str, str]) -> None:
-        self._workers = []
-        self._devices.join_collectives(list(addresses.values()), list(addresses).index(self._host_info.name))
+        self._code, self._inputs, self._analyses = [], [], []
+        self._devices.join_collectives(list(addresses.values()), list(addresses).index(self._host.name))
 
     def listen(self, strategy: bytes, description: Description) -> Mapping[int, Contact]:
-        host, routes = self._host_info.name, self._routes(strategy, description)
-        by_rank = {
-            w.replica.rank: self._endpoint(w.replica.rank, f"rank {w.replica.rank} on {host}") for w in self._workers
-        }
-        self._each(lambda replica: replica.bind(routes, by_rank[replica.rank]))
-        if any(getattr(shard.rule, "owner", None) == host for _, shard in routes.served):
-            endpoint = self._endpoint(routes.owner_number(host), f"the owner on {host}")
-            self._owner = ParameterServer(host, routes, endpoint, self._devices.cpu)
-        self._collect_cells(lambda replica: replica.holdings.model_cells())
+        host, plan, workers = self._host.name, self._plan(strategy, description), self._threads.workers
+        endpoints = [self._endpoint(worker.rank, f"rank {worker.rank} on {host}") for worker in workers]
+
+        def place(code: UserCode, inputs: Inputs, analysis: StepAnalysis, worker: Worker, endpoint: Endpoint) -> Placed:
+            links = Links(plan, endpoint, self._devices.cpu, self._job.timeout_s)
+            worker.status.waiting_for = links.waiting_for
+            variables = ReplicaVariables(analysis, plan, worker.rank)
+            has_empty = self._has_empty_shard and code.shards_itself
+            return Placed(code, inputs, analysis, plan, variables, links, worker.status, has_empty)
+
+        self._placed = self._threads.map(place, self._code, self._inputs, self._analyses, workers, endpoints)
+        self._inputs = []
+        found = [binding for placed in self._placed for binding in placed.variables.bindings()]
+        if plan.owned_by(host):
+            with tf.device(self._devices.cpu):
+                variables = OwnerVariables(plan, host)
+            self._owner = variables, self._endpoint(plan.owner_number(host), f"the owner on {host}")
+            found += variables.bindings()
+        self._bindings = Bindings(found)
         return {endpoint.number: endpoint.contact for endpoint in self._endpoints}
 
     def connect(self, contacts: Mapping[int, Contact]) -> None:
         for endpoint in self._endpoints:
             endpoint.contacts = contacts
 
-    def initial_entries(self, stage: str) -> list[Entry]:
-        holdings = self._workers[0].replica.holdings
-        self._first = Bindings(holdings.first_weights() if stage == "model" else holdings.first_optimizer_state())
-        return self._first.entries()
+    def initial_entries(self, stage: Stage) -> list[Entry]:
+        holder = self._placed[0].variables if stage is Stage.MODEL else self._replicas[0].optimizers
+        self._first_values = Bindings(holder.first_values())
+        return self._first_values.entries()
 
     def read_initial(self, spans: Sequence[Span]) -> list[Piece]:
-        return self._first.read(spans)
+        return self._first_values.read(spans)
 
-    def finish_stage(self, stage: str) -> None:
-        self._first = Bindings()
-        if stage == "model":
-            self._each(lambda replica: replica.holdings.build_optimizers())
-            if self._owner:
-                self._owner.make_updaters()
-                threading.Thread(target=self._serve, args=(self._owner,), name="autodist-owner", daemon=True).start()
-            self._collect_cells(Replica.cells)
-        else:
-            self._each(Replica.compile)
-            if any(worker.replica.routes.remote for worker in self._workers):
-                gradient_shards.return_freed_memory()
+    def finish_stage(self, stage: Stage) -> None:
+        self._first_values = Bindings()
+        if stage is Stage.OPTIMIZER:
+            self._threads.map(Replica.compile, self._replicas)
+            if any(replica.plan.remote for replica in self._replicas):
+                memory.return_freed_memory()
+            return
+        self._replicas, self._placed = self._threads.map(Replica, self._placed), []
+        found = [binding for replica in self._replicas for binding in replica.bindings()]
+        if self._owner:
+            variables, endpoint = self._owner
+            with tf.device(self._devices.cpu):
+                state = OwnerState(variables)
+            self._threads.serve(ParameterServer(variables.plan, state, endpoint).serve, self._devices.cpu)
+            found += state.bindings()
+        self._bindings = Bindings(found)
 
     def train(self, steps: Steps) -> Outcome | None:
-        outcomes = self._each(loop.train, steps, on_device=False)
+        outcomes = self._threads.map(lambda replica: loop.train(replica, steps), self._replicas, on_device=False)
         if not outcomes:
             return None
-        spans = {rank: own for outcome in outcomes for rank, own in outcome.spans.items()}
+        intervals = {rank: own for outcome in outcomes for rank, own in outcome.intervals.items()}
         value = next((outcome.value for outcome in outcomes if outcome.value is not None), None)
-        return outcomes[0]._replace(value=value, rows=sum(outcome.rows for outcome in outcomes), spans=spans)
+        return outcomes[0]._replace(value=value, rows=sum(outcome.rows for outcome in outcomes), intervals=intervals)
 
-    def validate(self, limit: int | None) -> list[Any]:
-        results = self._each(loop.validate, limit, on_device=False)
+    def validate(self, limit: int | None) -> list[Logs | Exception | None]:
+        results = self._threads.map(lambda replica: loop.validate(replica, limit), self._replicas, on_device=False)
         return [
-            located(result, self._host_info.name, worker.replica.rank) if isinstance(result, Exception) else result
-            for worker, result in zip(self._workers, results)
+            located(result, self._host.name, replica.rank) if isinstance(result, Exception) else result
+            for replica, result in zip(self._replicas, results)
         ]
 
     def learning_rate(self) -> float | None:
-        optimizers = self._workers[0].replica.probe.optimizers
+        optimizers = self._analyses[0].optimizers
         return float(inner(optimizers[0]).learning_rate) if optimizers else None
 
     def set_learning_rate(self, rate: float) -> None:
-        for worker in self._workers:
-            rate_variable(worker.replica.probe.optimizers[0]).assign(rate)
+        for analysis in self._analyses:
+            rate_variable(analysis.optimizers[0]).assign(rate)
 
     def prepare_profile(self) -> None:
-        self._each(lambda replica: replica.steps[True].for_types(replica.types))
+        self._threads.map(lambda replica: replica.profiling.prepare(), self._replicas)
         for endpoint in self._endpoints:
             endpoint.bytes_sent = 0
 
@@ -192,53 +237,41 @@ class BuiltinEngine:
         return sum(endpoint.bytes_sent for endpoint in self._endpoints)
 
     def entries(self) -> list[Entry]:
-        return self._cells.entries()
+        return self._bindings.entries()
 
     def read(self, spans: Sequence[Span]) -> list[Piece]:
-        return self._cells.read(spans)
+        return self._bindings.read(spans)
 
     def write(self, blocks: Sequence[Block]) -> None:
-        self._cells.write(blocks)
+        self._bindings.write(blocks)
 
-    def bookmarks(self) -> dict[int, Any]:
-        return {worker.replica.rank: position.bookmark(worker.replica) for worker in self._workers}
+    def metadata(self) -> dict[int, Metadata]:
+        return {replica.rank: replica.metadata() for replica in self._replicas}
 
-    def return_to(self, marks: Sequence[Mapping[str, Any]]) -> None:
-        self._each(position.return_to, marks, on_device=False)
+    def resume(self, saved: Sequence[Metadata]) -> None:
+        self._threads.map(lambda replica: replica.resume(saved), self._replicas, on_device=False)
 
     def progress(self) -> Sequence[Progress]:
         self._network.watched_at = time.monotonic()
-        if self._owner_failure.done():
-            self._owner_failure.result()
-        return [worker.progress() for worker in self._workers]
+        return self._threads.progress()
 
-    def _routes(self, strategy: bytes, description: Description) -> SyncPlan:
-        plan = compile_plan(Strategy.from_bytes(strategy), description.graph_item, self._host_info.resources)
-        return SyncPlan(plan, description.step_info)
+    def _plan(self, strategy: bytes, description: Description) -> SyncPlan:
+        compiled = compile_plan(Strategy.from_bytes(strategy), description.graph_item, self._host.resources)
+        return SyncPlan(compiled, description.step)
 
     def _endpoint(self, number: int, name: str) -> Endpoint:
         self._endpoints.append(Endpoint(self._network, number, name))
         return self._endpoints[-1]
 
-    def _collect_cells(self, of_replica: Callable[[Replica], list[Any]]) -> None:
-        found = [cell for worker in self._workers for cell in of_replica(worker.replica)]
-        self._cells = Bindings(found + (self._owner.cells() if self._owner else []))
 
-    def _serve(self, owner: ParameterServer) -> None:
-        try:
-            owner.serve()
-        except BaseException as error:
-            self._owner_failure.set_exception(located(error, self._host_info.name, None))
-
-    def _each(self, function: Callable[..., Any], *args: Any, on_device: bool = True) -> list[Any]:
-        return self._wait([worker.submit(function, *args, on_device=on_device) for worker in self._workers])
-
-    def _wait(self, futures: Sequence[concurrent.futures.Future[Any]]) -> list[Any]:
-        """The first error ends the wait: the other replicas may be waiting for the one that failed."""
-        pending = set(futures)
-        while pending:
-            done, _ = concurrent.futures.wait({*pending, self._owner_failure}, return_when="FIRST_COMPLETED")
-            for future in done:
-                future.result()
-            pending -= done
-        return [future.result() for future in futures]
+def _check_nothing_is_shared(analyses: Sequence[StepAnalysis]) -> None:
+    seen: set[int] = set()
+    for analysis in analyses:
+        own = {id(m.variable): m.name for m in analysis.model.members if m.position in analysis.trained}
+        own.update((id(vars(optimizer)), type(optimizer).__name__) for optimizer in analysis.optimizers)
+        for key in seen.intersection(own):
+            raise UnsupportedError(
+                f"The replicas of this host share {own[key]}, which a module made when it was imported. "
+                "Make it in model_creator, so that each replica has its own."
+            )
+        seen.update(own)

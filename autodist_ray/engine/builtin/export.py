@@ -17,40 +17,40 @@ from autodist_ray.engine.builtin.model.user_code import UserCode
 from autodist_ray.engine.builtin.model.variables import ModelVariables
 from autodist_ray.engine.builtin.state import bindings
 from autodist_ray.engine.builtin.trace.analysis import dry_trace
-from autodist_ray.engine.builtin.trace.step_info import StepInfo
 from autodist_ray.engine.builtin.trace.tracer import Tracer
 from autodist_ray.engine.builtin.update import introspect
 from autodist_ray.engine.protocol import Description
 from autodist_ray.errors import ConfigError
+from autodist_ray.job import Code
 
 
 def materialize(
-    code: Mapping[str, Any],
+    code: Code,
     seed: int | None,
     size: int,
     description: Description,
     fetch: Callable[..., Mapping[str, np.ndarray]],
 ) -> Any:
-    step_info: StepInfo = description.step_info
+    step_info = description.step
     with _random_state_kept():
         program = UserCode(code, 0, size, seed)
         # Variables, and a compiled model's metrics, may be built by the first step.
         if program.is_compiled or len(ModelVariables(program.models).members) != len(step_info.variables):
             dry_trace(Tracer("", StepRandomness(0, 0)), program.train_step, pickle.loads(description.batch_types))
     inventory = ModelVariables(program.models)
-    places = {index: recipe.place for index, recipe in enumerate(step_info.recipes) if recipe.place is not None}
+    places = {index: info.place for index, info in enumerate(step_info.optimizers) if info.place is not None}
     held = {index: inventory.optimizers[at] for index, at in places.items() if at < len(inventory.optimizers)}
     tensors = fetch("model/", *(f"optimizer/{index}/" for index in held))
     load_weights(inventory, tensors)
     for index, optimizer in held.items():
         if not optimizer.built:
-            optimizer.build([inventory.members[at].wrapper for at in step_info.recipes[index].positions])
+            optimizer.build([inventory.members[at].wrapper for at in step_info.optimizers[index].positions])
             optimizer.built = True
         positions = {id(member.variable): (member.position, None) for member in inventory.members}
         state = {**introspect.control_state(optimizer), **introspect.other_state(optimizer)}
         found = bindings.of_variables(step_info, index, state, False)
-        for cell in found + bindings.of_slots(step_info, index, optimizer, positions, False):
-            cell.write(Block(cell.entry.key, 0, tensors[cell.entry.key]))
+        for binding in found + bindings.of_slots(step_info, index, optimizer, positions, False):
+            binding.write(Block(binding.entry.key, 0, tensors[binding.entry.key]))
     return program.created
 
 

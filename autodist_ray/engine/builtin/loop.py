@@ -2,151 +2,138 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Sequence
 
 import numpy as np
+import tensorflow as tf
 
 from autodist_ray.checkpoint.state import mean_of
 from autodist_ray.engine.builtin.compat import keras_internals
-from autodist_ray.engine.builtin.data.dealing import Batch, Feed
+from autodist_ray.engine.builtin.data.dealing import Batch
 from autodist_ray.engine.builtin.metrics import preserved
-from autodist_ray.engine.builtin.profiling import COMPUTE, INPUT, WAITING
-from autodist_ray.engine.builtin.replica import Replica
-from autodist_ray.engine.protocol import Outcome, Steps
+from autodist_ray.engine.builtin.replica import Replica, Traces
+from autodist_ray.engine.builtin.trace.tracer import Traced
+from autodist_ray.engine.protocol import Activity, Logs, Outcome, Steps
 from autodist_ray.errors import ConfigError
 
 _NO_BATCH = -1.0
 
 
 def train(replica: Replica, steps: Steps) -> Outcome:
-    if steps.fresh and (steps.measured or replica.program.is_compiled):
-        replica.tally.reset()
+    """All replicas call it together."""
+    feed, collectives = replica.inputs.training, replica.links.collectives
+    if steps.fresh and (steps.measured or replica.code.is_compiled):
+        replica.metrics.reset()
     if steps.fresh and steps.to_end:
-        rewind(replica, replica.feed)
+        feed.rewind(collectives)
     if steps.fresh:
-        replica.steps_taken = 0
-    rows_before = replica.rows
+        replica.status.steps = 0
+    rows_before = replica.status.rows
     done, value = _run(replica, steps)
-    spans = replica.timeline.take() if steps.profiled else []
+    intervals = replica.timeline.take() if steps.profiled else []
     ended = steps.to_end and done < steps.length
-    for position, shard, values in replica.client.leave():
-        replica.holdings.refresh(position, shard, values)
-    if not replica.routes.is_lockstep:
+    for position, shard, values in replica.links.client.leave():
+        replica.variables.refresh(position, shard, values)
+    if not replica.plan.is_lockstep:
         done, ended = _catch_up(replica, done, ended)
     if ended:
-        rewind(replica, replica.feed)
-    metrics = replica.tally.merged(replica.group) if steps.measured else {}
-    return Outcome(done, value, ended, replica.rows - rows_before, metrics, {replica.rank: spans})
+        feed.rewind(collectives)
+    metrics = replica.metrics.merged(collectives) if steps.measured else {}
+    return Outcome(done, value, ended, replica.status.rows - rows_before, metrics, {replica.rank: intervals})
 
 
-def _run(replica: Replica, steps: Steps) -> tuple[int, Any]:
-    feed, by_rows, variants = replica.feed, replica.program.is_compiled, replica.steps[steps.profiled]
+def _run(replica: Replica, steps: Steps) -> tuple[int, object]:
+    feed, links, by_rows = replica.inputs.training, replica.links, replica.code.is_compiled
+    traces = replica.profiling if steps.profiled else replica.training
     # The shards of a Ray dataset start each pass together, so none can start again by itself.
-    passes_together = bool(replica.datasets)
-    may_differ = steps.to_end or by_rows or replica.has_empty
-    compares = replica.size > 1 and (passes_together or (may_differ and replica.routes.is_lockstep))
-    mark = replica.timeline.mark if steps.profiled else None
-    _weigh(replica, [1.0] * replica.size)
+    passes_together = bool(replica.inputs.datasets)
+    may_differ = steps.to_end or by_rows or replica.has_empty_peer
+    compares = replica.size > 1 and (passes_together or (may_differ and replica.plan.is_lockstep))
+    mark = replica.timeline.mark if steps.profiled else lambda activity: None
+    links.weights.set_all([1.0] * replica.size)
     done, last, restarted = 0, None, False
     while done < steps.length:
-        if mark:
-            mark(INPUT)
+        mark(Activity.INPUT)
         batch = feed.next(wrap_around=not steps.to_end and not passes_together)
         weights = [_NO_BATCH if batch is None else float(batch.rows) if by_rows else 1.0]
         if compares:
-            if mark:
-                mark(WAITING)
-            weights = [float(sent[0]) for sent in replica.group.gather([np.array(weights[0])])]
+            mark(Activity.WAITING)
+            weights = [float(sent[0]) for sent in links.collectives.all_gather([np.array(weights[0])]).wait()]
         if max(weights) == _NO_BATCH:
-            if steps.to_end or (replica.has_empty and not compares):
+            if steps.to_end or (replica.has_empty_peer and not compares):
                 break
             if restarted or not passes_together:
                 raise ConfigError("The data has ended, and calling data_creator again gave none.")
-            rewind(replica, feed)
+            feed.rewind(links.collectives)
             restarted = True
         elif max(weights) > 0:
-            if compares or by_rows:
-                _weigh(replica, [max(weight, 0.0) for weight in weights])
-            if mark:
-                mark(COMPUTE)
-            last = _step(replica, steps, variants, batch) or last
+            if compares:
+                links.weights.set_all([max(weight, 0.0) for weight in weights])
+            else:
+                links.weights.set_own(weights[0])
+            mark(Activity.COMPUTE)
+            last = _step(replica, traces, batch, steps.measured) or last
             done, restarted = done + 1, False
-    return done, last and last[0].results.join(last[1])
+    return done, last[0].outputs.join(last[1]) if last else None
 
 
-def _step(replica: Replica, steps: Steps, variants: Any, batch: Batch | None) -> Any:
-    replica.ticks += 1
-    replica.steps_taken += 1
-    if batch is None or not replica.client.weight:
-        replica.idle_step(steps.profiled).run([])
+def _step(
+    replica: Replica, traces: Traces, batch: Batch | None, measured: bool
+) -> tuple[Traced, Sequence[tf.Tensor]] | None:
+    replica.status.ticks += 1
+    replica.status.steps += 1
+    if batch is None or not replica.links.weights.own:
+        traces.idle.run([])
         return None
-    traced = variants.for_batch(batch)
+    traced = traces.cache.for_batch(batch)
     outputs = traced.run(batch.flat) or ()
-    replica.rows += batch.rows
+    replica.status.rows += batch.rows
     replica.has_trained = True
-    if steps.measured:
-        replica.tally.add(traced.results.scalars, outputs, batch.rows)
+    if measured:
+        replica.metrics.add(traced.outputs.scalars, outputs, batch.rows)
     return traced, outputs
-
-
-def _weigh(replica: Replica, weights: Sequence[float]) -> None:
-    """`weights` are everyone's by rank, or only this replica's where it waits for no other."""
-    own = weights[replica.rank] if len(weights) == replica.size else weights[0]
-    replica.client.weight = own
-    if len(weights) == replica.size:
-        replica.group.weights = weights
-        if replica.reducer.collectives:
-            replica.reducer.collectives.set_share(own / sum(weights))
 
 
 def _catch_up(replica: Replica, done: int, ended: bool) -> tuple[int, bool]:
     """Replicas that did not wait for each other may have taken different numbers of steps."""
-    counters = [keras_internals.counter(keras_internals.inner(o)) for o in replica.probe.optimizers]
+    counters = [keras_internals.counter(keras_internals.inner(each)) for each in replica.analysis.optimizers]
     own = np.array([done, not ended, *(int(counter.numpy()) for counter in counters)], np.int64)
-    most, goes_on, *counts = np.max([sent[0] for sent in replica.group.gather([own])], axis=0)
+    most, goes_on, *counts = np.max([sent[0] for sent in replica.links.collectives.all_gather([own]).wait()], axis=0)
     for counter, count in zip(counters, counts):
         counter.assign(count)
     return int(most), not goes_on
 
 
-def rewind(replica: Replica, feed: Feed) -> None:
-    """Move all replicas to the start of the same pass."""
-    sent = replica.group.gather([np.array(feed.next_whole_passes(), np.int64)])
-    feed.begin(np.max([arrays[0] for arrays in sent], axis=0))
-
-
-def validate(replica: Replica, limit: int | None) -> dict[str, Any] | Exception | None:
+def validate(replica: Replica, limit: int | None) -> Logs | Exception | None:
     """The metrics; or this replica's error, or None for another's. Training can go on in any case."""
-    feed, group, error = replica.validation_feed, replica.group, None
-    assert feed is not None
+    feed, collectives, error = replica.inputs.validation, replica.links.collectives, None
+    assert feed is not None and replica.validation is not None
+    traces, metrics = replica.validation
     if feed.is_endless and limit is None:
         return ConfigError("The validation data never ends. Pass the number of steps to validate on.")
-    rewind(replica, feed)
-    with preserved(replica.probe.changed):
+    feed.rewind(collectives)
+    with preserved(replica.analysis.changed):
         _average_moving_statistics(replica)
-        replica.validation_tally.reset()
+        metrics.reset()
         try:
-            _validation_pass(replica, feed, limit)
+            done = 0
+            while done != limit and (batch := feed.next(wrap_around=False)) is not None:
+                traced = traces.cache.for_batch(batch)
+                metrics.add(traced.outputs.scalars, traced.run(batch.flat), batch.rows)
+                replica.status.tick()
+                done += 1
         except Exception as raised:
             error = raised
-        if any(sent[0] for sent in group.gather([np.array(error is not None, np.int32)])):
+        if any(sent[0] for sent in collectives.all_gather([np.array(error is not None, np.int32)]).wait()):
             return error
-        return replica.validation_tally.merged(group)
-
-
-def _validation_pass(replica: Replica, feed: Feed, limit: int | None) -> None:
-    done = 0
-    while done != limit and (batch := feed.next(wrap_around=False)) is not None:
-        traced = replica.validation_steps.for_batch(batch)
-        replica.validation_tally.add(traced.results.scalars, traced.run(batch.flat), batch.rows)
-        replica.ticks += 1
-        done += 1
+        return metrics.merged(collectives)
 
 
 def _average_moving_statistics(replica: Replica) -> None:
-    moving = map(replica.holdings.variable_at, sorted(replica.routes.step_info.moving))
+    moving = map(replica.variables.at, sorted(replica.plan.step.moving))
     variables = [variable for variable in moving if variable.dtype.is_floating]
-    sent = replica.group.gather([np.array(replica.has_trained, np.int32), *(np.asarray(v.numpy()) for v in variables)])
+    own = [np.array(replica.has_trained, np.int32), *(np.asarray(variable.numpy()) for variable in variables)]
+    sent = replica.links.collectives.all_gather(own).wait()
     counted = [arrays[1:] for arrays in sent if arrays[0]] or [arrays[1:] for arrays in sent]
     for variable, values in zip(variables, zip(*counted)):
         variable.assign(np.array(mean_of(values)))

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Iterator, Mapping, Sequence
 
+import keras
 import numpy as np
+import tensorflow as tf
 
 from autodist_ray.comm.collectives import Collectives
-from autodist_ray.engine.builtin.compat.keras_internals import raw
+from autodist_ray.engine.builtin.compat.keras_internals import AnyVariable, raw
+from autodist_ray.engine.protocol import Logs
 
 
 @contextlib.contextmanager
-def preserved(variables: Sequence[Any]) -> Iterator[None]:
+def preserved(variables: Sequence[AnyVariable]) -> Iterator[None]:
     """Undo whatever happens to these variables."""
     before = [variable.numpy() for variable in variables]
     try:
@@ -25,7 +28,7 @@ def preserved(variables: Sequence[Any]) -> Iterator[None]:
 class Metrics:
     """Numbers that the step returns are averaged by rows. Keras metrics are computed from their summed state."""
 
-    def __init__(self, names: Sequence[str], metrics: Mapping[str, Any]) -> None:
+    def __init__(self, names: Sequence[str], metrics: Mapping[str, keras.Metric]) -> None:
         self._names, self._metrics = list(names), metrics
         self.sums = np.zeros(len(names) + 1)
         """Each number times its batch's rows, then the rows."""
@@ -35,17 +38,17 @@ class Metrics:
         for metric in self._metrics.values():
             metric.reset_state()
 
-    def add(self, scalars: Mapping[str, int], outputs: Sequence[Any], rows: int) -> None:
+    def add(self, scalars: Mapping[str, int], outputs: Sequence[tf.Tensor], rows: int) -> None:
         for index, name in enumerate(self._names):
             self.sums[index] += float(outputs[scalars[name]].numpy()) * rows
         self.sums[-1] += rows
 
-    def merged(self, group: Collectives) -> dict[str, Any]:
+    def merged(self, collectives: Collectives) -> Logs:
         """All replicas must call this together."""
         variables = list({id(raw(v)): raw(v) for m in self._metrics.values() for v in m.variables}.values())
         own = [self.sums.copy(), *(np.asarray(variable.numpy(), np.float64) for variable in variables)]
-        sums, *states = (np.sum(terms, axis=0) for terms in zip(*group.gather(own)))
-        merged: dict[str, Any] = {name: float(total / sums[-1]) for name, total in zip(self._names, sums) if sums[-1]}
+        sums, *states = (np.sum(terms, axis=0) for terms in zip(*collectives.all_gather(own).wait()))
+        merged: Logs = {name: float(total / sums[-1]) for name, total in zip(self._names, sums) if sums[-1]}
         with preserved(variables):
             for variable, state in zip(variables, states):
                 variable.assign(np.asarray(state).astype(variable.dtype.as_numpy_dtype))

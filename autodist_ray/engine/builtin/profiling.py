@@ -3,39 +3,36 @@
 from __future__ import annotations
 
 import time
-from typing import Any, Callable
 
-import tensorflow as tf
-
-from autodist_ray.engine.builtin.sync import bridge
-from autodist_ray.engine.protocol import ACTIVITIES
-
-INPUT, COMPUTE, COMMUNICATION, WAITING = ACTIVITIES
+from autodist_ray.comm.collectives import Collectives
+from autodist_ray.engine.protocol import Activity, Interval
 
 
 class Timeline:
-    def __init__(self) -> None:
-        self._marks: list[tuple[float, str]] = []
+    """`lockstep` are the replicas that every step waits for, if it does."""
 
-    def mark(self, activity: str) -> None:
+    def __init__(self, lockstep: Collectives | None) -> None:
+        self._lockstep = lockstep
+        self._marks: list[tuple[float, Activity]] = []
+
+    def mark(self, activity: Activity) -> None:
         """From now on, the replica does this."""
         self._marks.append((time.time(), activity))
 
-    def take(self) -> list[tuple[str, float, float]]:
-        """The activities since the last time, each with its start and end."""
-        self.mark("")
+    def meet(self) -> None:
+        """Wait for the slowest replica here, so that waiting is not taken for communication."""
+        if self._lockstep:
+            self.mark(Activity.WAITING)
+            self._lockstep.barrier().wait()
+        self.mark(Activity.COMMUNICATION)
+
+    def await_owners(self) -> None:
+        """Out of lockstep, a late reply means that another replica is behind."""
+        if not self._lockstep:
+            self.mark(Activity.WAITING)
+
+    def take(self) -> list[Interval]:
+        """The activities since the last time."""
         marks, self._marks = self._marks, []
-        return [(activity, start, end) for (start, activity), (end, _) in zip(marks, marks[1:])]
-
-    @staticmethod
-    def after(tensors: Any, action: Callable[[], None]) -> Any:
-        """The same tensors, once all are computed and `action` has run."""
-
-        def act() -> list[Any]:
-            action()
-            return [True]
-
-        with tf.control_dependencies([tensor for tensor in tf.nest.flatten(tensors) if tensor is not None]):
-            done = bridge.exchange(act, [], [tf.TensorSpec((), tf.bool)])
-        with tf.control_dependencies(done):
-            return tf.nest.map_structure(lambda tensor: tensor if tensor is None else tf.identity(tensor), tensors)
+        ends = [*(start for start, _ in marks[1:]), time.time()]
+        return [Interval(activity, start, end) for (start, activity), end in zip(marks, ends)]

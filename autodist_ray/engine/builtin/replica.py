@@ -1,133 +1,129 @@
-"""One replica, from calling the creators to being ready for its first step."""
+"""A replica that is ready to train: all that the earlier phases made, and its traced steps."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import pickle
-from typing import Any, Mapping
+from dataclasses import dataclass
+from typing import Sequence
 
-import numpy as np
+import tensorflow as tf
 
-from autodist_ray.comm.collectives import Collectives
-from autodist_ray.comm.tcp import Endpoint
-from autodist_ray.engine.builtin.compat import hooks, keras_internals
-from autodist_ray.engine.builtin.data.dealing import Feed, types_of
+from autodist_ray.engine.builtin.compat import hooks
+from autodist_ray.engine.builtin.data import position
+from autodist_ray.engine.builtin.data.inputs import Inputs, open_inputs
+from autodist_ray.engine.builtin.data.sources import Types
+from autodist_ray.engine.builtin.devices import Status
 from autodist_ray.engine.builtin.metrics import Metrics
-from autodist_ray.engine.builtin.model import randomness
-from autodist_ray.engine.builtin.model.user_code import UserCode, adopt_keras_settings
+from autodist_ray.engine.builtin.model.user_code import UserCode
 from autodist_ray.engine.builtin.plan import SyncPlan
 from autodist_ray.engine.builtin.profiling import Timeline
 from autodist_ray.engine.builtin.state.bindings import Binding
-from autodist_ray.engine.builtin.state.replica_state import ReplicaState
-from autodist_ray.engine.builtin.sync.allreduce import Reducer
-from autodist_ray.engine.builtin.sync.ps.client import Client
-from autodist_ray.engine.builtin.sync.step import Synchronizer
-from autodist_ray.engine.builtin.trace.analysis import StepAnalysis, dry_trace
+from autodist_ray.engine.builtin.state.replica_state import ReplicaOptimizers, ReplicaVariables
+from autodist_ray.engine.builtin.sync.build import Links, build_step
+from autodist_ray.engine.builtin.sync.marks import TimelineMarks
+from autodist_ray.engine.builtin.sync.step import SyncedStep
+from autodist_ray.engine.builtin.trace.analysis import DryStep, StepAnalysis, dry_trace
 from autodist_ray.engine.builtin.trace.cache import TraceCache
-from autodist_ray.engine.builtin.trace.tracer import Traced, Tracer
-from autodist_ray.engine.protocol import Description
-from autodist_ray.job import Job
-from autodist_ray.strategy.graph_item import GraphItem, VariableSpec
+from autodist_ray.engine.builtin.trace.tracer import Traced
+from autodist_ray.engine.protocol import Metadata
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A replica that has taken on a plan, and waits for its first values."""
+
+    code: UserCode
+    inputs: Inputs
+    analysis: StepAnalysis
+    plan: SyncPlan
+    variables: ReplicaVariables
+    links: Links
+    status: Status
+    has_empty_peer: bool
+    """Whether some replica's shard has no training data."""
+
+
+class Traces:
+    """A step with its communication, for each shape of batch."""
+
+    def __init__(self, placed: Placed, dry: DryStep, synced: SyncedStep) -> None:
+        self._analysis, self._remote, self._dry, self._synced = placed.analysis, placed.plan.remote, dry, synced
+        self.cache = TraceCache(self._trace)
+
+    def prepare(self) -> None:
+        self.cache.for_types(self._dry.types)
+
+    @functools.cached_property
+    def idle(self) -> Traced:
+        """The step of a replica that has no batch."""
+
+        @hooks.unconverted
+        def idle() -> None:
+            with hooks.handling({}):
+                self._synced.idle(self._dry.traced.calls)
+
+        return dry_trace(self._analysis.tracer, idle, ())
+
+    def _trace(self, types: Types) -> Traced:
+        if types != self._dry.types:
+            self._analysis.check_again(self._dry, types, self._remote)
+        return self._analysis.tracer.trace(self._dry.step, types, self._synced.apply, self._synced.lookup)
 
 
 class Replica:
-    """Its methods come in the order of a start-up, and all run on the replica's own thread."""
+    """Make it, and call its methods, on the replica's own thread."""
 
-    def __init__(self, job: Job, rank: int, size: int, device: str, cpu: str) -> None:
-        self.rank, self.size, self.device, self.cpu = rank, size, device, cpu
-        self.ticks = self.rows = self.steps_taken = 0
+    def __init__(self, placed: Placed) -> None:
+        self.code, self.inputs, self.analysis, self.plan = placed.code, placed.inputs, placed.analysis, placed.plan
+        self.variables, self.links, self.status = placed.variables, placed.links, placed.status
+        self.rank, self.size, self.has_empty_peer = placed.code.rank, placed.code.size, placed.has_empty_peer
         self.has_trained = False
-        self.endpoint: Endpoint | None = None
-        self._job = job
-
-    def tick(self) -> None:
-        self.ticks += 1
-
-    def create_model(self) -> int:
-        adopt_keras_settings(self._job.keras_settings)
-        with randomness.CREATOR_LOCK:
-            self.program = UserCode(self._job.parcel.load("code"), self.rank, self.size, self._job.seed)
-            return int(np.random.randint(2**31 - 1))
-
-    def open_data(self, seed: int, datasets: Mapping[str, Any]) -> None:
-        self.data_seed, self.datasets = seed, datasets
-        self.feed: Feed
-        self.feed, self.validation_feed = self.program.open_feeds(seed, datasets, self.tick)  # type: ignore[assignment]
-
-    def batch_types(self) -> list[bytes | None]:
-        batches = [feed.peek() if feed else None for feed in (self.feed, self.validation_feed)]
-        return [pickle.dumps(types_of(batch.inputs)) if batch else None for batch in batches]
-
-    def describe(self, batch_types: list[bytes | None], has_empty: bool) -> Description:
-        program = self.program
-        self.has_empty = has_empty and program.shards_itself
-        self.types, self._validation_types = (pickle.loads(types) if types else () for types in batch_types)
-        self.tracer = Tracer(self.device, randomness.StepRandomness(self.data_seed, self.rank))
-        self._dry = dry_trace(self.tracer, program.train_step, self.types)
-        validating = None
-        if self._validation_types:
-            validating = dry_trace(self.tracer, program.validation_step, self._validation_types)
-        self.probe = probe = StepAnalysis(program.models, self._dry, validating, self.size)
-        self.tally = Metrics(list(self._dry.results.scalars), probe.metrics)
-        self.validation_tally = Metrics(
-            list(validating.results.scalars if validating else ()), probe.validation_metrics
-        )
-        step_info = probe.step_info()
-        trained = [(at, entry) for at, entry in enumerate(step_info.variables) if probe.is_trained(at)]
-        settings = [keras_internals.settings(keras_internals.inner(optimizer)) for optimizer in probe.optimizers]
-        return Description(
-            GraphItem(VariableSpec(e.name, e.shape, e.dtype, step_info.is_table(at)) for at, e in trained),
-            signature={
-                "variables": [(entry.shape, entry.dtype) for entry in step_info.variables],
-                "optimizer calls": step_info.sites,
-                "optimizers": [recipe.name for recipe in step_info.recipes],
-                "optimizer settings": [{k: v for k, v in s.items() if isinstance(v, (int, float))} for s in settings],
-            },
-            batch_types=batch_types[0] or b"",
-            step_info=step_info,
-            is_compiled=program.is_compiled,
-            has_validation=validating is not None,
-            is_endless=self.feed.is_endless,
-            steps_per_epoch=self.feed.steps_per_pass,
-        )
-
-    def bind(self, routes: SyncPlan, endpoint: Endpoint) -> None:
-        self.routes, self.endpoint = routes, endpoint
-        self.group, self.client = Collectives(endpoint, self.size), Client(endpoint, routes)
-        self.holdings = ReplicaState(self.probe, routes, self.rank)
-        self.reducer = Reducer(routes, self.group, self.cpu, self._job.timeout_s)
-        self.timeline = Timeline()
-        plain = Synchronizer(routes, self.holdings, self.group, self.reducer, self.client, self.cpu)
-        self._synchronizers = plain, dataclasses.replace(plain, timeline=self.timeline)
-        self.steps = [TraceCache(functools.partial(self._trace, each, True)) for each in self._synchronizers]
-        """Plain, then for profiling."""
-        self.validation_steps = TraceCache(functools.partial(self._trace, plain, False))
-        self._idle: dict[bool, Traced] = {}
+        self.variables.release_tables()
+        self.optimizers = ReplicaOptimizers(self.analysis, self.plan, self.variables, self.rank)
+        self.timeline = Timeline(self.links.collectives if self.plan.is_lockstep else None)
+        synced = build_step(self.plan, self.variables, self.optimizers.copies, self.links)
+        self._exchange_state = synced.state()
+        training, validation = self.analysis.training, self.analysis.validation
+        self.training = Traces(placed, training, synced)
+        self.profiling = Traces(placed, training, dataclasses.replace(synced, marks=TimelineMarks(self.timeline)))
+        self.metrics = self._metrics(training)
+        self.validation = (Traces(placed, validation, synced), self._metrics(validation)) if validation else None
 
     def compile(self) -> None:
-        self.holdings.release_unused_state()
-        self.steps[0].for_types(self.types)
+        """Once the optimizers have their first values."""
+        self.optimizers.release_unused_state()
+        self.training.prepare()
 
-    def idle_step(self, profiled: bool) -> Traced:
-        def idle() -> None:
-            with hooks.handling({}):
-                self._synchronizers[profiled].idle(self._dry.calls)
+    def bindings(self) -> list[Binding]:
+        carried = [self.variables.own_binding(key, value, "residual") for key, value in self._exchange_state.items()]
+        return self.variables.bindings() + self.optimizers.bindings() + carried
 
-        if profiled not in self._idle:
-            vars(idle)["autograph_info__"] = None
-            self._idle[profiled] = dry_trace(self.tracer, idle, ())
-        return self._idle[profiled]
+    def metadata(self) -> Metadata:
+        return {
+            "data_seed": self.inputs.seed,
+            "position": self.inputs.training.position,
+            "sums": self.metrics.sums.tolist(),
+            "has_trained": self.has_trained,
+        }
 
-    def cells(self) -> list[Binding]:
-        residuals = [
-            self.holdings.own_cell(f"residual/{call}/{slot}/{shard.runs[0][0] if shard.runs else 0}", value, "residual")
-            for (call, slot, shard), value in self.reducer.residuals.items()
-        ]
-        return self.holdings.model_cells() + self.holdings.optimizer_cells() + residuals
+    def resume(self, saved: Sequence[Metadata]) -> None:
+        """Take up where a run left off. `saved` is by rank; the tensors are written afterwards."""
+        own = saved[self.rank if len(saved) == self.size else 0]
+        self.has_trained = own["has_trained"]
+        self.metrics.reset()
+        if len(saved) == self.size and len(own["sums"]) == len(self.metrics.sums):
+            self.metrics.sums[:] = own["sums"]
+        for variable in self._exchange_state.values():
+            variable.assign(tf.zeros_like(variable))
+        if self.inputs.datasets:
+            # A Ray dataset cannot seek, so the pass starts again.
+            self.inputs.training.rewind(self.links.collectives)
+            return
+        place = position.resumed([each["position"] for each in saved], self.rank, self.size, self.code.shards_itself)
+        if (own["data_seed"], place) != (self.inputs.seed, self.inputs.training.position):
+            self.inputs = open_inputs(self.code, own["data_seed"], self.inputs.datasets, self.status.tick)
+            self.inputs.training.seek(place)
 
-    def _trace(self, synchronizer: Synchronizer, is_training: bool, types: Any) -> Traced:
-        step = self.program.train_step if is_training else self.program.validation_step
-        if types != (self.types if is_training else self._validation_types):
-            self.probe.check_again(dry_trace(self.tracer, step, types), is_training, self.routes.remote)
-        return self.tracer.trace(step, types, synchronizer.apply, synchronizer.lookup)
+    def _metrics(self, step: DryStep) -> Metrics:
+        return Metrics(list(step.traced.outputs.scalars), self.analysis.metrics_of(step))

@@ -5,30 +5,39 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from typing import Any, Callable, Iterator, Mapping
+from typing import Callable, Iterator, Mapping, TypeVar
 
-Handler = Callable[..., Any]
+Handler = Callable[..., object]
+F = TypeVar("F", bound=Handler)
 _local = threading.local()
+_originals: dict[tuple[object, str], Handler] = {}
 
 
-def _handler_for(event: str) -> Handler | None:
-    return getattr(_local, "handlers", {}).get(event)
-
-
-def intercept(owner: Any, name: str, event: str) -> None:
+def intercept(owner: object, name: str, event: str) -> None:
     """Send calls of `owner.name` to the thread's handler of `event`, with the original as first argument."""
     original = vars(owner).get(name)
-    if original is None or hasattr(original, "autodist_event"):
+    if original is None or (owner, name) in _originals:
         return
 
     @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        handler = _handler_for(event)
+    def wrapper(*args: object, **kwargs: object) -> object:
+        handler = getattr(_local, "handlers", {}).get(event)
         return original(*args, **kwargs) if handler is None else handler(original, *args, **kwargs)
 
-    # The second attribute tells AutoGraph not to convert the wrapper.
-    vars(wrapper).update(autodist_event=event, autograph_info__=None)
-    setattr(owner, name, wrapper)
+    _originals[owner, name] = original
+    setattr(owner, name, unconverted(wrapper))
+
+
+def remove_all() -> None:
+    while _originals:
+        (owner, name), original = _originals.popitem()
+        setattr(owner, name, original)
+
+
+def unconverted(function: F) -> F:
+    """Tell AutoGraph to call a function as it is. `do_not_convert` would also stop it for all that this one calls."""
+    vars(function)["autograph_info__"] = None
+    return function
 
 
 @contextlib.contextmanager

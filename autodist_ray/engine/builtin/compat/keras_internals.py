@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, Iterator, Sequence, Union
 
 import keras
 import tensorflow as tf
@@ -11,6 +11,7 @@ from keras.src.optimizers.base_optimizer import BaseOptimizer
 
 from autodist_ray.engine.builtin.compat.hooks import family, intercept
 
+AnyVariable = Union[keras.Variable, tf.Variable]
 # What `BaseOptimizer.__init__` and `build` make anew for each instance.
 _OWN = {"_lock", "built", "_variables", "_iterations", "_learning_rate", "_tracker", "_distribution_strategy"}
 _OWN_PREFIXES = ("_self_", "_trainable_variables", "_exclude_from_weight_decay", "_weight_decay_by", "_tracked")
@@ -22,58 +23,58 @@ def install_hooks() -> None:
             intercept(kind, name, f"optimizer.{name}")
 
 
-def raw(variable: Any) -> Any:
+def raw(variable: AnyVariable) -> tf.Variable:
     """The `tf.Variable` in a Keras variable. Its `value` may be a cast of it."""
     return variable._value if isinstance(variable, keras.Variable) else variable
 
 
-def sublayers(layer: Any) -> list[Any]:
+def sublayers(layer: keras.Layer) -> list[keras.Layer]:
     return layer._flatten_layers()
 
 
-def inner(optimizer: Any) -> Any:
+def inner(optimizer: keras.Optimizer) -> keras.Optimizer:
     return optimizer.inner_optimizer if isinstance(optimizer, keras.optimizers.LossScaleOptimizer) else optimizer
 
 
-def show_loss_scale(optimizer: Any) -> None:
+def show_loss_scale(optimizer: keras.Optimizer) -> None:
     """Let a step read what `apply` would have built. Building it for real would allocate every slot."""
     if inner(optimizer) is not optimizer and "dynamic_scale" not in vars(optimizer):
         vars(optimizer).update(dynamic_scale=tf.Variable(1.0, False), step_counter=tf.Variable(0, False))
 
 
-def counter(optimizer: Any) -> Any:
+def counter(optimizer: keras.Optimizer) -> keras.Variable:
     """Counts calls of `apply`; the public `iterations` divides by the accumulation steps."""
     return optimizer._iterations
 
 
-def rate_variable(optimizer: Any) -> Any:
+def rate_variable(optimizer: keras.Optimizer) -> keras.Variable:
     """The learning rate's variable, or None if it is a schedule or a function."""
     rate = inner(optimizer)._learning_rate
     return rate if isinstance(rate, keras.Variable) else None
 
 
-def built_on(optimizer: Any) -> list[Any]:
+def built_on(optimizer: keras.Optimizer) -> list[AnyVariable]:
     return list(optimizer._trainable_variables)
 
 
-def is_decayed(optimizer: Any, variable: Any) -> bool:
+def is_decayed(optimizer: keras.Optimizer, variable: AnyVariable) -> bool:
     return not optimizer._is_excluded_from_weight_decay(variable)
 
 
-def accumulator(optimizer: Any, variable: Any) -> Any:
+def accumulator(optimizer: keras.Optimizer, variable: AnyVariable) -> keras.Variable:
     return optimizer._accumulated_gradients[optimizer._get_variable_index(variable)]
 
 
-def adagrad_sums(optimizer: Any, variable: Any) -> Any:
+def adagrad_sums(optimizer: keras.Optimizer, variable: AnyVariable) -> tf.Variable:
     return raw(optimizer._accumulators[optimizer._get_variable_index(variable)])
 
 
-def adam_moments(optimizer: Any, variable: Any) -> tuple[Any, Any]:
+def adam_moments(optimizer: keras.Optimizer, variable: AnyVariable) -> tuple[tf.Variable, tf.Variable]:
     index = optimizer._get_variable_index(variable)
     return raw(optimizer._momentums[index]), raw(optimizer._velocities[index])
 
 
-def slot_lists(optimizer: Any) -> list[Sequence[Any]]:
+def slot_lists(optimizer: keras.Optimizer) -> list[Sequence[keras.Variable | None]]:
     """Each kind of per-variable state, as a list in the order of `built_on`."""
     count = len(optimizer._trainable_variables)
     return [
@@ -85,21 +86,21 @@ def slot_lists(optimizer: Any) -> list[Sequence[Any]]:
     ]
 
 
-def overrides(optimizer: Any, *names: str) -> bool:
+def overrides(optimizer: keras.Optimizer, *names: str) -> bool:
     """Whether a class from outside Keras defines one of these methods."""
     kinds = [kind for kind in type(optimizer).__mro__ if not kind.__module__.startswith("keras.")]
     return any(name in vars(kind) for kind in kinds for name in names)
 
 
-def changes_update(optimizer: Any) -> bool:
+def changes_update(optimizer: keras.Optimizer) -> bool:
     return overrides(optimizer, "update_step", "_backend_update_step", "_apply_weight_decay")
 
 
-def changes_apply(optimizer: Any) -> bool:
+def changes_apply(optimizer: keras.Optimizer) -> bool:
     return overrides(optimizer, "apply", "apply_gradients", "_backend_apply_gradients", "_clip_gradients")
 
 
-def settings(optimizer: Any) -> dict[str, Any]:
+def settings(optimizer: keras.Optimizer) -> dict[str, object]:
     """The attributes that make an optimizer what it is. `get_config` misses those of careless subclasses."""
     lists = slot_lists(optimizer)
     return {
@@ -110,7 +111,12 @@ def settings(optimizer: Any) -> dict[str, Any]:
     }
 
 
-def clone(kind: Any, attributes: dict[str, Any], variables: Sequence[Any], undecayed: Sequence[Any]) -> Any:
+def clone(
+    kind: Any,
+    attributes: dict[str, object],
+    variables: Sequence[AnyVariable],
+    undecayed: Sequence[AnyVariable],
+) -> keras.Optimizer:
     """An optimizer with the given `settings`, built on other variables. Its rate comes from `driven`."""
     optimizer = kind.__new__(kind)
     keras.optimizers.Optimizer.__init__(optimizer, learning_rate=lambda: 0.0)
@@ -122,22 +128,25 @@ def clone(kind: Any, attributes: dict[str, Any], variables: Sequence[Any], undec
     return optimizer
 
 
-def adopt(variable: Any, name: str, path: str, constraint: Any) -> Any:
+def adopt(
+    variable: AnyVariable, name: str, path: str, constraint: keras.constraints.Constraint | None
+) -> keras.Variable:
     """The same `tf.Variable` under the name, path and constraint that an optimizer knows it by."""
-    wrapper = stand_in((), variable.dtype.name, name, path, constraint)
+    wrapper = stand_in((), variable.dtype.name, name)
+    wrapper._path, wrapper._constraint = path, constraint
     wrapper._value, wrapper._shape, wrapper._ndim = variable, tuple(variable.shape), variable.shape.rank
     return wrapper
 
 
-def stand_in(shape: Sequence[int], dtype: str, name: str, path: str, constraint: Any = None) -> Any:
+def stand_in(shape: Sequence[int], dtype: str, name: str) -> keras.Variable:
     """A variable of zeros."""
     variable = keras.Variable("zeros", tuple(shape), dtype, name=name, autocast=False)
-    variable._path, variable._constraint = path, constraint
+    variable._path = name
     return variable
 
 
 @contextlib.contextmanager
-def replaced(optimizer: Any, name: str, value: Any) -> Iterator[None]:
+def replaced(optimizer: keras.Optimizer, name: str, value: object) -> Iterator[None]:
     """Shadow an attribute for a while, unseen by Keras's tracking."""
     attributes = vars(optimizer)
     before = {name: attributes[name]} if name in attributes else {}
@@ -150,7 +159,9 @@ def replaced(optimizer: Any, name: str, value: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def driven(optimizer: Any, rate: Any, clip: Callable[[Sequence[Any]], Sequence[Any]] | None) -> Iterator[None]:
+def driven(
+    optimizer: keras.Optimizer, rate: tf.Tensor, clip: Callable[[Sequence[tf.Tensor]], Sequence[tf.Tensor]] | None
+) -> Iterator[None]:
     """Give a clone its learning rate as a tensor and, if it sees only parts of the norms, its clipping."""
     with replaced(optimizer, "_learning_rate", lambda: rate):
         with replaced(optimizer, "_clip_gradients", clip or optimizer._clip_gradients):

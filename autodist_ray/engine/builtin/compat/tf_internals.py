@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterator, Mapping, Sequence
+from typing import Callable, Iterator, Mapping, Sequence
 
 import tensorflow as tf
 from tensorflow.python.autograph.core import ag_ctx, converter
@@ -10,11 +10,13 @@ from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.data.util import random_seed as dataset_seed
 from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import polymorphic_function
+from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 from tensorflow.python.framework import random_seed
 from tensorflow.python.ops import gen_array_ops, gen_random_ops, resource_variable_ops
 
 from autodist_ray.engine.builtin.compat.hooks import intercept
 
+FlatFunction = Callable[[Sequence[tf.Tensor]], Sequence[tf.Tensor]]
 RANDOM_OPS = (
     "multinomial",
     "random_shuffle",
@@ -40,11 +42,21 @@ def install_hooks() -> None:
     intercept(dataset_seed, "get_seed", "dataset_seed")
 
 
+def is_restored(function: object) -> bool:
+    """Whether a `tf.function` comes from a SavedModel, and so has no Python code."""
+    return type(function).__name__ == "RestoredFunction"
+
+
+def is_trackable(item: object) -> bool:
+    """True for what `tf.saved_model.load` returns."""
+    return isinstance(item, tf.__internal__.tracking.AutoTrackable)
+
+
 def global_seed() -> int | None:
     return context.global_seed()
 
 
-def call_converted(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def call_converted(function: Callable[..., object], *args: object, **kwargs: object) -> object:
     """Call through AutoGraph. `tf.function` would convert our own code around the step as well."""
     options = converter.ConversionOptions(recursive=True, optional_features=None)
     with ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED):
@@ -57,13 +69,17 @@ def in_user_terms(error: Exception) -> Exception:
     return metadata.to_exception(error) if metadata else error
 
 
-def flat_caller(concrete: Any) -> Callable[[list[Any]], Sequence[Any]]:
+def compiled(function: Callable[..., object], specs: Sequence[tf.TensorSpec]) -> FlatFunction:
+    return flat_caller(tf.function(function, autograph=False).get_concrete_function(*specs))
+
+
+def flat_caller(concrete: ConcreteFunction) -> FlatFunction:
     """Call a concrete function on flat tensors. The public call spends longer matching arguments than a
     small step takes."""
     captured, own = concrete.captured_inputs, context.context()
     options = _in_turn(own.function_call_options) if _has_one_core() else own.function_call_options
 
-    def call(tensors: list[Any]) -> Sequence[Any]:
+    def call(tensors: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
         before, own.function_call_options = own.function_call_options, options
         try:
             return concrete._call_flat(tensors, captured)
@@ -79,7 +95,7 @@ def _has_one_core() -> bool:
     return is_alone and tf.config.threading.get_intra_op_parallelism_threads() == 1
 
 
-def _in_turn(options: Any) -> Any:
+def _in_turn(options: context.FunctionCallOptions) -> context.FunctionCallOptions:
     """Options that run all of a function's ops on one thread. Handing a small op to another costs more than the op.
 
     The public `function_executor_type` leaves the config alone, and conditionals then become ops that it refuses.
@@ -89,7 +105,17 @@ def _in_turn(options: Any) -> Any:
     return context.FunctionCallOptions(config.experimental.executor_type, config)
 
 
-def dataset_chain(dataset: Any) -> Iterator[str]:
+def shuffles(dataset: tf.data.Dataset) -> bool:
+    return any("Shuffle" in name for name in dataset_chain(dataset))
+
+
+def reopens_inputs(dataset: tf.data.Dataset) -> bool:
+    """Whether some stage opens its input more than once a pass, or late, which moves a shuffle's seeds."""
+    reopening = ("_RepeatDataset", "_ConcatenateDataset", "_DirectedInterleaveDataset")
+    return any(name in reopening for name in dataset_chain(dataset))
+
+
+def dataset_chain(dataset: tf.data.Dataset) -> Iterator[str]:
     """The class names of a dataset and of those that it reads. No public name exposes them."""
     yield type(dataset).__name__
     for source in dataset._inputs():

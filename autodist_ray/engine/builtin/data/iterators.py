@@ -10,12 +10,14 @@ from typing import Any, Callable, Iterator
 import tensorflow as tf
 
 
-def elements_of(dataset: Any) -> Iterator[Any]:
+def elements_of(dataset: tf.data.Dataset) -> Iterator[object]:
     """The pass starts at once, as it does with `iter`."""
     return _generate([iter(dataset)], dataset.element_spec, _disposal())
 
 
-def _generate(held: list[Any], spec: Any, disposal: queue.SimpleQueue[list[Any]]) -> Iterator[Any]:
+def _generate(
+    held: list[tf.data.Iterator], spec: Any, disposal: queue.SimpleQueue[list[tf.data.Iterator]]
+) -> Iterator[object]:
     """Only `held` refers to the iterator, so that it ends where that list is dropped."""
     get_next = _reader(held, spec)
     try:
@@ -27,7 +29,7 @@ def _generate(held: list[Any], spec: Any, disposal: queue.SimpleQueue[list[Any]]
         disposal.put(held)
 
 
-def _reader(held: list[Any], spec: Any) -> Callable[[], Any]:
+def _reader(held: list[tf.data.Iterator], spec: Any) -> Callable[[], object]:
     pack, leaves = _packer(spec), tf.nest.flatten(spec)
     if pack is None:
         return lambda: held[0].get_next()
@@ -36,7 +38,7 @@ def _reader(held: list[Any], spec: Any) -> Callable[[], Any]:
     return lambda: pack(iter(tf.raw_ops.IteratorGetNext(iterator=held[1], **kinds)))
 
 
-def _packer(spec: Any) -> Callable[[Iterator[Any]], Any] | None:
+def _packer(spec: Any) -> Callable[[Iterator[object]], object] | None:
     """What rebuilds plain tuples and dicts of tensors from their leaves; None for other structures.
 
     TensorFlow's general way takes longer than a small step does.
@@ -53,12 +55,12 @@ def _packer(spec: Any) -> Callable[[Iterator[Any]], Any] | None:
 
 
 @functools.lru_cache(maxsize=None)
-def _disposal() -> queue.SimpleQueue[list[Any]]:
+def _disposal() -> queue.SimpleQueue[list[tf.data.Iterator]]:
     """Lists put here are emptied on a thread of their own.
 
     Ending an iterator waits for its autotuner, which now and then misses the signal and sleeps on for up to a minute.
     """
-    lists: queue.SimpleQueue[list[Any]] = queue.SimpleQueue()
+    lists: queue.SimpleQueue[list[tf.data.Iterator]] = queue.SimpleQueue()
 
     def empty_them() -> None:
         while True:

@@ -1,44 +1,17 @@
-"""A replica's state that is not a tensor: its place in the data, and its running metrics."""
+"""Where a replica is in its data, and where that is after a restore on another number of replicas."""
 
 from __future__ import annotations
 
-from typing import Any, Mapping, Sequence
+from typing import List, Sequence
 
-import tensorflow as tf
-
-from autodist_ray.engine.builtin import loop
-from autodist_ray.engine.builtin.replica import Replica
+Position = List[List[int]]
+"""For each stream, its pass and the index in it of the replica's next element."""
 
 
-def bookmark(replica: Replica) -> dict[str, Any]:
-    return {
-        "data_seed": replica.data_seed,
-        "position": replica.feed.position,
-        "sums": replica.tally.sums.tolist(),
-        "has_trained": replica.has_trained,
-    }
-
-
-def return_to(replica: Replica, bookmarks: Sequence[Mapping[str, Any]]) -> None:
-    """Take up where a run left off. Its tensors are written afterwards."""
-    same_replicas = len(bookmarks) == replica.size
-    own = bookmarks[replica.rank if same_replicas else 0]
-    replica.has_trained = own["has_trained"]
-    replica.tally.reset()
-    if same_replicas and len(own["sums"]) == len(replica.tally.sums):
-        replica.tally.sums[:] = own["sums"]
-    for residual in replica.reducer.residuals.values():
-        residual.assign(tf.zeros_like(residual))
-    if replica.datasets:
-        # A Ray dataset cannot seek, so the pass starts again.
-        loop.rewind(replica, replica.feed)
-        return
-    position = own["position"]
-    if not same_replicas and replica.program.shards_itself:
-        position = [[passes, index * len(bookmarks) // replica.size] for passes, index in position]
-    elif not same_replicas:
-        position = [[passes, index + replica.rank] for passes, index in position]
-    if (own["data_seed"], position) != (replica.data_seed, replica.feed.position):
-        with tf.device(None):
-            replica.open_data(own["data_seed"], replica.datasets)
-        replica.feed.seek(position)
+def resumed(saved: Sequence[Position], rank: int, size: int, shards_itself: bool) -> Position:
+    """`saved` is by rank. Dealt data goes on from the same batch; a shard from the same fraction of its pass."""
+    if len(saved) == size:
+        return saved[rank]
+    if shards_itself:
+        return [[passes, index * len(saved) // size] for passes, index in saved[0]]
+    return [[passes, index + rank] for passes, index in saved[0]]

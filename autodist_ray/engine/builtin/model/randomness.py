@@ -7,19 +7,19 @@ import functools
 import itertools
 import random
 import threading
-from typing import Any, Callable, Iterator
+from typing import Callable, Iterator
 
 import numpy as np
 import tensorflow as tf
 
-from autodist_ray.engine.builtin.compat import hooks, tf_internals
+from autodist_ray.engine.builtin.compat import hooks, patches, tf_internals
 
 # Python's, NumPy's and TensorFlow's global seeds belong to the process, so local replicas take turns.
 CREATOR_LOCK = threading.RLock()
 _SEED_NAMES = ("seed_generator_state", "StateVar")
 
 
-def is_seed(variable: Any) -> bool:
+def is_seed(variable: tf.Variable) -> bool:
     """Whether it is the state of a Keras `SeedGenerator` or a `tf.random.Generator`."""
     return variable.dtype.is_integer and any(name in variable.name for name in _SEED_NAMES)
 
@@ -37,16 +37,16 @@ def agreed(seed: int) -> Iterator[None]:
     """Make whatever is left unseeded in `data_creator` come out the same on every replica."""
     counter = itertools.count(1)
 
-    def op_seed(original: Callable[..., Any], given: Any, always: bool = False) -> Any:
+    def op_seed(original: Callable[..., tf.Tensor], given: int | None, always: bool = False) -> object:
         seeds = original(given)
         unseeded = seeds[0] is None and (always or tf.executing_eagerly())
         return (seed % (2**31 - 1), next(counter)) if unseeded else seeds
 
-    def dataset_seed(original: Callable[..., Any], given: Any) -> Any:
+    def dataset_seed(original: Callable[..., tf.Tensor], given: int | None) -> object:
         with hooks.handling({"op_seed": functools.partial(op_seed, always=True)}):
             return original(given)
 
-    with CREATOR_LOCK:
+    with CREATOR_LOCK, patches.applied():
         before = tf_internals.global_seed()
         tf.random.set_seed(None)
         random.seed(seed)
@@ -67,7 +67,7 @@ class StepRandomness:
     def handlers(self) -> dict[str, hooks.Handler]:
         return {name: functools.partial(self._draw, name) for name in tf_internals.RANDOM_OPS}
 
-    def _draw(self, op: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _draw(self, op: str, original: Callable[..., tf.Tensor], *args: object, **kwargs: object) -> object:
         if tf.executing_eagerly():
             return original(*args, **kwargs)
         seed = tf.identity(self.state.assign_add([0, 1]))

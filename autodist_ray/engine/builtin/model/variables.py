@@ -12,7 +12,8 @@ import numpy as np
 import tensorflow as tf
 
 from autodist_ray.checkpoint.state import Entry
-from autodist_ray.engine.builtin.compat.keras_internals import raw, sublayers
+from autodist_ray.engine.builtin.compat.keras_internals import AnyVariable, raw, sublayers
+from autodist_ray.engine.builtin.compat.tf_internals import is_trackable
 
 _OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, np.ndarray, str, bytes, int, float)
 _HOLDERS = (tf.Module, tf.train.Checkpoint, tf.random.Generator, keras.random.SeedGenerator)
@@ -24,9 +25,8 @@ class ModelVariable:
 
     position: int
     name: str
-    variable: Any
-    """The `tf.Variable`."""
-    wrapper: Any
+    variable: tf.Variable
+    wrapper: AnyVariable
     """The Keras variable around it, or the same again."""
 
     @property
@@ -39,24 +39,24 @@ class ModelVariable:
         return entry_of(f"model/{self.position}", self.variable, self.name)
 
 
-def entry_of(key: str, variable: Any, name: str) -> Entry:
+def entry_of(key: str, variable: AnyVariable, name: str) -> Entry:
     shape = variable.shape if variable.shape.is_fully_defined() else variable.numpy().shape
     return Entry(key, tuple(shape), variable.dtype.name, name)
 
 
-def is_state(variable: Any) -> bool:
+def is_state(variable: AnyVariable) -> bool:
     return variable.dtype not in (tf.string, tf.variant, tf.resource)
 
 
 class ModelVariables:
     """Position identifies a variable: Keras's names are not unique and change between builds."""
 
-    def __init__(self, models: Iterable[Any]) -> None:
-        self.optimizers: list[Any] = []
-        self.metrics: list[Any] = []
-        self.layers: list[Any] = []
-        self._found: dict[int, Any] = {}
-        self._seen: dict[int, Any] = {}
+    def __init__(self, models: Iterable[object]) -> None:
+        self.optimizers: list[keras.Optimizer] = []
+        self.metrics: list[keras.Metric] = []
+        self.layers: list[keras.Layer] = []
+        self._found: dict[int, AnyVariable] = {}
+        self._seen: dict[int, object] = {}
         self._walk(list(models))
         owned = {id(raw(v)) for holder in (*self.optimizers, *self.metrics) for v in holder.variables}
         wrappers = [v for key, v in self._found.items() if key not in owned and is_state(raw(v))]
@@ -65,10 +65,10 @@ class ModelVariables:
         self.members = [ModelVariable(i, names[i], raw(v), v) for i, v in enumerate(wrappers)]
         self._by_id = {id(member.variable): member for member in self.members}
 
-    def find(self, variable: Any) -> ModelVariable | None:
+    def find(self, variable: AnyVariable) -> ModelVariable | None:
         return self._by_id.get(id(raw(variable)))
 
-    def _walk(self, root: Any) -> None:
+    def _walk(self, root: object) -> None:
         stack = [root]
         while stack:
             item = stack.pop()
@@ -76,7 +76,7 @@ class ModelVariables:
                 self._seen[id(item)] = item
                 stack.extend(reversed(self._children(item)))
 
-    def _children(self, item: Any) -> list[Any]:
+    def _children(self, item: Any) -> list[object]:
         if isinstance(item, (keras.Variable, tf.Variable)):
             if isinstance(item, keras.Variable) or id(item) not in self._found:
                 self._found[id(raw(item))] = item
@@ -101,11 +101,11 @@ def _may_hold_variables(item: Any) -> bool:
     """The user's own objects, and loaded SavedModels; not the libraries' bookkeeping."""
     library = type(item).__module__.partition(".")[0]
     if library == "tensorflow":
-        return isinstance(item, tf.__internal__.tracking.AutoTrackable)
+        return is_trackable(item)
     return library not in ("keras", "tf_keras", "builtins", "numpy", "logging", "threading", "ray", "pandas")
 
 
-def _stem(variable: Any, sequences: set[str]) -> str:
+def _stem(variable: AnyVariable, sequences: set[str]) -> str:
     """A Sequential is in the path only of layers that it built itself, so it is left out."""
     if not isinstance(variable, keras.Variable):
         return variable.name.rpartition(":")[0] or variable.name

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Callable, Iterable, Mapping, Sequence
+from typing import Callable, Iterable, Mapping, Sequence
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -13,16 +14,15 @@ from autodist_ray.engine.builtin.model.variables import entry_of
 from autodist_ray.engine.builtin.sync import bridge
 from autodist_ray.engine.builtin.trace.step_info import StepInfo
 from autodist_ray.engine.builtin.update import introspect
-from autodist_ray.engine.builtin.update.shard_optimizer import ShardOptimizer
 from autodist_ray.strategy.plan import Shard
 
 
 @dataclass(eq=False)
 class Binding:
     entry: Entry
-    variable: Any
+    variable: tf.Variable
     is_source: bool
-    """Whether it is read. All cells of a tensor are written."""
+    """Whether it is read. All bindings of a tensor are written."""
     shard: Shard | None = None
     by_rows: bool = False
     """Gathers and scatters suit only tables: after one, TensorFlow copies a variable at every whole read."""
@@ -73,30 +73,39 @@ class Binding:
 
 
 class Bindings:
-    def __init__(self, cells: Iterable[Binding] = ()) -> None:
+    def __init__(self, bindings: Iterable[Binding] = ()) -> None:
         self._by_key: dict[str, list[Binding]] = {}
-        for cell in cells:
-            self._by_key.setdefault(cell.entry.key, []).append(cell)
+        for binding in bindings:
+            self._by_key.setdefault(binding.entry.key, []).append(binding)
 
     def entries(self) -> list[Entry]:
-        return [cells[0].entry for cells in self._by_key.values() if any(cell.is_source for cell in cells)]
+        return [
+            bindings[0].entry for bindings in self._by_key.values() if any(binding.is_source for binding in bindings)
+        ]
 
     def read(self, spans: Sequence[Span]) -> list[Piece]:
-        return [cell.read(span) for span in spans for cell in self._by_key.get(span.entry.key, ()) if cell.is_source]
+        return [
+            binding.read(span)
+            for span in spans
+            for binding in self._by_key.get(span.entry.key, ())
+            if binding.is_source
+        ]
 
     def write(self, blocks: Sequence[Block]) -> None:
         for block in blocks:
-            for cell in self._by_key.get(block.key, ()):
-                cell.write(block)
+            for binding in self._by_key.get(block.key, ()):
+                binding.write(block)
 
 
-def of_model(step_info: StepInfo, position: int, variable: Any, is_source: bool, shard: Shard | None = None) -> Binding:
+def of_model(
+    step_info: StepInfo, position: int, variable: tf.Variable, is_source: bool, shard: Shard | None = None
+) -> Binding:
     return Binding(step_info.variables[position], variable, is_source, shard, step_info.is_table(position))
 
 
-def of_variables(step_info: StepInfo, index: int, named: Mapping[str, Any], is_source: bool) -> list[Binding]:
+def of_variables(step_info: StepInfo, index: int, named: Mapping[str, tf.Variable], is_source: bool) -> list[Binding]:
     """An optimizer's state that belongs to no one variable."""
-    owner = step_info.recipes[index].name
+    owner = step_info.optimizers[index].name
     return [
         Binding(entry_of(f"optimizer/{index}/{name}", variable, f"{owner}'s {name}"), variable, is_source)
         for name, variable in named.items()
@@ -104,25 +113,21 @@ def of_variables(step_info: StepInfo, index: int, named: Mapping[str, Any], is_s
 
 
 def of_slots(
-    step_info: StepInfo, index: int, optimizer: Any, places: Mapping[int, tuple[int, Shard | None]], is_source: bool
+    step_info: StepInfo,
+    index: int,
+    optimizer: keras.Optimizer,
+    places: Mapping[int, tuple[int, Shard | None]],
+    is_source: bool,
 ) -> list[Binding]:
     """`places` gives the position and the shard of each variable, by its `id`."""
-    recipe, found = step_info.recipes[index], []
+    info, found = step_info.optimizers[index], []
     for kind, variable, slot in introspect.slot_state(optimizer):
         if id(variable) in places:
             position, shard = places[id(variable)]
             whole = step_info.variables[position]
-            name = f"{recipe.name}'s state {kind} for {whole.name}"
+            name = f"{info.name}'s state {kind} for {whole.name}"
             entry = entry_of(f"optimizer/{index}/slot/{kind}/{position}", slot, name)
             entry = entry._replace(shape=whole.shape) if shard and shard.runs else entry
-            by_rows = step_info.is_table(position) and recipe.touches_only_rows
+            by_rows = step_info.is_table(position) and info.touches_only_rows
             found.append(Binding(entry, slot, is_source, shard, by_rows))
     return found
-
-
-def of_updater(
-    step_info: StepInfo, index: int, updater: ShardOptimizer, holdings: Mapping[Shard, Any], slots_are_source: bool
-) -> list[Binding]:
-    places = {id(holdings[shard]): (position, shard) for position, shard in updater.held}
-    others = of_variables(step_info, index, introspect.other_state(updater.optimizer), is_source=False)
-    return others + of_slots(step_info, index, updater.optimizer, places, slots_are_source)

@@ -1,18 +1,21 @@
-"""Calls Python from inside a traced step, copying as little as TensorFlow allows."""
+"""The only way from a traced step into Python. It copies as little as TensorFlow allows."""
 
 from __future__ import annotations
 
 import itertools
-from typing import Any, Callable, NamedTuple, Sequence
+from dataclasses import dataclass
+from typing import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
+
+from autodist_ray.comm.work import Work
 
 # `numpy_function` copies its inputs, and `py_function` its outputs; the second also costs more a call.
 COPY_BYTES = 256 << 10
 
 
-def view(tensor: Any) -> np.ndarray:
+def view(tensor: tf.Tensor) -> np.ndarray:
     """An eager tensor's memory as a read-only array."""
     try:
         return np.asarray(memoryview(tensor))
@@ -20,59 +23,36 @@ def view(tensor: Any) -> np.ndarray:
         return np.asarray(tensor.numpy())
 
 
-def adopt(array: np.ndarray) -> Any:
+def adopt(array: np.ndarray) -> tf.Tensor:
     """A tensor of an array, sharing its memory if it is large and from `aligned_empty`."""
     if array.nbytes > COPY_BYTES and array.flags.writeable and array.ctypes.data % 64 == 0:
         return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
     return tf.constant(array)
 
 
-def static_bytes(tensor: Any) -> int:
+def static_bytes(tensor: tf.Tensor) -> int:
     return (tensor.shape.num_elements() or 0) * tensor.dtype.size
 
 
-def exchange(function: Callable[..., Sequence[np.ndarray]], inputs: Sequence[Any], specs: Sequence[Any]) -> Any:
+def call(
+    function: Callable[..., Sequence[np.ndarray]], inputs: Sequence[tf.Tensor], specs: Sequence[tf.TensorSpec]
+) -> list[tf.Tensor]:
     """Run `function(*arrays)` at each step. Aligned results become tensors without a copy.
 
     TensorFlow runs such calls in the order in which they were traced.
     """
 
-    def call(*arrays: Any) -> list[Any]:
+    def run(*arrays: np.ndarray) -> list[object]:
         # The flag keeps the result a list, and gives the op an output even when `specs` is empty.
         return [np.True_, *function(*map(np.asarray, arrays))]
 
-    _, *outputs = tf.numpy_function(call, list(inputs), [tf.bool, *(spec.dtype for spec in specs)])
+    _, *outputs = tf.numpy_function(run, list(inputs), [tf.bool, *(spec.dtype for spec in specs)])
     for output, spec in zip(outputs, specs):
         output.set_shape(spec.shape)
     return outputs
 
 
-class Round(NamedTuple):
-    """An exchange that can share one call, and one wait, with others."""
-
-    start: Callable[..., Callable[[], Sequence[np.ndarray]]]
-    """Takes the arrays and sends them. What it returns waits for the results."""
-    inputs: Sequence[Any]
-    specs: Sequence[Any]
-    read: Callable[[Sequence[Any]], Any]
-    """Takes the resulting tensors, while tracing."""
-
-
-def exchange_together(rounds: Sequence[Round]) -> list[Any]:
-    """What each round's `read` returns."""
-    calls = [(each.start, len(each.inputs)) for each in rounds]
-
-    def call(*arrays: np.ndarray) -> list[np.ndarray]:
-        given = iter(arrays)
-        waits = [start(*itertools.islice(given, count)) for start, count in calls]
-        return [array for wait in waits for array in wait()]
-
-    inputs, specs = [x for each in rounds for x in each.inputs], [x for each in rounds for x in each.specs]
-    outputs = iter(exchange(call, inputs, specs) if rounds else ())
-    return [each.read([next(outputs) for _ in each.specs]) for each in rounds]
-
-
-def hand_over(function: Callable[..., None], inputs: Sequence[Any], cpu: str) -> None:
+def hand_over(function: Callable[..., None], inputs: Sequence[tf.Tensor], cpu: str) -> None:
     """Run `function(*arrays)` at each step, with large inputs not copied."""
 
     def copied(*arrays: np.ndarray) -> list[np.ndarray]:
@@ -80,11 +60,38 @@ def hand_over(function: Callable[..., None], inputs: Sequence[Any], cpu: str) ->
         return []
 
     @tf.autograph.experimental.do_not_convert
-    def viewed(*tensors: Any) -> None:
+    def viewed(*tensors: tf.Tensor) -> None:
         function(*map(view, tensors))
 
     if sum(map(static_bytes, inputs)) <= COPY_BYTES:
-        exchange(copied, inputs, [])
+        call(copied, inputs, [])
     else:
         with tf.device(cpu):
             tf.py_function(viewed, list(inputs), [])
+
+
+@dataclass
+class Pending:
+    """A wait that has not been traced yet, so that it can share one call with others."""
+
+    send: Callable[..., Work[Sequence[np.ndarray]]] | None = None
+    """Runs at each step, on the values of `inputs`. With None, `outputs` are there from the start."""
+    inputs: Sequence[tf.Tensor] = ()
+    specs: Sequence[tf.TensorSpec] = ()
+    outputs: Sequence[tf.Tensor] = ()
+
+
+def wait_together(everything: Sequence[Pending]) -> None:
+    """Trace one call that sends for all and then waits for all, and fill in their `outputs`."""
+    waiting = [pending for pending in everything if pending.send]
+    senders = [(pending.send, len(pending.inputs)) for pending in everything if pending.send]
+
+    def run(*arrays: np.ndarray) -> list[np.ndarray]:
+        given = iter(arrays)
+        works = [send(*itertools.islice(given, count)) for send, count in senders]
+        return [array for work in works for array in work.wait()]
+
+    if waiting:
+        outputs = iter(call(run, [x for p in waiting for x in p.inputs], [x for p in waiting for x in p.specs]))
+        for pending in waiting:
+            pending.outputs = list(itertools.islice(outputs, len(pending.specs)))

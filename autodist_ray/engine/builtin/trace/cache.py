@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Callable
 
 import tensorflow as tf
 
-from autodist_ray.engine.builtin.data.dealing import Batch, types_of
+from autodist_ray.engine.builtin.data.dealing import Batch
+from autodist_ray.engine.builtin.data.sources import Types, types_of
 from autodist_ray.engine.builtin.trace.tracer import Traced
 
 # Steps often rely on static shapes, so the first few get a trace each. After that, sizes are left open.
@@ -15,10 +16,10 @@ _MAX_REMEMBERED = 1000
 
 
 class TraceCache:
-    def __init__(self, trace: Callable[[Any], Traced]) -> None:
+    def __init__(self, trace: Callable[[Types], Traced]) -> None:
         self._trace = trace
-        self._traced: list[tuple[Any, Traced]] = []
-        self._by_shapes: dict[Any, Traced] = {}
+        self._traced: list[tuple[Types, Traced]] = []
+        self._by_shapes: dict[object, Traced] = {}
 
     def for_batch(self, batch: Batch) -> Traced:
         key = tuple((tensor.dtype, *tensor.shape) for tensor in batch.flat)
@@ -29,7 +30,7 @@ class TraceCache:
                 self._by_shapes[key] = traced
         return traced
 
-    def for_types(self, types: Any) -> Traced:
+    def for_types(self, types: Types) -> Traced:
         for known, traced in self._traced:
             if all(a is b or a.is_subtype_of(b) for a, b in zip(tf.nest.flatten(types), tf.nest.flatten(known))):
                 return traced
@@ -39,5 +40,5 @@ class TraceCache:
         return self._traced[-1][1]
 
 
-def _widest(spec: Any, *others: Any) -> Any:
+def _widest(spec: tf.TypeSpec, *others: tf.TypeSpec) -> tf.TypeSpec:
     return spec and (spec.most_specific_common_supertype(others) or spec)

@@ -6,6 +6,10 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, Collection, Iterable, Mapping
 
+import tensorflow as tf
+
+from autodist_ray.engine.builtin.compat.tf_internals import ConcreteFunction
+
 _WRITES = ("Assign", "ResourceScatter", "ResourceApply", "ResourceSparseApply", "ResourceStridedSliceAssign", "Rng")
 _PASS_THROUGH = ("ReadVariableOp", "Identity", "Cast")
 
@@ -19,7 +23,7 @@ class Usage:
     read_whole: set[int] = field(default_factory=set)
 
 
-def scan(concrete: Any, lookups: Collection[str]) -> Usage:
+def scan(concrete: ConcreteFunction, lookups: Collection[str]) -> Usage:
     """`lookups` names the gathers that could as well fetch their rows from another host."""
     graph = concrete.graph
     by_handle = {id(variable.handle): id(variable) for variable in graph.variables}
@@ -32,8 +36,18 @@ def scan(concrete: Any, lookups: Collection[str]) -> Usage:
     return usage
 
 
+def variables_in_order(concrete: ConcreteFunction) -> list[tf.Variable]:
+    """By first use."""
+    by_handle = {id(variable.handle): variable for variable in concrete.graph.variables}
+    return [by_handle[id(outer)] for outer, _ in concrete.graph.captures if id(outer) in by_handle]
+
+
 def _scan(
-    nodes: Iterable[Any], sources: dict[str, int], outputs: Iterable[str], library: Mapping[str, Any], usage: Usage
+    nodes: Iterable[tf.compat.v1.NodeDef],
+    sources: dict[str, int],
+    outputs: Iterable[str],
+    library: Mapping[str, Any],
+    usage: Usage,
 ) -> None:
     consumers = defaultdict(list)
     for node in nodes:
@@ -41,7 +55,7 @@ def _scan(
             consumers[name].append(node)
     returned = {name.partition(":")[0] for name in outputs}
 
-    def is_used(node: Any) -> bool:
+    def is_used(node: tf.compat.v1.NodeDef) -> bool:
         return node.op not in _PASS_THROUGH or node.name in returned or any(map(is_used, consumers[node.name]))
 
     queue = list(sources.items())
@@ -62,9 +76,9 @@ def _scan(
                 _scan(function.node_def, inner, function.ret.values(), library, usage)
 
 
-def _inputs(node: Any) -> list[str]:
+def _inputs(node: tf.compat.v1.NodeDef) -> list[str]:
     return [name.partition(":")[0] for name in node.input if not name.startswith("^")]
 
 
-def _functions(node: Any) -> list[str]:
+def _functions(node: tf.compat.v1.NodeDef) -> list[str]:
     return [function.name for attr in node.attr.values() for function in (attr.func, *attr.list.func)]

@@ -11,15 +11,15 @@ from autodist_ray.chief import IS_AUTODIST_CHIEF
 
 
 class Outputs:
-    def __init__(self, structure: Any, leaves: list[Any], outputs: list[int]) -> None:
+    def __init__(self, structure: object, leaves: list[object], outputs: list[int]) -> None:
         self._structure, self._leaves, self._outputs = structure, leaves, outputs
         self.scalars: dict[str, int] = {}
         """The outputs that count as metrics: those of a dict by key, else the first as `loss`."""
-        self.metrics: dict[str, Any] = {}
+        self.metrics: dict[str, keras.Metric] = {}
         """The Keras metrics that were returned as objects."""
 
     @classmethod
-    def split(cls, returned: Any) -> tuple[Outputs, list[Any]]:
+    def split(cls, returned: object) -> tuple[Outputs, list[tf.Tensor]]:
         originals = tf.nest.flatten(returned)
         named = _named(returned)
         leaves = [_as_output(leaf) for leaf in originals]
@@ -36,7 +36,7 @@ class Outputs:
             leaves[index] = None
         return results, tensors
 
-    def join(self, tensors: Sequence[Any]) -> Any:
+    def join(self, tensors: Sequence[tf.Tensor]) -> object:
         """The step's result as NumPy."""
         leaves = list(self._leaves)
         for index, tensor in zip(self._outputs, tensors):
@@ -56,7 +56,7 @@ def _named(returned: Any) -> dict[str, Any]:
     return {"loss": first, **dicts, **named}
 
 
-def _as_output(leaf: Any) -> Any:
+def _as_output(leaf: Any) -> object:
     if isinstance(leaf, keras.metrics.Metric):
         leaf = leaf.result()
         return leaf if tf.is_tensor(leaf) else None
@@ -67,7 +67,7 @@ def _as_output(leaf: Any) -> Any:
     return None if isinstance(leaf, tf.Operation) else leaf
 
 
-def _is_number(tensor: Any) -> bool:
+def _is_number(tensor: tf.Tensor) -> bool:
     return (
         isinstance(tensor, tf.Tensor)
         and not tensor.shape.rank
@@ -75,5 +75,5 @@ def _is_number(tensor: Any) -> bool:
     )
 
 
-def _as_numpy(tensor: Any) -> Any:
+def _as_numpy(tensor: tf.Tensor) -> object:
     return (tf.sparse.to_dense(tf.sparse.reorder(tensor)) if isinstance(tensor, tf.SparseTensor) else tensor).numpy()

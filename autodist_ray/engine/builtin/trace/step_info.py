@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import enum
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Mapping
 
 from autodist_ray.checkpoint.state import Entry
 
-NONE, DENSE, ROWS = "none", "dense", "rows"
+
+class Form(enum.Enum):
+    """How a gradient comes."""
+
+    NONE = enum.auto()
+    DENSE = enum.auto()
+    ROWS = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -17,15 +24,13 @@ class CallInfo:
 
     optimizer: int
     positions: tuple[int, ...]
-    kinds: tuple[str, ...]
-    """The form of each variable's gradient."""
+    forms: tuple[Form, ...]
     is_nested: bool = False
+    """Inside a conditional or a loop."""
 
 
 @dataclass(frozen=True)
 class OptimizerInfo:
-    """An optimizer."""
-
     name: str
     positions: tuple[int, ...]
     """The variables that it keeps state for."""
@@ -33,7 +38,7 @@ class OptimizerInfo:
     global_clipnorm: float | None = None
     scales_dynamically: bool = False
     updates_rows: bool = False
-    """`updates.py` has its update for a gradient that is given as rows."""
+    """`update/kernels.py` has its update for a gradient that is given as rows."""
     touches_only_rows: bool = False
     """Nor does weight decay, averaging or a constraint reach the other rows."""
     needs_whole: Mapping[int, str] = field(default_factory=dict)
@@ -54,21 +59,21 @@ class OptimizerInfo:
 class StepInfo:
     variables: tuple[Entry, ...]
     """By position."""
-    sites: tuple[CallInfo, ...]
-    recipes: tuple[OptimizerInfo, ...]
-    read_whole: frozenset[int]
-    moving: frozenset[int]
+    calls: tuple[CallInfo, ...]
+    optimizers: tuple[OptimizerInfo, ...]
+    read_whole: frozenset[int] = frozenset()
+    moving: frozenset[int] = frozenset()
     """Variables that each replica changes for itself, such as moving statistics."""
 
     @cached_property
-    def kinds(self) -> dict[int, set[str]]:
+    def forms(self) -> dict[int, set[Form]]:
         """The forms of gradient that each variable gets, for those that get any."""
-        found: dict[int, set[str]] = {}
-        for site in self.sites:
-            for position, kind in zip(site.positions, site.kinds):
-                if kind != NONE:
-                    found.setdefault(position, set()).add(kind)
+        found: dict[int, set[Form]] = {}
+        for call in self.calls:
+            for position, form in zip(call.positions, call.forms):
+                if form is not Form.NONE:
+                    found.setdefault(position, set()).add(form)
         return found
 
     def is_table(self, position: int) -> bool:
-        return self.kinds.get(position) == {ROWS}
+        return self.forms.get(position) == {Form.ROWS}

@@ -6,15 +6,18 @@ import sys
 import threading
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any, Callable, Sequence
+from typing import Callable, Iterable, Optional, Sequence
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from autodist_ray.engine.builtin.compat import hooks, keras_internals, tf_internals
+from autodist_ray.engine.builtin.compat import hooks, keras_internals, patches, tf_internals
+from autodist_ray.engine.builtin.compat.keras_internals import AnyVariable
+from autodist_ray.engine.builtin.data.sources import Types
 from autodist_ray.engine.builtin.model.randomness import StepRandomness
 from autodist_ray.engine.builtin.trace.outputs import Outputs
+from autodist_ray.engine.builtin.trace.step_info import Form
 from autodist_ray.errors import AutodistRayError, UnsupportedError
 
 _LOCK = threading.RLock()
@@ -24,19 +27,26 @@ _LOCK = threading.RLock()
 class Call:
     """An outermost call of `apply` or `apply_gradients`."""
 
-    optimizer: Any
-    gradients: list[Any]
-    variables: list[Any]
-    proceed: Callable[[Sequence[Any]], Any]
+    optimizer: keras.Optimizer
+    gradients: list[tf.Tensor | tf.IndexedSlices | None]
+    variables: list[AnyVariable]
+    proceed: Callable[[Sequence[tf.Tensor]], object]
     """Makes the real call, with other gradients."""
     is_nested: bool = False
     """Inside a conditional or a loop."""
 
+    @property
+    def forms(self) -> tuple[Form, ...]:
+        return tuple(
+            Form.NONE if gradient is None else Form.ROWS if isinstance(gradient, tf.IndexedSlices) else Form.DENSE
+            for gradient in self.gradients
+        )
+
 
 @dataclass
 class Traced:
-    concrete: Any
-    results: Outputs
+    concrete: tf_internals.ConcreteFunction
+    outputs: Outputs
     calls: list[Call]
     lookups: set[str]
 
@@ -44,20 +54,8 @@ class Traced:
         self.run = tf_internals.flat_caller(self.concrete)
 
 
-OnApply = Callable[[int, Call], Any]
-OnLookup = Callable[[Any, Any], Any]
-
-
-def install_hooks() -> None:
-    """Cover the classes that exist by now."""
-    tf_internals.install_hooks()
-    keras_internals.install_hooks()
-    foreign = [tf.compat.v1.train.Optimizer]
-    if "tf_keras" in sys.modules:
-        optimizers = sys.modules["tf_keras"].optimizers
-        foreign += [optimizers.Optimizer, optimizers.legacy.Optimizer]
-    for kind in (member for base in foreign for member in hooks.family(base)):
-        hooks.intercept(kind, "apply_gradients", "foreign_optimizer")
+OnApply = Callable[[int, Call], None]
+OnLookup = Callable[[tf.Variable, tf.Tensor], Optional[tf.Tensor]]
 
 
 class Tracer:
@@ -65,24 +63,23 @@ class Tracer:
 
     def __init__(self, device: str, randomness: StepRandomness) -> None:
         self._device, self._randomness = device, randomness
-        self._made: dict[tuple[type, int], Any] = {}
+        self._made: dict[tuple[type, int], keras.Optimizer] = {}
 
     def trace(
-        self, function: Callable[..., Any], types: Sequence[Any], on_apply: OnApply, on_lookup: OnLookup | None = None
+        self, function: Callable[..., object], types: Types, on_apply: OnApply, on_lookup: OnLookup | None = None
     ) -> Traced:
         """`on_lookup(variable, ids)` returns the rows, or None to read them from the variable."""
-        latest: list[Any] = []
+        latest: list[tuple[Outputs, _Trace]] = []
 
-        def body(*inputs: Any) -> list[Any]:
+        def body(*inputs: object) -> list[tf.Tensor]:
             trace = _Trace(self._made, on_apply, on_lookup)
             handlers = {**self._randomness.handlers(), **trace.handlers()}
             with tf.device(self._device), tf.variable_creator_scope(_create_once), hooks.handling(handlers):
-                results, tensors = Outputs.split(tf_internals.call_converted(function, *inputs))
-            latest[:] = results, trace.calls, trace.lookups
+                outputs, tensors = Outputs.split(tf_internals.call_converted(function, *inputs))
+            latest.append((outputs, trace))
             return tensors
 
-        with _LOCK:
-            install_hooks()
+        with _LOCK, patches.applied():
             had_tf_keras = "tf_keras" in sys.modules
             try:
                 concrete = tf.function(body, autograph=False).get_concrete_function(*types)
@@ -93,10 +90,11 @@ class Tracer:
                     # The step imported it. With its optimizers hooked, the error may turn into a clearer one.
                     return self.trace(function, types, on_apply, on_lookup)
                 raise tf_internals.in_user_terms(error) from error.__cause__
-        return Traced(concrete, *latest)
+        outputs, trace = latest[-1]
+        return Traced(concrete, outputs, trace.calls, trace.lookups)
 
 
-def _create_once(next_creator: Callable[..., Any], **kwargs: Any) -> Any:
+def _create_once(next_creator: Callable[..., object], **kwargs: object) -> tf.Tensor:
     """Make variables that are built on first use outside the graph."""
     if tf.executing_eagerly() or tf.is_symbolic_tensor(kwargs.get("initial_value")):
         return next_creator(**kwargs)
@@ -107,13 +105,15 @@ def _create_once(next_creator: Callable[..., Any], **kwargs: Any) -> Any:
 class _Trace:
     """The handlers of one trace."""
 
-    def __init__(self, made: dict[tuple[type, int], Any], on_apply: OnApply, on_lookup: OnLookup | None) -> None:
+    def __init__(
+        self, made: dict[tuple[type, int], keras.Optimizer], on_apply: OnApply, on_lookup: OnLookup | None
+    ) -> None:
         self.calls: list[Call] = []
         self.lookups: set[str] = set()
         self._made, self._on_apply, self._on_lookup = made, on_apply, on_lookup
         self._graph = tf.compat.v1.get_default_graph()
         self._constructed: Counter[type] = Counter()
-        self._reads: dict[Any, Any] = {}
+        self._reads: dict[tf.Operation, tf.Variable] = {}
 
     def handlers(self) -> dict[str, hooks.Handler]:
         return {
@@ -129,7 +129,9 @@ class _Trace:
             "sparse_read": self._sparse_read,
         }
 
-    def _construct(self, original: Callable[..., Any], optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
+    def _construct(
+        self, original: Callable[..., tf.Tensor], optimizer: keras.Optimizer, /, *args: object, **kwargs: object
+    ) -> None:
         key = type(optimizer), self._constructed[type(optimizer)]
         self._constructed[type(optimizer)] += 1
         if key in self._made:
@@ -139,13 +141,20 @@ class _Trace:
             original(optimizer, *args, **kwargs)
         self._made[key] = optimizer
 
-    def _prepare(self, original: Callable[..., Any], optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
+    def _prepare(
+        self, original: Callable[..., tf.Tensor], optimizer: keras.Optimizer, /, *args: object, **kwargs: object
+    ) -> None:
         if not optimizer.built:
             with tf.init_scope(), hooks.handling({}):
                 original(optimizer, *args, **kwargs)
 
     def _apply(
-        self, original: Callable[..., Any], optimizer: Any, grads: Any, trainable_variables: Any = None, **kwargs: Any
+        self,
+        original: Callable[..., tf.Tensor],
+        optimizer: keras.Optimizer,
+        grads: Iterable[tf.Tensor],
+        trainable_variables: Iterable[AnyVariable] | None = None,
+        **kwargs: object,
     ) -> None:
         if trainable_variables is None:
             if not optimizer.built:
@@ -154,13 +163,25 @@ class _Trace:
         variables = list(trainable_variables)
         self._hand_over(optimizer, list(grads), variables, lambda g: original(optimizer, g, variables, **kwargs))
 
-    def _apply_gradients(self, original: Callable[..., Any], optimizer: Any, grads_and_vars: Any, **kwargs: Any) -> Any:
+    def _apply_gradients(
+        self,
+        original: Callable[..., tf.Tensor],
+        optimizer: keras.Optimizer,
+        grads_and_vars: Iterable[tuple[tf.Tensor, AnyVariable]],
+        **kwargs: object,
+    ) -> tf.Tensor:
         pairs = list(grads_and_vars)
         gradients, variables = [g for g, _ in pairs], [v for _, v in pairs]
         self._hand_over(optimizer, gradients, variables, lambda g: original(optimizer, zip(g, variables), **kwargs))
         return keras_internals.counter(optimizer)
 
-    def _hand_over(self, optimizer: Any, gradients: list[Any], variables: list[Any], proceed: Any) -> None:
+    def _hand_over(
+        self,
+        optimizer: keras.Optimizer,
+        gradients: list[tf.Tensor],
+        variables: list[AnyVariable],
+        proceed: Callable[[Sequence[tf.Tensor]], object],
+    ) -> None:
         if len(gradients) != len(variables):
             raise ValueError(f"The optimizer was given {len(gradients)} gradients for {len(variables)} variables.")
         if not gradients:
@@ -173,15 +194,23 @@ class _Trace:
         with hooks.handling({}):
             self._on_apply(len(self.calls) - 1, self.calls[-1])
 
-    def _read(self, original: Callable[..., Any], variable: Any, *args: Any, **kwargs: Any) -> Any:
+    def _read(
+        self, original: Callable[..., tf.Tensor], variable: tf.Variable, *args: object, **kwargs: object
+    ) -> tf.Tensor:
         value = original(variable, *args, **kwargs)
         if tf.is_symbolic_tensor(value) and variable.trainable and value.dtype.is_floating:
             self._reads[value.op] = variable
         return value
 
     def _gather(
-        self, original: Callable[..., Any], params: Any, indices: Any, axis: Any, batch_dims: int = 0, name: Any = None
-    ) -> Any:
+        self,
+        original: Callable[..., tf.Tensor],
+        params: tf.Tensor,
+        indices: tf.Tensor,
+        axis: tf.Tensor,
+        batch_dims: int = 0,
+        name: str | None = None,
+    ) -> tf.Tensor:
         """Look rows up in the variable itself; Keras's Embedding would read the whole table first."""
         if isinstance(params, keras.Variable):
             params = tf.convert_to_tensor(params)
@@ -193,7 +222,9 @@ class _Trace:
                 return tf.cast(self._reads[op].sparse_read(indices), params.dtype)
         return original(params, indices, axis, batch_dims=batch_dims, name=name)
 
-    def _sparse_read(self, original: Callable[..., Any], variable: Any, indices: Any, name: Any = None) -> Any:
+    def _sparse_read(
+        self, original: Callable[..., tf.Tensor], variable: tf.Variable, indices: tf.Tensor, name: str | None = None
+    ) -> tf.Tensor:
         if tf.executing_eagerly() or tf.compat.v1.get_default_graph() is not self._graph:
             return original(variable, indices, name)
         with hooks.handling({}):
@@ -204,8 +235,14 @@ class _Trace:
         return rows
 
 
-def _inline(original: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if tf.executing_eagerly() or type(function).__name__ == "RestoredFunction":
+def _inline(
+    original: Callable[..., tf.Tensor],
+    function: tf.types.experimental.PolymorphicFunction,
+    /,
+    *args: object,
+    **kwargs: object,
+) -> tf.Tensor:
+    if tf.executing_eagerly() or tf_internals.is_restored(function):
         return original(function, *args, **kwargs)
     given = [tf.convert_to_tensor(arg) if isinstance(arg, np.ndarray) else arg for arg in args]
     for index, spec in enumerate((function.input_signature or ())[: len(given)]):
@@ -214,7 +251,9 @@ def _inline(original: Callable[..., Any], function: Any, /, *args: Any, **kwargs
     return tf_internals.call_converted(function.python_function, *given, **kwargs)
 
 
-def _refuse_optimizer(original: Callable[..., Any], optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
+def _refuse_optimizer(
+    original: Callable[..., tf.Tensor], optimizer: keras.Optimizer, /, *args: object, **kwargs: object
+) -> None:
     library = "tf_keras" if type(optimizer).__module__.startswith("tf_keras") else "tf.compat.v1"
     raise UnsupportedError(
         f"The {library} optimizer {type(optimizer).__name__} cannot be synchronised. Use one from keras.optimizers."

@@ -1,18 +1,16 @@
-"""Describes a Keras optimizer, names its state, and applies mean gradients with it."""
+"""Describes a Keras optimizer, and names its state."""
 
 from __future__ import annotations
 
-import contextlib
-from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
+from typing import Iterator, Mapping, NamedTuple
 
 import keras
 import tensorflow as tf
 from ray import cloudpickle
 
 from autodist_ray.engine.builtin.compat import keras_internals
-from autodist_ray.engine.builtin.compat.keras_internals import inner, raw
+from autodist_ray.engine.builtin.compat.keras_internals import AnyVariable, inner, raw
 from autodist_ray.engine.builtin.trace.step_info import OptimizerInfo
-from autodist_ray.engine.builtin.update import kernels
 
 _ELEMENTWISE = [
     "SGD",
@@ -29,36 +27,19 @@ _ELEMENTWISE = [
 ]
 
 
-class Rows(NamedTuple):
-    """A sparse gradient."""
-
-    ids: Any
-    values: Any
-
-    def merged(self) -> Rows:
-        """Each row once. Only repeats are added: on a CPU, adding a row costs three times as much as copying it."""
-        ids, segments = tf.unique(self.ids)
-        places = tf.range(tf.size(segments))
-        firsts = tf.math.unsorted_segment_min(places, segments, tf.size(ids))
-        repeats = tf.where(tf.not_equal(places, tf.gather(firsts, segments)))
-        added = tf.gather(self.values, tf.reshape(repeats, [-1]))
-        return Rows(ids, tf.tensor_scatter_nd_add(tf.gather(self.values, firsts), tf.gather(segments, repeats), added))
-
-    def dense(self, length: int) -> Any:
-        return tf.math.unsorted_segment_sum(self.values, self.ids, length)
-
-
 class Portable(NamedTuple):
     """What an owner needs to make the optimizer again."""
 
-    kind: Any
-    settings: dict[str, Any]
+    kind: type[keras.Optimizer]
+    settings: dict[str, object]
     rate_dtype: str
-    variables: Mapping[int, tuple[str, str, Any, bool]]
+    variables: Mapping[int, tuple[str, str, keras.constraints.Constraint | None, bool]]
     """Name, path, constraint, and whether weight decay applies, by position."""
 
 
-def describe(optimizer: Any, variables: Mapping[int, Any], step_sets_rate: bool, place: int | None) -> OptimizerInfo:
+def describe(
+    optimizer: keras.Optimizer, variables: Mapping[int, AnyVariable], step_sets_rate: bool, place: int | None
+) -> OptimizerInfo:
     core = inner(optimizer)
     name = type(core).__name__
     known = next(kind.__name__ for kind in type(core).__mro__ if kind.__module__.startswith("keras."))
@@ -94,11 +75,11 @@ def describe(optimizer: Any, variables: Mapping[int, Any], step_sets_rate: bool,
     )
 
 
-def _positive(limit: Any) -> float | None:
+def _positive(limit: float | None) -> float | None:
     return float(limit) if limit and limit > 0 else None
 
 
-def _stays_home(optimizer: Any, variables: Mapping[int, Any]) -> str | None:
+def _stays_home(optimizer: keras.Optimizer, variables: Mapping[int, AnyVariable]) -> str | None:
     if keras_internals.changes_apply(optimizer) or keras_internals.changes_apply(inner(optimizer)):
         return "it overrides how gradients are applied"
     settings = tf.nest.flatten(list(keras_internals.settings(inner(optimizer)).values()))
@@ -111,7 +92,7 @@ def _stays_home(optimizer: Any, variables: Mapping[int, Any]) -> str | None:
     return None
 
 
-def _portable(core: Any, variables: Mapping[int, Any]) -> Portable:
+def _portable(core: keras.Optimizer, variables: Mapping[int, AnyVariable]) -> Portable:
     facts = {
         at: (v.name.replace("/", "_"), getattr(v, "path", v.name), v.constraint, keras_internals.is_decayed(core, v))
         for at, v in variables.items()
@@ -122,7 +103,7 @@ def _portable(core: Any, variables: Mapping[int, Any]) -> Portable:
 
 def _count_slots(portable: Portable) -> int:
     """Build a copy on one small variable, which also shows that copying works."""
-    sample = keras_internals.stand_in((2, 2), "float32", "sample", "sample")
+    sample = keras_internals.stand_in((2, 2), "float32", "sample")
     copy = keras_internals.clone(portable.kind, portable.settings, [sample], [])
     lists = keras_internals.slot_lists(copy)
     if any(len(variable.shape) for variable in _other_variables(copy)):
@@ -130,27 +111,7 @@ def _count_slots(portable: Portable) -> int:
     return sum(slots[0] is not None and slots[0].shape == sample.shape for slots in lists)
 
 
-def apply_means(
-    optimizer: Any,
-    recipe: OptimizerInfo,
-    gradients: Sequence[Any],
-    variables: Sequence[Any],
-    proceed: Callable[[Sequence[Any]], Any],
-) -> None:
-    """Call `proceed` so that `Rows` count as the dense tensors that they stand for."""
-    ids, given = {}, []
-    for gradient, variable in zip(gradients, variables):
-        if isinstance(gradient, Rows) and recipe.updates_rows and sum(v is variable for v in variables) == 1:
-            # Scaling, clipping and the finite check give the same on the rows alone.
-            ids[id(raw(variable))], gradient = gradient.merged()
-        elif isinstance(gradient, Rows):
-            gradient = gradient.dense(variable.shape[0])
-        given.append(gradient)
-    with kernels.taking_rows(inner(optimizer), ids) if recipe.updates_rows else contextlib.nullcontext():
-        proceed(given)
-
-
-def control_state(optimizer: Any) -> dict[str, Any]:
+def control_state(optimizer: keras.Optimizer) -> dict[str, tf.Variable]:
     """The state that steers updates. It stays on the replicas under every strategy."""
     state = {"iterations": keras_internals.counter(inner(optimizer))}
     if keras_internals.rate_variable(optimizer) is not None:
@@ -160,11 +121,11 @@ def control_state(optimizer: Any) -> dict[str, Any]:
     return {name: raw(variable) for name, variable in state.items()}
 
 
-def other_state(optimizer: Any) -> dict[str, Any]:
+def other_state(optimizer: keras.Optimizer) -> dict[str, tf.Variable]:
     return {f"other/{i}": raw(variable) for i, variable in enumerate(_other_variables(inner(optimizer)))}
 
 
-def slot_state(optimizer: Any) -> Iterator[tuple[int, Any, Any]]:
+def slot_state(optimizer: keras.Optimizer) -> Iterator[tuple[int, tf.Variable, tf.Variable]]:
     """The kind of each piece of per-variable state, the variable that it is for, and the piece."""
     core = inner(optimizer)
     for kind, slots in enumerate(keras_internals.slot_lists(core)):
@@ -173,6 +134,6 @@ def slot_state(optimizer: Any) -> Iterator[tuple[int, Any, Any]]:
                 yield kind, raw(variable), raw(slot)
 
 
-def _other_variables(core: Any) -> list[Any]:
+def _other_variables(core: keras.Optimizer) -> list[keras.Variable]:
     named = {id(slot) for _, _, slot in slot_state(core)} | set(map(id, control_state(core).values()))
     return [variable for variable in core.variables if id(raw(variable)) not in named]

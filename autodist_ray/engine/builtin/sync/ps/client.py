@@ -8,99 +8,105 @@ from typing import Iterator, Mapping, Sequence
 import numpy as np
 
 from autodist_ray.checkpoint.state import numpy_dtype
-from autodist_ray.comm.collectives import aligned_empty
+from autodist_ray.comm.means import aligned_empty
 from autodist_ray.comm.tcp import Endpoint
-from autodist_ray.comm.wire import Tag
-from autodist_ray.engine.builtin.plan import CallPlan, Channel, SyncPlan
-from autodist_ray.engine.builtin.sync import gradients as gradient_shards
-from autodist_ray.engine.builtin.update.shard_optimizer import judge
+from autodist_ray.comm.wire import Kind, Tag
+from autodist_ray.comm.work import Work
+from autodist_ray.engine.builtin.plan import CallPlan, Channel, Reply, SyncPlan
+from autodist_ray.engine.builtin.sync.ps import protocol
+from autodist_ray.engine.builtin.sync.weights import StepWeights
 from autodist_ray.errors import TrainingError
 from autodist_ray.strategy.plan import Shard
 
-# A tag's piece is the channel's number, or for PULL the shard's index in `SyncPlan.served`.
-PULL, PUSH, STATISTICS, VERDICT, REPLY, LEAVE = range(10, 16)
-
 
 class Client:
-    def __init__(self, endpoint: Endpoint, routes: SyncPlan) -> None:
-        self.weight = 1.0
-        """How much this replica's gradients count in this step."""
-        self._endpoint, self._routes = endpoint, routes
+    def __init__(self, endpoint: Endpoint, plan: SyncPlan, weights: StepWeights) -> None:
+        self._endpoint, self._plan, self._weights = endpoint, plan, weights
         self._unanswered: Counter[Channel] = Counter()
-        self._tables: dict[int, list[tuple[int, int, Shard]]] = {}
-        for number, (position, shard) in enumerate(routes.served):
-            owner = routes.owner_number(getattr(shard.rule, "owner", ""))
-            self._tables.setdefault(position, []).append((number, owner, shard))
+        self._tables: dict[int, list[tuple[Tag, int, Shard]]] = {}
+        for number, (position, shard) in enumerate(plan.served):
+            owner = plan.owner_number(shard.owner)
+            self._tables.setdefault(position, []).append((Tag(Kind.PULL, 0, number), owner, shard))
 
     def pull(self, position: int, ids: np.ndarray) -> np.ndarray:
         """Rows of a sharded table. Each distinct row travels once."""
-        table = self._routes.step_info.variables[position]
+        table = self._plan.step.variables[position]
         wanted, inverse = np.unique(ids.reshape(-1).astype(np.int64), return_inverse=True)
         if wanted.size and not 0 <= wanted[0] <= wanted[-1] < table.shape[0]:
             wrong = wanted[0] if wanted[0] < 0 else wanted[-1]
             raise TrainingError(f"The step looks up row {wrong} of {table.name}, which has {table.shape[0]} rows.")
         asked = []
-        for number, owner, shard in self._tables[position]:
+        for tag, owner, shard in self._tables[position]:
             held, own_ids = shard.locate(wanted)
             if own_ids.size:
-                self._endpoint.send([owner], Tag(PULL, 0, number), [own_ids])
-                asked.append((number, owner, (slice(None),) * shard.axis + (shard.indices if shard.axis else held,)))
+                self._endpoint.send([owner], tag, [own_ids])
+                asked.append((tag, owner, shard.place if shard.axis else held))
         rows = np.empty((len(wanted), *table.shape[1:]), numpy_dtype(table.dtype))
-        for number, owner, place in asked:
-            (rows[place],) = self._endpoint.receive(owner, Tag(PULL, 0, number)).arrays
+        for tag, owner, place in asked:
+            (rows[place],) = self._endpoint.receive(owner, tag).arrays
         out = aligned_empty((*ids.shape, *table.shape[1:]), rows.dtype)
         return np.take(rows, inverse.reshape(ids.shape), axis=0, out=out, mode="clip")
 
-    def push(self, route: CallPlan, header: np.ndarray, gradients: Mapping[int, Sequence[np.ndarray]]) -> None:
-        """`gradients` are by slot: one array, or row numbers and rows."""
-        for channel in route.channels:
-            if self.weight or channel.rule.sync:
-                arrays = [np.append(header, self.weight)]
-                for part in channel.parts:
-                    given = gradients[part.slot]
-                    arrays += (
-                        gradient_shards.cut_rows(part.shard, *given)
-                        if part.is_rows
-                        else [gradient_shards.cut_array(part.shard, *given)]
-                    )
-                self._endpoint.send([self._owner(channel)], Tag(PUSH, 0, channel.number), arrays)
+    def push(self, call: CallPlan, controls: np.ndarray, gradients: Mapping[int, Sequence[np.ndarray]]) -> None:
+        """`gradients` are by their place in the call: one array, or row numbers and rows."""
+        for channel in call.channels:
+            if self._weights.own or channel.rule.sync:
+                pieces = [
+                    part.shard.cut_rows(*gradients[part.index])
+                    if part.is_rows
+                    else [part.shard.cut(*gradients[part.index])]
+                    for part in channel.parts
+                ]
+                self._send(channel, Kind.PUSH, protocol.Push(controls, self._weights.own, pieces).pack())
                 self._unanswered[channel] += 1
 
-    def agree(self, route: CallPlan, own: np.ndarray) -> np.ndarray:
-        """Add the owners' statistics to this replica's. Every replica gets the same verdict; rank 0 passes it on."""
-        totals = own + sum(self._receive(channel, STATISTICS)[0] for channel in route.channels)
-        with np.errstate(all="ignore"):
-            verdict = judge(route.recipe, totals)
-        for channel in route.channels if self._endpoint.number == 0 else ():
-            self._endpoint.send([self._owner(channel)], Tag(VERDICT, 0, channel.number), [verdict])
-        return verdict
+    def add_totals(self, call: CallPlan, own: np.ndarray) -> np.ndarray:
+        """Every replica gets the same totals; rank 0 passes them on."""
+        totals = own + sum(self._receive(channel, Kind.STATISTICS)[0] for channel in call.channels)
+        if self._endpoint.number == 0:
+            for channel in call.channels:
+                self._send(channel, Kind.TOTALS, [totals])
+        return totals
 
-    def newest_reply(self, channel: Channel) -> Sequence[np.ndarray] | None:
-        """Wait as far as the rule demands. None if nothing has come since the last time."""
+    def replies(self, call: CallPlan) -> Work[Sequence[np.ndarray]]:
+        """For each channel: whether anything has come since the last time, then the newest reply or empty arrays."""
+        return Work(lambda: [array for channel in call.channels for array in self._reply(channel)])
+
+    def leave(self) -> Iterator[tuple[int, Shard, np.ndarray]]:
+        """End a stretch of training. Once all replicas have, yields the values that copies may lag behind."""
+        plan = self._plan
+        hosts = list({c.rule.owner: None for call in plan.calls for c in call.channels if not c.rule.exact})
+        self._endpoint.send([plan.owner_number(host) for host in hosts], Tag(Kind.LEAVE))
+        for channel in self._unanswered.elements():
+            self._receive(channel, Kind.REPLY)
+        self._unanswered.clear()
+        for host in hosts:
+            values = self._endpoint.receive(plan.owner_number(host), Tag(Kind.LEAVE)).arrays
+            yield from ((position, shard, value) for (position, shard), value in zip(plan.lagging(host), values))
+
+    def _reply(self, channel: Channel) -> list[np.ndarray]:
+        newest, widths = self._newest(channel), protocol.reply_widths(channel)
+        arrays = [np.array(newest is not None)]
+        for part, width, reply in zip(channel.parts, widths, protocol.by_part(newest or (), widths)):
+            if newest is None:
+                arrays += [np.empty(0, numpy_dtype(part.shard.variable.dtype))] * width
+            elif part.reply is Reply.TOUCHED_ROWS:
+                arrays += [part.shard.variable_rows(reply[0]), reply[1]]
+            else:
+                arrays += reply
+        return arrays
+
+    def _newest(self, channel: Channel) -> Sequence[np.ndarray] | None:
+        """Wait as far as the rule demands."""
         allowed = channel.rule.staleness if channel.rule.sync else 1
-        tag, reply = Tag(REPLY, 0, channel.number), None
-        while self._unanswered[channel] > allowed or (
-            self._unanswered[channel] and self._endpoint.has(self._owner(channel), tag)
-        ):
-            reply = self._receive(channel, REPLY)
+        owner, tag, reply = self._plan.owner_number(channel.rule.owner), Tag(Kind.REPLY, 0, channel.number), None
+        while self._unanswered[channel] > allowed or (self._unanswered[channel] and self._endpoint.has(owner, tag)):
+            reply = self._receive(channel, Kind.REPLY)
             self._unanswered[channel] -= 1
         return reply
 
-    def leave(self) -> Iterator[tuple[int, Shard, np.ndarray]]:
-        """End a run. Once all replicas have, yields the values that copies may lag behind."""
-        routes = self._routes
-        hosts = list({c.rule.owner: None for route in routes.routes for c in route.channels if not c.rule.exact})
-        self._endpoint.send([routes.owner_number(host) for host in hosts], Tag(LEAVE))
-        for channel in self._unanswered:
-            for _ in range(self._unanswered[channel]):
-                self._receive(channel, REPLY)
-        self._unanswered.clear()
-        for host in hosts:
-            values = self._endpoint.receive(routes.owner_number(host), Tag(LEAVE)).arrays
-            yield from ((position, shard, value) for (position, shard), value in zip(routes.drifting(host), values))
+    def _send(self, channel: Channel, kind: Kind, arrays: Sequence[np.ndarray]) -> None:
+        self._endpoint.send([self._plan.owner_number(channel.rule.owner)], Tag(kind, 0, channel.number), arrays)
 
-    def _owner(self, channel: Channel) -> int:
-        return self._routes.owner_number(channel.rule.owner)
-
-    def _receive(self, channel: Channel, kind: int) -> Sequence[np.ndarray]:
-        return self._endpoint.receive(self._owner(channel), Tag(kind, 0, channel.number)).arrays
+    def _receive(self, channel: Channel, kind: Kind) -> Sequence[np.ndarray]:
+        return self._endpoint.receive(self._plan.owner_number(channel.rule.owner), Tag(kind, 0, channel.number)).arrays

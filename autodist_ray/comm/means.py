@@ -1,0 +1,52 @@
+"""Weighted means of arrays, with the same bits wherever they are taken."""
+
+from __future__ import annotations
+
+from typing import Sequence
+
+import numpy as np
+import numpy.typing as npt
+
+
+def aligned_empty(shape: Sequence[int], dtype: npt.DTypeLike) -> np.ndarray:
+    """An array that TensorFlow can adopt without copying."""
+    size = np.dtype(dtype).itemsize
+    for length in shape:
+        size *= length
+    raw = np.empty(size + 64, np.uint8)
+    start = -raw.ctypes.data % 64
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def sum_dtype(dtype: np.dtype) -> np.dtype:
+    """Half-width floats are summed in float32."""
+    return dtype if dtype.itemsize >= 4 else np.dtype(np.float32)
+
+
+def weighted_mean(arrays: Sequence[np.ndarray], weights: Sequence[float], out: np.ndarray) -> np.ndarray:
+    """Sum in the order given, so that every host gets the same bits. A weight of 0 adds nothing."""
+    terms = [(array, weight) for array, weight in zip(arrays, weights) if weight]
+    total = sum(weights)
+    with np.errstate(all="ignore"):  # Loss scaling makes infinities on purpose.
+        if len(terms) > 1 and all(weight == terms[0][1] for _, weight in terms):
+            np.add(terms[0][0], terms[1][0], out=out, dtype=out.dtype)
+            for array, _ in terms[2:]:
+                np.add(out, array, out=out, dtype=out.dtype)
+            out *= 1 / len(terms)
+        else:
+            np.multiply(terms[0][0], terms[0][1] / total, out=out, dtype=out.dtype)
+            for array, weight in terms[1:]:
+                out += np.multiply(array, weight / total, dtype=out.dtype)
+    return out
+
+
+def weighted_rows(parts: Sequence[Sequence[np.ndarray]], weights: Sequence[float]) -> list[np.ndarray]:
+    """Join (row numbers, rows) pairs, scaled so that summing repeated rows gives the weighted mean."""
+    terms = [(ids, rows, weight / sum(weights)) for (ids, rows), weight in zip(parts, weights) if weight]
+    all_ids = np.concatenate([ids for ids, _, _ in terms])
+    out = aligned_empty((len(all_ids), *terms[0][1].shape[1:]), sum_dtype(terms[0][1].dtype))
+    start = 0
+    for ids, rows, share in terms:
+        np.multiply(rows, share, out=out[start : start + len(ids)], dtype=out.dtype)
+        start += len(ids)
+    return [all_ids, out]

@@ -1,0 +1,34 @@
+"""Who sums which piece of an all-reduce. Pure, so the cost model can ask too."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+ONE_ROUND_BYTES = 16 << 10
+# A piece is summed while the next one travels. Smaller ones cost more in messages than they gain.
+PIECE_BYTES = 4 << 20
+
+
+class Piece(NamedTuple):
+    rank: int
+    """The replica that sums it."""
+    span: slice
+
+
+def takes_one_round(nbytes: float, size: int) -> bool:
+    """Whether everyone sends everything. Between two replicas that is also the fewest bytes."""
+    return size <= 2 or nbytes <= ONE_ROUND_BYTES
+
+
+def segment(length: int, rank: int, size: int) -> slice:
+    """The part of a flat array that a rank sums."""
+    return slice(length * rank // size, length * (rank + 1) // size)
+
+
+def spans(whole: slice, itemsize: int) -> list[slice]:
+    step = PIECE_BYTES // itemsize
+    return [slice(start, min(start + step, whole.stop)) for start in range(whole.start, whole.stop, step)]
+
+
+def pieces(length: int, itemsize: int, size: int) -> list[Piece]:
+    return [Piece(rank, span) for rank in range(size) for span in spans(segment(length, rank, size), itemsize)]

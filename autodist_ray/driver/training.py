@@ -1,0 +1,56 @@
+"""One model in training: what `TFTrainer`, RaySGD's trainer and Tune's trials are fronts for."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from typing import TYPE_CHECKING, Any, Mapping
+
+from autodist_ray.checkpoint import files
+from autodist_ray.checkpoint.storage import Folder
+from autodist_ray.config import FailureConfig, as_config
+from autodist_ray.driver import arguments, checkpoints, model
+from autodist_ray.driver.startup import Setup
+from autodist_ray.driver.supervisor import Supervisor
+from autodist_ray.job import Code
+from autodist_ray.strategy import Auto
+
+if TYPE_CHECKING:
+    from ray.data import Dataset
+
+_CODE = ("train_step", "model_creator", "data_creator", "validation_step", "validation_data_creator", "config")
+
+
+class Training:
+    """Checks the arguments, reserves the hosts and traces the step. `close` frees them, as does collecting it."""
+
+    def __init__(
+        self,
+        strategy_builder: object,
+        code: Code,
+        scaling_config: object = None,
+        failure_config: object = None,
+        seed: int | None = None,
+        datasets: Mapping[str, Dataset] | None = None,
+    ) -> None:
+        engine, builder, ready = arguments.choose_engine(strategy_builder)
+        self._code = {name: code.get(name) for name in _CODE}
+        arguments.check_code(engine, self._code, datasets)
+        request = arguments.as_request(scaling_config, ready)
+        failure = as_config("failure_config", failure_config, FailureConfig)
+        groups = {"code": self._code, "builder": {"strategy_builder": builder}}
+        job = arguments.make_job(engine, groups, failure.timeout_s, seed)
+        setup = Setup(job, isinstance(builder, Auto), dict(datasets or {}))
+        self._seed = job.seed
+        self.supervisor = Supervisor(setup, request, ready, failure, arguments.first_wait_s(failure_config, failure))
+        self.close = weakref.finalize(self, self.supervisor.close)
+
+    def get_model(self) -> Any:
+        return model.get_model(self.supervisor, self._code, self._seed)
+
+    def save(self, directory: str | os.PathLike[str], prefix: str | None = None) -> str:
+        prefix = files.checked_prefix(files.DEFAULT_PREFIX if prefix is None else prefix)
+        return checkpoints.save(self.supervisor, Folder.at(directory), prefix).shown
+
+    def restore(self, place: object, prefix: str | None = None) -> None:
+        checkpoints.restore(self.supervisor, place, None if prefix is None else files.checked_prefix(prefix))

@@ -1,0 +1,43 @@
+"""Puts our hooks into TensorFlow and Keras for as long as some thread needs them."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+from typing import Iterator
+
+import tensorflow as tf
+
+from autodist_ray.engine.builtin.compat import hooks, keras_internals, tf_internals
+
+_lock = threading.Lock()
+_users = 0
+
+
+@contextlib.contextmanager
+def applied() -> Iterator[None]:
+    """Covers the classes that exist on entry. When the last user leaves, the libraries are as they were."""
+    global _users
+    with _lock:
+        _users += 1
+    try:
+        with _lock:
+            tf_internals.install_hooks()
+            keras_internals.install_hooks()
+            _hook_foreign_optimizers()
+        yield
+    finally:
+        with _lock:
+            _users -= 1
+            if not _users:
+                hooks.remove_all()
+
+
+def _hook_foreign_optimizers() -> None:
+    bases = [tf.compat.v1.train.Optimizer]
+    if "tf_keras" in sys.modules:
+        optimizers = sys.modules["tf_keras"].optimizers
+        bases += [optimizers.Optimizer, optimizers.legacy.Optimizer]
+    for kind in (member for base in bases for member in hooks.family(base)):
+        hooks.intercept(kind, "apply_gradients", "foreign_optimizer")

@@ -1,0 +1,84 @@
+"""One replica's training and validation data, as the user's creators give it."""
+
+from __future__ import annotations
+
+import pickle
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Callable, Iterator, Mapping, Sequence
+
+from autodist_ray.engine.builtin.data.dealing import Feed
+from autodist_ray.engine.builtin.data.sources import is_stream, types_of
+from autodist_ray.engine.builtin.model import randomness
+from autodist_ray.engine.builtin.model.user_code import UserCode
+from autodist_ray.errors import ConfigError
+from autodist_ray.job import Context, as_arguments, call_creator, takes_context
+
+if TYPE_CHECKING:
+    from ray.data import DataIterator
+
+_DEFAULT_BATCH_SIZE = 32
+
+
+@dataclass(frozen=True)
+class Inputs:
+    seed: int
+    datasets: Mapping[str, DataIterator]
+    training: Feed
+    validation: Feed | None
+
+    def first_types(self) -> list[bytes | None]:
+        """Of the first training and validation batch, pickled."""
+        batches = [feed.peek() if feed else None for feed in (self.training, self.validation)]
+        return [pickle.dumps(types_of(batch.inputs)) if batch else None for batch in batches]
+
+
+def open_inputs(code: UserCode, seed: int, datasets: Mapping[str, DataIterator], tick: Callable[[], None]) -> Inputs:
+    """Call the data creators. `tick` is called for every element that is read."""
+    given, context = code.given, Context(code.rank, code.size, datasets)
+
+    def call(name: str, passes: int) -> object:
+        with randomness.agreed(seed + passes):
+            created = call_creator(given[name], given["config"], context)
+        if created is None:
+            raise ConfigError(f"{name} returned None. Return the data.")
+        return created
+
+    def both(passes: int) -> Sequence[object]:
+        if given["data_creator"] is None:
+            size = (given["config"] or {}).get("batch_size", _DEFAULT_BATCH_SIZE)
+            return [_Batches(datasets[name], size) if name in datasets else None for name in ("train", "validation")]
+        created = call("data_creator", passes)
+        is_pair = code.is_compiled and isinstance(created, (tuple, list)) and _is_pair_of_sets(created)
+        return created if is_pair and isinstance(created, Sequence) else (created, None)
+
+    def feed(created: object, remake: Callable[[int], object], shards_itself: bool) -> Feed:
+        first, stride = (0, 1) if shards_itself else (code.rank, code.size)
+        return Feed(as_arguments(created), lambda passes: as_arguments(remake(passes)), first, stride, tick)
+
+    first, second = both(0)
+    training, validation = feed(first, lambda passes: both(passes)[0], code.shards_itself), None
+    creator = given["validation_data_creator"]
+    if creator is not None:
+        remake = lambda passes: call("validation_data_creator", passes)
+        validation = feed(remake(0), remake, takes_context(creator))
+    elif second is not None:
+        validation = feed(second, lambda passes: both(passes)[1], code.shards_itself)
+    if validation is not None and code.validation_step is None:
+        raise ConfigError("There is validation data, but no validation_step to run on it.")
+    return Inputs(seed, datasets, training, validation)
+
+
+def _is_pair_of_sets(created: Sequence[object]) -> bool:
+    """Tells `(train, validation)` from `(x, y)`."""
+    is_set = [is_stream(item) or isinstance(item, tuple) for item in created]
+    return len(created) == 2 and is_set[0] and (is_set[1] or created[1] is None)
+
+
+class _Batches:
+    """A shard of a Ray dataset as dicts of columns."""
+
+    def __init__(self, shard: DataIterator, size: int) -> None:
+        self._shard, self._size = shard, size
+
+    def __iter__(self) -> Iterator[object]:
+        return iter(self._shard.iter_batches(batch_size=self._size))

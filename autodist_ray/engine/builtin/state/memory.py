@@ -1,0 +1,37 @@
+"""Makes and frees the variables behind shards."""
+
+from __future__ import annotations
+
+import contextlib
+
+import tensorflow as tf
+
+from autodist_ray.engine import process
+from autodist_ray.engine.builtin.sync import bridge
+from autodist_ray.strategy.plan import Shard
+
+_CHUNK_BYTES = 8 << 20
+
+
+def new_variable(shard: Shard) -> tf.Variable:
+    return tf.Variable(lambda: tf.zeros(shard.shape, shard.variable.dtype))
+
+
+def release(variable: tf.Variable) -> None:
+    """Free a variable's memory. It keeps its declared shape, so code that only asks for that still traces."""
+    tf.raw_ops.AssignVariableOp(resource=variable.handle, value=tf.zeros([0], variable.dtype), validate_shape=False)
+
+
+def return_freed_memory() -> None:
+    """Hand the system the pages that released tables, and the making of them, have left unused.
+
+    With oneDNN, TensorFlow's allocator keeps all that it ever had. So take that memory again, as tensors that are never
+    written, and drop their pages. Taking more would make the allocator grow, which itself costs memory.
+    """
+    with tf.device("CPU:0"), contextlib.suppress(ValueError, tf.errors.ResourceExhaustedError):
+        use, was_resident = tf.config.experimental.get_memory_info("CPU:0"), False
+        taken: list[tf.Tensor] = []
+        while was_resident or (len(taken) + 2) * _CHUNK_BYTES < use["peak"] - use["current"]:
+            taken.append(tf.raw_ops.Empty(shape=[_CHUNK_BYTES // 4], dtype=tf.float32))
+            was_resident = process.drop_pages(bridge.view(taken[-1]).ctypes.data, _CHUNK_BYTES) > _CHUNK_BYTES // 2
+    process.trim_heap()

@@ -1,0 +1,54 @@
+"""What one owner holds: its shards, the optimizer copies that update them, and their keys in the state."""
+
+from __future__ import annotations
+
+import numpy as np
+import tensorflow as tf
+
+from autodist_ray.engine.builtin.plan import Channel, SyncPlan
+from autodist_ray.engine.builtin.state import bindings, memory
+from autodist_ray.engine.builtin.state.bindings import Binding
+from autodist_ray.engine.builtin.sync import bridge
+from autodist_ray.engine.builtin.update import introspect
+from autodist_ray.engine.builtin.update.apply import CompiledUpdate
+from autodist_ray.engine.builtin.update.shard_optimizer import ShardOptimizer
+from autodist_ray.strategy.plan import Serve, Shard
+
+
+class OwnerVariables:
+    def __init__(self, plan: SyncPlan, host: str) -> None:
+        self.plan, self.host = plan, host
+        self.shards = {shard: memory.new_variable(shard) for _, shard in plan.owned_by(host)}
+
+    def bindings(self) -> list[Binding]:
+        held = self.plan.owned_by(self.host)
+        return [bindings.of_model(self.plan.step, p, self.shards[shard], True, shard) for p, shard in held]
+
+
+class OwnerState:
+    """Make it once the variables have their first values."""
+
+    def __init__(self, variables: OwnerVariables) -> None:
+        self.host, self._variables, plan = variables.host, variables, variables.plan
+        self.updates: dict[Channel, CompiledUpdate] = {}
+        self._copies: dict[tuple[int, Serve], ShardOptimizer] = {}
+        for call in plan.calls:
+            for channel in (channel for channel in call.channels if channel.rule.owner == self.host):
+                key = call.info.optimizer, channel.rule
+                if key not in self._copies:
+                    self._copies[key] = ShardOptimizer(plan, *key, variables.shards)
+                self.updates[channel] = CompiledUpdate(call, channel, self._copies[key])
+
+    def rows(self, shard: Shard, ids: np.ndarray) -> np.ndarray:
+        variable = self._variables.shards[shard]
+        return bridge.view(tf.raw_ops.ResourceGather(resource=variable.handle, indices=ids, dtype=variable.dtype))
+
+    def values(self, shard: Shard) -> np.ndarray:
+        return np.asarray(self._variables.shards[shard].numpy())
+
+    def bindings(self) -> list[Binding]:
+        found, step = self._variables.bindings(), self._variables.plan.step
+        for (index, _), copy in self._copies.items():
+            found += bindings.of_variables(step, index, introspect.other_state(copy.optimizer), is_source=False)
+            found += bindings.of_slots(step, index, copy.optimizer, copy.places, is_source=True)
+        return found

@@ -1,0 +1,74 @@
+"""Turns a plan into the objects that one replica's step runs."""
+
+from __future__ import annotations
+
+from typing import Mapping
+
+from autodist_ray.comm.collectives import Collectives
+from autodist_ray.comm.tcp import Endpoint
+from autodist_ray.engine.builtin.plan import CallPlan, SyncPlan, Transport
+from autodist_ray.engine.builtin.state.replica_state import ReplicaVariables
+from autodist_ray.engine.builtin.sync.allreduce import AllReduce, Alone, Carrier, RowGather, ZeroMQCarrier
+from autodist_ray.engine.builtin.sync.exchange import Exchange
+from autodist_ray.engine.builtin.sync.marks import Marks
+from autodist_ray.engine.builtin.sync.peers import Peers
+from autodist_ray.engine.builtin.sync.ps.client import Client
+from autodist_ray.engine.builtin.sync.ps.ops import RemoteTables, ServerExchange
+from autodist_ray.engine.builtin.sync.step import ShardedCall, SharedRateCall, SyncedStep, WholeCall
+from autodist_ray.engine.builtin.sync.tf_collectives import TensorFlowCarrier
+from autodist_ray.engine.builtin.sync.weights import StepWeights
+from autodist_ray.engine.builtin.update.apply import ShardUpdate
+from autodist_ray.engine.builtin.update.shard_optimizer import ShardOptimizer
+
+
+class Links:
+    """One replica's ways to the others and to the owners. Make it under the replica's device scope."""
+
+    def __init__(self, plan: SyncPlan, endpoint: Endpoint, cpu: str, timeout_s: float) -> None:
+        self.cpu, self._endpoint = cpu, endpoint
+        self.weights = StepWeights(endpoint.number, plan.size)
+        self.collectives = Collectives(endpoint, plan.size)
+        self.peers = Peers(self.collectives, self.weights)
+        self.client = Client(endpoint, plan, self.weights)
+        self.tensorflow = TensorFlowCarrier(self.weights, timeout_s) if plan.uses_tf_collectives else None
+
+    def waiting_for(self) -> str | None:
+        """Called from another thread."""
+        return (
+            "a TensorFlow collective" if self.tensorflow and self.tensorflow.is_waiting else self._endpoint.waiting_for
+        )
+
+
+def build_step(
+    plan: SyncPlan, variables: ReplicaVariables, copies: Mapping[int, ShardOptimizer], links: Links
+) -> SyncedStep:
+    """`copies` has a copy of each optimizer whose calls are not whole."""
+    calls: list[WholeCall | ShardedCall | SharedRateCall] = []
+    for call in plan.calls:
+        exchanges = _among_replicas(call, links)
+        built: WholeCall | ShardedCall = WholeCall(call, exchanges)
+        if not call.is_whole:
+            update = ShardUpdate(call, call.local, copies[call.info.optimizer])
+            built = ShardedCall(
+                call, exchanges, ServerExchange(call, links.client, variables, links.cpu), update, variables
+            )
+        shares_rate = call.optimizer.step_sets_rate and plan.size > 1 and plan.is_lockstep
+        calls.append(SharedRateCall(call, exchanges, built, links.peers) if shares_rate else built)
+    return SyncedStep(calls, RemoteTables(plan.remote, variables, links.client), Marks())
+
+
+def _among_replicas(call: CallPlan, links: Links) -> list[Exchange]:
+    if links.peers.size == 1 and call.is_whole:
+        return [Alone(call.local)]
+    sparse = [part for part in call.local if part.is_rows]
+    exchanges: list[Exchange] = [RowGather(call, sparse, links.peers)] if sparse else []
+    if links.peers.size == 1:
+        return [*exchanges, Alone([part for part in call.local if not part.is_rows])]
+    for transport in Transport:
+        buckets = [bucket for bucket in call.buckets if bucket.transport is transport]
+        carrier: Carrier = ZeroMQCarrier(links.peers, links.cpu)
+        if links.tensorflow and transport is not Transport.ZEROMQ:
+            carrier = links.tensorflow
+        if buckets:
+            exchanges.append(AllReduce(call, buckets, carrier))
+    return exchanges

@@ -1,0 +1,87 @@
+"""Compressors: what a bucket of dense gradients becomes on the wire, and how it comes back."""
+
+from __future__ import annotations
+
+import math
+from typing import Mapping, Protocol, Sequence
+
+import tensorflow as tf
+
+from autodist_ray.engine.builtin.plan import Bucket
+
+
+class Compressor(Protocol):
+    """Serves one bucket, while tracing. `strategy/compression.py` tells the cost model its bytes."""
+
+    wants_leftover: bool
+    """Whether `decompress` has a use for what the collective itself lost to rounding."""
+
+    def compress(self, gradients: Sequence[tf.Tensor]) -> tf.Tensor:
+        """One flat tensor, from the gradients in their own shapes."""
+
+    def decompress(self, mean: tf.Tensor, leftover: tf.Tensor | None) -> list[tf.Tensor]:
+        """The gradients' means, from the mean of what `compress` gave."""
+
+    def state(self) -> Mapping[str, tf.Variable]:
+        """By a key that is unique within the optimizer call."""
+
+
+def for_bucket(bucket: Bucket) -> Compressor:
+    return ErrorFeedback(bucket) if bucket.parts[0].shard.compression.feeds_back else Cast(bucket)
+
+
+class Cast:
+    """Sends the values at the width that the rule asks for, which may be their own."""
+
+    wants_leftover = False
+
+    def __init__(self, bucket: Bucket) -> None:
+        self._shards = [part.shard for part in bucket.parts]
+        self._dtype = self._shards[0].variable.dtype
+        self._wire_dtype = self._shards[0].compression.wire_dtype(self._dtype, is_rows=False)
+
+    def compress(self, gradients: Sequence[tf.Tensor]) -> tf.Tensor:
+        return tf.concat([tf.reshape(tf.cast(gradient, self._wire_dtype), [-1]) for gradient in gradients], 0)
+
+    def decompress(self, mean: tf.Tensor, leftover: tf.Tensor | None) -> list[tf.Tensor]:
+        sizes = [math.prod(shard.shape) for shard in self._shards]
+        pieces = tf.split(mean, sizes) if len(sizes) > 1 else [mean]
+        return [tf.cast(tf.reshape(piece, shard.shape), self._dtype) for piece, shard in zip(pieces, self._shards)]
+
+    def state(self) -> Mapping[str, tf.Variable]:
+        return {}
+
+
+class ErrorFeedback(Cast):
+    """Keeps what the cast has lost so far, and sends it with the next gradient."""
+
+    wants_leftover = True
+
+    def __init__(self, bucket: Bucket) -> None:
+        super().__init__(bucket)
+        self._residuals = {
+            f"{part.index}/{part.shard.start}": tf.Variable(tf.zeros(part.shard.shape, self._dtype), trainable=False)
+            for part in bucket.parts
+        }
+
+    def compress(self, gradients: Sequence[tf.Tensor]) -> tf.Tensor:
+        sent = []
+        for gradient, residual in zip(gradients, self._residuals.values()):
+            wanted = gradient + residual
+            sent.append(tf.cast(wanted, self._wire_dtype))
+            residual.assign(_finite(wanted - tf.cast(sent[-1], wanted.dtype)))
+        return super().compress(sent)
+
+    def decompress(self, mean: tf.Tensor, leftover: tf.Tensor | None) -> list[tf.Tensor]:
+        if leftover is not None:
+            for residual, lost in zip(self._residuals.values(), super().decompress(leftover, None)):
+                residual.assign_add(_finite(lost))
+        return super().decompress(mean, None)
+
+    def state(self) -> Mapping[str, tf.Variable]:
+        return self._residuals
+
+
+def _finite(values: tf.Tensor) -> tf.Tensor:
+    """A step that loss scaling skips must not leave infinities behind."""
+    return tf.where(tf.math.is_finite(values), values, tf.zeros_like(values))

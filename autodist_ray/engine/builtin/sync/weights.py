@@ -1,0 +1,31 @@
+"""How much each replica's gradient counts in the step that is running."""
+
+from __future__ import annotations
+
+from typing import Callable, Sequence
+
+
+class StepWeights:
+    """The loop sets them before a step, and every exchange reads them here."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        self.by_rank: Sequence[float] = [1.0] * size
+        self.own = 1.0
+        self.listeners: list[Callable[[], None]] = []
+        self._rank = rank
+
+    @property
+    def share(self) -> float:
+        """This replica's fraction of all."""
+        return self.by_rank[self._rank] / sum(self.by_rank)
+
+    def set_all(self, by_rank: Sequence[float]) -> None:
+        self.own = by_rank[self._rank]
+        if by_rank != self.by_rank:
+            self.by_rank = by_rank
+            for listener in self.listeners:
+                listener()
+
+    def set_own(self, weight: float) -> None:
+        """For a replica that waits for no other. Only its owners learn of it."""
+        self.own = weight
