@@ -40,6 +40,10 @@ class TFRunner:
         """How far each replica is. Answers while a call is running."""
         return self._engine.progress() if self._engine else ()
 
+    def stacks(self) -> str:
+        """Where each thread is, for an error about a stall."""
+        return process.all_stacks()
+
     def _start(self, job: Job, host_info: HostInfo) -> None:
         os.environ[WORKER_VARIABLE] = "" if host_info.name == host_info.resources.chief else host_info.name
         process.keep_freed_memory()

@@ -7,40 +7,45 @@ import math
 import os
 import sys
 import threading
+from collections import Counter
 
 import ray
 
 from autodist_ray.errors import PlacementError
 
-_lock = threading.Lock()
-_users = 0
-_local_node: str | None = None
+# Collecting an old trainer closes its connection, which can happen while a new one is being opened.
+_lock = threading.RLock()
+_users: Counter[str | None] = Counter()
+"""Of the local Rays that we started, by session."""
 
 
 class Connection:
     """Keeps Ray available until closed. A local Ray that we started ends with its last user."""
 
     def __init__(self, cpus_needed: float) -> None:
-        global _users, _local_node
         with _lock:
-            if not ray.is_initialized():
-                _users, _local_node = 0, None
-                if not join_running_cluster():
-                    _start_local(cpus_needed)
-                    _local_node = _node_id()
-            self.is_local = _local_node is not None and _local_node == _node_id()
-            self._open = self.is_local
-            _users += self._open
+            starts = not ray.is_initialized() and not join_running_cluster()
+            if starts:
+                _start_local(cpus_needed)
+            self._session = session()
+            self.is_local = self._open = starts or _users[self._session] > 0
+            _users[self._session] += self._open
 
     def close(self) -> None:
-        global _users, _local_node
         with _lock:
             if self._open:
                 self._open = False
-                _users -= 1
-                if not _users and ray.is_initialized() and _local_node == _node_id():
-                    _local_node = None
+                _users[self._session] -= 1
+                if not _users[self._session] and self._session == session():
                     ray.shutdown()
+
+
+def session() -> str | None:
+    """Tells this connection to Ray from earlier and later ones, whose actors and groups are not ours to touch."""
+    if not ray.is_initialized():
+        return None
+    context = ray.get_runtime_context()
+    return f"{context.get_node_id()}/{context.get_job_id()}"
 
 
 def join_running_cluster() -> bool:
@@ -51,11 +56,6 @@ def join_running_cluster() -> bool:
             raise PlacementError(f"No Ray cluster answers at {os.environ['RAY_ADDRESS']}: {error}") from None
         return False
     return True
-
-
-def _node_id() -> str:
-    """Tells our local Ray from one that the user started after ending ours."""
-    return ray.get_runtime_context().get_node_id()
 
 
 def _start_local(cpus_needed: float) -> None:

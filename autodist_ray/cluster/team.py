@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Callable, Generic, Iterator, Mapping, Seq
 
 import ray
 
+from autodist_ray.cluster import connection
 from autodist_ray.cluster.placement import Placement
 from autodist_ray.engine.protocol import HostEngine, Progress
 from autodist_ray.errors import GRACE_S, AutodistRayError, TrainingError, together
@@ -44,7 +45,7 @@ class Team:
         """Let hosts take as long as they like while none waits for another."""
         self.ranks: list[list[int]] = [[] for _ in self.hosts]
         self.runners: list[ActorHandle] = []
-        self._placement = placement
+        self._placement, self._session = placement, connection.session()
         try:
             for index in range(len(self.hosts)):
                 self.runners.append(self._new_runner(index))
@@ -113,7 +114,7 @@ class Team:
 
     def close(self) -> None:
         runners, self.runners = self.runners, []
-        if ray.is_initialized():
+        if self._session == connection.session():
             for runner in runners:
                 ray.kill(runner)
             self._placement.release()
@@ -155,7 +156,14 @@ class _Watch:
                 return team.blame(index, f"is frozen or cut off: it timed out, not answering {late}")
         busy = [(index, p) for index, progress in sorted(self._seen.items()) for p in progress if p.stack]
         if not busy:
-            return team.blame(min(working), f"timed out: it made no progress {late}")
+            return team.blame(min(working), f"timed out: it made no progress {late}{self._stacks(min(working))}")
         index, progress = min(busy, key=lambda entry: (entry[1].waiting_for is not None, entry[1].ticks))
         doing = f"It waits for {progress.waiting_for}" if progress.waiting_for else "It waits for no peer"
-        return team.blame(index, f"timed out: it made no progress {late} {doing}, at:\n{progress.stack}", progress.rank)
+        where = f"{doing}, at:\n{progress.stack}{self._stacks(index)}"
+        return team.blame(index, f"timed out: it made no progress {late} {where}", progress.rank)
+
+    def _stacks(self, index: int) -> str:
+        try:
+            return f"\nAll of that runner's threads:\n{ray.get(self._team.runners[index].stacks.remote(), timeout=2)}"
+        except ray.exceptions.RayError:
+            return ""

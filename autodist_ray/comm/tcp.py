@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import hmac
+import struct
 import threading
 import time
 import uuid
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from typing import Any, Mapping, NamedTuple, Sequence
 
 import numpy as np
 import zmq
 
 from autodist_ray.comm import wire
-from autodist_ray.comm.wire import Message, Tag
+from autodist_ray.comm.wire import Kind, Message, Tag
 from autodist_ray.errors import TrainingError
 
 _POLL_MS = 250
+_BEAT_S = 1.0
+_SERIAL = struct.Struct("<Q")
+_COLLECTOR_LOCK = threading.Lock()
 
 
 class Contact(NamedTuple):
@@ -27,11 +31,22 @@ class Contact(NamedTuple):
     process: str
 
 
+def _start_collector() -> None:
+    """Have pyzmq make, now and on one thread, the socket on which zero-copy frames report that they are done.
+
+    It does so with no lock. Of two threads that send their first frames at once, one is left with a socket that is
+    closed or never connected. Its report then blocks for good, holding the mutex that freeing any frame needs.
+    """
+    with _COLLECTOR_LOCK:
+        zmq.Frame(bytes(1), copy=False, copy_threshold=0)
+
+
 class Network:
     """One process's sockets. It admits only peers that hold the job's secret."""
 
     def __init__(self, address: str, secret: bytes, timeout_s: float) -> None:
         self.address, self.secret, self.timeout_s = address, secret, timeout_s
+        _start_collector()
         self.process = uuid.uuid4().hex
         self.context: zmq.Context[Any] = zmq.Context()
         self.context.set(zmq.MAX_SOCKETS, 65_535)
@@ -52,7 +67,11 @@ class Network:
 
 
 class Endpoint:
-    """An inbox, and a pipe to each peer. Sending never blocks. For one thread at a time."""
+    """An inbox, and a pipe to each peer. Sending never blocks. For one thread at a time, but for `beat`.
+
+    When a connection is reset, ZeroMQ makes another and drops what was on its way. So each pipe numbers its messages,
+    and a gap is an error.
+    """
 
     def __init__(self, network: Network, number: int, name: str) -> None:
         self.number = number
@@ -71,18 +90,30 @@ class Endpoint:
         self._inbox.bind(f"inproc://{self.contact.url}")
         self.contacts: Mapping[int, Contact] = {}
         self._pipes: dict[int, zmq.Socket[Any]] = {}
+        self._sent: Counter[int] = Counter()
+        self._received: Counter[int] = Counter()
+        self._sending = threading.Lock()
+        self._beat_at = 0.0
         self._early: dict[tuple[int, Tag], deque[Message]] = defaultdict(deque)
 
     def send(self, peers: Sequence[int], tag: Tag, arrays: Sequence[np.ndarray] = (), label: int = 0) -> None:
-        *frames, last = wire.encode(Message(self.number, tag, arrays, label))
-        size = len(last) + sum(map(len, frames))
-        for peer in peers:
-            pipe = self._pipes.get(peer) or self._connect(peer)
-            for frame in frames:
-                pipe.send(frame, zmq.SNDMORE, copy=len(frame) <= wire.INLINE_BYTES)
-            pipe.send(last, copy=len(last) <= wire.INLINE_BYTES)
-            if self.contacts[peer].process != self._network.process:
-                self.bytes_sent += size
+        frames = wire.encode(Message(self.number, tag, arrays, label))
+        size = _SERIAL.size + sum(map(len, frames))
+        with self._sending:
+            for peer in peers:
+                self._send_frames(peer, *frames)
+                if self.contacts[peer].process != self._network.process:
+                    self.bytes_sent += size
+
+    def beat(self) -> None:
+        """Call it now and then while peers may be waiting: only a later message shows that the last one was lost."""
+        if time.monotonic() - self._beat_at > _BEAT_S:
+            self._beat_at = time.monotonic()
+            (head,) = wire.encode(Message(self.number, Tag(Kind.BEAT), ()))
+            with self._sending:
+                for peer in self._pipes:
+                    if self.contacts[peer].process != self._network.process:
+                        self._send_frames(peer, head)
 
     def receive(self, peer: int, tag: Tag) -> Message:
         """Wait for one message, keeping any others that come first."""
@@ -110,7 +141,7 @@ class Endpoint:
         return True
 
     def next_message(self, flags: int = 0) -> Message | None:
-        """Whatever comes next, or None after a short wait."""
+        """Whatever comes next, or None after a short wait or a beat."""
         try:
             frames = [self._inbox.recv(flags, copy=False)]
         except zmq.Again:
@@ -118,12 +149,27 @@ class Endpoint:
         while frames[-1].more:
             frames.append(self._inbox.recv(copy=False))
         # Not `frame.buffer`: a frame caches that view, and the cycle would keep its memory until a collection.
-        return wire.decode([memoryview(frame) for frame in frames])
+        head, *rest = [memoryview(frame) for frame in frames]
+        message = wire.decode([head[_SERIAL.size :], *rest])
+        self._received[message.sender] += 1
+        if _SERIAL.unpack_from(head)[0] != self._received[message.sender]:
+            raise TrainingError(
+                f"The connection from {self.contacts[message.sender].name} to {self.contact.name} was reset, "
+                "and messages were lost."
+            )
+        return None if message.tag.kind == Kind.BEAT else message
 
     def close(self) -> None:
         for pipe in self._pipes.values():
             pipe.close(linger=5000)
         self._inbox.close()
+
+    def _send_frames(self, peer: int, head: bytes, *rest: np.ndarray) -> None:
+        pipe = self._pipes.get(peer) or self._connect(peer)
+        self._sent[peer] += 1
+        pipe.send(_SERIAL.pack(self._sent[peer]) + head, zmq.SNDMORE if rest else 0)
+        for index, frame in enumerate(rest, 1):
+            pipe.send(frame.data, zmq.SNDMORE if index < len(rest) else 0, copy=False)
 
     def _connect(self, peer: int) -> zmq.Socket[Any]:
         contact = self.contacts[peer]

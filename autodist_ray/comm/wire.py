@@ -19,7 +19,7 @@ INLINE_BYTES = 32 << 10
 _HEADER = struct.Struct("<2sHiqqqI")  # magic, kind, sender, sequence, piece, label, array count
 _ARRAY = struct.Struct("<BB")  # dtype, dimensions
 _MAGIC = b"A1"
-_NAMES = ["float32", "float64", "float16", "bfloat16", "int32", "int64", "complex64", "complex128"]
+_NAMES = ["float32", "float64", "float16", "bfloat16", "int32", "int64", "complex64", "complex128", "uint8"]
 
 
 def _dtypes() -> list[np.dtype]:
@@ -48,6 +48,10 @@ class Kind(enum.IntEnum):
     LEAVE = 15
     # Between hosts, to time a link.
     PROBE = 20
+    # Empty, to show that nothing was lost.
+    BEAT = 21
+    # From the replica that reads a source: `engine/builtin/data/handout.py`.
+    BATCH = 22
 
 
 class Tag(NamedTuple):

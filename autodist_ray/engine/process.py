@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import gc
+import inspect
 import mmap
 import os
 import platform
@@ -13,6 +14,8 @@ import sys
 import tempfile
 import threading
 import traceback
+from pathlib import Path
+from types import FrameType
 from typing import Iterator
 
 import psutil
@@ -64,17 +67,44 @@ def quiet_tensorflow() -> Iterator[None]:
 
 def stack_of(thread_id: int) -> str:
     """The innermost frames of a thread, for an error about a stall."""
+    frames = _frames()
+    # Asked about itself, a thread is in this function.
+    return _shown(inspect.currentframe() if thread_id == threading.get_ident() else frames.get(thread_id), 4)
+
+
+def all_stacks() -> str:
+    """Those of every other thread of this process."""
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    frames = {ident: frame for ident, frame in _frames().items() if ident != threading.get_ident()}
+    return "\n".join(f"Thread {names.get(ident, ident)}:\n{_shown(frame, 8)}" for ident, frame in frames.items())
+
+
+def _frames() -> dict[int, FrameType]:
     # Python 3.11 can collect garbage in this call while it holds its lock on all threads. A finalizer then deadlocks.
     with _COLLECTOR_LOCK:
         was_enabled = gc.isenabled()
         gc.disable()
         try:
-            frame = sys._current_frames().get(thread_id)
+            return sys._current_frames()
         finally:
             if was_enabled:
                 gc.enable()
-    summary = traceback.StackSummary.extract(traceback.walk_stack(frame), limit=4, lookup_lines=False)
+
+
+def _shown(frame: FrameType | None, limit: int) -> str:
+    frames = traceback.walk_stack(frame) if frame else iter(())
+    summary = traceback.StackSummary.extract(frames, limit=limit, lookup_lines=False)
     return "\n".join(f"  {f.filename}, line {f.lineno}, in {f.name}" for f in reversed(summary))
+
+
+def free_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> float:
+    """The memory that this process could still take: the machine's, or what is left of a container's limit."""
+    free = float(psutil.virtual_memory().available)
+    with contextlib.suppress(OSError, ValueError):  # No cgroup, or a limit of "max".
+        limit, used = (int((cgroup / name).read_text()) for name in ("memory.max", "memory.current"))
+        statistics = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())
+        free = min(free, limit - used + int(statistics.get("inactive_file", 0)))
+    return free
 
 
 def free_address(host: str) -> str:

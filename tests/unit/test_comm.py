@@ -1,5 +1,8 @@
 """Collectives over real sockets, with a thread for each replica."""
 
+import select
+import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,6 +15,7 @@ from autodist_ray.comm import wire
 from autodist_ray.comm.collectives import Collectives
 from autodist_ray.comm.tcp import Endpoint, Network
 from autodist_ray.errors import TrainingError
+from tests.support.cluster import ROOT, run_python
 
 NETWORKS = [Network("127.0.0.1", b"secret", 30) for _ in range(5)]
 
@@ -66,3 +70,70 @@ def test_a_peer_without_the_secret_is_turned_away_and_the_wait_ends(password):
         stranger.send_multipart(wire.encode(wire.Message(1, wire.Tag(1), [])))
         with pytest.raises(TrainingError, match="Nothing came from rank 1 on elsewhere"):
             endpoint.receive(1, wire.Tag(1))
+
+
+# The collector's socket takes a while to make, and the second thread's is ready first.
+FIRST_SENDS = """
+import faulthandler, itertools, time
+from concurrent.futures import ThreadPoolExecutor
+import numpy as np, zmq
+from zmq.utils.garbage import gc
+from autodist_ray.comm.collectives import Collectives
+from autodist_ray.comm.tcp import Endpoint, Network
+
+made, make, connect = itertools.count(), zmq.Context.socket, zmq.Socket.connect
+
+def slow_socket(context, kind):
+    if context is gc.context and kind == zmq.PUSH:
+        time.sleep(0.1 * (next(made) + 1))
+    return make(context, kind)
+
+def slow_connect(socket, url):
+    time.sleep(0.15 if url == gc.url else 0)
+    return connect(socket, url)
+
+zmq.Context.socket, zmq.Socket.connect = slow_socket, slow_connect
+faulthandler.dump_traceback_later(20, exit=True)
+network = Network("127.0.0.1", b"secret", 10)
+endpoints = [Endpoint(network, rank, "") for rank in range(4)]
+
+def reduce(endpoint):
+    endpoint.contacts = {each.number: each.contact for each in endpoints}
+    collectives = Collectives(endpoint, 4)
+    return [collectives.all_reduce(np.ones(400_000), [1] * 4).wait().mean() for _ in range(3)][-1]
+
+print(*ThreadPoolExecutor(4).map(reduce, endpoints), "with", next(made), "socket")
+"""
+
+
+def test_replicas_of_a_host_can_send_their_first_large_frames_at_once():
+    assert run_python("-c", FIRST_SENDS, cwd=ROOT) == "1.0 1.0 1.0 1.0 with 1 socket\n"
+
+
+def test_a_message_lost_with_its_connection_is_named_at_the_next_beat():
+    sender, receiver = (Endpoint(NETWORKS[rank], rank, f"rank {rank}") for rank in range(2))
+    with socket.create_server(("127.0.0.1", 0)) as relay:
+        detour = receiver.contact._replace(url=f"tcp://127.0.0.1:{relay.getsockname()[1]}")
+        sender.contacts, receiver.contacts = {1: detour}, {0: sender.contact}
+
+        def pass_on(until):
+            """Relay one connection. It ends, with the bytes undelivered, when they hold `until`."""
+            near, far = (
+                relay.accept()[0],
+                socket.create_connection(("127.0.0.1", int(receiver.contact.url.split(":")[2]))),
+            )
+            with near, far:
+                while ready := select.select([near, far], [], [], 2)[0]:
+                    data = ready[0].recv(1 << 16)
+                    if until in data:
+                        return
+                    (far if ready[0] is near else near).sendall(data)
+
+        sender.send([1], wire.Tag(1), [np.frombuffer(b"doomed", np.uint8)])
+        pass_on(b"doomed")
+        with ThreadPoolExecutor() as pool:
+            pool.submit(pass_on, b"never")
+            time.sleep(0.2)
+            sender.beat()
+            with pytest.raises(TrainingError, match="connection from rank 0 to rank 1 was reset"):
+                receiver.receive(0, wire.Tag(1))
