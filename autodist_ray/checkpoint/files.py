@@ -19,6 +19,7 @@ from autodist_ray.checkpoint.storage import STORAGE_ERRORS, Folder
 from autodist_ray.errors import CheckpointError, ConfigError
 
 DEFAULT_PREFIX = "checkpoint"
+_ABANDONED_NS = 24 * 3600 * 10**9
 # safetensors' NumPy side lacks these, so their bits are stored under a type that it has.
 _STORED_AS = {"bfloat16": "uint16", "complex64": "float32", "complex128": "float64"}
 
@@ -32,7 +33,7 @@ def checked_prefix(prefix: object) -> str:
 
 
 def write(folder: Folder, header: Header, stream: Iterable[list[Block]]) -> None:
-    """Whatever goes wrong, a checkpoint that was in `folder` stays whole until the new one is."""
+    """A checkpoint that was in `folder` stays whole until the new one is. Of two writers at once, the last wins."""
     token, parts = uuid.uuid4().hex[:8], []
     names: list[str] = []
     try:
@@ -43,36 +44,40 @@ def write(folder: Folder, header: Header, stream: Iterable[list[Block]]) -> None
             folder.write(names[-1], data)
             rows = [(b.key, b.start, b.start + (len(b.values) if b.values.ndim else 1)) for b in blocks]
             parts.append(Part(names[-1], len(data), hashlib.sha256(data).hexdigest(), rows))
+        replaced = _listed_parts(folder)
         folder.replace(manifest.NAME, manifest.encode(Manifest(header, parts, time.time_ns())))
     except BaseException as error:
-        if not _refers_to(folder, names):
+        # An interrupt can come just after the manifest is in place.
+        if _listed_parts(folder).isdisjoint(names):
             for name in names:
                 folder.discard(name)
             folder.discard_if_empty()
         if isinstance(error, STORAGE_ERRORS):
             raise CheckpointError(f"The checkpoint {folder.shown} cannot be written: {error}") from None
         raise
-    _discard_parts(folder, keep=names)
+    # Parts that no manifest has listed may be those of a writer that is still at work.
+    for name in [*replaced, *_abandoned_parts(folder)]:
+        folder.discard(name)
 
 
 def remove(folder: Folder) -> None:
     folder.discard(manifest.NAME)
-    _discard_parts(folder, keep=())
+    for name in filter(manifest.PART.fullmatch, folder.names()):
+        folder.discard(name)
     folder.discard_if_empty()
 
 
-def _refers_to(folder: Folder, names: Collection[str]) -> bool:
-    """An interrupt can come just after the manifest is in place."""
+def _listed_parts(folder: Folder) -> set[str]:
     try:
-        return any(part.name in names for part in _manifest_of(folder).parts)
+        return {part.name for part in _manifest_of(folder).parts}
     except (CheckpointError, *STORAGE_ERRORS):
-        return False
+        return set()
 
 
-def _discard_parts(folder: Folder, keep: Collection[str]) -> None:
-    for name in folder.names():
-        if manifest.PART.fullmatch(name) and name not in keep:
-            folder.discard(name)
+def _abandoned_parts(folder: Folder) -> list[str]:
+    listed = _listed_parts(folder)
+    others = [name for name in filter(manifest.PART.fullmatch, folder.names()) if listed and name not in listed]
+    return [name for name in others if time.time_ns() - (folder.info(name).mtime_ns or time.time_ns()) > _ABANDONED_NS]
 
 
 def _stored(values: np.ndarray) -> np.ndarray:
@@ -102,19 +107,31 @@ class Reader:
         return CheckpointError(f"Cannot restore from {self.folder.shown}: {cause}")
 
     def verify(self) -> None:
-        for part in self._manifest.parts:
-            self._read(part)
+        for _ in self.stream({entry.key for entry in self.header.entries}):
+            pass
 
     def stream(self, keys: Collection[str]) -> Iterator[list[Block]]:
         entries = {entry.key: entry for entry in self.header.entries}
         for part in self._manifest.parts:
             spans = [Span(entries[key], start, stop) for key, start, stop in part.blocks if key in keys]
             if spans:
-                stored = safetensors.numpy.load(self._read(part))
-                yield [Block(s.entry.key, s.start, _restored(stored[f"{s.entry.key}@{s.start}"], s)) for s in spans]
+                yield self._blocks(part, spans)
+
+    def _blocks(self, part: Part, spans: list[Span]) -> list[Block]:
+        data = self._read(part)
+        try:
+            stored = safetensors.numpy.load(data)
+            return [Block(s.entry.key, s.start, _restored(stored[f"{s.entry.key}@{s.start}"], s)) for s in spans]
+        except (safetensors.SafetensorError, KeyError, ValueError) as error:
+            raise self.refusal(
+                f"{part.name} is not the safetensors file that the manifest describes: {error}"
+            ) from None
 
     def _read(self, part: Part) -> bytes:
         try:
+            size = self.folder.info(part.name).size or 0
+            if size > part.size:
+                raise self.refusal(f"{part.name} is damaged: it has {size} bytes, and should have {part.size}.")
             data = self.folder.read(part.name)
         except STORAGE_ERRORS as error:
             raise self.refusal(f"{part.name} is missing or cannot be read: {error}") from None
@@ -126,6 +143,8 @@ class Reader:
 
 
 def _restored(stored: np.ndarray, span: Span) -> np.ndarray:
+    if stored.dtype.name != _STORED_AS.get(span.entry.dtype, span.entry.dtype):
+        raise ValueError(f"{span.entry.key} is stored as {stored.dtype.name}")
     return stored.reshape(-1).view(numpy_dtype(span.entry.dtype)).reshape(span.shape)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from typing import Iterable, Iterator, Mapping, NamedTuple, Sequence
+from typing import Collection, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
@@ -120,13 +120,15 @@ def shared_entries(entries: Iterable[Entry]) -> list[Entry]:
     return found
 
 
-def with_shared(stream: Iterable[list[Block]], ranks: Sequence[int]) -> Iterator[list[Block]]:
-    """Add the blocks of `shared_entries`: floats averaged over `ranks`, the rest as rank 0 has them."""
+def with_shared(
+    stream: Iterable[list[Block]], ranks: Sequence[int], unmixed: Collection[str] = ()
+) -> Iterator[list[Block]]:
+    """Add the blocks of `shared_entries`: floats averaged over `ranks`; the rest, and `unmixed`, as rank 0 has them."""
     terms: dict[tuple[str, int], list[np.ndarray]] = {}
     for batch in stream:
         for block in batch:
             rank, key = split_replica(block.key)
-            counted = rank in ranks if is_float(block.values.dtype.name) else rank == 0
+            counted = rank in ranks if is_float(block.values.dtype.name) and key not in unmixed else rank == 0
             if counted and key.startswith("model/"):
                 terms.setdefault((key, block.start), []).append(block.values)
         yield batch

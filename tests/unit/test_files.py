@@ -1,6 +1,10 @@
 """The readers of resource files, strategy files, manifests and messages."""
 
 import codecs
+import hashlib
+import json
+import os
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -174,3 +178,46 @@ def test_any_tensors_come_back_from_a_checkpoint(tmp_path_factory, shapes, dtype
     )
     files.write(Folder.at(folder), manifest.Header("builtin", 0, list(entries.values()), []), stream)
     np.testing.assert_equal(state.whole_tensors(files.Reader(folder).stream(entries), entries), tensors)
+
+
+def write_numbers(folder, value, between=lambda: None):
+    entries = [state.Entry(f"model/{i}", (2,), "float32") for i in range(2)]
+
+    def stream():
+        for entry in entries:
+            yield [state.Block(entry.key, 0, np.full(2, value, "float32"))]
+            between()
+
+    files.write(Folder.at(folder), manifest.Header("builtin", 0, entries, []), stream())
+
+
+def test_two_saves_of_one_name_at_once_leave_one_whole_checkpoint(tmp_path):
+    write_numbers(tmp_path, 1, between=lambda: write_numbers(tmp_path, 2))
+    reader = files.Reader(tmp_path)
+    assert [block.values.tolist() for batch in reader.stream({"model/0", "model/1"}) for block in batch] == [[1, 1]] * 2
+    assert len(list(tmp_path.iterdir())) == 3
+
+
+def _replace_part(content, folder, data):
+    (folder / content["parts"][0]["name"]).write_bytes(data)
+    content["parts"][0].update(size=len(data), sha256=hashlib.sha256(data).hexdigest())
+
+
+FORGERIES = {
+    "step is -3": lambda content, folder: content.update(step=-3),
+    "step is inf": lambda content, folder: content.update(step=float("inf")),
+    "position in the data is -1": lambda content, folder: content["replicas"][0].update(position=[[0, -1]]),
+    "not the safetensors file": lambda content, folder: _replace_part(content, folder, b"text"),
+    "it has 1073741824 bytes": lambda content, folder: os.truncate(folder / content["parts"][0]["name"], 1 << 30),
+    "larger than its tensors": lambda content, folder: content["parts"][0].update(size=1 << 30),
+}
+
+
+@pytest.mark.parametrize("message", FORGERIES)
+def test_a_manifest_with_right_checksums_is_still_checked(tmp_path, message):
+    folder = Path(shutil.copytree(DATA / "checkpoint-v1", tmp_path / "copy"))
+    document = json.loads((folder / "manifest.json").read_text())
+    FORGERIES[message](document["content"], folder)
+    (folder / "manifest.json").write_text(json.dumps({**document, "sha256": manifest._digest(document["content"])}))
+    with pytest.raises(CheckpointError, match=message):
+        files.Reader(folder).verify()
