@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup example test lint bench faults proto
+.PHONY: setup example test lint bench faults sweep soak proto
 
 setup: .venv/.ready .venv-autodist/.ready
 
@@ -38,6 +38,12 @@ bench: .venv/.ready
 
 faults: .venv/.ready
 	$(BIN)/python -m tests.support.faults 50
+
+sweep: .venv/.ready
+	$(BIN)/python -m tests.support.sweep
+
+soak: .venv/.ready
+	$(BIN)/python -m tests.support.soak 200 100000
 
 proto:
 	protoc --python_out=. autodist_ray/strategy/strategy.proto

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from autodist_ray.chief import IS_AUTODIST_CHIEF, is_chief
 from autodist_ray.config import FailureConfig, ScalingConfig
 from autodist_ray.engine.autodist import importing
+from autodist_ray.ops import all_gather, all_reduce
 
 if TYPE_CHECKING:
     from autodist_ray.launch import run
@@ -24,6 +25,8 @@ __all__ = [
     "ScalingConfig",
     "TFRunner",
     "TFTrainer",
+    "all_gather",
+    "all_reduce",
     "is_chief",
     "run",
     "to_tune_trainable",

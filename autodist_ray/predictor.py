@@ -43,6 +43,7 @@ class Predictor:
             raise reader.refusal("a Predictor needs a checkpoint of the built-in engine.")
         entries = {entry.key: entry for entry in reader.header.entries if entry.key.startswith("model/")}
         self._weights = state.whole_tensors(reader.stream(entries), entries)
+        self._assets = reader.header.assets
         self._model_creator, self._config = model_creator, config
         self._input_columns, self._output_column = input_columns, output_column
         self._forward: Any = None
@@ -84,6 +85,7 @@ class Predictor:
         import tensorflow as tf
 
         from autodist_ray.engine.builtin.export import load_weights
+        from autodist_ray.engine.builtin.model import assets
         from autodist_ray.engine.builtin.model.variables import ModelVariables
 
         models = as_arguments(call_creator(self._model_creator, self._config, Context(0, 1)))
@@ -91,6 +93,7 @@ class Predictor:
             raise ConfigError(
                 f"A Predictor calls the model on its inputs, but {checks.brief(models[0])} is not callable."
             )
+        assets.adopt(models, self._assets)
         if len(ModelVariables(models).members) < len(self._weights):
             models[0](example)
         load_weights(ModelVariables(models), self._weights)

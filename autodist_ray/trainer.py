@@ -88,8 +88,7 @@ class TFTrainer:
         plan = loop.FitOptions(epochs, steps_per_epoch, validation_steps, callbacks, bool(verbose))
         plan.check(self._supervisor)
         record = records.Record(self._supervisor, storage_path, name, checkpoint_frequency, checkpoint_config)
-        if resume_from_checkpoint is not None:
-            record.resume(resume_from_checkpoint)
+        record.begin(resume_from_checkpoint)
         loop.fit(self._supervisor, plan, self.get_model, record)
         return record.result()
 

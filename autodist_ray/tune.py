@@ -7,16 +7,20 @@ from typing import Any, Callable, Mapping
 from ray import tune
 
 from autodist_ray import checks, strategy
+from autodist_ray.checkpoint import files
+from autodist_ray.checkpoint.storage import Folder
 from autodist_ray.cluster.hosts import Replicas, Request
 from autodist_ray.cluster.placement import bundles_wanted
 from autodist_ray.cluster.shipping import pack
 from autodist_ray.config import as_scaling
-from autodist_ray.driver import arguments
+from autodist_ray.driver import arguments, averages, checkpoints
 from autodist_ray.driver.training import Training
 from autodist_ray.engine.protocol import Logs
 from autodist_ray.errors import ConfigError
 from autodist_ray.fit import loop, raysgd
 from autodist_ray.parcel import Parcel
+
+_IN_TRAINING = "in-training"
 
 
 class _Trial(tune.Trainable):
@@ -34,11 +38,17 @@ class _Trial(tune.Trainable):
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
         assert self._training is not None
-        self._training.save(checkpoint_dir)
+        supervisor, folder = self._training.supervisor, Folder.at(checkpoint_dir)
+        # What users load has the weights that a fit ends with. The trial goes on from those that are being trained.
+        averaged = bool(averages.prefixes(supervisor.run))
+        if averaged:
+            checkpoints.save(supervisor, folder.child(_IN_TRAINING), files.DEFAULT_PREFIX)
+        checkpoints.save(supervisor, folder, files.DEFAULT_PREFIX, averaged=averaged)
 
     def load_checkpoint(self, checkpoint: object) -> None:
         assert self._training is not None
-        self._training.restore(checkpoint)
+        folder = Folder.at(checkpoint)
+        self._training.restore(folder.child(_IN_TRAINING) if folder.has(_IN_TRAINING) else folder)
 
     def cleanup(self) -> None:
         if self._training is not None:
@@ -62,7 +72,7 @@ class TFTrainable(_Trial):
         if not isinstance(own, Mapping):
             raise ConfigError(f"config['trainer_config'] must be a dict, not {checks.brief(own)}.")
         creators = config["model_creator"], config["data_creator"]
-        self._epochs = raysgd.Epochs(builder, *creators, dict(own), self._request(config))
+        self._epochs = raysgd.Epochs(builder, *creators, dict(own), self._request(config), is_one_fit=True)
         self._training = self._epochs.training
 
     def step(self) -> Logs:
@@ -103,7 +113,7 @@ def to_tune_trainable(
         raise ConfigError("Under Tune, config must be a dict, so that a trial's keys can be added to it.")
     scaling = as_scaling(options.pop("scaling_config", None))
     parcel: Parcel = pack({"code": {**code, "strategy_builder": strategy_builder}})
-    plan = loop.FitOptions(1, steps_per_epoch, validation_steps)
+    plan = loop.FitOptions(1, steps_per_epoch, validation_steps, is_last=False)
 
     class TFTrainerTrial(_Trial):
         @classmethod

@@ -10,7 +10,7 @@ from benchmarks import testbed
 testbed.enter_private_network()
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
-from benchmarks import accuracy, choosing, overheads, report, scale, speed  # noqa: E402
+from benchmarks import accuracy, choosing, inputs, overheads, report, scale, speed  # noqa: E402
 from tests.support.cluster import SharedTeam  # noqa: E402
 
 # These time or weigh the runners' processes themselves. The others reuse processes, to start sooner.
@@ -21,6 +21,7 @@ SECTIONS = [
     speed.table_read,
     scale.traffic,
     scale.larger_table,
+    inputs.restoring,
     *COLD,
     accuracy.accuracy,
     choosing.auto,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import importlib.machinery
 import io
 import linecache
@@ -17,6 +18,7 @@ from typing import Any, Iterable, Iterator, Mapping
 
 from ray import cloudpickle
 
+from autodist_ray.engine.builtin.compat.functions import uses_xla
 from autodist_ray.errors import ConfigError
 from autodist_ray.parcel import Parcel, Source, installed_modules
 
@@ -48,7 +50,9 @@ def _pickle(values: dict[str, Any], modules: set[str], filenames: set[str]) -> b
                 modules.add(str(obj.__module__))
             elif type(obj).__module__.startswith("tensorflow.") and hasattr(type(obj), "python_function"):
                 # Once called, a tf.function holds graphs that cannot be pickled.
-                return sys.modules["tensorflow"].function, (obj.python_function, obj.input_signature)
+                make = sys.modules["tensorflow"].function
+                make = functools.partial(make, jit_compile=True) if uses_xla(obj) else make
+                return make, (obj.python_function, obj.input_signature)
             return super().reducer_override(obj)
 
     buffer = io.BytesIO()

@@ -13,6 +13,8 @@ from autodist_ray.comm.wire import Kind, Tag
 from autodist_ray.comm.work import Work
 from autodist_ray.errors import TrainingError
 
+_GAVE_UP = -1
+
 
 class Collectives:
     """One replica's side. All replicas must make the same calls in the same order.
@@ -23,10 +25,12 @@ class Collectives:
 
     def __init__(self, endpoint: Endpoint, size: int) -> None:
         self.rank, self.size = endpoint.number, size
+        self.was_abandoned = False
+        """Set when a wait raises because a peer gave up. Whoever handles that clears it."""
         self._endpoint = endpoint
         # Starting at the next rank spreads the first sends over all links.
         self._others = [(self.rank + i) % size for i in range(1, size)]
-        self._sequence = 0
+        self.sequence = 0
         self._first_rounds: list[Work[None]] = []
 
     def all_gather(self, arrays: Sequence[np.ndarray], label: int = 0) -> Work[list[Sequence[np.ndarray]]]:
@@ -87,6 +91,10 @@ class Collectives:
     def barrier(self) -> Work[list[Sequence[np.ndarray]]]:
         return self.all_gather([])
 
+    def give_up(self) -> None:
+        """In place of an `all_gather` that this replica cannot reach. The others' wait for it then raises."""
+        self._endpoint.send(self._others, Tag(Kind.GATHER, self._next_sequence()), (), _GAVE_UP)
+
     def _in_one_round(self, flat: np.ndarray, weights: Sequence[float], label: int) -> Work[np.ndarray]:
         sequence, spans = self._next_sequence(), schedule.spans(slice(0, flat.size), flat.itemsize)
         for index, span in enumerate(spans):
@@ -101,18 +109,21 @@ class Collectives:
         return Work(finish)
 
     def _next_sequence(self) -> int:
-        self._sequence += 1
-        return self._sequence
+        self.sequence += 1
+        return self.sequence
 
     def _terms(self, own: np.ndarray, tag: Tag, label: int) -> list[np.ndarray]:
         return [own if rank == self.rank else self._receive(rank, tag, label)[0] for rank in range(self.size)]
 
     def _receive(self, rank: int, tag: Tag, label: int) -> Sequence[np.ndarray]:
         message = self._endpoint.receive(rank, tag)
+        if message.label == _GAVE_UP:
+            self.was_abandoned = True
+            raise TrainingError(f"Rank {rank} failed in this step.")
         if message.label != label:
             raise TrainingError(
-                f"Ranks {self.rank} and {rank} reached different optimizer calls. "
-                "Every replica must take the same branch around a call of apply or apply_gradients."
+                f"Ranks {self.rank} and {rank} reached different optimizer calls or operations across replicas. Every "
+                "replica must take the same branch around a call of apply, apply_gradients, all_reduce or all_gather."
             )
         return message.arrays
 

@@ -21,10 +21,11 @@ def known_of_step(description: Description) -> StepCosts:
     for optimizer in optimizers:
         for position in optimizer.positions:
             slots[names[position]] = slots.get(names[position], 0) + optimizer.slots
+    at_home = [at for each in optimizers if each.stays_home for at in each.positions]
     return StepCosts(
         slots=slots,
         unsplittable={names[at] for each in optimizers for at in each.needs_whole},
-        unservable={names[at] for each in optimizers if each.stays_home for at in each.positions},
+        unservable={names[at] for at in (*step.assigned, *at_home)},
         updated_whole={names[at] for each in optimizers if not each.touches_only_rows for at in each.positions},
         read_whole={names[at] for at in step.read_whole},
         constant={name for at, name in enumerate(names) if at not in step.forms},

@@ -28,5 +28,10 @@ def get_model(supervisor: Supervisor, code: Code, seed: int | None) -> Any:
     export = importlib.import_module(f"autodist_ray.engine.{supervisor.engine}.export")
     run = supervisor.run
     return export.materialize(
-        code, seed, len(run.replicas), run.description, lambda *prefixes: fetch_tensors(supervisor, *prefixes)
+        code,
+        seed,
+        len(run.replicas),
+        run.description,
+        run.assets,
+        lambda *prefixes: fetch_tensors(supervisor, *prefixes),
     )

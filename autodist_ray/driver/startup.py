@@ -9,6 +9,7 @@ from typing import Any, Mapping, Sequence
 import ray
 
 from autodist_ray import checks
+from autodist_ray.checkpoint.manifest import Asset
 from autodist_ray.checkpoint.state import Entry, batches
 from autodist_ray.cluster.hosts import resources_of
 from autodist_ray.cluster.placement import Placement
@@ -33,6 +34,8 @@ class Setup:
     measures: bool = False
     """Whether the builder wants measurements."""
     datasets: Mapping[str, Any] = field(default_factory=dict)
+    assets: Sequence[Asset] | None = None
+    """Default: those of rank 0."""
 
 
 @dataclass
@@ -44,6 +47,7 @@ class Run:
     replicas: Sequence[DeviceSpec]
     description: Description
     strategy: Strategy
+    assets: Sequence[Asset] = ()
     reasons: Sequence[str] = ()
     measurements: Measurements | None = None
     entries: list[Entry] | None = None
@@ -102,7 +106,7 @@ def _plan(team: Team, setup: Setup, strategy: Strategy | None) -> Run:
         strategy = rename_hosts(strategy, local)
     names = resources.replicas if strategy is None else strategy.graph_config.replicas
     replicas = in_rank_order(names, resources)
-    description = _describe(team, setup, replicas)
+    description, assets = _describe(team, setup, replicas)
     reasons: list[str] = []
     measurements = None
     if strategy is None:
@@ -115,13 +119,18 @@ def _plan(team: Team, setup: Setup, strategy: Strategy | None) -> Run:
     if needs.servers:
         join_servers(team)
     if needs.rebuild or tuple(needs.replicas) != replicas:
-        description = _describe(team, setup, needs.replicas)
-    return Run(team, resources, needs.replicas, description, strategy, reasons, measurements)
+        description, assets = _describe(team, setup, needs.replicas)
+    return Run(team, resources, needs.replicas, description, strategy, assets, reasons, measurements)
 
 
-def _describe(team: Team, setup: Setup, replicas: Sequence[DeviceSpec]) -> Description:
+def _describe(team: Team, setup: Setup, replicas: Sequence[DeviceSpec]) -> tuple[Description, Sequence[Asset]]:
     team.ranks = [[r for r, device in enumerate(replicas) if device.host_address == host.name] for host in team.hosts]
-    drawn = team.everywhere(Engine.create_models, replicas)[host_index(team, replicas[0].host_address)]
+    lead = host_index(team, replicas[0].host_address)
+    drawn = team.everywhere(Engine.create_models, replicas)[lead]
+    assets = team.on(lead, Engine.assets) if setup.assets is None else setup.assets
+    replaced = (
+        {name for host in team.everywhere(Engine.adopt_assets, ray.put(assets)) for name in host} if assets else ()
+    )
     seed = (drawn or 0) if setup.job.seed is None else setup.job.seed
     firsts = [types for host in team.everywhere(Engine.open_data, seed, _streams(team, setup)) for types in host]
     training = next((types[0] for types in firsts if types[0]), None)
@@ -136,8 +145,9 @@ def _describe(team: Team, setup: Setup, replicas: Sequence[DeviceSpec]) -> Descr
                 raise UnsupportedError(
                     f"Ranks 0 and {rank} differ in their {what}, so they would not train the same thing: "
                     f"{checks.brief(by_rank[0].signature[what])} against {checks.brief(value)}."
+                    + (f" The replicas also made {', '.join(sorted(replaced))} differently." if replaced else "")
                 )
-    return by_rank[0]
+    return by_rank[0], assets
 
 
 def _streams(team: Team, setup: Setup) -> dict[int, dict[str, Any]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from typing import Any, Collection, Iterable, Iterator, Protocol, Sequence
+from typing import Callable, Collection, Iterable, Iterator, Protocol, Sequence
 
 import numpy as np
 import ray
@@ -14,6 +14,7 @@ from autodist_ray.checkpoint.state import Block, Entry
 from autodist_ray.checkpoint.storage import Folder
 from autodist_ray.driver.startup import Run
 from autodist_ray.engine.protocol import Engine
+from autodist_ray.errors import CheckpointError
 
 _IN_MEMORY_BYTES = 256 << 20
 
@@ -42,18 +43,29 @@ def write(run: Run, stream: Iterable[list[Block]]) -> None:
         run.team.everywhere(Engine.write, ray.put(blocks))
 
 
-def capture(run: Run, engine: str, step: int, keep: Any = None) -> tuple[Header, Iterator[list[Block]]]:
+def capture(
+    run: Run, engine: str, step: int, keep: Callable[[str], bool] | None = None
+) -> tuple[Header, Iterator[list[Block]]]:
     """The state, or the tensors for whose key `keep` is true. Read the stream before the run goes on."""
     marks = {rank: mark for host in run.team.everywhere(Engine.metadata) for rank, mark in host.items()}
     own = [entry for entry in entries(run) if keep is None or keep(state.split_replica(entry.key)[1])]
     # A replica that never had data has only its initial statistics.
     counted = [rank for rank, mark in marks.items() if mark["has_trained"]] or list(marks)
-    header = Header(engine, step, own + state.shared_entries(own), [marks[rank] for rank in sorted(marks)])
-    return header, state.with_shared(read(run, own), counted)
+    header = Header(
+        engine, step, own + state.shared_entries(own), [marks[rank] for rank in sorted(marks)], assets=run.assets
+    )
+    step_info = run.description.step
+    return header, state.with_shared(
+        read(run, own), counted, {step_info.variables[at].key for at in step_info.row_states}
+    )
 
 
 def keys_to_load(run: Run, header: Header) -> set[str]:
     """Raises if the state does not fit the run."""
+    saved, wanted = ([asset.kind for asset in assets] for assets in (header.assets, run.assets))
+    if saved and saved != wanted:
+        names = [", ".join(asset.name for asset in assets) or "none" for assets in (header.assets, run.assets)]
+        raise CheckpointError(f"it has the vocabularies and tables {names[0]}, but this model has {names[1]}.")
     same_replicas = len(header.replicas) == sum(map(len, run.team.ranks))
     return state.keys_to_restore(header.entries, entries(run), same_replicas)
 
@@ -72,7 +84,10 @@ class Snapshot:
         self._batches: list[list[Block]] = []
         self._spill: tempfile.TemporaryDirectory[str] | None = None
         if sum(entry.nbytes for entry in header.entries) > _IN_MEMORY_BYTES:
-            self._spill = tempfile.TemporaryDirectory(prefix="autodist_ray-snapshot-")
+            try:
+                self._spill = tempfile.TemporaryDirectory(prefix="autodist_ray-snapshot-")
+            except OSError as error:
+                raise CheckpointError(f"A snapshot cannot be written to the temporary folder: {error}") from None
             files.write(Folder.at(self._spill.name), header, stream)
         else:
             self._batches = [[block._replace(values=np.array(block.values)) for block in batch] for batch in stream]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 import logging
 from typing import Callable, TypeVar
@@ -64,7 +65,7 @@ class Supervisor:
         assert self._run is not None
         return self._run
 
-    def guarded(self, action: Callable[[Run], T]) -> T:
+    def guarded(self, action: Callable[[Run], T], needs_state: bool = True) -> T:
         """Do something with the run, starting it again while tries are left. Failing for good frees everything."""
         if self.state is State.ENDED:
             raise TrainingError(f"This trainer {self._why_ended}. Make a new one, and restore a checkpoint.")
@@ -72,7 +73,7 @@ class Supervisor:
             try:
                 if self.state is State.DOWN:
                     self._start()
-                if self.state is State.LOADING:
+                if self.state is State.LOADING and needs_state:
                     self._load()
                 return action(self.run)
             except BaseException as error:
@@ -109,19 +110,27 @@ class Supervisor:
                 return total
 
     def restore(self, source: state_io.Source) -> None:
-        """Check `source` first: once its values start to arrive, the old ones are gone."""
-        try:
-            self.guarded(lambda run: state_io.load(run, source))
-        except CheckpointError:
-            if self._snapshot:
-                self._stop()
-            else:
-                self.close("was shut down because a checkpoint changed while it was being restored")
-            raise
-        self.step_count = source.header.step
+        """Check `source` first. If this raises, the state is the old one, or the trainer has ended."""
+        header = source.header
         if self._snapshot:
-            keys = {entry.key for entry in source.header.entries}
-            self._snapshot, self._journal = state_io.Snapshot(source.header, source.stream(keys)), []
+            source = state_io.Snapshot(header, source.stream({entry.key for entry in header.entries}))
+        if header.assets and list(header.assets) != list(self.run.assets):
+            # They are constants of the traced step.
+            self._setup = dataclasses.replace(self._setup, assets=header.assets)
+            self._stop()
+
+        def load(run: Run) -> None:
+            self.state = State.LOADING
+            state_io.load(run, source)
+            self.state, self.step_count = State.RUNNING, header.step
+
+        try:
+            self.guarded(load, needs_state=False)
+        except CheckpointError:
+            self.close("was shut down because a checkpoint changed while it was being restored")
+            raise
+        if isinstance(source, state_io.Snapshot):
+            self._snapshot, self._journal = source, []
 
     def close(self, why: str = "has been shut down") -> None:
         if self.state is not State.ENDED:
@@ -165,6 +174,7 @@ class Supervisor:
     def _start(self) -> None:
         if self._run is None:
             self._run = startup.start(placement.reserve(self._request, self._first_wait_s), self._setup, self._strategy)
+            self._setup = dataclasses.replace(self._setup, assets=self._run.assets)
         else:
             wanted, self._next_hosts = self._next_hosts, recovery.hosts_after_failure(self._is_elastic)
             self._run = self._start_again(self._run, wanted)
@@ -172,7 +182,10 @@ class Supervisor:
 
     def _load(self) -> None:
         if self._snapshot:
-            state_io.load(self.run, self._snapshot)
+            try:
+                state_io.load(self.run, self._snapshot)
+            except CheckpointError as error:
+                raise CheckpointError(f"The snapshot to go back to is lost, so restore a checkpoint. {error}") from None
             self.step_count = self._snapshot.header.step
             for action in self._journal:
                 action(self.run)

@@ -53,4 +53,6 @@ class Training:
         return checkpoints.save(self.supervisor, Folder.at(directory), prefix).shown
 
     def restore(self, place: object, prefix: str | None = None) -> None:
-        checkpoints.restore(self.supervisor, place, None if prefix is None else files.checked_prefix(prefix))
+        checkpoints.restore(
+            self.supervisor, files.Reader(place, None if prefix is None else files.checked_prefix(prefix))
+        )

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Dict, List, Mapping, NamedTuple, Protocol, Sequence
 
 import numpy as np
 
+from autodist_ray.checkpoint.manifest import Asset
 from autodist_ray.checkpoint.state import Block, Entry, Piece, Span
 from autodist_ray.engine.builtin.trace.step_info import StepInfo
 from autodist_ray.strategy.costs import ClusterCosts, StepCosts
@@ -85,6 +86,8 @@ class Description:
     has_validation: bool = False
     is_endless: bool = False
     steps_per_epoch: int | None = None
+    unmergeable: Mapping[str, str] = field(default_factory=dict)
+    """For "training" or "validation", why its metrics cannot be reported."""
 
 
 class HostCosts(NamedTuple):
@@ -173,6 +176,12 @@ class Engine(HostEngine, Protocol):
     def create_models(self, replicas: Sequence[DeviceSpec]) -> int | None:
         """Call `model_creator`, and return a number from NumPy's generator, to seed the data with."""
 
+    def assets(self) -> list[Asset]:
+        """On the host of rank 0: its vocabularies and the like."""
+
+    def adopt_assets(self, given: Sequence[Asset]) -> list[str]:
+        """Give them to every model, if there are any. Returns the names of those that were different."""
+
     def open_data(self, seed: int, streams: Mapping[int, Mapping[str, DataIterator]]) -> list[list[bytes | None]]:
         """Call `data_creator`. For each replica, the types of its first training and validation batch."""
 
@@ -234,7 +243,7 @@ class FullEngine(Engine, Protocol):
     def measure_host(self, contacts: Mapping[int, Contact], description: Description) -> HostCosts:
         """`contacts` are all hosts' gauges."""
 
-    def validate(self, limit: int | None) -> list[Logs | Exception | None]:
+    def validate(self, limit: int | None, keeps_row_states: bool) -> list[Logs | Exception | None]:
         """From each replica: the metrics; or its error, or None for another's. Training can go on in any case."""
 
     def learning_rate(self) -> float | None:

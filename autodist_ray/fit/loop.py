@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Callable, Sequence
 
 from autodist_ray import checks
-from autodist_ray.driver import state_io
-from autodist_ray.driver.startup import Run
+from autodist_ray.driver import averages
 from autodist_ray.driver.supervisor import Supervisor
 from autodist_ray.engine.protocol import Logs
 from autodist_ray.errors import ConfigError
@@ -27,6 +26,8 @@ class FitOptions:
     callbacks: Sequence[Any] | None = None
     verbose: bool = False
     validates: bool = True
+    is_last: bool = True
+    """False if more epochs of the same fit will follow, as in a Tune trial."""
 
     def check(self, supervisor: Supervisor) -> None:
         checks.whole_number("epochs", self.epochs, 1)
@@ -60,7 +61,8 @@ def fit(supervisor: Supervisor, plan: FitOptions, get_model: Callable[[], Any], 
             epoch = epochs.train(supervisor, plan.steps_per_epoch, display.watch)
             rows_per_s, logs = epoch.rows / (time.monotonic() - start), epoch.metrics
             if description.has_validation and plan.validates:
-                logs.update({f"val_{k}": v for k, v in epochs.validate(supervisor, plan.validation_steps).items()})
+                validated = epochs.validate(supervisor, plan.validation_steps, in_fit=True)
+                logs.update({f"val_{name}": value for name, value in validated.items()})
             stop = listeners is not None and listeners.end_epoch(index, logs)
             display.end(index + 1, epoch.steps, logs, rows_per_s)
             if record:
@@ -69,22 +71,8 @@ def fit(supervisor: Supervisor, plan: FitOptions, get_model: Callable[[], Any], 
                 break
     finally:
         display.close()
-    changed = description.is_compiled and _adopt_averages(supervisor)
+    changed = plan.is_last and averages.adopt(supervisor)
     changed |= listeners is not None and listeners.end(logs)
     if record:
         record.finish(changed)
     return logs
-
-
-def _adopt_averages(supervisor: Supervisor) -> bool:
-    """As Keras's `fit` does at its end, for an optimizer with `use_ema`."""
-    infos = supervisor.run.description.step.optimizers
-    prefixes = tuple(f"optimizer/{index}/slot/0/" for index, info in enumerate(infos) if info.keeps_averages)
-
-    def adopt(run: Run) -> None:
-        for blocks in state_io.read(run, [e for e in state_io.entries(run) if e.key.startswith(prefixes)]):
-            state_io.write(run, [[block._replace(key=f"model/{block.key.rpartition('/')[2]}") for block in blocks]])
-
-    if prefixes:
-        supervisor.change(adopt)
-    return bool(prefixes)

@@ -74,12 +74,13 @@ class Epochs:
         config: Mapping[str, object],
         request: Replicas,
         verbose: bool = False,
+        is_one_fit: bool = False,
     ) -> None:
         fit = _arguments(config, "fit_config", _FIT_KEYS)
         self._validation_steps = _arguments(config, "evaluate_config", _EVALUATE_KEYS).get("steps")
         shown = bool(fit.get("verbose", verbose))
         self._options = loop.FitOptions(
-            fit.get("epochs", 1), fit.get("steps_per_epoch"), None, fit.get("callbacks"), shown, False
+            fit.get("epochs", 1), fit.get("steps_per_epoch"), None, fit.get("callbacks"), shown, False, not is_one_fit
         )
         code = {"model_creator": model_creator, "data_creator": data_creator, "config": config}
         self.training = Training(builder, code, request)

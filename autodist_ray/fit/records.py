@@ -5,8 +5,10 @@ from __future__ import annotations
 import datetime
 import json
 import math
+import posixpath
+import re
 import uuid
-from typing import Any, Mapping
+from typing import Any, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -33,8 +35,8 @@ class Record:
     ) -> None:
         if config is not None and not hasattr(config, "checkpoint_score_attribute"):
             raise ConfigError(f"checkpoint_config must be a ray.train.CheckpointConfig, not {checks.brief(config)}.")
-        if name is not None and (not isinstance(name, str) or not name.strip("/")):
-            raise ConfigError(f"name must be the name of a folder, not {checks.brief(name)}.")
+        if name is not None and (not isinstance(name, str) or not _is_inside(name)):
+            raise ConfigError(f"name must be the name of a folder inside storage_path, not {checks.brief(name)}.")
         if frequency is None:
             frequency = int(storage_path is not None or config is not None)
         self._frequency = checks.whole_number("checkpoint_frequency", frequency, 0)
@@ -43,10 +45,23 @@ class Record:
         self.folder = Folder.at("~/ray_results" if storage_path is None else storage_path).child(name.strip("/"))
         self.history: list[dict[str, Any]] = []
         self._kept: list[tuple[Folder, dict[str, Any]]] = []
-        self._write(None)
 
-    def resume(self, place: object) -> None:
-        reader = checkpoints.restore(self._supervisor, place)
+    def begin(self, resume_from: object) -> None:
+        """Raises, with nothing changed, if the folder holds a run that this one does not continue."""
+        reader = None if resume_from is None else files.Reader(resume_from)
+        earlier_rows = self._lines_written()
+        resumed_rows = _lines(reader.header.history).splitlines() if reader else []
+        is_own = reader is not None and posixpath.dirname(reader.folder.path) == self.folder.path
+        continues = is_own or (resumed_rows and all(a == b for a, b in zip(earlier_rows, resumed_rows)))
+        if earlier_rows and not continues:
+            raise ConfigError(
+                f"{self.folder.shown} holds an earlier run. Choose another name, or go on with that run by passing "
+                "its folder as resume_from_checkpoint."
+            )
+        self._write(None)
+        if reader is None:
+            return
+        checkpoints.restore(self._supervisor, reader)
         self.history = [dict(row) for row in reader.header.history]
         # Earlier checkpoints in this run's folder go on competing for being kept.
         earlier = [(self.folder.child(f"{files.DEFAULT_PREFIX}-{row['step']}"), row) for row in self.history]
@@ -54,7 +69,7 @@ class Record:
 
     def add(self, row: Mapping[str, Any]) -> None:
         self.history.append({name: np.asarray(value).tolist() for name, value in row.items()})
-        self._write("".join(json.dumps(_as_json(row)) + "\n" for row in self.history))
+        self._write(_lines(self.history))
         if self._frequency and len(self.history) % self._frequency == 0:
             self._save()
 
@@ -94,6 +109,13 @@ class Record:
         value = entry[1].get(self._config.checkpoint_score_attribute, math.nan)
         return -math.inf if math.isnan(value) else value if self._config.checkpoint_score_order == "max" else -value
 
+    def _lines_written(self) -> list[str]:
+        try:
+            has_history = self.folder.has() and self.folder.has(HISTORY_FILE)
+            return self.folder.read(HISTORY_FILE).decode(errors="replace").splitlines() if has_history else []
+        except STORAGE_ERRORS as error:
+            raise CheckpointError(f"{self.folder.shown} cannot be written: {error}") from None
+
     def _write(self, history: str | None) -> None:
         try:
             self.folder.create()
@@ -101,6 +123,15 @@ class Record:
                 self.folder.replace(HISTORY_FILE, history.encode())
         except STORAGE_ERRORS as error:
             raise CheckpointError(f"{self.folder.shown} cannot be written: {error}") from None
+
+
+def _is_inside(name: str) -> bool:
+    steps = re.split(r"[/\\]", name.strip("/"))
+    return "\0" not in name and ".." not in steps and any(step not in ("", ".") for step in steps)
+
+
+def _lines(history: Sequence[Mapping[str, Any]]) -> str:
+    return "".join(json.dumps(_as_json(row)) + "\n" for row in history)
 
 
 def _as_json(row: Mapping[str, Any]) -> dict[str, Any]:

@@ -54,7 +54,14 @@ def choose(
 ) -> tuple[Strategy, list[str]]:
     """The strategy, and the reasons for it."""
     cluster, step = measured or (ClusterCosts(), StepCosts())
-    cluster, step = auto._cluster or cluster, auto._step or step
+    if auto._step:
+        # Whatever the costs, the strategy must be able to run the step.
+        step = dataclasses.replace(
+            auto._step,
+            unservable={*auto._step.unservable, *step.unservable},
+            unsplittable={*auto._step.unsplittable, *step.unsplittable},
+        )
+    cluster = auto._cluster or cluster
     size = len(resources.replicas)
     assumed = {
         v.name: (min(_ASSUMED_ROWS, v.shape[0]), min(_ASSUMED_ROWS * size, v.shape[0])) for v in graph_item if v.sparse

@@ -93,9 +93,9 @@ def test_overridden_step_sample_weights_and_several_inputs_and_outputs(tmp_path)
         alone = trainer.get_model()
         result = trainer.fit(2)
         model = trainer.get_model()
-    alone.fit(batched(data, 8), epochs=2, shuffle=False, verbose=0)
+    history = alone.fit(batched(data, 8), epochs=2, shuffle=False, verbose=0).history
     assert_same_weights(model, alone)
-    assert result.metrics["mean_id"] == pytest.approx(inputs["id"].mean())
+    assert result.metrics["mean_id"] == pytest.approx(history["mean_id"][-1]) == inputs["id"][-6:].mean()
     predicted = Predictor(result.checkpoint, model_creator)(inputs)
     np.testing.assert_allclose(predicted["predictions_1"], model(inputs)[1], atol=1e-6)
 

@@ -222,12 +222,6 @@ def test_steps_that_would_drift_are_refused_by_name(message):
         start(PartitionedPS(), REFUSED_STEPS[message](), lambda: tf.Variable([1.0, 2.0], name="weight"))
 
 
-def test_synchronized_batch_normalization_is_refused():
-    model_creator = lambda: keras.layers.BatchNormalization(synchronized=True)
-    with pytest.raises(UnsupportedError, match="synchronized=True"):
-        start(AllReduce(), lambda layer, x: layer(x[None], training=True), model_creator)
-
-
 def test_errors_in_creators_and_builders_name_their_cause():
     class Forgetful(StrategyBuilder):
         def build(self, graph_item, resource_spec):
@@ -276,7 +270,7 @@ def test_the_error_of_every_rank_is_kept():
 
 def test_get_model_leaves_the_libraries_of_the_driver_as_they_were():
     """The layer is built by its first step, so `get_model` has to trace."""
-    patched = lambda: (SGD.__init__, type(tf.function(int)).__call__)
+    patched = lambda: (SGD.__init__, type(tf.function(lambda: 0)).__call__)
     before = patched()
     with start(PS(), lambda layer, x: layer(x[None]), lambda: keras.layers.Dense(1)) as trainer:
         assert trainer.get_model().built

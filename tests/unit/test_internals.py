@@ -4,7 +4,7 @@ import keras
 import pytest
 import tensorflow as tf
 
-from autodist_ray.engine.builtin.compat import hooks, keras_internals, patches, tf_internals
+from autodist_ray.engine.builtin.compat import datasets, hooks, keras_internals, patches, tf_internals
 from autodist_ray.engine.builtin.model.variables import ModelVariables
 from autodist_ray.engine.builtin.trace import tracer
 from autodist_ray.engine.builtin.update import introspect
@@ -15,6 +15,17 @@ EVENTS = {
     "sparse_read": lambda: tf.nn.embedding_lookup(table, [0]),
     "gather": lambda: keras.ops.take(tf.ones([2, 1]), [0], axis=0),
     "function": lambda: tf.function(lambda: 1)(),
+    "sum": lambda: keras.ops.sum(tf.ones(2)),
+    "mean": lambda: tf.reduce_mean(tf.ones(2)),
+    "max": lambda: tf.reduce_max(tf.ones(2)),
+    "min": lambda: tf.reduce_min(tf.ones(2)),
+    "cast": lambda: keras.ops.cast(tf.constant(1), "float32"),
+    "gradients": lambda: tf.function(lambda: tf.gradients(table + 1, table), autograph=False).get_concrete_function(),
+    "loss.reduce": lambda: keras.losses.Huber()([1.0], [1.0]),
+    "moments": lambda: keras.ops.moments(tf.ones(2), [0], synchronized=True),
+    "layer.moments": lambda: keras.layers.BatchNormalization()(tf.ones([2, 1]), training=True),
+    "tracker.update_state": lambda: keras.metrics.MeanSquaredError().update_state([1.0], [1.0]),
+    "tf.distribute": lambda: tf.distribute.get_replica_context().all_gather(tf.ones(1), 0),
     "op_seed": lambda: tf.random.uniform([1]),
     "dataset_seed": lambda: tf.data.Dataset.range(2).shuffle(2),
     "multinomial": lambda: tf.random.categorical([[0.0]], 1),
@@ -48,7 +59,7 @@ def test_random_ops_in_a_step_follow_their_counter():
 
 def test_dataset_classes_that_move_a_shuffle_keep_their_names():
     numbers = tf.data.Dataset.range(2)
-    chain = set(tf_internals.dataset_chain(numbers.shuffle(2).repeat(2).concatenate(numbers)))
+    chain = {type(s.dataset).__name__ for s in datasets.stages_of(numbers.shuffle(2).repeat(2).concatenate(numbers))}
     assert {"_ShuffleDataset", "_RepeatDataset", "_ConcatenateDataset"} <= chain
 
 

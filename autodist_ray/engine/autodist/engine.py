@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
+from autodist_ray.checkpoint.manifest import Asset
 from autodist_ray.checkpoint.state import Block, Entry, Piece, Span
 from autodist_ray.engine.autodist import export, host, internals
 from autodist_ray.engine.autodist.feeds import Feed
@@ -65,6 +66,12 @@ class AutoDistEngine(host.Host):
             created = call_creator(self._code["model_creator"], self._code["config"], self._context(self._ranks[0]))
         self._models = as_arguments(created)
         return int(np.random.randint(2**31 - 1))
+
+    def assets(self) -> list[Asset]:
+        return []
+
+    def adopt_assets(self, given: Sequence[Asset]) -> list[str]:
+        return []
 
     def open_data(self, seed: int, streams: Mapping[int, object]) -> list[list[bytes | None]]:
         self._seed = seed

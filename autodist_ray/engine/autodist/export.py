@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import inspect
 import pickle
-from typing import Any, Callable, Iterator, Mapping
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
 
+from autodist_ray.checkpoint.manifest import Asset
 from autodist_ray.engine.protocol import Description
 from autodist_ray.errors import ConfigError
 from autodist_ray.job import Context, as_arguments, call_creator
@@ -46,6 +47,7 @@ def materialize(
     seed: int | None,
     size: int,
     description: Description,
+    saved_assets: Sequence[Asset],
     fetch: Callable[..., Mapping[str, np.ndarray]],
 ) -> Any:
     values, found = fetch("model/"), []  # type: ignore[var-annotated]

@@ -6,17 +6,16 @@ import contextlib
 import pickle
 import statistics
 import time
-from pathlib import Path
 from typing import Callable
 
 import numpy as np
-import psutil
 import tensorflow as tf
 
 from autodist_ray.comm.collectives import Collectives
 from autodist_ray.comm.means import weighted_mean
 from autodist_ray.comm.tcp import Endpoint
 from autodist_ray.comm.wire import Kind, Tag
+from autodist_ray.engine import process
 from autodist_ray.engine.builtin.compat import hooks, keras_internals, tf_internals
 from autodist_ray.engine.builtin.data.inputs import Inputs
 from autodist_ray.engine.builtin.data.sources import types_of
@@ -68,7 +67,8 @@ def rows(inputs: Inputs, analysis: StepAnalysis) -> tuple[TableRows | None, Call
         return list(ids.values()), gradients
 
     traced = analysis.tracer.trace(gradients_only, types, keep)
-    steering = [v for optimizer in analysis.optimizers for v in introspect.control_state(optimizer).values()]
+    steering = [analysis.model.members[position].variable for position in analysis.info.assigned]
+    steering += [v for optimizer in analysis.optimizers for v in introspect.control_state(optimizer).values()]
 
     def time_it() -> float:
         with preserved([*analysis.changed, *steering]):
@@ -79,10 +79,17 @@ def rows(inputs: Inputs, analysis: StepAnalysis) -> tuple[TableRows | None, Call
     return {name: [np.unique(outputs[i].numpy()) for outputs in looked_up] for i, name in enumerate(ids)}, time_it
 
 
-def host(gauge: Endpoint, step: StepInfo) -> HostCosts:
-    """All hosts call this together."""
+def held_bytes(analysis: StepAnalysis) -> int:
+    """Of the variables and optimizer state that the cost model counts, what this replica has already made."""
+    slots = [slot for optimizer in analysis.optimizers for _, _, slot in introspect.slot_state(optimizer)]
+    trained = sum(analysis.info.variables[position].nbytes for position in analysis.trained)
+    return trained + sum(slot.shape.num_elements() * slot.dtype.size for slot in slots)
+
+
+def host(gauge: Endpoint, step: StepInfo, held: int) -> HostCosts:
+    """All hosts call this together. A plan may use the `held` bytes as well as the free ones."""
     hosts = Collectives(gauge, len(gauge.contacts))
-    free_bytes, (latency_s, bandwidth) = _free_memory(), _links(gauge, hosts)
+    free_bytes, (latency_s, bandwidth) = process.free_bytes() + held, _links(gauge, hosts)
     update, nbytes = _sample_update(step)
     crowded, alone = [], []
     for _ in range(_TURNS):
@@ -146,10 +153,3 @@ def _sample_update(step_info: StepInfo) -> tuple[Callable[[], object], int]:
     with keras_internals.driven(optimizer, tf.constant(0.01), None) if portable else contextlib.nullcontext():
         run = tf_internals.compiled(apply, [tf.TensorSpec.from_tensor(gradient)])
     return lambda: run([gradient]), 4 * _SAMPLE_SHAPE[0] * _SAMPLE_SHAPE[1]
-
-
-def _free_memory() -> float:
-    free = float(psutil.virtual_memory().available)
-    with contextlib.suppress(OSError, ValueError):  # A container's limit.
-        free = min(free, float(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return free

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Callable, Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
+from autodist_ray.checkpoint.manifest import Asset
 from autodist_ray.checkpoint.state import Block, Entry, Piece, Span
 from autodist_ray.comm.tcp import Contact, Endpoint, Network
 from autodist_ray.engine import process
@@ -15,7 +16,7 @@ from autodist_ray.engine.builtin import calibration, loop
 from autodist_ray.engine.builtin.compat.keras_internals import inner, rate_variable
 from autodist_ray.engine.builtin.data.inputs import Inputs, open_inputs
 from autodist_ray.engine.builtin.devices import Devices, Threads, Worker
-from autodist_ray.engine.builtin.model import randomness
+from autodist_ray.engine.builtin.model import assets, randomness
 from autodist_ray.engine.builtin.model.user_code import UserCode, adopt_keras_settings
 from autodist_ray.engine.builtin.plan import SyncPlan
 from autodist_ray.engine.builtin.replica import Placed, Replica
@@ -94,6 +95,13 @@ class BuiltinEngine:
         self._code = [code for code, _ in made]
         return made[0][1] if made else None
 
+    def assets(self) -> list[Asset]:
+        return self._threads.map(lambda code: assets.read(code.models), self._code[:1])[0]
+
+    def adopt_assets(self, given: Sequence[Asset]) -> list[str]:
+        replaced = self._threads.in_turn(lambda worker: assets.adopt(self._code_of(worker).models, given))
+        return [name for names in replaced for name in names]
+
     def open_data(self, seed: int, streams: Mapping[int, Mapping[str, DataIterator]]) -> list[list[bytes | None]]:
         def open_(code: UserCode, worker: Worker) -> Inputs:
             return open_inputs(code, seed, streams.get(worker.rank, {}), worker.status.tick)
@@ -127,7 +135,7 @@ class BuiltinEngine:
     def measure_host(self, contacts: Mapping[int, Contact], description: Description) -> HostCosts:
         assert self._gauge is not None
         self._gauge.contacts = contacts
-        return calibration.host(self._gauge, description.step)
+        return calibration.host(self._gauge, description.step, sum(map(calibration.held_bytes, self._analyses)))
 
     def build_strategy(self, description: Description, measurements: Measurements | None) -> tuple[bytes, list[str]]:
         builder = self._job.parcel.load("builder")["strategy_builder"]
@@ -213,8 +221,10 @@ class BuiltinEngine:
         value = next((outcome.value for outcome in outcomes if outcome.value is not None), None)
         return outcomes[0]._replace(value=value, rows=sum(outcome.rows for outcome in outcomes), intervals=intervals)
 
-    def validate(self, limit: int | None) -> list[Logs | Exception | None]:
-        results = self._threads.map(lambda replica: loop.validate(replica, limit), self._replicas, on_device=False)
+    def validate(self, limit: int | None, keeps_row_states: bool) -> list[Logs | Exception | None]:
+        results = self._threads.map(
+            lambda replica: loop.validate(replica, limit, keeps_row_states), self._replicas, on_device=False
+        )
         return [
             located(result, self._host.name, replica.rank) if isinstance(result, Exception) else result
             for replica, result in zip(self._replicas, results)
@@ -253,7 +263,12 @@ class BuiltinEngine:
 
     def progress(self) -> Sequence[Progress]:
         self._network.watched_at = time.monotonic()
+        for endpoint in list(self._endpoints):
+            endpoint.beat()
         return self._threads.progress()
+
+    def _code_of(self, worker: Worker) -> UserCode:
+        return self._code[self._threads.workers.index(worker)]
 
     def _plan(self, strategy: bytes, description: Description) -> SyncPlan:
         compiled = compile_plan(Strategy.from_bytes(strategy), description.graph_item, self._host.resources)

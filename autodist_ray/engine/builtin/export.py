@@ -5,18 +5,20 @@ from __future__ import annotations
 import contextlib
 import pickle
 import random
-from typing import Any, Callable, Iterator, Mapping
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
 
+from autodist_ray.checkpoint.manifest import Asset
 from autodist_ray.checkpoint.state import Block
+from autodist_ray.engine.builtin.batch.study import dry_trace
 from autodist_ray.engine.builtin.compat import tf_internals
+from autodist_ray.engine.builtin.model import assets
 from autodist_ray.engine.builtin.model.randomness import StepRandomness
 from autodist_ray.engine.builtin.model.user_code import UserCode
 from autodist_ray.engine.builtin.model.variables import ModelVariables
 from autodist_ray.engine.builtin.state import bindings
-from autodist_ray.engine.builtin.trace.analysis import dry_trace
 from autodist_ray.engine.builtin.trace.tracer import Tracer
 from autodist_ray.engine.builtin.update import introspect
 from autodist_ray.engine.protocol import Description
@@ -29,11 +31,13 @@ def materialize(
     seed: int | None,
     size: int,
     description: Description,
+    saved_assets: Sequence[Asset],
     fetch: Callable[..., Mapping[str, np.ndarray]],
 ) -> Any:
     step_info = description.step
     with _random_state_kept():
         program = UserCode(code, 0, size, seed)
+        assets.adopt(program.models, saved_assets)
         # Variables, and a compiled model's metrics, may be built by the first step.
         if program.is_compiled or len(ModelVariables(program.models).members) != len(step_info.variables):
             dry_trace(Tracer("", StepRandomness(0, 0)), program.train_step, pickle.loads(description.batch_types))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Sequence
 
 import numpy as np
@@ -9,10 +10,12 @@ import tensorflow as tf
 
 from autodist_ray.checkpoint.state import mean_of
 from autodist_ray.engine.builtin.compat import keras_internals
-from autodist_ray.engine.builtin.data.dealing import Batch
-from autodist_ray.engine.builtin.metrics import preserved
-from autodist_ray.engine.builtin.replica import Replica, Traces
+from autodist_ray.engine.builtin.data.dealing import Feed
+from autodist_ray.engine.builtin.data.sources import Batch
+from autodist_ray.engine.builtin.metrics import Metrics, preserved
+from autodist_ray.engine.builtin.replica import Replica
 from autodist_ray.engine.builtin.trace.tracer import Traced
+from autodist_ray.engine.builtin.traces import Traces
 from autodist_ray.engine.protocol import Activity, Logs, Outcome, Steps
 from autodist_ray.errors import ConfigError
 
@@ -55,10 +58,10 @@ def _run(replica: Replica, steps: Steps) -> tuple[int, object]:
     while done < steps.length:
         mark(Activity.INPUT)
         batch = feed.next(wrap_around=not steps.to_end and not passes_together)
-        weights = [_NO_BATCH if batch is None else float(batch.rows) if by_rows else 1.0]
+        weights = [_weight(batch, by_rows)]
         if compares:
             mark(Activity.WAITING)
-            weights = [float(sent[0]) for sent in links.collectives.all_gather([np.array(weights[0])]).wait()]
+            weights = _everyones(replica, weights[0])
         if max(weights) == _NO_BATCH:
             if steps.to_end or (replica.has_empty_peer and not compares):
                 break
@@ -83,14 +86,14 @@ def _step(
     replica.status.ticks += 1
     replica.status.steps += 1
     if batch is None or not replica.links.weights.own:
-        traces.idle.run([])
+        traces.run_idle()
+        replica.metrics.add_idle_step()
         return None
-    traced = traces.cache.for_batch(batch)
-    outputs = traced.run(batch.flat) or ()
+    traced, outputs = traces.run(batch)
     replica.status.rows += batch.rows
     replica.has_trained = True
     if measured:
-        replica.metrics.add(traced.outputs.scalars, outputs, batch.rows)
+        replica.metrics.add(traced.outputs, outputs, batch.rows)
     return traced, outputs
 
 
@@ -104,7 +107,7 @@ def _catch_up(replica: Replica, done: int, ended: bool) -> tuple[int, bool]:
     return int(most), not goes_on
 
 
-def validate(replica: Replica, limit: int | None) -> Logs | Exception | None:
+def validate(replica: Replica, limit: int | None, keeps_row_states: bool) -> Logs | Exception | None:
     """The metrics; or this replica's error, or None for another's. Training can go on in any case."""
     feed, collectives, error = replica.inputs.validation, replica.links.collectives, None
     assert feed is not None and replica.validation is not None
@@ -112,25 +115,58 @@ def validate(replica: Replica, limit: int | None) -> Logs | Exception | None:
     if feed.is_endless and limit is None:
         return ConfigError("The validation data never ends. Pass the number of steps to validate on.")
     feed.rewind(collectives)
-    with preserved(replica.analysis.changed):
+    kept = {id(replica.variables.at(position)) for position in replica.plan.step.row_states if keeps_row_states}
+    with preserved([variable for variable in replica.analysis.changed if id(variable) not in kept]):
         _average_moving_statistics(replica)
         metrics.reset()
+        in_lockstep = traces.in_lockstep and replica.size > 1
         try:
-            done = 0
-            while done != limit and (batch := feed.next(wrap_around=False)) is not None:
-                traced = traces.cache.for_batch(batch)
-                metrics.add(traced.outputs.scalars, traced.run(batch.flat), batch.rows)
-                replica.status.tick()
-                done += 1
+            _validation_pass(replica, feed, traces, metrics, limit, in_lockstep)
         except Exception as raised:
-            error = raised
+            error = None if collectives.was_abandoned else raised
+            feed.abandon()
+            if error and in_lockstep:
+                collectives.give_up()
+        collectives.was_abandoned = False
         if any(sent[0] for sent in collectives.all_gather([np.array(error is not None, np.int32)]).wait()):
             return error
         return metrics.merged(collectives)
 
 
+def _validation_pass(
+    replica: Replica, feed: Feed, traces: Traces, metrics: Metrics, limit: int | None, in_lockstep: bool
+) -> None:
+    links, by_rows = replica.links, replica.analysis.steps[-1].joins
+    for done in itertools.count():
+        batch = None if limit is not None and done >= limit else feed.next(wrap_around=False)
+        weights = [_weight(batch, by_rows)]
+        if in_lockstep:
+            weights = _everyones(replica, weights[0])
+        if max(weights) == _NO_BATCH:
+            return
+        replica.status.tick()
+        if max(weights) == 0:
+            continue
+        if in_lockstep:
+            links.weights.set_all([max(weight, 0.0) for weight in weights])
+        if batch is None or not _weight(batch, by_rows):
+            traces.run_idle()
+            metrics.add_idle_step()
+        else:
+            traced, outputs = traces.run(batch)
+            metrics.add(traced.outputs, outputs, batch.rows)
+
+
+def _weight(batch: Batch | None, by_rows: bool) -> float:
+    return _NO_BATCH if batch is None else float(batch.rows) if by_rows else 1.0
+
+
+def _everyones(replica: Replica, weight: float) -> list[float]:
+    return [float(sent[0]) for sent in replica.links.collectives.all_gather([np.array(weight)]).wait()]
+
+
 def _average_moving_statistics(replica: Replica) -> None:
-    moving = map(replica.variables.at, sorted(replica.plan.step.moving))
+    moving = map(replica.variables.at, sorted(replica.plan.step.moving - replica.plan.step.row_states))
     variables = [variable for variable in moving if variable.dtype.is_floating]
     own = [np.array(replica.has_trained, np.int32), *(np.asarray(variable.numpy()) for variable in variables)]
     sent = replica.links.collectives.all_gather(own).wait()

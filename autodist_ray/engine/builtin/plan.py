@@ -106,7 +106,9 @@ class SyncPlan:
         self.served = [(p, shard) for p, shards in enumerate(self.shards) for shard in shards if shard.owner]
         self._channel_numbers = itertools.count()
         self.calls = [self._call(number, info) for number, info in enumerate(step.calls)]
-        self.is_lockstep = any(call.local or any(c.rule.exact for c in call.channels) for call in self.calls)
+        self._check_assigned()
+        waits = any(call.local or any(c.rule.exact for c in call.channels) for call in self.calls)
+        self.is_lockstep = waits or step.crosses_replicas or bool(step.assigned)
         """Whether every step waits for all replicas."""
         self.uses_tf_collectives = any(b.transport is not Transport.ZEROMQ for call in self.calls for b in call.buckets)
 
@@ -125,6 +127,20 @@ class SyncPlan:
         """The shards that an optimizer updates behind one channel or, for None, on every replica."""
         info = self.step.optimizers[optimizer]
         return [(p, shard) for p in info.positions for shard in self.shards[p] if _holder(shard, info) == holder]
+
+    def _check_assigned(self) -> None:
+        for position in sorted(self.step.assigned):
+            name, shards = self.step.variables[position].name, self.shards[position]
+            if any(shard.owner or shard.runs for shard in shards):
+                raise UnsupportedError(
+                    f"The step assigns to {name}, which needs every replica to hold and update all of it, but the "
+                    "strategy gives it to a parameter server or splits it. Use AllReduce or Auto."
+                )
+            if any(not shard.rule.exact for _, shard in self.served):
+                raise UnsupportedError(
+                    f"The step assigns to {name}, from variables that staleness or sync=False lets differ between "
+                    "replicas. Use a synchronous strategy."
+                )
 
     def _shards_of(self, position: int) -> tuple[Shard, ...]:
         entry = self.step.variables[position]

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from dataclasses import dataclass
 from typing import Sequence
 
+import numpy as np
 import tensorflow as tf
 
-from autodist_ray.engine.builtin.compat import hooks
 from autodist_ray.engine.builtin.data import position
+from autodist_ray.engine.builtin.data.handout import Handout
 from autodist_ray.engine.builtin.data.inputs import Inputs, open_inputs
-from autodist_ray.engine.builtin.data.sources import Types
 from autodist_ray.engine.builtin.devices import Status
-from autodist_ray.engine.builtin.metrics import Metrics
 from autodist_ray.engine.builtin.model.user_code import UserCode
 from autodist_ray.engine.builtin.plan import SyncPlan
 from autodist_ray.engine.builtin.profiling import Timeline
@@ -22,10 +20,9 @@ from autodist_ray.engine.builtin.state.bindings import Binding
 from autodist_ray.engine.builtin.state.replica_state import ReplicaOptimizers, ReplicaVariables
 from autodist_ray.engine.builtin.sync.build import Links, build_step
 from autodist_ray.engine.builtin.sync.marks import TimelineMarks
-from autodist_ray.engine.builtin.sync.step import SyncedStep
-from autodist_ray.engine.builtin.trace.analysis import DryStep, StepAnalysis, dry_trace
-from autodist_ray.engine.builtin.trace.cache import TraceCache
-from autodist_ray.engine.builtin.trace.tracer import Traced
+from autodist_ray.engine.builtin.trace.analysis import StepAnalysis
+from autodist_ray.engine.builtin.trace.merging import metrics_for
+from autodist_ray.engine.builtin.traces import Traces
 from autodist_ray.engine.protocol import Metadata
 
 
@@ -44,33 +41,6 @@ class Placed:
     """Whether some replica's shard has no training data."""
 
 
-class Traces:
-    """A step with its communication, for each shape of batch."""
-
-    def __init__(self, placed: Placed, dry: DryStep, synced: SyncedStep) -> None:
-        self._analysis, self._remote, self._dry, self._synced = placed.analysis, placed.plan.remote, dry, synced
-        self.cache = TraceCache(self._trace)
-
-    def prepare(self) -> None:
-        self.cache.for_types(self._dry.types)
-
-    @functools.cached_property
-    def idle(self) -> Traced:
-        """The step of a replica that has no batch."""
-
-        @hooks.unconverted
-        def idle() -> None:
-            with hooks.handling({}):
-                self._synced.idle(self._dry.traced.calls)
-
-        return dry_trace(self._analysis.tracer, idle, ())
-
-    def _trace(self, types: Types) -> Traced:
-        if types != self._dry.types:
-            self._analysis.check_again(self._dry, types, self._remote)
-        return self._analysis.tracer.trace(self._dry.step, types, self._synced.apply, self._synced.lookup)
-
-
 class Replica:
     """Make it, and call its methods, on the replica's own thread."""
 
@@ -85,10 +55,14 @@ class Replica:
         synced = build_step(self.plan, self.variables, self.optimizers.copies, self.links)
         self._exchange_state = synced.state()
         training, validation = self.analysis.training, self.analysis.validation
-        self.training = Traces(placed, training, synced)
-        self.profiling = Traces(placed, training, dataclasses.replace(synced, marks=TimelineMarks(self.timeline)))
-        self.metrics = self._metrics(training)
-        self.validation = (Traces(placed, validation, synced), self._metrics(validation)) if validation else None
+        traces = lambda dry, step: Traces(self.analysis, dry, self.plan, step, self.links)
+        self.training = traces(training, synced)
+        self.profiling = traces(training, dataclasses.replace(synced, marks=TimelineMarks(self.timeline)))
+        self.metrics = metrics_for(self.code, self.analysis, training)
+        self.validation = None
+        if validation:
+            self.validation = traces(validation, synced), metrics_for(self.code, self.analysis, validation)
+        self._settle_inputs()
 
     def compile(self) -> None:
         """Once the optimizers have their first values."""
@@ -103,7 +77,7 @@ class Replica:
         return {
             "data_seed": self.inputs.seed,
             "position": self.inputs.training.position,
-            "sums": self.metrics.sums.tolist(),
+            **self.metrics.save(),
             "has_trained": self.has_trained,
         }
 
@@ -112,8 +86,8 @@ class Replica:
         own = saved[self.rank if len(saved) == self.size else 0]
         self.has_trained = own["has_trained"]
         self.metrics.reset()
-        if len(saved) == self.size and len(own["sums"]) == len(self.metrics.sums):
-            self.metrics.sums[:] = own["sums"]
+        if len(saved) == self.size:
+            self.metrics.load(own)
         for variable in self._exchange_state.values():
             variable.assign(tf.zeros_like(variable))
         if self.inputs.datasets:
@@ -121,9 +95,18 @@ class Replica:
             self.inputs.training.rewind(self.links.collectives)
             return
         place = position.resumed([each["position"] for each in saved], self.rank, self.size, self.code.shards_itself)
-        if (own["data_seed"], place) != (self.inputs.seed, self.inputs.training.position):
+        has_moved = np.array((own["data_seed"], place) != (self.inputs.seed, self.inputs.training.position), np.int32)
+        if any(sent[0] for sent in self.links.collectives.all_gather([has_moved]).wait()):
             self.inputs = open_inputs(self.code, own["data_seed"], self.inputs.datasets, self.status.tick)
+            self._settle_inputs()
             self.inputs.training.seek(place)
 
-    def _metrics(self, step: DryStep) -> Metrics:
-        return Metrics(list(step.traced.outputs.scalars), self.analysis.metrics_of(step))
+    def _settle_inputs(self) -> None:
+        feeds = self.inputs.training, self.inputs.validation
+        for number, (feed, step) in enumerate(zip(feeds, self.analysis.steps)):
+            if feed:
+                feed.settle(
+                    Handout(self.links.endpoint, self.links.collectives, number),
+                    step.first_types,
+                    self.code.is_compiled,
+                )

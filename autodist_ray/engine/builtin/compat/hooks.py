@@ -9,6 +9,7 @@ from typing import Callable, Iterator, Mapping, TypeVar
 
 Handler = Callable[..., object]
 F = TypeVar("F", bound=Handler)
+T = TypeVar("T")
 _local = threading.local()
 _originals: dict[tuple[object, str], Handler] = {}
 
@@ -26,6 +27,16 @@ def intercept(owner: object, name: str, event: str) -> None:
 
     _originals[owner, name] = original
     setattr(owner, name, unconverted(wrapper))
+
+
+def offer(event: str, value: T, *args: object) -> T:
+    """What this thread's handler of `event` makes of a value, or with none, the value."""
+    handler = getattr(_local, "handlers", {}).get(event)
+    return value if handler is None else handler(value, *args)
+
+
+def current() -> Mapping[str, Handler]:
+    return getattr(_local, "handlers", {})
 
 
 def remove_all() -> None:

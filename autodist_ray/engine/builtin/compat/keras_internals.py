@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from typing import Any, Callable, Iterator, Sequence, Union
 
 import keras
 import tensorflow as tf
+from keras.src import backend as keras_backend
+from keras.src.losses import loss as loss_module
 from keras.src.optimizers.base_optimizer import BaseOptimizer
+from keras.src.trainers.compile_utils import CompileLoss, CompileMetrics, MetricsList
 
 from autodist_ray.engine.builtin.compat.hooks import family, intercept
 
@@ -21,6 +25,36 @@ def install_hooks() -> None:
     for kind in family(BaseOptimizer):
         for name in ("__init__", "build", "apply", "apply_gradients", "exclude_from_weight_decay"):
             intercept(kind, name, f"optimizer.{name}")
+    intercept(keras.Layer, "__call__", "layer")
+    intercept(keras.Loss, "__call__", "loss")
+    intercept(CompileLoss, "call", "compiled_loss")
+    intercept(loss_module, "reduce_weighted_values", "loss.reduce")
+    intercept(sys.modules[keras_backend.ops.nn.moments.__module__], "_compute_moments_sync", "moments")
+    intercept(keras.layers.BatchNormalization, "_moments", "layer.moments")
+    for kind in family(keras.Metric):
+        is_tracker = kind in (keras.metrics.Mean, keras.metrics.Sum)
+        intercept(kind, "update_state", "tracker.update_state" if is_tracker else "metric.update_state")
+        if kind not in (CompileMetrics, MetricsList):
+            intercept(kind, "result", "metric.result")
+
+
+def sums_rows(update_state: Callable[..., object]) -> bool:
+    """Whether a metric's method is one of Keras's that add to variables, and not one that calls other code."""
+    return update_state.__module__.startswith("keras.src.metrics.") and "Wrapper" not in update_state.__qualname__
+
+
+def leaves_of(metric: keras.Metric) -> list[keras.Metric]:
+    """The metrics, among this one and those inside it, that have variables of their own."""
+    inside = metric.metrics if isinstance(metric, (CompileMetrics, MetricsList)) else metric._metrics
+    return [*([metric] if metric._variables else []), *(leaf for each in inside for leaf in leaves_of(each))]
+
+
+def own_variables(metric: keras.Metric) -> list[keras.Variable]:
+    return list(metric._variables)
+
+
+def trackers_in(metric: keras.Metric) -> list[keras.Metric]:
+    return [leaf for leaf in leaves_of(metric) if isinstance(leaf, (keras.metrics.Mean, keras.metrics.Sum))]
 
 
 def raw(variable: AnyVariable) -> tf.Variable:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Callable, Iterator, Mapping, Sequence
+from typing import Callable, Mapping, Sequence
 
 import tensorflow as tf
 from tensorflow.python.autograph.core import ag_ctx, converter
@@ -12,7 +12,7 @@ from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import polymorphic_function
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 from tensorflow.python.framework import random_seed
-from tensorflow.python.ops import gen_array_ops, gen_random_ops, resource_variable_ops
+from tensorflow.python.ops import gen_array_ops, gen_math_ops, gen_random_ops, gradients_util, resource_variable_ops
 
 from autodist_ray.engine.builtin.compat.hooks import intercept
 
@@ -40,6 +40,23 @@ def install_hooks() -> None:
     # An unseeded shuffle must agree between replicas, and the global seed would change seeded ones too.
     intercept(random_seed, "get_seed", "op_seed")
     intercept(dataset_seed, "get_seed", "dataset_seed")
+    # Every public reduction and cast ends in one of these, and `tf.gradients` in the helper.
+    for name, event in {"_sum": "sum", "mean": "mean", "_max": "max", "_min": "min", "cast": "cast"}.items():
+        intercept(gen_math_ops, name, event)
+    intercept(tf.nn, "l2_loss", "l2_loss")
+    intercept(tf.GradientTape, "gradient", "tape.gradient")
+    intercept(gradients_util, "_GradientsHelper", "gradients")
+    for kind in tf.distribute.ReplicaContext.__mro__[:-1]:
+        for name in ("all_reduce", "all_gather", "merge_call"):
+            intercept(kind, name, "tf.distribute")
+    for kind in tf.distribute.Strategy.__mro__[:-1]:
+        for name in ("reduce", "gather"):
+            intercept(kind, name, "tf.distribute")
+
+
+def op_number(op: tf.Operation) -> int:
+    """Rises in the order in which a graph's ops were made."""
+    return op._id
 
 
 def is_restored(function: object) -> bool:
@@ -50,6 +67,15 @@ def is_restored(function: object) -> bool:
 def is_trackable(item: object) -> bool:
     """True for what `tf.saved_model.load` returns."""
     return isinstance(item, tf.__internal__.tracking.AutoTrackable)
+
+
+def refill_table(table: tf.lookup.StaticHashTable, keys: tf.Tensor, values: tf.Tensor) -> None:
+    """A static table cannot be filled twice, so the object takes over the resource of a new one."""
+    new = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(keys, values), table.default_value)
+    # The new object ends the old resource when it is collected.
+    before = dict(vars(table))
+    vars(table).update(vars(new))
+    vars(new).update(before)
 
 
 def global_seed() -> int | None:
@@ -103,23 +129,6 @@ def _in_turn(options: context.FunctionCallOptions) -> context.FunctionCallOption
     config = tf.compat.v1.ConfigProto.FromString(options.config_proto_serialized)
     config.experimental.executor_type = "SINGLE_THREADED_EXECUTOR"
     return context.FunctionCallOptions(config.experimental.executor_type, config)
-
-
-def shuffles(dataset: tf.data.Dataset) -> bool:
-    return any("Shuffle" in name for name in dataset_chain(dataset))
-
-
-def reopens_inputs(dataset: tf.data.Dataset) -> bool:
-    """Whether some stage opens its input more than once a pass, or late, which moves a shuffle's seeds."""
-    reopening = ("_RepeatDataset", "_ConcatenateDataset", "_DirectedInterleaveDataset")
-    return any(name in reopening for name in dataset_chain(dataset))
-
-
-def dataset_chain(dataset: tf.data.Dataset) -> Iterator[str]:
-    """The class names of a dataset and of those that it reads. No public name exposes them."""
-    yield type(dataset).__name__
-    for source in dataset._inputs():
-        yield from dataset_chain(source)
 
 
 def join_collectives(addresses: Sequence[str], task: int, devices: Mapping[str, int]) -> None:

@@ -1,108 +1,27 @@
-"""Deals one replica its batches, and knows its place in them."""
+"""Deals one replica its batches: every `stride`-th one, from its own copy of a source or from rank 0."""
 
 from __future__ import annotations
 
-import itertools
-from typing import Callable, Iterator, NamedTuple, Sequence
+from typing import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from autodist_ray.comm.collectives import Collectives
-from autodist_ray.engine.builtin.compat import tf_internals
-from autodist_ray.engine.builtin.data.iterators import elements_of
+from autodist_ray.engine.builtin.compat import datasets
+from autodist_ray.engine.builtin.data import trust
+from autodist_ray.engine.builtin.data.handout import Giver, Handout, Taker
+from autodist_ray.engine.builtin.data.pipeline import Pipeline
 from autodist_ray.engine.builtin.data.position import Position
-from autodist_ray.engine.builtin.data.sources import as_tensors, is_one_shot, is_stream, iterate, rows_in
-
-_END = object()
-
-
-class Batch(NamedTuple):
-    inputs: tuple[object, ...]
-    flat: list[tf.Tensor]
-    rows: int
-
-
-class _Stream:
-    """Takes every `stride`-th element of a source, going on across its end as if it were repeated."""
-
-    def __init__(
-        self, source: object, remake: Callable[[int], object], first: int, stride: int, tick: Callable[[], None]
-    ) -> None:
-        if isinstance(source, tf.data.Dataset) and stride > 1:
-            options = tf.data.Options()
-            options.deterministic = True
-            source = source.with_options(options)
-        self.passes, self.index = 0, first
-        self.is_touched = False
-        self.cardinality = (
-            int(source.cardinality()) if isinstance(source, tf.data.Dataset) else tf.data.UNKNOWN_CARDINALITY
-        )
-        self._source, self._remake, self._first, self._stride, self._tick = (source, remake, first, stride, tick)
-        self._opened = 0
-        self._length = 0
-        self._elements: Iterator[object] | None = None
-        self._ahead: list[object] = []
-
-    def peek(self, depth: int = 0) -> object:
-        if self._elements is None:
-            self._elements = self._open()
-        while len(self._ahead) <= depth:
-            self._ahead.append(next(self._elements, _END))
-        return self._ahead[depth]
-
-    def wrap_around(self) -> None:
-        """Move into the next pass if this one has ended, unless the source is empty."""
-        while self.peek() is _END and (self._length or self.index):
-            self.move_to(self.passes + 1, self.index - self._length if self._length else 0)
-
-    def take(self) -> object:
-        self.index += self._stride
-        return self._ahead.pop(0)
-
-    @property
-    def next_whole_pass(self) -> int:
-        return self.passes + (self.index != self._first or self.is_touched)
-
-    def move_to(self, passes: int, index: int) -> None:
-        if (passes, index) != (self.passes, self.index):
-            self.passes, self.index, self._elements, self._ahead = passes, index, None, []
-        self.is_touched = False
-
-    def _open(self) -> Iterator[object]:
-        source = self._source
-        if isinstance(source, tf.data.Dataset):
-            self._catch_up(source)
-            if self.cardinality != tf.data.UNKNOWN_CARDINALITY:
-                self._length = self.cardinality
-                source = source.skip(self.index) if self.index else source
-                return elements_of(source.shard(self._stride, 0) if self._stride > 1 else source)
-        elif is_one_shot(source) and (self._opened or self.passes):
-            source = self._remake(self.passes)
-        self._opened = self.passes + 1
-        return self._pick(source, self.index)
-
-    def _catch_up(self, dataset: tf.data.Dataset) -> None:
-        """Open the passes that were skipped, because each moves a shuffle on to its next order."""
-        if self._opened < self.passes and tf_internals.shuffles(dataset):
-            whole = tf_internals.reopens_inputs(dataset) and self.cardinality != tf.data.INFINITE_CARDINALITY
-            for _ in range(self._opened, self.passes):
-                for _ in itertools.islice(elements_of(dataset), None if whole else 1):
-                    self._tick()
-        self._opened = self.passes + 1
-
-    def _pick(self, source: object, wanted: int) -> Iterator[object]:
-        self._length = 0
-        for index, element in enumerate(iterate(source)):
-            self._length += 1
-            self._tick()
-            if index == wanted:
-                wanted += self._stride
-                yield element if isinstance(source, tf.data.Dataset) else as_tensors(element)
+from autodist_ray.engine.builtin.data.sources import Batch, Types, as_batch, as_tensors, is_stream
+from autodist_ray.engine.builtin.data.streams import END, Reader, Stream, reader_of
 
 
 class Feed:
-    """The step's inputs. With arrays alone, a pass is one step."""
+    """The step's inputs. With arrays alone, a pass is one step.
+
+    Until `settle`, it can only `peek`. `remake(passes)` calls the creator again.
+    """
 
     def __init__(
         self,
@@ -112,47 +31,52 @@ class Feed:
         stride: int,
         tick: Callable[[], None],
     ) -> None:
-        def remaker(index: int) -> Callable[[int], object]:
-            return lambda passes: remake(passes)[index]
-
-        self._first = first
+        self._remake, self._first, self._stride, self._tick = remake, first, stride, tick
         self._inputs = [None if is_stream(source) else as_tensors(source) for source in sources]
-        self._streams = {
-            index: _Stream(source, remaker(index), first, stride, tick)
-            for index, source in enumerate(sources)
-            if is_stream(source)
-        }
         self._arrays_used = False
-        counts = [stream.cardinality for stream in self._streams.values()]
+        self._streams: dict[int, Stream | Giver | Taker] = {}
+        self._fingerprints: dict[int, bytes | None] = {}
+        self._copies: dict[int, Stream | None] = {}
+        """By the input's place. None where only rank 0 will read."""
+        counts = []
+        for number, source in enumerate(sources):
+            if is_stream(source):
+                reader = self._reader(number, source)
+                counts.append(reader.cardinality)
+                self._copies[number] = self._copy(number, reader) if stride > 1 else Stream(reader, 0, 1)
         self.is_endless = bool(counts) and all(count == tf.data.INFINITE_CARDINALITY for count in counts)
-        finite = [count for count in counts if count != tf.data.INFINITE_CARDINALITY]
-        self.steps_per_pass = (
-            None if self.is_endless or min(finite, default=0) < 0 else -(-min(finite, default=1) // stride)
-        )
+        shortest = min((count for count in counts if count != tf.data.INFINITE_CARDINALITY), default=1)
+        self.steps_per_pass = None if self.is_endless or shortest < 0 else -(-shortest // stride)
 
     def peek(self, depth: int = 0) -> Batch | None:
-        """A coming batch of this pass, which stays to come."""
-        elements = {index: stream.peek(depth) for index, stream in self._streams.items()}
-        if any(element is _END for element in elements.values()):
-            return None
-        inputs = tuple(elements.get(index, constant) for index, constant in enumerate(self._inputs))
-        flat = [leaf for leaf in tf.nest.flatten(inputs, expand_composites=True) if leaf is not None]
-        first = next((x for x in tf.nest.flatten(list(elements.values()) or inputs) if rows_in(x) is not None), None)
-        return Batch(inputs, flat, 1 if first is None else rows_in(first) or 0)
+        """A coming batch of the first pass, which stays to come."""
+        return self._batch({number: copy.peek(depth) if copy else END for number, copy in self._copies.items()})
+
+    def settle(self, handout: Handout, types: Types, skips_empty: bool) -> None:
+        """Compare copies with the other replicas, which call it too. `types` are those of a batch."""
+        for number, copy in self._copies.items():
+            own = self._fingerprints.get(number)
+            agree = self._stride == 1 or _all_equal(own, handout.collectives)
+            if agree and copy:
+                self._streams[number] = copy
+            elif self._first:
+                self._streams[number] = Taker(types[number], handout, number)
+            else:
+                whole = copy if copy and own is None else Stream(self._reader(number, self._remake(0)[number]), 0, 1)
+                self._streams[number] = Giver(whole, handout, number, skips_empty)
+        self._copies = {}
 
     def next(self, wrap_around: bool) -> Batch | None:
-        if wrap_around:
-            for stream in self._streams.values():
-                stream.wrap_around()
-        elif self._arrays_used:
+        if self._arrays_used and not wrap_around:
             return None
-        batch = self.peek()
         self._arrays_used = not self._streams
+        return self._batch({number: stream.next(wrap_around) for number, stream in self._streams.items()})
+
+    def abandon(self) -> None:
+        """End a pass on this replica alone. A `rewind` must follow."""
         for stream in self._streams.values():
-            stream.is_touched = True
-            if batch is not None:
-                stream.take()
-        return batch
+            if isinstance(stream, Giver):
+                stream.abandon()
 
     def rewind(self, collectives: Collectives) -> None:
         """Move to the start of the same pass as all other replicas, which call it too."""
@@ -166,7 +90,31 @@ class Feed:
     def position(self) -> Position:
         return [[stream.passes, stream.index] for stream in self._streams.values()]
 
-    def seek(self, position: Sequence[Sequence[int]]) -> None:
+    def seek(self, position: Position) -> None:
         """For a new feed only: a shuffle cannot go back."""
         for stream, (passes, index) in zip(self._streams.values(), position):
             stream.move_to(passes, index)
+
+    def _reader(self, number: int, source: object) -> Reader:
+        return reader_of(source, lambda passes: self._remake(passes)[number], self._tick)
+
+    def _copy(self, number: int, reader: Reader) -> Stream | None:
+        found = self._fingerprints[number] = trust.fingerprint(reader) if isinstance(reader, Pipeline) else None
+        if found is None and self._first:
+            return None
+        if isinstance(reader, Pipeline) and trust.calls_python(reader):
+            shuffles = any(stage.kind is datasets.Kind.SHUFFLE for stage in datasets.stages_of(reader.base))
+            if found is None or shuffles:  # Taking a sample has moved it on.
+                reader = self._reader(number, self._remake(0)[number])
+        return Stream(reader, 0, 1) if found is None else Stream(reader, self._first, self._stride)
+
+    def _batch(self, elements: dict[int, object]) -> Batch | None:
+        if any(element is END for element in elements.values()):
+            return None
+        inputs = tuple(elements.get(number, constant) for number, constant in enumerate(self._inputs))
+        return as_batch(inputs, list(elements.values()) or inputs)
+
+
+def _all_equal(own: bytes | None, collectives: Collectives) -> bool:
+    found = {sent[0].tobytes() for sent in collectives.all_gather([np.frombuffer(own or b"", np.uint8)]).wait()}
+    return found == {own}

@@ -1,19 +1,25 @@
-"""What counts as a source of batches, and how its elements become tensors."""
+"""What counts as a source of batches, and the batches that its elements become."""
 
 from __future__ import annotations
 
-from typing import Any, Iterable, Iterator, Tuple
+import math
+from typing import Any, Iterable, NamedTuple, Tuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from autodist_ray import checks
-from autodist_ray.engine.builtin.data.iterators import elements_of
 from autodist_ray.errors import ConfigError
 
 Types = Tuple[object, ...]
 """The step's inputs, with a `tf.TypeSpec` for each tensor."""
+
+
+class Batch(NamedTuple):
+    inputs: tuple[object, ...]
+    flat: list[tf.Tensor]
+    rows: int
 
 
 def is_stream(source: Any) -> bool:
@@ -44,24 +50,63 @@ def as_tensors(value: Any) -> Any:
     return tf.nest.map_structure(convert, value) if tf.nest.is_nested(value) else convert(value)
 
 
-def iterate(source: Any) -> Iterator[Any]:
-    if isinstance(source, keras.utils.PyDataset):
-        yield from map(source.__getitem__, range(source.num_batches))
-        source.on_epoch_end()
-    elif hasattr(source, "get_next"):
-        try:
-            while True:
-                yield source.get_next()
-        except (StopIteration, tf.errors.OutOfRangeError):
-            return
-    else:
-        yield from elements_of(source) if isinstance(source, tf.data.Dataset) else source
+def as_batch(inputs: tuple[object, ...], counted: object = None) -> Batch:
+    """Its rows are those of the first tensor in `counted`, or else in the inputs."""
+    flat = [leaf for leaf in tf.nest.flatten(inputs, expand_composites=True) if leaf is not None]
+    return Batch(inputs, flat, first_rows(inputs if counted is None else counted))
 
 
-def rows_in(leaf: Any) -> int | None:
-    if isinstance(leaf, tf.RaggedTensor):
-        return int(leaf.nrows())
-    return leaf.shape[0] if leaf is not None and leaf.shape.rank else None
+def first_rows(tensors: object) -> int:
+    for leaf in tf.nest.flatten(tensors):
+        if isinstance(leaf, tf.RaggedTensor):
+            return int(leaf.nrows())
+        if leaf is not None and leaf.shape.rank:
+            return leaf.shape[0] or 0
+    return 1
+
+
+def rows_of_types(types: Types) -> int | None:
+    """None if the number is open, and 0 if the inputs are all scalars."""
+    return next((spec.shape[0] for spec in tf.nest.flatten(types) if spec is not None and spec.shape.rank), 0)
+
+
+def with_open_rows(types: Types) -> Types:
+    rows = rows_of_types(types)
+
+    def opened(spec: tf.TypeSpec) -> tf.TypeSpec:
+        if spec is None or not spec.shape.rank or spec.shape[0] != rows:
+            return spec
+        shape = [None, *spec.shape[1:]]
+        if isinstance(spec, tf.RaggedTensorSpec):
+            return tf.RaggedTensorSpec(shape, spec.dtype, spec.ragged_rank, spec.row_splits_dtype)
+        return type(spec)(shape, spec.dtype)
+
+    return tf.nest.map_structure(opened, types)
+
+
+def zeros_of(types: Types) -> Batch:
+    def zeros(spec: tf.TypeSpec) -> object:
+        dense = tf.zeros([1 if length is None else length for length in spec.shape], spec.dtype)
+        if isinstance(spec, tf.RaggedTensorSpec):
+            lengths = [
+                tf.fill([math.prod(dense.shape[:axis])], dense.shape[axis]) for axis in range(1, spec.ragged_rank + 1)
+            ]
+            values = tf.reshape(dense, [-1, *dense.shape[spec.ragged_rank + 1 :]])
+            return tf.RaggedTensor.from_nested_row_lengths(values, lengths).with_row_splits_dtype(spec.row_splits_dtype)
+        return tf.sparse.from_dense(dense) if isinstance(spec, tf.SparseTensorSpec) else dense
+
+    return as_batch(tf.nest.map_structure(lambda spec: None if spec is None else zeros(spec), types))
+
+
+def emptied(batch: Batch) -> Batch:
+    def without_rows(leaf: tf.Tensor) -> object:
+        if leaf is None or not leaf.shape.rank or first_rows(leaf) != batch.rows:
+            return leaf
+        if isinstance(leaf, tf.SparseTensor):
+            return tf.sparse.slice(leaf, [0] * leaf.shape.rank, [0, *leaf.shape[1:]])
+        return leaf[:0]
+
+    return as_batch(tf.nest.map_structure(without_rows, batch.inputs))
 
 
 def types_of(inputs: tuple[object, ...]) -> Types:

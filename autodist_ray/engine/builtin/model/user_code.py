@@ -27,7 +27,7 @@ class UserCode:
             raise ConfigError("model_creator returned None. Return the model.")
         self.models = as_arguments(self.created)
         self.is_compiled = given["train_step"] is None
-        compiled = next((m for m in self.models if isinstance(m, keras.Model) and m.compiled), None)
+        self.compiled = compiled = next((m for m in self.models if isinstance(m, keras.Model) and m.compiled), None)
         train_step = self._step(given["train_step"], compiled.train_step if compiled and compiled.optimizer else None)
         if train_step is None:
             raise ConfigError(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import types
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any, Iterable, Mapping
+from typing import Any, Iterable, Mapping, Union
 
 import keras
 import numpy as np
@@ -16,7 +16,15 @@ from autodist_ray.engine.builtin.compat.keras_internals import AnyVariable, raw,
 from autodist_ray.engine.builtin.compat.tf_internals import is_trackable
 
 _OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, np.ndarray, str, bytes, int, float)
-_HOLDERS = (tf.Module, tf.train.Checkpoint, tf.random.Generator, keras.random.SeedGenerator)
+_HOLDERS = (
+    tf.Module,
+    tf.train.Checkpoint,
+    tf.random.Generator,
+    keras.random.SeedGenerator,
+    tf.lookup.StaticVocabularyTable,
+)
+_TABLES = (tf.lookup.StaticHashTable, tf.lookup.experimental.MutableHashTable, tf.lookup.experimental.DenseHashTable)
+Table = Union[tf.lookup.StaticHashTable, tf.lookup.experimental.MutableHashTable, tf.lookup.experimental.DenseHashTable]
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +63,7 @@ class ModelVariables:
         self.optimizers: list[keras.Optimizer] = []
         self.metrics: list[keras.Metric] = []
         self.layers: list[keras.Layer] = []
+        self.tables: list[Table] = []
         self._found: dict[int, AnyVariable] = {}
         self._seen: dict[int, object] = {}
         self._walk(list(models))
@@ -84,6 +93,8 @@ class ModelVariables:
             self.optimizers.append(item)
         elif isinstance(item, keras.metrics.Metric):
             self.metrics.append(item)
+        elif isinstance(item, _TABLES):
+            self.tables.append(item)
         elif isinstance(item, keras.Layer):
             self.layers.append(item)
             return [*item.variables, *item.metrics, *sublayers(item), *vars(item).values()]

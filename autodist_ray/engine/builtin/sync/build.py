@@ -6,8 +6,11 @@ from typing import Mapping
 
 from autodist_ray.comm.collectives import Collectives
 from autodist_ray.comm.tcp import Endpoint
+from autodist_ray.engine.builtin.batch.crossing import Across, Marking
+from autodist_ray.engine.builtin.batch.sites import Record
 from autodist_ray.engine.builtin.plan import CallPlan, SyncPlan, Transport
 from autodist_ray.engine.builtin.state.replica_state import ReplicaVariables
+from autodist_ray.engine.builtin.sync.across import OverPeers, Share
 from autodist_ray.engine.builtin.sync.allreduce import AllReduce, Alone, Carrier, RowGather, ZeroMQCarrier
 from autodist_ray.engine.builtin.sync.exchange import Exchange
 from autodist_ray.engine.builtin.sync.marks import Marks
@@ -25,17 +28,22 @@ class Links:
     """One replica's ways to the others and to the owners. Make it under the replica's device scope."""
 
     def __init__(self, plan: SyncPlan, endpoint: Endpoint, cpu: str, timeout_s: float) -> None:
-        self.cpu, self._endpoint = cpu, endpoint
+        self.cpu, self.endpoint = cpu, endpoint
         self.weights = StepWeights(endpoint.number, plan.size)
         self.collectives = Collectives(endpoint, plan.size)
         self.peers = Peers(self.collectives, self.weights)
         self.client = Client(endpoint, plan, self.weights)
-        self.tensorflow = TensorFlowCarrier(self.weights, timeout_s) if plan.uses_tf_collectives else None
+        self._share = Share(self.weights)
+        self.tensorflow = TensorFlowCarrier(plan.size, self._share, timeout_s) if plan.uses_tf_collectives else None
+
+    def across(self) -> Across:
+        """For one trace."""
+        return OverPeers(self.peers, self._share) if self.peers.size > 1 else Marking(Record())
 
     def waiting_for(self) -> str | None:
         """Called from another thread."""
         return (
-            "a TensorFlow collective" if self.tensorflow and self.tensorflow.is_waiting else self._endpoint.waiting_for
+            "a TensorFlow collective" if self.tensorflow and self.tensorflow.is_waiting else self.endpoint.waiting_for
         )
 
 

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+from typing import Mapping, Sequence
 
 import numpy as np
 
 from autodist_ray.comm.collectives import Collectives
-from autodist_ray.comm.means import weighted_rows
+from autodist_ray.comm.means import sum_dtype, weighted_mean, weighted_rows
 from autodist_ray.comm.work import Work
 from autodist_ray.engine.builtin.sync.weights import StepWeights
+from autodist_ray.errors import TrainingError
 from autodist_ray.strategy.plan import Shard
 
 
 class Peers:
     def __init__(self, collectives: Collectives, weights: StepWeights) -> None:
         self.size = collectives.size
+        self.idle_state: Mapping[int, np.ndarray] = {}
+        """While this replica runs a step on rows that do not count: its variables before that, by `id`."""
         self._collectives, self._weights = collectives, weights
 
     def bucket_means(self, labels: Sequence[int], leftovers: Sequence[bool]) -> BucketMeans:
@@ -31,6 +34,39 @@ class Peers:
             return [x for pairs in by_shard for x in weighted_rows(pairs, self._weights.by_rank)]
 
         return Work(join)
+
+    def mean(self, label: int, own: np.ndarray) -> np.ndarray:
+        out = np.empty(own.shape, sum_dtype(own.dtype))
+        terms = self._alike(label, own)
+        return weighted_mean(terms, self._weights.by_rank, out).astype(own.dtype, copy=False)
+
+    def total(self, label: int, own: np.ndarray) -> np.ndarray:
+        """Over the replicas that have data."""
+        return _total([term for term, weight in zip(self._alike(label, own), self._weights.by_rank) if weight])
+
+    def total_of_all(self, key: int, label: int, own: np.ndarray) -> np.ndarray:
+        """Of the variable whose `id` is `key`."""
+        return _total(self._alike(label, np.asarray(self.idle_state.get(key, own))))
+
+    def join(self, label: int, axis: int, skips_idle: bool, own: np.ndarray) -> list[np.ndarray]:
+        """All replicas' arrays as one, and where this one's starts in it."""
+        terms, weights = self._everyones(label, own), self._weights.by_rank
+        kept = {rank: term for rank, term in enumerate(terms) if weights[rank] or (term.size and not skips_idle)}
+        if len({tuple(np.delete(term.shape, axis)) for term in kept.values()}) > 1:
+            raise TrainingError(f"all_gather got the shapes {[x.shape for x in terms]}, which differ off axis {axis}.")
+        start = sum(term.shape[axis] for rank, term in kept.items() if rank < self._collectives.rank)
+        return [np.concatenate(list(kept.values()), axis), np.array(start, np.int32)]
+
+    def _alike(self, label: int, own: np.ndarray) -> list[np.ndarray]:
+        terms = self._everyones(label, own)
+        if len({term.shape for term in terms}) > 1:
+            raise TrainingError(f"all_reduce needs one shape on all replicas, but got {[x.shape for x in terms]}.")
+        return terms
+
+    def _everyones(self, label: int, own: np.ndarray) -> list[np.ndarray]:
+        """As bytes, so that any dtype can travel."""
+        sent: list[np.ndarray] = [np.array(own.shape, np.int64), np.ascontiguousarray(own).reshape(-1).view(np.uint8)]
+        return [data.view(own.dtype).reshape(shape) for shape, data in self._collectives.all_gather(sent, label).wait()]
 
     def of_first_with_data(self, *arrays: np.ndarray) -> Sequence[np.ndarray]:
         everyone = self._collectives.all_gather(arrays).wait()
@@ -57,3 +93,8 @@ class BucketMeans:
             self.send(index, flat)
         started = [self._started.pop(index) for index in range(len(self._labels))]
         return Work(lambda: [work.wait() for work, _ in started] + [x for _, x in started if x is not None])
+
+
+def _total(terms: Sequence[np.ndarray]) -> np.ndarray:
+    dtype = terms[0].dtype
+    return np.asarray(np.sum(terms, axis=0, dtype=dtype if dtype.kind in "iub" else sum_dtype(dtype)), dtype)

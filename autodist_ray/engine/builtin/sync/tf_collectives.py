@@ -7,8 +7,8 @@ from typing import Sequence
 import tensorflow as tf
 
 from autodist_ray.engine.builtin.plan import Bucket
+from autodist_ray.engine.builtin.sync.across import Share
 from autodist_ray.engine.builtin.sync.bridge import Pending
-from autodist_ray.engine.builtin.sync.weights import StepWeights
 
 _GROUP_KEY = 1
 
@@ -16,10 +16,8 @@ _GROUP_KEY = 1
 class TensorFlowCarrier:
     """A `Carrier` that leaves gradients on their device. Make one for each replica, under its device scope."""
 
-    def __init__(self, weights: StepWeights, timeout_s: float) -> None:
-        self._size, self._timeout_s = len(weights.by_rank), timeout_s
-        self._share = tf.Variable(weights.share, dtype=tf.float64, trainable=False)
-        weights.listeners.append(lambda: self._share.assign(weights.share))
+    def __init__(self, size: int, share: Share, timeout_s: float) -> None:
+        self._size, self._share, self._timeout_s = size, share.variable, timeout_s
         self._inside = tf.Variable(0.0, trainable=False)
         # Orders this device's collectives. Shared between local devices, it would deadlock them.
         self._token = tf.Variable(0.0, trainable=False)

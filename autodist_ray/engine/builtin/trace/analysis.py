@@ -8,29 +8,27 @@ from typing import Container, Sequence
 import keras
 import tensorflow as tf
 
+from autodist_ray.engine.builtin.batch.study import Study, dry_trace, study
 from autodist_ray.engine.builtin.compat import keras_internals
 from autodist_ray.engine.builtin.compat.keras_internals import AnyVariable, raw
-from autodist_ray.engine.builtin.data.sources import Types
+from autodist_ray.engine.builtin.data.sources import Types, rows_of_types
+from autodist_ray.engine.builtin.model.randomness import is_seed
 from autodist_ray.engine.builtin.model.user_code import Step, UserCode
 from autodist_ray.engine.builtin.model.variables import ModelVariables, is_state
-from autodist_ray.engine.builtin.trace import graph_scan
+from autodist_ray.engine.builtin.trace import drift, graph_scan
 from autodist_ray.engine.builtin.trace.step_info import CallInfo, StepInfo
-from autodist_ray.engine.builtin.trace.tracer import Call, Traced, Tracer
+from autodist_ray.engine.builtin.trace.tracer import Call, Tracer
 from autodist_ray.engine.builtin.update import introspect
 from autodist_ray.errors import UnsupportedError
 
 
-def dry_trace(tracer: Tracer, step: Step, types: Types) -> Traced:
-    return tracer.trace(step, types, lambda index, call: keras_internals.show_loss_scale(call.optimizer))
-
-
 class DryStep:
-    """The training or the validation step, traced for its first batch."""
+    """The training or the validation step, traced for one shape of batch."""
 
-    def __init__(self, tracer: Tracer, step: Step, pickled_types: bytes) -> None:
-        self.step = step
-        self.types: Types = pickle.loads(pickled_types)
-        self.traced = dry_trace(tracer, step, self.types)
+    def __init__(self, tracer: Tracer, step: Step, types: Types, size: int, joins: bool) -> None:
+        self.step, self.first_types, self.joins = step, types, joins
+        self.study: Study = study(tracer, step, types, size, joins)
+        self.traced = self.study.traced
         self.usage = graph_scan.scan(self.traced.concrete, self.traced.lookups)
 
 
@@ -38,14 +36,19 @@ class StepAnalysis:
     """The findings for one replica. Tracing may build the model, so its variables are listed afterwards."""
 
     def __init__(self, code: UserCode, tracer: Tracer, training_types: bytes, validation_types: bytes | None) -> None:
-        self.tracer = tracer
-        self.training = DryStep(tracer, code.train_step, training_types)
+        self.tracer, self._size = tracer, code.size
+        types = pickle.loads(training_types)
+        if code.is_compiled and code.size > 1 and not all(layer.built for layer in ModelVariables(code.models).layers):
+            # Layers are built for a batch as it is, as in Keras, and not for one of open size.
+            dry_trace(tracer, code.train_step, types)
+        self.training = DryStep(tracer, code.train_step, types, code.size, code.is_compiled)
         self.validation = None
         if validation_types and code.validation_step:
-            self.validation = DryStep(tracer, code.validation_step, validation_types)
+            joins = code.given["validation_step"] is None
+            self.validation = DryStep(tracer, code.validation_step, pickle.loads(validation_types), code.size, joins)
             if self.validation.traced.calls:
                 raise UnsupportedError("The validation step calls an optimizer; it must leave the weights alone.")
-        steps = [step for step in (self.training, self.validation) if step]
+        self.steps = [step for step in (self.training, self.validation) if step]
         self.model = ModelVariables(code.models)
         self.optimizers: list[keras.Optimizer] = []
         self.variables_of: list[dict[int, AnyVariable]] = []
@@ -53,51 +56,72 @@ class StepAnalysis:
         self._calls = tuple(map(self._call_info, self.training.traced.calls))
         self.trained = {member.position for member in self.model.members if member.trainable}
         self.trained.update(position for variables in self.variables_of for position in variables)
-        for step in steps:
-            self._check_writes(step.traced, step.usage)
-        self.changed = self._changed(steps)
-        """Every variable that the steps write for this replica alone, in the order of first use."""
-        self.info = self._info(steps)
-        for layer in self.model.layers:
-            if code.size > 1 and isinstance(layer, keras.layers.BatchNormalization) and layer.synchronized:
-                raise UnsupportedError(
-                    f"The layer {layer.name} is a BatchNormalization with synchronized=True, which only "
-                    "tf.distribute honours. Drop that argument: moving statistics are averaged over replicas."
-                )
+        for step in self.steps:
+            self._check_writes(step, step is self.training)
+        self.changed = self._changed()
+        """Every variable that the steps write, but for trained ones and optimizers', in the order of first use."""
+        self.info = self._info()
 
     def metrics_of(self, step: DryStep) -> dict[str, keras.Metric]:
         """The Keras metrics that a step updates."""
         returned = step.traced.outputs.metrics
-        found = [metric for metric in self.model.metrics if all(metric is not m for m in returned.values())]
+        known = {id(m): m for m in (*self.model.metrics, *(metric for metric, _ in step.study.record.results.values()))}
+        found = [metric for metric in known.values() if all(metric is not m for m in returned.values())]
         updated = [m for m in found if any(id(raw(variable)) in step.usage.written for variable in m.variables)]
-        return {**{metric.name: metric for metric in updated}, **returned}
+        # Names may repeat, and a compiled model reports by its own.
+        named = {f"{m.name}/{id(m)}" if step.joins else m.name: m for m in updated}
+        return {**named, **returned}
 
-    def check_again(self, step: DryStep, types: Types, remote: frozenset[int]) -> None:
-        """Python code may take another path for a batch of another shape."""
-        traced = dry_trace(self.tracer, step.step, types)
-        calls, usage = tuple(map(self._call_info, traced.calls)), graph_scan.scan(traced.concrete, traced.lookups)
-        self._check_writes(traced, usage)
-        if calls != (self._calls if step is self.training else ()) or self._positions(usage.read_whole) & remote:
+    def in_step(self, step: DryStep) -> set[int]:
+        """The `id`s of the variables that a step writes with the same values on every replica."""
+        alike = {id(member.variable) for member in self.model.members if not is_seed(member.variable)}
+        alike.update(
+            id(raw(v)) for holder in (*self.optimizers, *self.metrics_of(step).values()) for v in holder.variables
+        )
+        if step.joins:
+            # Each replica adds only its share to these.
+            shared = [m for m in self.metrics_of(step).values() for m in keras_internals.trackers_in(m)]
+            alike.difference_update(id(raw(variable)) for metric in shared for variable in metric.variables)
+        differing = drift.drifting(step.traced.concrete, step.usage, lambda v: id(v) in alike, step.study.agreed_ops())
+        return set(step.usage.written) - differing
+
+    def again(self, first: DryStep, types: Types, remote: frozenset[int]) -> DryStep:
+        """For a batch of another shape, for which Python code may take another path."""
+        step, is_training = DryStep(self.tracer, first.step, types, self._size, first.joins), first is self.training
+        self._check_writes(step, is_training)
+        calls = tuple(map(self._call_info, step.traced.calls))
+        if calls != (self._calls if is_training else ()) or self._positions(step.usage.read_whole) & remote:
             raise UnsupportedError(
                 "For a batch of another shape, the step calls its optimizers or reads a sharded table differently. "
                 "It must do the same for every batch."
             )
+        return step
 
-    def _info(self, steps: Sequence[DryStep]) -> StepInfo:
-        optimizers, written = [], self.training.usage.written
+    def _info(self) -> StepInfo:
+        optimizers, training = [], self.training
         for optimizer, variables in zip(self.optimizers, self.variables_of):
-            sets_rate = id(raw(keras_internals.rate_variable(optimizer))) in written
+            sets_rate = id(raw(keras_internals.rate_variable(optimizer))) in training.usage.written
             place = next((i for i, held in enumerate(self.model.optimizers) if held is optimizer), None)
             optimizers.append(introspect.describe(optimizer, variables, sets_rate, place))
-        entries = tuple(member.entry for member in self.model.members)
-        read_whole = self._positions({key for step in steps for key in step.usage.read_whole})
-        return StepInfo(entries, self._calls, tuple(optimizers), read_whole, self._positions(written))
+        written = self._positions(training.usage.written)
+        by_row = drift.row_states(training.traced.concrete, training.usage, rows_of_types(training.first_types))
+        return StepInfo(
+            variables=tuple(member.entry for member in self.model.members),
+            calls=self._calls,
+            optimizers=tuple(optimizers),
+            read_whole=self._positions({key for step in self.steps for key in step.usage.read_whole}),
+            moving=written - self.trained,
+            row_states=self._positions(by_row) - self.trained,
+            assigned=written & self.trained,
+            crosses_replicas=training.study.record.crosses,
+        )
 
-    def _changed(self, steps: Sequence[DryStep]) -> list[tf.Variable]:
-        written = {key for step in steps for key in step.usage.written}
-        steering = {id(raw(variable)) for optimizer in self.optimizers for variable in optimizer.variables}
-        used = {id(v): v for step in steps for v in graph_scan.variables_in_order(step.traced.concrete)}
-        return [variable for key, variable in used.items() if key in written - steering and is_state(variable)]
+    def _changed(self) -> list[tf.Variable]:
+        written = {key for step in self.steps for key in step.usage.written}
+        written -= {id(raw(variable)) for optimizer in self.optimizers for variable in optimizer.variables}
+        written -= {id(self.model.members[position].variable) for position in self.trained}
+        used = {id(v): v for step in self.steps for v in graph_scan.variables_in_order(step.traced.concrete)}
+        return [variable for key, variable in used.items() if key in written and is_state(variable)]
 
     def _call_info(self, call: Call) -> CallInfo:
         # An optimizer made inside the step is a new object in each trace, around the same attributes.
@@ -124,15 +148,24 @@ class StepAnalysis:
     def _positions(self, ids: Container[int]) -> frozenset[int]:
         return frozenset(member.position for member in self.model.members if id(member.variable) in ids)
 
-    def _check_writes(self, traced: Traced, usage: graph_scan.Usage) -> None:
+    def _check_writes(self, step: DryStep, is_training: bool) -> None:
+        if step.usage.changes_tables and self._size > 1:
+            raise UnsupportedError(
+                f"The step changes a lookup table ({step.usage.changes_tables}), so each replica would have its own. "
+                "Fill it in model_creator."
+            )
         names = {id(m.variable): m.name for m in self.model.members if m.position in self.trained}
-        for variable in traced.concrete.graph.variables:
+        for variable in step.traced.concrete.graph.variables:
             if variable.trainable and variable.dtype.is_floating and not self.model.find(variable):
                 names[id(variable)] = variable.name
-        for key, op in usage.written.items():
-            if key in names:
+        written = [key for key in step.usage.written if key in names]
+        allowed: Sequence[int] | set[int] = self.in_step(step) if written and is_training else ()
+        for key in written:
+            if key not in allowed:
+                why = "with a value that depends on the data or on a random draw" if is_training else "while validating"
                 raise UnsupportedError(
-                    f"The step changes the trainable variable {names[key]} directly ({op}, from assign, assign_add, "
-                    "assign_sub, a scatter, or a tf_keras or tf.compat.v1 optimizer), so replicas would drift apart. "
-                    "Update it with apply_gradients or apply of a Keras optimizer, or make it trainable=False."
+                    f"The step changes the trainable variable {names[key]} directly ({step.usage.written[key]}, from "
+                    f"assign, assign_add, assign_sub, a scatter, or a tf_keras or tf.compat.v1 optimizer) {why}, so "
+                    "replicas would drift apart. Update it with a Keras optimizer, pass the value through "
+                    "autodist_ray.all_reduce, or make it trainable=False."
                 )

@@ -6,8 +6,7 @@ from typing import Callable
 
 import tensorflow as tf
 
-from autodist_ray.engine.builtin.data.dealing import Batch
-from autodist_ray.engine.builtin.data.sources import Types, types_of
+from autodist_ray.engine.builtin.data.sources import Batch, Types, types_of
 from autodist_ray.engine.builtin.trace.tracer import Traced
 
 # Steps often rely on static shapes, so the first few get a trace each. After that, sizes are left open.
@@ -16,7 +15,9 @@ _MAX_REMEMBERED = 1000
 
 
 class TraceCache:
-    def __init__(self, trace: Callable[[Types], Traced]) -> None:
+    """`trace` returns the types that it traced for, which may be wider than those that it was given."""
+
+    def __init__(self, trace: Callable[[Types], tuple[Types, Traced]]) -> None:
         self._trace = trace
         self._traced: list[tuple[Types, Traced]] = []
         self._by_shapes: dict[object, Traced] = {}
@@ -36,7 +37,7 @@ class TraceCache:
                 return traced
         if len(self._traced) >= _EXACT_TRACES:
             types = tf.nest.map_structure(_widest, types, *(known for known, _ in self._traced))
-        self._traced.append((types, self._trace(types)))
+        self._traced.append(self._trace(types))
         return self._traced[-1][1]
 
 

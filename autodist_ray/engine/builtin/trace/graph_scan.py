@@ -2,25 +2,49 @@
 
 from __future__ import annotations
 
+import enum
+import functools
+import re
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any, Collection, Iterable, Mapping
+from typing import Any, Collection, Iterable, Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
 from autodist_ray.engine.builtin.compat.tf_internals import ConcreteFunction
 
-_WRITES = ("Assign", "ResourceScatter", "ResourceApply", "ResourceSparseApply", "ResourceStridedSliceAssign", "Rng")
+WRITES = ("Assign", "ResourceScatter", "ResourceApply", "ResourceSparseApply", "ResourceStridedSliceAssign", "Rng")
 _PASS_THROUGH = ("ReadVariableOp", "Identity", "Cast")
+_TABLE_WRITES = ("LookupTableInsert", "LookupTableRemove", "LookupTableImport")
+_IMPURE = re.compile(r"^(?!Stateless).*(Random|TruncatedNormal|Multinomial|Sampler|PyFunc|Iterator|Timestamp)|^PyFunc")
+
+
+class Update(enum.Enum):
+    """How a variable's new value follows from its old one."""
+
+    ADD = enum.auto()
+    MAX = enum.auto()
+    MIN = enum.auto()
+    OTHER = enum.auto()
+
+
+_UPDATES = {"AddV2": Update.ADD, "Add": Update.ADD, "AddN": Update.ADD, "Maximum": Update.MAX, "Minimum": Update.MIN}
 
 
 @dataclass
 class Usage:
-    """Variables appear by the `id` of their `tf.Variable`."""
+    """Variables appear by the `id` of their `tf.Variable`, and the ops of the step's own graph by name."""
 
     written: dict[int, str] = field(default_factory=dict)
-    """With the op that writes each."""
+    """With the type of an op that writes each."""
+    updates: dict[int, Update] = field(default_factory=dict)
     read_whole: set[int] = field(default_factory=set)
+    handles: dict[str, int] = field(default_factory=dict)
+    writers: dict[str, set[int]] = field(default_factory=dict)
+    """What each op writes, itself or in a function that it calls."""
+    impure: set[str] = field(default_factory=set)
+    """Ops that draw at random or call Python, likewise."""
+    changes_tables: str | None = None
 
 
 def scan(concrete: ConcreteFunction, lookups: Collection[str]) -> Usage:
@@ -30,10 +54,25 @@ def scan(concrete: ConcreteFunction, lookups: Collection[str]) -> Usage:
     sources = {inner.op.name: by_handle[id(outer)] for outer, inner in graph.captures if id(outer) in by_handle}
     definition = graph.as_graph_def()
     library = {function.signature.name: function for function in definition.library.function}
-    usage = Usage()
+    usage = Usage(handles=sources)
     nodes = [node for node in definition.node if node.name not in lookups]
-    _scan(nodes, sources, [tensor.name for tensor in graph.outputs], library, usage)
+    _scan(nodes, sources, [tensor.name for tensor in graph.outputs], library, usage, None)
+    for node in nodes:
+        for kind in op_types(node, library):
+            if _IMPURE.match(kind):
+                usage.impure.add(node.name)
+            elif kind.startswith(_TABLE_WRITES):
+                usage.changes_tables = kind
     return usage
+
+
+def op_types(node: tf.compat.v1.NodeDef, library: Mapping[str, Any]) -> Iterator[str]:
+    """Its own, and those in the functions that it calls."""
+    yield node.op
+    for name in _functions(node):
+        if name in library:
+            for inner in library[name].node_def:
+                yield from op_types(inner, library)
 
 
 def variables_in_order(concrete: ConcreteFunction) -> list[tf.Variable]:
@@ -43,13 +82,14 @@ def variables_in_order(concrete: ConcreteFunction) -> list[tf.Variable]:
 
 
 def _scan(
-    nodes: Iterable[tf.compat.v1.NodeDef],
+    nodes: Sequence[tf.compat.v1.NodeDef],
     sources: dict[str, int],
     outputs: Iterable[str],
     library: Mapping[str, Any],
     usage: Usage,
+    caller: str | None,
 ) -> None:
-    consumers = defaultdict(list)
+    consumers, by_name = defaultdict(list), {node.name: node for node in nodes}
     for node in nodes:
         for name in _inputs(node):
             consumers[name].append(node)
@@ -65,15 +105,38 @@ def _scan(
             functions = [library[f] for f in _functions(node) if f in library]
             if node.op == "Identity":
                 queue.append((node.name, variable))
-            elif node.op.startswith(_WRITES):
+            elif node.op.startswith(WRITES):
                 usage.written[variable] = node.op
+                usage.writers.setdefault(caller or node.name, set()).add(variable)
+                update = _update(node, name, by_name)
+                usage.updates[variable] = update if usage.updates.get(variable, update) is update else Update.OTHER
             elif node.op != "VariableShape" and is_used(node):
                 usage.read_whole.add(variable)
             for function in functions:
                 # A conditional's first input is its predicate, so arguments are matched from the end.
                 pairs = zip(reversed(function.signature.input_arg), reversed(_inputs(node)))
                 inner = {argument.name: variable for argument, given in pairs if given == name}
-                _scan(function.node_def, inner, function.ret.values(), library, usage)
+                _scan(function.node_def, inner, function.ret.values(), library, usage, caller or node.name)
+
+
+def _update(write: tf.compat.v1.NodeDef, handle: str, nodes: Mapping[str, tf.compat.v1.NodeDef]) -> Update:
+    @functools.lru_cache(maxsize=None)
+    def update_of(name: str) -> Update | None:
+        """None for the old value itself."""
+        node = nodes.get(name)
+        if node is None:
+            return Update.OTHER
+        if node.op in ("Identity", "Cast", "Reshape"):
+            return update_of(_inputs(node)[0])
+        if node.op == "ReadVariableOp":
+            return None if _inputs(node) == [handle] else Update.OTHER
+        kind = Update.ADD if node.op == "Sub" else _UPDATES.get(node.op)
+        terms = _inputs(node)[: 1 if node.op == "Sub" else None]
+        return kind if kind and any(update_of(term) in (None, kind) for term in terms) else Update.OTHER
+
+    if write.op in ("AssignAddVariableOp", "AssignSubVariableOp", "ResourceScatterAdd", "ResourceScatterNdAdd"):
+        return Update.ADD
+    return (update_of(_inputs(write)[1]) or Update.OTHER) if write.op == "AssignVariableOp" else Update.OTHER
 
 
 def _inputs(node: tf.compat.v1.NodeDef) -> list[str]:

@@ -38,9 +38,12 @@ class Outputs:
 
     def join(self, tensors: Sequence[tf.Tensor]) -> object:
         """The step's result as NumPy."""
+        return self.with_values([_as_numpy(tensor) for tensor in tensors])
+
+    def with_values(self, values: Sequence[object]) -> object:
         leaves = list(self._leaves)
-        for index, tensor in zip(self._outputs, tensors):
-            leaves[index] = _as_numpy(tensor)
+        for index, value in zip(self._outputs, values):
+            leaves[index] = value
         return tf.nest.pack_sequence_as(self._structure, leaves)
 
 

@@ -64,6 +64,12 @@ class StepInfo:
     read_whole: frozenset[int] = frozenset()
     moving: frozenset[int] = frozenset()
     """Variables that each replica changes for itself, such as moving statistics."""
+    row_states: frozenset[int] = frozenset()
+    """Those of them that hold something for each row of the batch, and so are never averaged."""
+    assigned: frozenset[int] = frozenset()
+    """Trained variables that the step also writes itself, with the same values on every replica."""
+    crosses_replicas: bool = False
+    """Whether it calls `all_reduce` or `all_gather`."""
 
     @cached_property
     def forms(self) -> dict[int, set[Form]]:

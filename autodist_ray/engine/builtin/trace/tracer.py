@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import threading
 from collections import Counter
 from dataclasses import dataclass
-from typing import Callable, Iterable, Optional, Sequence
+from typing import Callable, Iterable, Mapping, Optional, Sequence
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from autodist_ray.engine.builtin.compat import hooks, keras_internals, patches, tf_internals
 from autodist_ray.engine.builtin.compat.keras_internals import AnyVariable
 from autodist_ray.engine.builtin.data.sources import Types
 from autodist_ray.engine.builtin.model.randomness import StepRandomness
+from autodist_ray.engine.builtin.trace import inlining
+from autodist_ray.engine.builtin.trace.graph_scan import WRITES
 from autodist_ray.engine.builtin.trace.outputs import Outputs
 from autodist_ray.engine.builtin.trace.step_info import Form
 from autodist_ray.errors import AutodistRayError, UnsupportedError
@@ -49,6 +51,8 @@ class Traced:
     outputs: Outputs
     calls: list[Call]
     lookups: set[str]
+    tensors: list[tf.Tensor]
+    """The outputs, as the step made them."""
 
     def __post_init__(self) -> None:
         self.run = tf_internals.flat_caller(self.concrete)
@@ -66,17 +70,22 @@ class Tracer:
         self._made: dict[tuple[type, int], keras.Optimizer] = {}
 
     def trace(
-        self, function: Callable[..., object], types: Types, on_apply: OnApply, on_lookup: OnLookup | None = None
+        self,
+        function: Callable[..., object],
+        types: Types,
+        on_apply: OnApply,
+        on_lookup: OnLookup | None = None,
+        more_handlers: Callable[[], Mapping[str, hooks.Handler]] = dict,
     ) -> Traced:
         """`on_lookup(variable, ids)` returns the rows, or None to read them from the variable."""
-        latest: list[tuple[Outputs, _Trace]] = []
+        latest: list[tuple[Outputs, _Trace, list[tf.Tensor]]] = []
 
         def body(*inputs: object) -> list[tf.Tensor]:
             trace = _Trace(self._made, on_apply, on_lookup)
-            handlers = {**self._randomness.handlers(), **trace.handlers()}
+            handlers = {**self._randomness.handlers(), **trace.handlers(), **more_handlers()}
             with tf.device(self._device), tf.variable_creator_scope(_create_once), hooks.handling(handlers):
                 outputs, tensors = Outputs.split(tf_internals.call_converted(function, *inputs))
-            latest.append((outputs, trace))
+            latest.append((outputs, trace, tensors))
             return tensors
 
         with _LOCK, patches.applied():
@@ -88,10 +97,10 @@ class Tracer:
             except Exception as error:
                 if not had_tf_keras and "tf_keras" in sys.modules:
                     # The step imported it. With its optimizers hooked, the error may turn into a clearer one.
-                    return self.trace(function, types, on_apply, on_lookup)
+                    return self.trace(function, types, on_apply, on_lookup, more_handlers)
                 raise tf_internals.in_user_terms(error) from error.__cause__
-        outputs, trace = latest[-1]
-        return Traced(concrete, outputs, trace.calls, trace.lookups)
+        outputs, trace, tensors = latest[-1]
+        return Traced(concrete, outputs, trace.calls, trace.lookups, tensors)
 
 
 def _create_once(next_creator: Callable[..., object], **kwargs: object) -> tf.Tensor:
@@ -123,7 +132,7 @@ class _Trace:
             "optimizer.apply": self._apply,
             "optimizer.apply_gradients": self._apply_gradients,
             "foreign_optimizer": _refuse_optimizer,
-            "function": _inline,
+            "function": inlining.call,
             "read": self._read,
             "gather": self._gather,
             "sparse_read": self._sparse_read,
@@ -132,6 +141,7 @@ class _Trace:
     def _construct(
         self, original: Callable[..., tf.Tensor], optimizer: keras.Optimizer, /, *args: object, **kwargs: object
     ) -> None:
+        hooks.offer("needs_inlining", None)
         key = type(optimizer), self._constructed[type(optimizer)]
         self._constructed[type(optimizer)] += 1
         if key in self._made:
@@ -182,6 +192,7 @@ class _Trace:
         variables: list[AnyVariable],
         proceed: Callable[[Sequence[tf.Tensor]], object],
     ) -> None:
+        hooks.offer("needs_inlining", None)
         if len(gradients) != len(variables):
             raise ValueError(f"The optimizer was given {len(gradients)} gradients for {len(variables)} variables.")
         if not gradients:
@@ -215,11 +226,12 @@ class _Trace:
         if isinstance(params, keras.Variable):
             params = tf.convert_to_tensor(params)
         if tf.is_symbolic_tensor(params) and not batch_dims and tf.get_static_value(axis) == 0:
-            op = params.op
+            op, dtypes = params.op, []
             while op not in self._reads and op.type in ("Identity", "Cast"):
+                dtypes.append(op.outputs[0].dtype)
                 op = op.inputs[0].op
-            if op in self._reads:
-                return tf.cast(self._reads[op].sparse_read(indices), params.dtype)
+            if op in self._reads and op.graph is tf.compat.v1.get_default_graph() and not _may_have_changed(op):
+                return functools.reduce(tf.cast, reversed(dtypes), self._reads[op].sparse_read(indices))
         return original(params, indices, axis, batch_dims=batch_dims, name=name)
 
     def _sparse_read(
@@ -235,20 +247,9 @@ class _Trace:
         return rows
 
 
-def _inline(
-    original: Callable[..., tf.Tensor],
-    function: tf.types.experimental.PolymorphicFunction,
-    /,
-    *args: object,
-    **kwargs: object,
-) -> tf.Tensor:
-    if tf.executing_eagerly() or tf_internals.is_restored(function):
-        return original(function, *args, **kwargs)
-    given = [tf.convert_to_tensor(arg) if isinstance(arg, np.ndarray) else arg for arg in args]
-    for index, spec in enumerate((function.input_signature or ())[: len(given)]):
-        if isinstance(spec, tf.TensorSpec):
-            given[index] = tf.convert_to_tensor(args[index], spec.dtype)
-    return tf_internals.call_converted(function.python_function, *given, **kwargs)
+def _may_have_changed(read: tf.Operation) -> bool:
+    later = [op for op in read.inputs[0].consumers() if tf_internals.op_number(op) > tf_internals.op_number(read)]
+    return any(op.type.startswith(WRITES) or op.type in ("If", "While", "StatefulPartitionedCall") for op in later)
 
 
 def _refuse_optimizer(

@@ -74,7 +74,11 @@ class ShardUpdate:
             counter = keras_internals.counter(optimizer)
             counter.assign(tf.cast(controls.iterations, counter.dtype))
             gradients = [tf.zeros((1,), copy.spare.dtype), *self._unscaled(means, controls)]
-            with keras_internals.driven(optimizer, tf.cast(controls.rate, copy.rate_dtype), clip_all):
+            rate, decay = tf.cast(controls.rate, copy.rate_dtype), optimizer.weight_decay
+            decay = None if decay is None else controls.decays * float(decay)
+            with keras_internals.driven(optimizer, rate, clip_all), keras_internals.replaced(
+                optimizer, "weight_decay", decay
+            ):
                 proceed = lambda given: optimizer.apply(given, variables)
                 with_means(optimizer, self._call.optimizer, gradients, variables, proceed)
 
@@ -103,8 +107,10 @@ class CompiledUpdate:
         self._apply = tf_internals.compiled(self._trace_apply, [tf.TensorSpec([None], tf.float64), *specs])
         self._statistics = tf_internals.compiled(self._trace_statistics, specs) if self._update.clipping.pools else None
 
-    def begin(self, controls: np.ndarray, means: Sequence[np.ndarray]) -> np.ndarray | None:
+    def begin(self, controls: np.ndarray, means: Sequence[np.ndarray], decays: bool) -> np.ndarray | None:
         """The statistics, if `finish` needs their totals."""
+        if not decays:
+            controls = np.array(Controls(*controls)._replace(decays=0.0))
         self._inputs = [bridge.adopt(array) for array in (controls, *means)]
         return bridge.view(self._statistics(self._inputs)[0]) if self._statistics else None
 

@@ -16,6 +16,8 @@ class Controls(NamedTuple):
     rate: tf.Tensor
     iterations: tf.Tensor
     loss_scale: tf.Tensor
+    decays: tf.Tensor
+    """1, or 0 for an asynchronous gradient whose step has already had its weight decay."""
 
     def pack(self) -> tf.Tensor:
         return tf.stack(list(self))
@@ -32,7 +34,7 @@ class Controls(NamedTuple):
 def read(optimizer: keras.Optimizer) -> Controls:
     core = inner(optimizer)
     scale = (core.loss_scale_factor or 1.0) if core is optimizer else optimizer.dynamic_scale
-    values = core.learning_rate, counter(core), scale
+    values = core.learning_rate, counter(core), scale, 1.0
     return Controls(*(tf.cast(tf.convert_to_tensor(value), tf.float64) for value in values))
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import Counter, deque
 from typing import Sequence
 
 import numpy as np
@@ -50,6 +50,8 @@ class ParameterServer:
             values = [self._state.values(shard) for _, shard in self._plan.lagging(self._state.host)]
             self._endpoint.send(sorted(self._left), Tag(Kind.LEAVE), values)
             self._left.clear()
+            for queue in self._queues.values():
+                queue.restart()
 
 
 class _ChannelQueue:
@@ -58,6 +60,7 @@ class _ChannelQueue:
     def __init__(self, channel: Channel, update: CompiledUpdate, endpoint: Endpoint, size: int) -> None:
         self._channel, self._update, self._endpoint = channel, update, endpoint
         self._pushes: list[deque[Push]] = [deque() for _ in range(size)]
+        self._applied: Counter[int] = Counter()
         self._ranks: list[int] = []
         """Those whose step is under way."""
 
@@ -70,7 +73,8 @@ class _ChannelQueue:
             if self._channel.rule.sync and len({*ranks, *left}) < len(self._pushes):
                 return
             self._ranks, pushes = ranks, [self._pushes[rank].popleft() for rank in ranks]
-            statistics = self._update.begin(next(push.controls for push in pushes if push.weight), self._means(pushes))
+            controls = next(push.controls for push in pushes if push.weight)
+            statistics = self._update.begin(controls, self._means(pushes), self._is_new_step(ranks[0]))
             if statistics is None:
                 self.finish(np.zeros(0))
             else:
@@ -78,6 +82,16 @@ class _ChannelQueue:
 
     def finish(self, totals: np.ndarray) -> None:
         self._endpoint.send(self._ranks, Tag(Kind.REPLY, 0, self._channel.number), self._update.finish(totals))
+
+    def restart(self) -> None:
+        """All replicas have ended a stretch, and will start the next at one step."""
+        self._applied.clear()
+
+    def _is_new_step(self, rank: int) -> bool:
+        """Asynchronous gradients come one by one, and the first of a step brings its weight decay."""
+        furthest = max(self._applied.values(), default=0)
+        self._applied[rank] += 1
+        return self._channel.rule.sync or self._applied[rank] > furthest
 
     def _means(self, pushes: Sequence[Push]) -> list[np.ndarray]:
         weights, means = [push.weight for push in pushes], []

@@ -1,0 +1,1 @@
+"""Makes the replicas' batches act as one joined batch. Start at `joined.py`."""

@@ -1,0 +1,122 @@
+"""Reads one source of batches pass after pass, and knows its place in it."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any, Callable, Iterator, Protocol
+
+import keras
+import tensorflow as tf
+
+from autodist_ray.engine.builtin.data.pipeline import Pipeline
+from autodist_ray.engine.builtin.data.sources import as_tensors, is_one_shot
+
+END = object()
+
+
+class Reader(Protocol):
+    cardinality: int
+    """As `tf.data` counts."""
+    length: int
+    """The elements in a pass, once one has been read to its end."""
+
+    def open(self, passes: int, index: int, stride: int) -> Iterator[object]:
+        """Every `stride`-th element of a pass, from `index`. Passes are opened in rising order."""
+
+
+def reader_of(source: object, remake: Callable[[int], object], tick: Callable[[], None]) -> Reader:
+    if isinstance(source, tf.data.Dataset):
+        return Pipeline(source, tick)
+    return _ByIndex(source, tick) if isinstance(source, keras.utils.PyDataset) else _InOrder(source, remake, tick)
+
+
+class _ByIndex:
+    def __init__(self, source: keras.utils.PyDataset, tick: Callable[[], None]) -> None:
+        self.cardinality = tf.data.INFINITE_CARDINALITY if source.num_batches is None else tf.data.UNKNOWN_CARDINALITY
+        self.length = 0
+        self._source, self._tick, self._begun, self._ended = source, tick, 0, 0
+
+    def open(self, passes: int, index: int, stride: int) -> Iterator[object]:
+        # Its hooks may shuffle, so those of skipped passes are called too.
+        while self._begun <= passes:
+            self._end_pass()
+            self._source.on_epoch_begin()
+            self._begun += 1
+            self._tick()
+        count = self._source.num_batches
+        self.length = count or 0
+        for number in itertools.count(index, stride) if count is None else range(index, count, stride):
+            yield as_tensors(self._source[number])
+        self._end_pass()
+
+    def _end_pass(self) -> None:
+        if self._ended < self._begun:
+            self._ended += 1
+            self._source.on_epoch_end()
+
+
+class _InOrder:
+    """An iterator is made again for each pass."""
+
+    def __init__(self, source: object, remake: Callable[[int], object], tick: Callable[[], None]) -> None:
+        self.cardinality, self.length = tf.data.UNKNOWN_CARDINALITY, 0
+        self._source, self._remake, self._tick, self._is_used = source, remake, tick, False
+
+    def open(self, passes: int, index: int, stride: int) -> Iterator[object]:
+        is_spent = is_one_shot(self._source) and (self._is_used or passes)
+        self._is_used, self.length = True, 0
+        for number, element in enumerate(_iterate(self._remake(passes) if is_spent else self._source)):
+            self.length += 1
+            self._tick()
+            if number >= index and (number - index) % stride == 0:
+                yield as_tensors(element)
+
+
+def _iterate(source: Any) -> Iterator[object]:
+    if not hasattr(source, "get_next"):
+        yield from source
+        return
+    try:
+        while True:
+            yield source.get_next()
+    except (StopIteration, tf.errors.OutOfRangeError):
+        return
+
+
+class Stream:
+    """Takes every `stride`-th element from `first`, going on across the source's end as if it were repeated."""
+
+    def __init__(self, reader: Reader, first: int, stride: int) -> None:
+        self.passes, self.index = 0, first
+        self._reader, self._first, self._stride = reader, first, stride
+        self._is_touched = False
+        self._elements: Iterator[object] | None = None
+        self._ahead: list[object] = []
+
+    def peek(self, depth: int = 0) -> object:
+        """A coming element of this pass, or `END`."""
+        if self._elements is None:
+            self._elements = self._reader.open(self.passes, self.index, self._stride)
+        while len(self._ahead) <= depth:
+            self._ahead.append(next(self._elements, END))
+        return self._ahead[depth]
+
+    def next(self, wrap_around: bool) -> object:
+        """With `wrap_around`, only an empty source gives `END`."""
+        while self.peek() is END and wrap_around and (self._reader.length > 0 or self.index):
+            length = self._reader.length
+            self.move_to(self.passes + 1, self.index - length if length > 0 else 0)
+        self._is_touched = True
+        if self._ahead[0] is END:
+            return END
+        self.index += self._stride
+        return self._ahead.pop(0)
+
+    @property
+    def next_whole_pass(self) -> int:
+        return self.passes + (self.index != self._first or self._is_touched)
+
+    def move_to(self, passes: int, index: int) -> None:
+        if (passes, index) != (self.passes, self.index):
+            self.passes, self.index, self._elements, self._ahead = passes, index, None, []
+        self._is_touched = False

@@ -1,0 +1,97 @@
+"""Whether each replica can pick its batches from its own copy of a pipeline. Copies must be known to agree."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from typing import Iterator
+
+import numpy as np
+import tensorflow as tf
+
+from autodist_ray.engine.builtin.compat import datasets
+from autodist_ray.engine.builtin.compat.datasets import Kind, Stage
+from autodist_ray.engine.builtin.data.pipeline import Pipeline
+from autodist_ray.engine.builtin.model.assets import table_digests
+from autodist_ray.engine.builtin.model.randomness import is_seed
+
+_UNORDERED = re.compile("Random|Sampling|Multinomial|Rng|PyFunc|Generator|Iterator|DataService|Snapshot|Variable")
+
+
+def fingerprint(pipeline: Pipeline) -> bytes | None:
+    """Equal for copies that give the same rows in the same order; None if that cannot be known.
+
+    Also None if costly work lies in the base, which every copy would repeat.
+    """
+    every = list(datasets.stages_of(pipeline.dataset))
+    if any(stage.kind is Kind.SHUFFLE and not stage.is_seeded for stage in every):
+        return None
+    facts: list[object] = [fact for stage in every for fact in (stage.kind.name, *stage.settings)]
+    base = [stage.kind for stage in datasets.stages_of(pipeline.base)]
+    if Kind.OTHER in base or Kind.FLAT_MAP in base or Kind.MAP in base:
+        of_base = _facts_of_graph(pipeline.base) if pipeline.maps and Kind.MAP not in base else None
+        if of_base is None:
+            return None
+        facts += of_base
+    for stage in pipeline.maps:
+        facts += _facts_of_map(stage)
+    if calls_python(pipeline):
+        # Python may keep state, or hold another order on each replica.
+        first, again = (_digest(tf.nest.flatten(each, expand_composites=True)) for each in pipeline.sample())
+        if first != again:
+            return None
+        facts.append(first)
+    return _digest(facts)
+
+
+def calls_python(pipeline: Pipeline) -> bool:
+    return any("PyFunc" in node.op for stage in pipeline.maps for node in _nodes(stage.function.graph.as_graph_def()))
+
+
+def _facts_of_graph(base: tf.data.Dataset) -> list[object] | None:
+    try:
+        graph = datasets.graph_of(base)
+    except tf.errors.OpError:
+        return None
+    in_functions = [node.op for function in graph.library.function for node in function.node_def]
+    if any("Shuffle" in kind for kind in in_functions):
+        return None
+    for node in _nodes(graph):
+        is_sloppy = "sloppy" in node.attr and node.attr["sloppy"].b
+        is_sloppy |= "deterministic" in node.attr and node.attr["deterministic"].s == b"false"
+        if is_sloppy or (_UNORDERED.search(node.op) and node.op != "DummySeedGenerator"):
+            return None
+    return list(_constants(graph))
+
+
+def _facts_of_map(stage: Stage) -> list[object]:
+    function = stage.function
+    captured = [tensor for tensor in function.captured_inputs if tensor.dtype not in (tf.resource, tf.variant)]
+    variables = [variable.value() for variable in function.graph.variables if not is_seed(variable)]
+    return [*_constants(function.graph.as_graph_def()), *captured, *variables, *table_digests(function)]
+
+
+def _nodes(graph: tf.compat.v1.GraphDef) -> Iterator[tf.compat.v1.NodeDef]:
+    yield from graph.node
+    for function in graph.library.function:
+        yield from function.node_def
+
+
+def _constants(graph: tf.compat.v1.GraphDef) -> list[bytes]:
+    """Sorted, because the names and the order of functions differ between processes."""
+    values = (node.attr["value"].tensor for node in _nodes(graph) if node.op == "Const")
+    return sorted(
+        hashlib.sha256(v.SerializeToString()).digest() for v in values if v.dtype != tf.resource.as_datatype_enum
+    )
+
+
+def _digest(facts: list[object]) -> bytes:
+    digest = hashlib.sha256()
+    for fact in facts:
+        if not isinstance(fact, tf.Tensor):
+            digest.update(repr(fact).encode())
+        elif tf.as_dtype(fact.dtype) == tf.string:
+            digest.update(tf.io.serialize_tensor(fact).numpy())
+        else:
+            digest.update(np.ascontiguousarray(fact).reshape(-1).view(np.uint8).data)
+    return digest.digest()

@@ -1,0 +1,81 @@
+"""Traces `all_reduce` and `all_gather` into a step.
+
+Gradients are averaged over replicas afterwards, each by its share. So the gradient that comes back to a replica's input
+is the average of all replicas' upstream gradients, divided by its share where the input counts in full.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from typing import Callable
+
+import numpy as np
+import tensorflow as tf
+
+from autodist_ray.engine.builtin.batch.crossing import open_along
+from autodist_ray.engine.builtin.sync import bridge
+from autodist_ray.engine.builtin.sync.peers import Peers
+from autodist_ray.engine.builtin.sync.weights import StepWeights
+
+# Below the labels of optimizer calls.
+_FIRST_LABEL = -2
+
+
+class Share:
+    """A replica's share of the step's weight, where a graph can read it. Make it under the replica's device scope."""
+
+    def __init__(self, weights: StepWeights) -> None:
+        self.variable = tf.Variable(weights.share, dtype=tf.float64, trainable=False)
+        weights.listeners.append(lambda: self.variable.assign(weights.share))
+
+
+class OverPeers:
+    """The `Across` of one trace."""
+
+    def __init__(self, peers: Peers, share: Share) -> None:
+        self._peers, self._share = peers, share
+        self._labels = itertools.count(_FIRST_LABEL, -1)
+
+    def share(self) -> tf.Tensor:
+        share = self._share.variable.value()
+        return tf.where(share > 0, share, tf.ones_like(share))
+
+    def reduce(self, tensor: tf.Tensor, op: str) -> tf.Tensor:
+        @tf.custom_gradient
+        def reduced(own: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
+            def gradient(upstream: tf.Tensor) -> tf.Tensor:
+                mean = self.reduce(tf.convert_to_tensor(upstream), "mean")
+                return mean if op == "mean" else mean / tf.cast(share, mean.dtype)
+
+            return self._call(self._peers.mean if op == "mean" else self._peers.total, own), gradient
+
+        share = self.share()
+        return reduced(tensor)
+
+    def total_state(self, variable: tf.Variable) -> tf.Tensor:
+        return self._call(functools.partial(self._peers.total_of_all, id(variable)), variable.value())
+
+    def gather(self, tensor: tf.Tensor, axis: int, skips_idle: bool = False) -> tf.Tensor:
+        specs = [tf.TensorSpec(open_along(tensor, axis), tensor.dtype), tf.TensorSpec((), tf.int32)]
+
+        @tf.custom_gradient
+        def gathered(own: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
+            joined, start = bridge.call(
+                functools.partial(self._peers.join, next(self._labels), axis, skips_idle), [own], specs
+            )
+
+            def gradient(upstream: tf.Tensor) -> tf.Tensor:
+                mean = self.reduce(tf.convert_to_tensor(upstream), "mean")
+                # An idle replica's rows may not be in it. Its gradient is dropped, so any will do.
+                places = tf.minimum(start + tf.range(tf.shape(own)[axis]), tf.shape(mean)[axis] - 1)
+                return tf.ensure_shape(tf.gather(mean, places, axis=axis), own.shape) / tf.cast(share, mean.dtype)
+
+            return joined, gradient
+
+        share = self.share()
+        return gathered(tensor)
+
+    def _call(self, function: Callable[[int, np.ndarray], np.ndarray], tensor: tf.Tensor) -> tf.Tensor:
+        label = next(self._labels)
+        return bridge.call(lambda own: [function(label, own)], [tensor], [tf.TensorSpec(tensor.shape, tensor.dtype)])[0]

@@ -1,0 +1,78 @@
+"""A step with its communication, traced for each shape of batch."""
+
+from __future__ import annotations
+
+import functools
+from typing import Sequence
+
+import tensorflow as tf
+
+from autodist_ray.engine.builtin.batch.study import dry_trace
+from autodist_ray.engine.builtin.compat import hooks
+from autodist_ray.engine.builtin.data.sources import Batch, Types, emptied, zeros_of
+from autodist_ray.engine.builtin.metrics import preserved
+from autodist_ray.engine.builtin.plan import SyncPlan
+from autodist_ray.engine.builtin.sync.build import Links
+from autodist_ray.engine.builtin.sync.step import SyncedStep
+from autodist_ray.engine.builtin.trace.analysis import DryStep, StepAnalysis
+from autodist_ray.engine.builtin.trace.cache import TraceCache
+from autodist_ray.engine.builtin.trace.tracer import Traced
+
+
+class Traces:
+    def __init__(self, analysis: StepAnalysis, dry: DryStep, plan: SyncPlan, synced: SyncedStep, links: Links) -> None:
+        self._analysis, self._dry, self._plan, self._synced, self._links = analysis, dry, plan, synced, links
+        is_training = dry is analysis.training
+        self.in_lockstep = plan.is_lockstep if is_training else dry.joins or dry.study.communicates
+        is_needed = (dry.study.communicates and self.in_lockstep) or (is_training and bool(plan.step.assigned))
+        self._runs_when_idle = is_needed and plan.size > 1
+        self._cache = TraceCache(self._trace)
+        self._last: Batch | None = None
+
+    def prepare(self) -> None:
+        self._cache.for_types(self._dry.first_types)
+
+    def run(self, batch: Batch) -> tuple[Traced, Sequence[tf.Tensor]]:
+        traced, self._last = self._cache.for_batch(batch), batch
+        return traced, traced.run(batch.flat) or ()
+
+    def run_idle(self) -> None:
+        """The step of a replica that has no rows: it adds nothing, but stays in step with the others."""
+        if not self._runs_when_idle:
+            self._updates_only.run([])
+            return
+        # Steps are seldom written for no rows, so it runs on any, which count for nothing. But those would be gathered.
+        batch = self._last or zeros_of(self._dry.first_types)
+        batch = emptied(batch) if self._dry.study.record.gathers else batch
+        with preserved(self._own_variables) as before:
+            self._links.peers.idle_state = before
+            try:
+                self._cache.for_batch(batch).run(batch.flat)
+            finally:
+                self._links.peers.idle_state = {}
+
+    @functools.cached_property
+    def _own_variables(self) -> list[tf.Variable]:
+        in_step = self._analysis.in_step(self._dry)
+        if not self._dry.joins:
+            in_step &= {id(member.variable) for member in self._analysis.model.members}
+        return [variable for variable in self._analysis.changed if id(variable) not in in_step]
+
+    @functools.cached_property
+    def _updates_only(self) -> Traced:
+        @hooks.unconverted
+        def idle() -> None:
+            with hooks.handling({}):
+                self._synced.idle(self._dry.traced.calls)
+
+        return dry_trace(self._analysis.tracer, idle, ())
+
+    def _trace(self, types: Types) -> tuple[Types, Traced]:
+        dry = self._dry
+        if types != dry.first_types:
+            dry = self._analysis.again(dry, types, self._plan.remote)
+        handlers = dry.study.handlers(self._links.across(), self.in_lockstep)
+        traced = self._analysis.tracer.trace(
+            dry.step, dry.study.types, self._synced.apply, self._synced.lookup, handlers
+        )
+        return dry.study.types, traced

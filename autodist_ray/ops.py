@@ -1,0 +1,32 @@
+"""Operations across replicas, for steps, layers and losses."""
+
+from __future__ import annotations
+
+from typing import TypeVar
+
+from autodist_ray import checks
+from autodist_ray.engine.builtin.compat import hooks
+from autodist_ray.errors import ConfigError
+
+T = TypeVar("T")
+
+
+@hooks.unconverted
+def all_reduce(tensor: T, op: str = "mean") -> T:
+    """The mean or the sum of a tensor over the replicas that have data in this step. Differentiable.
+
+    The mean weights replicas as their gradients are: by rows under a compiled model, else equally. Outside a step,
+    it returns its input.
+    """
+    if op not in ("mean", "sum"):
+        raise ConfigError(f"op must be 'mean' or 'sum', not {checks.brief(op)}.")
+    return hooks.offer("all_reduce", tensor, op)
+
+
+@hooks.unconverted
+def all_gather(tensor: T, axis: int = 0) -> T:
+    """Every replica's tensor, joined along `axis` in rank order. Their lengths there may differ. Differentiable.
+
+    Outside a step, it returns its input.
+    """
+    return hooks.offer("all_gather", tensor, checks.whole_number("axis", axis, -32, 32))
