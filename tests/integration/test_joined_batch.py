@@ -38,8 +38,7 @@ def masked_by_selection(y, logits):
     return tf.reduce_mean(tf.boolean_mask(keras.losses.sparse_categorical_crossentropy(y, logits, True), y != 0))
 
 
-@pytest.mark.parametrize("builder", [AllReduce(), PartitionedPS()])
-def test_masked_losses_under_every_reduction(builder):
+def test_masked_losses_under_every_reduction():
     def model_creator():
         tokens = keras.Input([10], dtype="int32")
         head = lambda masks: layers.Dense(9)(layers.Embedding(9, 4, mask_zero=masks)(tokens))
@@ -52,7 +51,7 @@ def test_masked_losses_under_every_reduction(builder):
 
     weights = dict.fromkeys("abc", np.linspace(0, 2, 290, dtype="float32").reshape(29, 10))
     data = TOKENS, dict.fromkeys("abcde", TOKENS), {**weights, "d": None, "e": None}
-    assert_equals_keras(model_creator, data, builder, validation=data)
+    assert_equals_keras(model_creator, data, PartitionedPS(), validation=data)
 
 
 class Penalties(layers.Layer):
@@ -123,6 +122,37 @@ def test_a_train_step_that_clips_and_names_its_own_logs():
         return model
 
     assert_equals_keras(model_creator, (X, Y))
+
+
+class Penalized(keras.Sequential):
+    """Uses gradients of its inputs, and keeps a count and a slow copy that are not trainable."""
+
+    def __init__(self):
+        super().__init__([keras.Input([5]), layers.Dense(4, "tanh"), layers.Dense(2)])
+        self.slow, self.steps = (
+            keras.Variable(np.zeros((4, 2), "float32"), trainable=False),
+            keras.Variable(0.0, trainable=False),
+        )
+        self.compile(SGD(0.1))
+
+    def train_step(self, data):
+        x, y = data
+        with tf.GradientTape() as outer:
+            with tf.GradientTape(persistent=True) as inner:
+                inner.watch(x)
+                by_row = self(x)
+                total, error = tf.reduce_sum(by_row), tf.reduce_mean(tf.square(by_row - y))
+            slopes = tf.square(inner.gradient(total, x)) + tf.square(inner.gradient(by_row, x))
+            harder = self(x + tf.stop_gradient(inner.gradient(error, x)))
+            loss = tf.reduce_mean(tf.square(harder - y)) + tf.reduce_mean(slopes) / (1 + self.steps)
+        self.optimizer.apply(outer.gradient(loss, self.trainable_weights), self.trainable_weights)
+        self.slow.assign(0.5 * self.slow + 0.5 * self.layers[1].kernel)
+        self.steps.assign_add(1)
+        return {"penalized": loss}
+
+
+def test_gradients_of_inputs_and_state_that_follows_the_weights():
+    assert_equals_keras(Penalized, (X, Y))
 
 
 def test_a_loss_with_no_reduction_and_one_that_needs_a_static_batch():

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autodist_ray.engine.builtin.data.pipeline import Pipeline
+from autodist_ray.engine.builtin.data.trust import fingerprint
 
 STAGES = {
     "map": lambda rows: rows.map(lambda x: 2 * x + 1),
@@ -50,3 +51,16 @@ def test_skipping_in_a_source_that_cannot_seek_counts_as_progress():
     pipeline = Pipeline(rows.map(lambda x: -x).batch(2), lambda: ticks.append(1))
     assert [batch.numpy().tolist() for batch in pipeline.open(0, 23, 2)] == [[-46, -47]]
     assert (len(ticks), pipeline.length) == (23, 25)
+
+
+def test_copies_are_trusted_only_if_they_are_known_to_agree(tmp_path):
+    (tmp_path / "lines").write_text("1\n2\n")
+    files = tf.data.Dataset.from_tensor_slices([str(tmp_path / "lines")])
+    of = lambda rows: fingerprint(Pipeline(rows.batch(2), lambda: None))
+    ragged = lambda *rows: tf.data.Dataset.from_tensor_slices(tf.ragged.constant(rows))
+    read = lambda **options: files.interleave(tf.data.TextLineDataset, 2, **options).map(tf.strings.to_number)
+    assert of(ragged([1], [2, 3])) == of(ragged([1], [2, 3])) != of(ragged([2, 3], [1]))
+    assert of(read()) == of(read()) is not None
+    assert of(tf.data.TextLineDataset(str(tmp_path / "lines")).map(tf.strings.to_number)) is not None
+    assert of(read(num_parallel_calls=2, deterministic=False)) is None
+    assert of(read().cache()) is None

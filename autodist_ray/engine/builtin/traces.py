@@ -24,8 +24,9 @@ class Traces:
         self._analysis, self._dry, self._plan, self._synced, self._links = analysis, dry, plan, synced, links
         is_training = dry is analysis.training
         self.in_lockstep = plan.is_lockstep if is_training else dry.joins or dry.study.communicates
-        is_needed = (dry.study.communicates and self.in_lockstep) or (is_training and bool(plan.step.assigned))
-        self._runs_when_idle = is_needed and plan.size > 1
+        # Such as a slow copy of the weights, or a counter.
+        keeps_step = is_training and plan.size > 1 and bool(plan.step.assigned or self._model_variables_in_step())
+        self._runs_when_idle = keeps_step or (dry.study.communicates and self.in_lockstep and plan.size > 1)
         self._cache = TraceCache(self._trace)
         self._last: Batch | None = None
 
@@ -53,9 +54,7 @@ class Traces:
 
     @functools.cached_property
     def _own_variables(self) -> list[tf.Variable]:
-        in_step = self._analysis.in_step(self._dry)
-        if not self._dry.joins:
-            in_step &= {id(member.variable) for member in self._analysis.model.members}
+        in_step = self._analysis.in_step(self._dry) if self._dry.joins else self._model_variables_in_step()
         return [variable for variable in self._analysis.changed if id(variable) not in in_step]
 
     @functools.cached_property
@@ -66,6 +65,10 @@ class Traces:
                 self._synced.idle(self._dry.traced.calls)
 
         return dry_trace(self._analysis.tracer, idle, ())
+
+    def _model_variables_in_step(self) -> set[int]:
+        moving = {id(self._analysis.model.members[position].variable) for position in self._plan.step.moving}
+        return moving & self._analysis.in_step(self._dry) if moving else moving
 
     def _trace(self, types: Types) -> tuple[Types, Traced]:
         dry = self._dry

@@ -118,6 +118,11 @@ class RowFlow:
         """None if it does not reduce the batch."""
         site = self._record.sites[number]
         given = self._flow(site.inputs[0]) if site.inputs else _CONSTANT
+        if site.kind is Kind.ROW_GRADIENT:
+            if not any(map(self.has_rows, site.inputs)) and self._can_have_rows(site.outputs[0]):
+                self._found[number] = Decision(Treatment.ESTIMATE)
+                self._tie([number, *given.sites])
+            return None
         is_total = site.kind in (Kind.SUM, Kind.COUNT)
         if site.kind is Kind.GRADIENT:
             is_total = any(map(self.has_rows, site.inputs))
@@ -140,10 +145,7 @@ class RowFlow:
         if not self._can_have_rows(output):
             if is_opaque:
                 return _CONSTANT
-            is_batch_sized = output.shape.rank and output.shape[0] == self._rows and output.dtype.is_floating
-            self.needs_static_rows |= (
-                bool(is_batch_sized) and not op.type.startswith(_CONTRACTIONS) and op not in self._sites
-            )
+            self.needs_static_rows |= self._is_fixed_batch(op, output)
             self._tie([_LOCAL, *sites])
             return _Flow(sites=frozenset([_LOCAL]))
         carried = {site for flow in inputs if flow.has_rows for site in flow.sites}
@@ -154,6 +156,12 @@ class RowFlow:
         makes_pairs = len(with_rows) > 1 and all(_open_axes(tensor) == 1 for tensor in with_rows)
         has_pairs = _open_axes(output) > 1 and (makes_pairs or any(flow.has_pairs for flow in inputs))
         return _Flow(True, frozenset(() if is_opaque else carried), has_pairs=has_pairs)
+
+    def _is_fixed_batch(self, op: tf.Operation, output: tf.Tensor) -> bool:
+        if op.type.startswith(_CONTRACTIONS) or op in self._sites or not output.dtype.is_floating:
+            return False
+        is_used = any(self._regions[user] is not Region.OPAQUE for user in output.consumers())
+        return is_used and bool(output.shape.rank) and output.shape[0] == self._rows
 
     def _rejoin(self, op: tf.Operation, sites: frozenset[int]) -> frozenset[int]:
         """A value of the whole batch goes back into its rows."""

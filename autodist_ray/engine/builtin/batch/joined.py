@@ -130,22 +130,28 @@ class Joining:
     def _gradients(
         self, original: hooks.Handler, target: object, sources: object, *rest: object, **named: object
     ) -> object:
-        """Those of variables are sums over the batch too, which matters to a step that clips or reuses them."""
+        """Those of variables are sums over the batch too, which matters to a step that clips or reuses them.
+
+        Those of rows are too large by the replica's share if they come from a value of the whole batch.
+        """
         with self._in(Region.OPAQUE):
             found = original(target, sources, *rest, **named)
-        flat, is_variable = (
-            tf.nest.flatten(found),
-            [isinstance(x, (tf.Variable, keras.Variable)) for x in tf.nest.flatten(sources)],
-        )
-        places = [at for at, gradient in enumerate(flat) if is_variable[at] and gradient is not None]
-        if not self._is_watching or not places:
+        if not self._is_watching:
             return found
-        targets = [tensor for tensor in tf.nest.flatten(target) if tf.is_symbolic_tensor(tensor)]
+        flat, targets = tf.nest.flatten(found), [x for x in tf.nest.flatten(target) if tf.is_symbolic_tensor(x)]
         self._record.roots += targets
+        of_variables = []
         with hooks.handling({}):
-            marked = [tf.identity(getattr(flat[at], "values", flat[at])) for at in places]
-            decision = self._site(Kind.GRADIENT, targets, marked)
-            for at, values in zip(places, marked):
+            for at, (source, gradient) in enumerate(zip(tf.nest.flatten(sources), list(flat))):
+                if gradient is not None and isinstance(source, (tf.Variable, keras.Variable)):
+                    of_variables.append(at)
+                elif isinstance(gradient, tf.Tensor):
+                    flat[at] = tf.identity(gradient)
+                    if self._site(Kind.ROW_GRADIENT, targets, [flat[at]]).treatment is not Treatment.LOCAL:
+                        flat[at] *= tf.cast(self._across.share(), gradient.dtype)
+            marked = [tf.identity(getattr(flat[at], "values", flat[at])) for at in of_variables]
+            decision = self._site(Kind.GRADIENT, targets, marked) if marked else _LEFT
+            for at, values in zip(of_variables, marked):
                 flat[at] = self._treated_gradient(flat[at], values, decision)
         return tf.nest.pack_sequence_as(found, flat)
 

@@ -18,6 +18,9 @@ class Kind(enum.Enum):
     COUNT = enum.auto()
     """A cast to float of an integer, which may be a number of rows."""
     GRADIENT = enum.auto()
+    """Of variables."""
+    ROW_GRADIENT = enum.auto()
+    """Of other tensors, such as the inputs."""
     RESULT = enum.auto()
     """Of a metric."""
 

@@ -75,7 +75,7 @@ class Stage:
     def settings(self) -> list[object]:
         """Its numbers and tensors."""
         own = tf.nest.flatten([value for _, value in sorted(vars(self.dataset).items()) if not isinstance(value, dict)])
-        return [x for x in own if isinstance(x, (int, float)) or (isinstance(x, tf.Tensor) and x.dtype != tf.variant)]
+        return [x for x in own if isinstance(x, (int, float, tf.Tensor)) and x is not self.dataset._variant_tensor]
 
     def on(self, source: tf.data.Dataset) -> tf.data.Dataset:
         """The same transformation of another dataset. Functions are not traced again: their closures may have moved."""

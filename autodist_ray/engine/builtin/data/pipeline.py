@@ -49,6 +49,7 @@ class Pipeline:
             self._opened += 1
             return self._counted(elements_of(self.dataset), 0, 1)
         if self._can_seek:
+            self.length = self.cardinality
             lower = self._seek(len(self._lower), passes, index)
             return elements_of(self._finished(lower.shard(stride, 0) if stride > 1 else lower))
         self._catch_up(passes)

@@ -85,12 +85,14 @@ def _constants(graph: tf.compat.v1.GraphDef) -> list[bytes]:
     )
 
 
-def _digest(facts: list[object]) -> bytes:
+def _digest(facts: list[tf.Tensor | object]) -> bytes:
     digest = hashlib.sha256()
     for fact in facts:
         if not isinstance(fact, tf.Tensor):
             digest.update(repr(fact).encode())
-        elif tf.as_dtype(fact.dtype) == tf.string:
+        elif fact.dtype == tf.resource:
+            continue
+        elif fact.dtype in (tf.string, tf.variant):
             digest.update(tf.io.serialize_tensor(fact).numpy())
         else:
             digest.update(np.ascontiguousarray(fact).reshape(-1).view(np.uint8).data)

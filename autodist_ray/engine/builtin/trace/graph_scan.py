@@ -109,7 +109,8 @@ def _scan(
                 usage.written[variable] = node.op
                 usage.writers.setdefault(caller or node.name, set()).add(variable)
                 update = _update(node, name, by_name)
-                usage.updates[variable] = update if usage.updates.get(variable, update) is update else Update.OTHER
+                if update is not None:
+                    usage.updates[variable] = update if usage.updates.get(variable, update) is update else Update.OTHER
             elif node.op != "VariableShape" and is_used(node):
                 usage.read_whole.add(variable)
             for function in functions:
@@ -119,7 +120,9 @@ def _scan(
                 _scan(function.node_def, inner, function.ret.values(), library, usage, caller or node.name)
 
 
-def _update(write: tf.compat.v1.NodeDef, handle: str, nodes: Mapping[str, tf.compat.v1.NodeDef]) -> Update:
+def _update(write: tf.compat.v1.NodeDef, handle: str, nodes: Mapping[str, tf.compat.v1.NodeDef]) -> Update | None:
+    """None for a reset to a constant."""
+
     @functools.lru_cache(maxsize=None)
     def update_of(name: str) -> Update | None:
         """None for the old value itself."""
@@ -136,7 +139,10 @@ def _update(write: tf.compat.v1.NodeDef, handle: str, nodes: Mapping[str, tf.com
 
     if write.op in ("AssignAddVariableOp", "AssignSubVariableOp", "ResourceScatterAdd", "ResourceScatterNdAdd"):
         return Update.ADD
-    return (update_of(_inputs(write)[1]) or Update.OTHER) if write.op == "AssignVariableOp" else Update.OTHER
+    if write.op != "AssignVariableOp":
+        return Update.OTHER
+    value = _inputs(write)[1]
+    return None if value in nodes and nodes[value].op in ("Const", "Fill") else update_of(value) or Update.OTHER
 
 
 def _inputs(node: tf.compat.v1.NodeDef) -> list[str]:
