@@ -66,6 +66,10 @@ SPECIAL = {
     "TimeDistributed": lambda: layers.TimeDistributed(layers.Dense(2)),
     "RNN": lambda: layers.RNN(layers.SimpleRNNCell(2), return_sequences=True),
     "StackedRNNCells": lambda: layers.RNN(layers.StackedRNNCells([layers.GRUCell(2), layers.LSTMCell(2)])),
+    # With their defaults, Keras takes minutes to trace these.
+    "AugMix": lambda: layers.AugMix(num_chains=1, chain_depth=1, all_ops=False),
+    "RandAugment": lambda: layers.RandAugment(num_ops=1),
+    "Equalization": lambda: layers.Equalization(bins=8),
     "RandomPosterization": lambda: layers.RandomPosterization(4),
     "ContrastLimitedAdaptiveHistogramEqualization": lambda: layers.ContrastLimitedAdaptiveHistogramEqualization(
         tile_grid_size=(2, 2)
@@ -179,6 +183,8 @@ def build(cases):
             metric = make(metrics, case.name, name="metric")
             scores[key] = [_OfPredictions(metric) if case.name in ("Mean", "Sum") else metric]
             loss[key] = "sparse_categorical_crossentropy" if "Sparse" in case.name else "mse"
+    for key, given in inputs.items():
+        given.name = key
     model = keras.Model(inputs, outputs)
     # Percentage errors are in the hundreds of millions where a target is 0.
     scales = {key: 1e-9 if "Percentage" in key and not scores else 1.0 for key in loss}
