@@ -150,7 +150,8 @@ def scored_branch(case, random):
     elif "Sparse" in case.name or case.name in ("Circle", "CategoricalGeneralizedCrossEntropy"):
         targets = labels
     is_weighted = case.name not in ("Dice", "Tversky", "CTC") and (case.family == "metric" or case.reduction != "mean")
-    return given, values, output, targets, random.uniform(0, 2, labels.shape).astype("float32") if is_weighted else None
+    weighed = targets if case.name in ("IoU", "BinaryIoU", "MeanIoU") else labels
+    return given, values, output, targets, np.float32(random.uniform(0, 2, weighed.shape)) if is_weighted else None
 
 
 class _OfPredictions(keras.Metric):
