@@ -12,6 +12,7 @@ from autodist_ray.engine.autodist import importing
 from autodist_ray.ops import all_gather, all_reduce
 
 if TYPE_CHECKING:
+    from autodist_ray.keras_calls.block import distribute
     from autodist_ray.launch import run
     from autodist_ray.predictor import Predictor
     from autodist_ray.runner import TFRunner
@@ -27,6 +28,7 @@ __all__ = [
     "TFTrainer",
     "all_gather",
     "all_reduce",
+    "distribute",
     "is_chief",
     "run",
     "to_tune_trainable",
@@ -40,6 +42,7 @@ _MODULES = {
     "Predictor": "predictor",
     "TFRunner": "runner",
     "TFTrainer": "trainer",
+    "distribute": "keras_calls.block",
     "run": "launch",
     "to_tune_trainable": "tune",
 }

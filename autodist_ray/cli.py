@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import dataclasses
 import os
+import re
 import sys
 from typing import Sequence
 
 from autodist_ray.config import FailureConfig, ScalingConfig, as_scaling
-from autodist_ray.errors import AutodistRayError
+from autodist_ray.errors import AutodistRayError, ConfigError
 from autodist_ray.report.explain import explain_file
 from autodist_ray.report.tables import table
 from autodist_ray.strategy import Strategy
@@ -34,14 +36,23 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="name")
     address = "of the Ray cluster (default: RAY_ADDRESS, else the one running here, else a new local one)"
 
-    run = commands.add_parser("run", help="run an unedited AutoDist script on every host")
+    run = commands.add_parser("run", help="run an unedited Keras script, or on AutoDist's stack an AutoDist script")
     run.add_argument("--address", help=address)
     hosts = run.add_mutually_exclusive_group()
     hosts.add_argument(
-        "--hosts-from-ray", action="store_true", help="use every free host, not the script's resource file"
+        "--hosts-from-ray", action="store_true", help="use every free host, not an AutoDist script's resource file"
     )
-    hosts.add_argument("--resource-spec", metavar="SPEC", help="use this resource file, not the script's")
-    run.add_argument("--timeout", type=float, default=FailureConfig.timeout_s, help="the longest wait, in seconds")
+    hosts.add_argument("--resource-spec", metavar="SPEC", help="use the hosts of this resource file")
+    run.add_argument("--timeout", type=float, help=f"the longest wait, in seconds (default: {FailureConfig.timeout_s})")
+    keras = run.add_argument_group("for a Keras script")
+    keras.add_argument("--strategy", metavar="NAME_OR_FILE", help="a builder's name or a strategy file (default: Auto)")
+    keras.add_argument("--num-hosts", type=int, metavar="N", help="default: every host with room")
+    keras.add_argument("--min-hosts", type=int, metavar="N", help="start, or go on, with as few as this")
+    keras.add_argument("--replicas-per-host", type=_counts, metavar="N[,N...]", help="for all hosts, or for each")
+    keras.add_argument("--cpus-per-replica", type=float, metavar="N", help="default: 1")
+    keras.add_argument("--use-gpu", action="store_true", default=None, help="default: where there are GPUs")
+    keras.add_argument("--no-gpu", action="store_false", default=None, dest="use_gpu", help="use CPUs alone")
+    keras.add_argument("--max-failures", type=int, metavar="N", help="how many times to go back to a snapshot")
     run.add_argument("script")
     run.add_argument("arguments", nargs=argparse.REMAINDER, help="for the script")
     run.set_defaults(command=_run)
@@ -57,11 +68,33 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _run(options: argparse.Namespace) -> None:
-    from autodist_ray.launch import run_script
+def _counts(text: str) -> int | list[int]:
+    try:
+        counts = [int(part) for part in re.split(r"[,+]", text)]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number, or numbers such as 2,1") from None
+    return counts if len(counts) > 1 else counts[0]
 
-    scaling = ScalingConfig() if options.hosts_from_ray else options.resource_spec
-    run_script(options.script, options.arguments, scaling, FailureConfig(timeout_s=options.timeout).timeout_s)
+
+def _run(options: argparse.Namespace) -> None:
+    from autodist_ray import launch, script
+    from autodist_ray.driver import arguments
+
+    given = {name: value for name, value in vars(options).items() if value is not None}
+    scaling = {field.name: given[field.name] for field in dataclasses.fields(ScalingConfig) if field.name in given}
+    failure = FailureConfig(given.get("max_failures", 0), timeout_s=given.get("timeout", FailureConfig.timeout_s))
+    if scaling and options.resource_spec:
+        raise ConfigError("--resource-spec says which hosts and devices to use, so the other flags for them must go.")
+    hosts = ScalingConfig(**scaling) if scaling or options.hosts_from_ray else options.resource_spec
+    if not arguments.has_old_tensorflow():
+        is_file = options.strategy and os.path.isfile(options.strategy)
+        builder = Strategy.deserialize(path=options.strategy) if is_file else arguments.as_builder(options.strategy)
+        is_set = "timeout" in given or "max_failures" in given
+        script.run(options.script, options.arguments, builder, hosts, failure if is_set else None)
+    elif options.strategy or failure.max_failures:
+        raise ConfigError("--strategy and --max-failures are for Keras scripts. An AutoDist script has its builder.")
+    else:
+        launch.run_script(options.script, options.arguments, hosts, failure.timeout_s)
 
 
 def _cluster(options: argparse.Namespace) -> None:

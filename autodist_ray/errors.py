@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from autodist_ray import tracebacks
+
 __all__ = [
     "AutodistRayError",
     "CheckpointError",
@@ -13,15 +15,18 @@ __all__ = [
 ]
 
 
+_MAX_OTHERS_SHOWN = 4
 GRACE_S = 0.3
 """How long after one rank's error those of others are waited for."""
 
 
 class AutodistRayError(Exception):
-    """The base of every error here. `host` and `rank` say where it happened, if on a runner."""
+    """The base of every error here. `host`, `rank` and `step` say where it happened, if on a runner."""
 
     host: str | None = None
     rank: int | None = None
+    step: int | None = None
+    """From 1, if a replica raised it while it read or ran a batch."""
     others: tuple[AutodistRayError, ...] = ()
     """The errors of the other ranks that failed at the same time."""
 
@@ -54,20 +59,18 @@ class MessageError(TrainingError):
     """A message between runners is malformed or too large."""
 
 
-def located(error: BaseException, host: str, rank: int | None) -> AutodistRayError:
-    """Turn any error into one of ours that names its host and rank, and can cross processes."""
-    import traceback
-
+def located(error: BaseException, host: str, rank: int | None, step: int | None = None) -> AutodistRayError:
+    """Turn any error into one of ours that names where it happened, and can cross processes."""
     if isinstance(error, AutodistRayError) and error.host is not None:
         return error
     where = f"host {host}" if rank is None else f"host {host}, rank {rank}"
+    where += "" if step is None else f", in step {step}"
     if isinstance(error, AutodistRayError):
         result = type(error)(f"On {where}: {error}")
         vars(result).update(vars(error))
     else:
-        trace = "".join(traceback.format_exception(type(error), error, error.__traceback__))
-        result = TrainingError(f"On {where}: {type(error).__name__}: {error}\n\n{trace}")
-    result.host, result.rank = host, rank
+        result = TrainingError(f"On {where}: {tracebacks.summary(error)}")
+    result.host, result.rank, result.step = host, rank, step
     return result
 
 
@@ -77,7 +80,9 @@ def together(errors: list[AutodistRayError]) -> AutodistRayError:
     if not rest:
         return first
     others = [each for error in rest for each in (error, *error.others)]
-    lines = [f"Also: {str(error).splitlines()[0]}" for error in others]
+    lines = [f"Also: {str(error).splitlines()[0][:200]}" for error in others[:_MAX_OTHERS_SHOWN]]
+    if len(others) > _MAX_OTHERS_SHOWN:
+        lines.append(f"And {len(others) - _MAX_OTHERS_SHOWN} more, in this error's `others`.")
     result = type(first)("\n".join([str(first), *lines]))
     vars(result).update(vars(first), others=(*first.others, *others))
     return result

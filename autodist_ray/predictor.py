@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import threading
-from typing import Any, Callable, Mapping, Sequence
+from typing import Any, Mapping, Sequence
 
 import numpy as np
 
 from autodist_ray import checks
 from autodist_ray.checkpoint import files, state
+from autodist_ray.driver import arguments
 from autodist_ray.errors import ConfigError
 from autodist_ray.job import Context, as_arguments, call_creator
 
@@ -22,30 +23,32 @@ class Predictor:
 
     Args:
         checkpoint: A path, a storage URI or a Ray `Checkpoint`.
-        model_creator: As given to the trainer. Of a tuple, the first item predicts.
+        model_creator: As given to the trainer: a creator or a model. Of a tuple, the first item predicts.
         config: For `model_creator`.
-        input_columns: For dict batches: the column that the model takes, or a list of them.
-            Default: the only column, else the whole dict.
+        input_columns: For dict batches: the column that the model takes, a list of them, or a dict of them by input.
+            Default: those that the model's inputs are named after; else the only column; else the whole dict.
         output_column: For dict batches: where the predictions go.
     """
 
     def __init__(
         self,
         checkpoint: object,
-        model_creator: Callable[..., object],
+        model_creator: object,
         config: object = None,
-        input_columns: str | Sequence[str] | None = None,
+        input_columns: str | Sequence[str] | Mapping[str, str] | None = None,
         output_column: str = "predictions",
     ) -> None:
-        checks.function("model_creator", model_creator)
+        creator = arguments.as_creator(arguments.BUILTIN, model_creator)
+        checks.function("model_creator", creator)
         reader = files.Reader(checkpoint)
         if reader.header.engine != "builtin":
             raise reader.refusal("a Predictor needs a checkpoint of the built-in engine.")
         entries = {entry.key: entry for entry in reader.header.entries if entry.key.startswith("model/")}
         self._weights = state.whole_tensors(reader.stream(entries), entries)
         self._assets = reader.header.assets
-        self._model_creator, self._config = model_creator, config
+        self._model_creator, self._config = creator, config
         self._input_columns, self._output_column = input_columns, output_column
+        self._models: tuple[Any, ...] = ()
         self._forward: Any = None
 
     def predict(self, inputs: Any) -> Any:
@@ -53,8 +56,10 @@ class Predictor:
         import tensorflow as tf
 
         from autodist_ray.engine.builtin.data.sources import as_tensors
+        from autodist_ray.engine.builtin.model.preprocessing import preprocess
 
-        tensors = as_tensors(inputs)
+        model = self._model()
+        tensors = preprocess(model, as_tensors(inputs))
         with _BUILD_LOCK:
             self._forward = self._forward or self._build(tensors)
         return tf.nest.map_structure(lambda tensor: tensor.numpy(), self._forward(tensors))
@@ -70,30 +75,49 @@ class Predictor:
         return {**batch, **{f"{name}_{key}": values for key, values in named}}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_forward": None}
+        return {**vars(self), "_models": (), "_forward": None}
 
     def _inputs_of(self, batch: Mapping[str, Any]) -> Any:
-        wanted = self._input_columns
-        if wanted is None:
+        wanted, model = self._input_columns, self._model()
+        named = getattr(model, "input", None)
+        names = set(named) if isinstance(named, Mapping) else None
+        if wanted is None and names and (len(batch) > 1 or names == set(batch)):
+            wanted = {name: name for name in names}
+        elif wanted is None:
             return dict(batch) if len(batch) > 1 else next(iter(batch.values()))
-        for name in [wanted] if isinstance(wanted, str) else wanted:
+        elif not isinstance(wanted, (str, Mapping)) and set(wanted) == names:
+            wanted = {name: name for name in wanted}
+
+        def column(name: str) -> Any:
             if name not in batch:
                 raise ConfigError(f"The batch has no column {name!r}. {checks.suggestion(name, batch)}")
-        return batch[wanted] if isinstance(wanted, str) else [batch[name] for name in wanted]
+            return batch[name]
+
+        if isinstance(wanted, Mapping):
+            return {key: column(name) for key, name in wanted.items()}
+        return column(wanted) if isinstance(wanted, str) else [column(name) for name in wanted]
+
+    def _model(self) -> Any:
+        from autodist_ray.engine.builtin.model import assets
+
+        with _BUILD_LOCK:
+            if not self._models:
+                models = as_arguments(call_creator(self._model_creator, self._config, Context(0, 1)))
+                if not callable(models[0]):
+                    raise ConfigError(
+                        f"A Predictor calls the model on its inputs, but {checks.brief(models[0])} is not callable."
+                    )
+                assets.adopt(models, self._assets)
+                self._models = models
+        return self._models[0]
 
     def _build(self, example: Any) -> Any:
         import tensorflow as tf
 
         from autodist_ray.engine.builtin.export import load_weights
-        from autodist_ray.engine.builtin.model import assets
         from autodist_ray.engine.builtin.model.variables import ModelVariables
 
-        models = as_arguments(call_creator(self._model_creator, self._config, Context(0, 1)))
-        if not callable(models[0]):
-            raise ConfigError(
-                f"A Predictor calls the model on its inputs, but {checks.brief(models[0])} is not callable."
-            )
-        assets.adopt(models, self._assets)
+        models = self._models
         if len(ModelVariables(models).members) < len(self._weights):
             models[0](example)
         load_weights(ModelVariables(models), self._weights)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -21,12 +22,23 @@ class TFRunner:
         # One thread for the engine, because TensorFlow keeps graphs and scopes per thread.
         self._thread = ThreadPoolExecutor(1, "autodist-engine")
         self._engine: HostEngine | None = None
+        self._engines: dict[int, HostEngine | None] = {}
         self._host = ""
 
-    def start(self, job: Job, host_info: HostInfo) -> None:
-        """Take the user's code, and load the engine."""
+    def start(self, job: Job, host_info: HostInfo, slot: int = 0) -> None:
+        """Take the user's code, and load an engine. Those in other slots wait to be selected."""
         self._host = host_info.name
         self._run(self._start, job, host_info)
+        self._engines[slot] = self._engine
+
+    def select(self, slot: int) -> None:
+        self._engine = self._engines[slot]
+
+    def forget(self, slot: int) -> None:
+        """Free the selected engine's memory."""
+        self._engine = None
+        del self._engines[slot]
+        gc.collect()
 
     def call(self, method: str, *args: Any) -> Any:
         """Run a method of the engine."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Callable, Mapping, Sequence
 
 from autodist_ray import checks
 from autodist_ray.config import FailureConfig
-from autodist_ray.driver import arguments, measuring
+from autodist_ray.driver import arguments, measuring, model
 from autodist_ray.driver.training import Training
 from autodist_ray.engine.protocol import FullEngine, Logs, Steps
 from autodist_ray.errors import UnsupportedError
@@ -30,7 +30,7 @@ class TFTrainer:
         self,
         strategy_builder: object,
         train_step: Callable[..., object] | None,
-        model_creator: Callable[..., object],
+        model_creator: object,
         data_creator: Callable[..., object] | None = None,
         *,
         config: object = None,
@@ -64,7 +64,7 @@ class TFTrainer:
 
     def train(self, steps: int = 1) -> dict[str, Any]:
         """Take `steps` steps, and return what `train_step` last returned on each host, as NumPy."""
-        outcomes = self._supervisor.train(Steps(checks.whole_number("steps", steps, 1)))
+        outcomes = self._supervisor.train(Steps(checks.whole_number("steps", steps, 1), first=self.step_count))
         return {host: outcome.value for host, outcome in outcomes.items()}
 
     def fit(
@@ -80,16 +80,24 @@ class TFTrainer:
         checkpoint_config: CheckpointConfig | None = None,
         resume_from_checkpoint: object = None,
         verbose: bool = True,
+        checkpoint_every_steps: int | None = None,
     ) -> Result:
         """Train by epochs, validating after each if there is validation data."""
         self._require_builtin("fit")
         from autodist_ray.fit import loop, records
 
-        plan = loop.FitOptions(epochs, steps_per_epoch, validation_steps, callbacks, bool(verbose))
+        plan = loop.FitOptions(
+            epochs,
+            steps_per_epoch,
+            validation_steps,
+            callbacks,
+            bool(verbose),
+            checkpoint_every_steps=checkpoint_every_steps,
+        )
         plan.check(self._supervisor)
         record = records.Record(self._supervisor, storage_path, name, checkpoint_frequency, checkpoint_config)
         record.begin(resume_from_checkpoint)
-        loop.fit(self._supervisor, plan, self.get_model, record)
+        loop.fit(self._training, plan, record)
         return record.result()
 
     def validate(self, steps: int | None = None) -> Logs:
@@ -101,13 +109,23 @@ class TFTrainer:
         """What `model_creator` returns, made on the driver and holding the trained values."""
         return self._training.get_model()
 
+    def set_weights(self, arrays: Sequence[Any]) -> None:
+        """Give every replica these weights, listed as Keras's `get_weights` does. The optimizers' state stays."""
+        self._require_builtin("set_weights")
+        model.set_weights(self._supervisor, arrays)
+
     def save(self, directory: str | os.PathLike[str], checkpoint_prefix: str | None = None) -> str:
         """Write the checkpoint `<prefix>-<step>` in a driver path or a storage URI, and return its path."""
         return self._training.save(directory, checkpoint_prefix)
 
-    def restore(self, directory: object, checkpoint_prefix: str | None = None) -> None:
-        """Go on from a checkpoint, or from the newest in a folder of them. If it is refused, nothing changes."""
-        self._training.restore(directory, checkpoint_prefix)
+    def restore(self, directory: object, checkpoint_prefix: str | None = None, *, weights_only: bool = False) -> None:
+        """Go on from a checkpoint, or from the newest in a folder of them. If it is refused, nothing changes.
+
+        With `weights_only`, the optimizers, the step count and the place in the data stay as they are.
+        """
+        if checks.flag("weights_only", weights_only):
+            self._require_builtin("restore with weights_only")
+        self._training.restore(directory, checkpoint_prefix, weights_only)
 
     def explain(self) -> str:
         """Where each variable lives, the bytes and memory that follow, and `Auto`'s reasons."""
@@ -120,7 +138,7 @@ class TFTrainer:
         self._require_builtin("profile")
         supervisor, steps = self._supervisor, checks.whole_number("steps", steps, 1)
         supervisor.guarded(lambda run: run.team.everywhere(FullEngine.prepare_profile))
-        outcomes = supervisor.train(Steps(steps, profiled=True))
+        outcomes = supervisor.train(Steps(steps, profiled=True, first=self.step_count))
         spans = {rank: own for outcome in outcomes.values() for rank, own in outcome.intervals.items()}
         run = supervisor.run
         sent = supervisor.guarded(lambda run: run.team.everywhere(FullEngine.bytes_profiled))

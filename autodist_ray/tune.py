@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Mapping
+import sys
+from typing import Any, Callable, Mapping, Sequence
 
 from ray import tune
 
-from autodist_ray import checks, strategy
+from autodist_ray import checks
 from autodist_ray.checkpoint import files
 from autodist_ray.checkpoint.storage import Folder
 from autodist_ray.cluster.hosts import Replicas, Request
@@ -14,10 +15,11 @@ from autodist_ray.cluster.placement import bundles_wanted
 from autodist_ray.cluster.shipping import pack
 from autodist_ray.config import as_scaling
 from autodist_ray.driver import arguments, averages, checkpoints
+from autodist_ray.driver.supervisor import State
 from autodist_ray.driver.training import Training
 from autodist_ray.engine.protocol import Logs
 from autodist_ray.errors import ConfigError
-from autodist_ray.fit import loop, raysgd
+from autodist_ray.fit import loop, raysgd, tune_storage
 from autodist_ray.parcel import Parcel
 
 _IN_TRAINING = "in-training"
@@ -34,7 +36,9 @@ class _Trial(tune.Trainable):
     @classmethod
     def default_resource_request(cls, config: Mapping[str, Any]) -> Any:
         # The first bundle is for the trial's own process, which only waits for the runners.
-        return tune.PlacementGroupFactory([{}, *bundles_wanted(cls._request(config))], strategy="SPREAD")
+        request = tune.PlacementGroupFactory([{}, *bundles_wanted(cls._request(config))], strategy="SPREAD")
+        tune_storage.note_whether_it_saves(request)
+        return request
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
         assert self._training is not None
@@ -68,7 +72,8 @@ class TFTrainable(_Trial):
         )
 
     def setup(self, config: Mapping[str, Any]) -> None:
-        builder, own = _builder(config.get("strategy_builder")), config.get("trainer_config") or {}
+        tune_storage.check(self)
+        builder, own = arguments.as_builder(config.get("strategy_builder")), config.get("trainer_config") or {}
         if not isinstance(own, Mapping):
             raise ConfigError(f"config['trainer_config'] must be a dict, not {checks.brief(own)}.")
         creators = config["model_creator"], config["data_creator"]
@@ -84,11 +89,12 @@ class TFTrainable(_Trial):
 def to_tune_trainable(
     strategy_builder: object,
     train_step: Callable[..., object] | None,
-    model_creator: Callable[..., object],
+    model_creator: object,
     data_creator: Callable[..., object] | None = None,
     *,
     steps_per_epoch: int | None = None,
     validation_steps: int | None = None,
+    callbacks: Sequence[Any] | None = None,
     **options: Any,
 ) -> type:
     """A trainable that makes `TFTrainer(strategy_builder, ..., **options)` for each trial.
@@ -106,42 +112,54 @@ def to_tune_trainable(
         "validation_data_creator",
     )
     checks.known_keys("to_tune_trainable", options, known)
-    code = {"train_step": train_step, "model_creator": model_creator, "data_creator": data_creator}
+    creator = arguments.as_creator(arguments.BUILTIN, model_creator)
+    code = {"train_step": train_step, "model_creator": creator, "data_creator": data_creator}
     code.update({name: options.pop(name, None) for name in ("validation_step", "validation_data_creator")})
     arguments.check_code(arguments.BUILTIN, code, options.get("datasets"))
     if not isinstance(options.get("config") or {}, Mapping):
         raise ConfigError("Under Tune, config must be a dict, so that a trial's keys can be added to it.")
     scaling = as_scaling(options.pop("scaling_config", None))
-    parcel: Parcel = pack({"code": {**code, "strategy_builder": strategy_builder}})
-    plan = loop.FitOptions(1, steps_per_epoch, validation_steps, is_last=False)
+    parcel: Parcel = pack({"code": {**code, "strategy_builder": strategy_builder, "callbacks": callbacks}})
 
     class TFTrainerTrial(_Trial):
+        _fit: loop.Fit | None = None
+
         @classmethod
         def _request(cls, config: Mapping[str, Any]) -> Request:
             return as_scaling(config.get("scaling_config", scaling))
 
         def setup(self, config: Mapping[str, Any]) -> None:
+            tune_storage.check(self)
             parcel.install()
             own = {key: value for key, value in config.items() if key not in ("strategy_builder", "scaling_config")}
             given = {**parcel.load("code"), "config": {**(options.get("config") or {}), **own}}
-            builder = _builder(config.get("strategy_builder", given["strategy_builder"]))
+            builder = arguments.as_builder(config.get("strategy_builder", given["strategy_builder"]))
             others = (options.get(name) for name in ("failure_config", "seed", "datasets"))
             self._training = Training(builder, given, self._request(config), *others)
-            plan.check(self._training.supervisor)
+            # Tune decides how many epochs there are.
+            self._plan = loop.FitOptions(
+                sys.maxsize, steps_per_epoch, validation_steps, given["callbacks"], is_last=False
+            )
+            self._plan.check(self._training.supervisor)
 
         def step(self) -> Logs:
             assert self._training is not None
-            metrics = loop.fit(self._training.supervisor, plan, self._training.get_model, None)
-            return {**metrics, "step": self._training.supervisor.step_count}
+            self._fit = self._fit or loop.Fit(self._training, self._plan, None, self.iteration)
+            metrics = {**self._fit.epoch(), "step": self._training.supervisor.step_count}
+            if self._fit.is_over:
+                self._end_fit()
+                metrics["done"] = True
+            return metrics
+
+        def cleanup(self) -> None:
+            try:
+                self._end_fit()
+            finally:
+                super().cleanup()
+
+        def _end_fit(self) -> None:
+            fit, self._fit = self._fit, None
+            if fit and self._training and self._training.supervisor.state is State.RUNNING:
+                fit.end()
 
     return TFTrainerTrial
-
-
-def _builder(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    kinds = {name: getattr(strategy, name) for name in strategy.__all__}
-    names = [n for n, kind in kinds.items() if kind is not strategy.StrategyBuilder and hasattr(kind, "build")]
-    if value not in names:
-        raise ConfigError(f"Unknown strategy_builder {value!r}. {checks.suggestion(value, names)}")
-    return kinds[value]()

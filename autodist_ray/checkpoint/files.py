@@ -148,6 +148,15 @@ def _restored(stored: np.ndarray, span: Span) -> np.ndarray:
     return stored.reshape(-1).view(numpy_dtype(span.entry.dtype)).reshape(span.shape)
 
 
+def has_any(folder: Folder) -> bool:
+    """Whether a checkpoint has been finished in it."""
+    try:
+        children = map(folder.child, folder.names()) if folder.has() else ()
+        return any(not child.info().is_file and child.has(manifest.NAME) for child in children)
+    except STORAGE_ERRORS as error:
+        raise CheckpointError(f"{folder.shown} cannot be read: {error}") from None
+
+
 def _newest(folder: Folder, prefix: str | None) -> Folder:
     if not folder.has():
         raise CheckpointError("it does not exist.")

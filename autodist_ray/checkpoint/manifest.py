@@ -45,6 +45,8 @@ class Header:
     history: Sequence[Mapping[str, Any]] = field(default_factory=list)
     """The epochs so far, if `fit` wrote it."""
     assets: Sequence[Asset] = ()
+    epoch_steps: int = 0
+    """Those of an epoch that is under way, if `fit` wrote it then."""
 
 
 class Part(NamedTuple):
@@ -78,6 +80,8 @@ def encode(manifest: Manifest) -> bytes:
     }
     if header.assets:
         content["assets"] = [asset._asdict() for asset in header.assets]
+    if header.epoch_steps:
+        content["epoch_steps"] = header.epoch_steps
     document = {"format": FORMAT, "version": VERSION, "sha256": _digest(content), "content": content}
     return json.dumps(document, indent=1).encode()
 
@@ -122,7 +126,8 @@ def _checked(content: Mapping[str, Any]) -> Manifest:
         raise ValueError("the history is not a list of epochs")
     assets = [Asset(**asset) for asset in content.get("assets", ())]
     step = _count(content["step"], "the step")
-    header = Header(content["engine"], step, entries, content["replicas"], content["history"], assets)
+    epoch_steps = _count(content.get("epoch_steps", 0), "the step in the epoch")
+    header = Header(content["engine"], step, entries, content["replicas"], content["history"], assets, epoch_steps)
     return Manifest(header, parts, _count(content["written_ns"], "the time"))
 
 

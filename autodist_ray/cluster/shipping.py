@@ -8,11 +8,10 @@ import importlib.machinery
 import io
 import linecache
 import os
-import site
 import sys
-import sysconfig
 import tokenize
 import types
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Iterable, Iterator, Mapping
 
@@ -21,6 +20,7 @@ from ray import cloudpickle
 from autodist_ray.engine.builtin.compat.functions import uses_xla
 from autodist_ray.errors import ConfigError
 from autodist_ray.parcel import Parcel, Source, installed_modules
+from autodist_ray.tracebacks import is_users
 
 MAX_SOURCE_BYTES = 100 << 20
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -31,7 +31,7 @@ def pack(groups: Mapping[str, Mapping[str, Any]], scripts: Iterable[str] = ()) -
     modules: set[str] = set()
     filenames = set(scripts)
     pickles = {name: _pickle(dict(values), modules, filenames) for name, values in groups.items()}
-    texts = {name: "".join(linecache.getlines(name)) for name in filenames if _is_users(name)}
+    texts = {name: "".join(linecache.getlines(name)) for name in filenames if is_users(name)}
     finder = _Finder([*(os.path.dirname(os.path.abspath(script)) for script in scripts), *sys.path])
     for text in texts.values():
         modules.update(_imports(text))
@@ -39,50 +39,63 @@ def pack(groups: Mapping[str, Mapping[str, Any]], scripts: Iterable[str] = ()) -
     return Parcel(pickles, finder.found, {name: text for name, text in texts.items() if text})
 
 
-def _pickle(values: dict[str, Any], modules: set[str], filenames: set[str]) -> bytes:
-    class Recorder(cloudpickle.CloudPickler):
-        def reducer_override(self, obj: Any) -> Any:
-            if isinstance(obj, types.CodeType):
-                filenames.add(obj.co_filename)
-            elif isinstance(obj, types.ModuleType):
-                modules.add(obj.__name__)
-            elif isinstance(obj, (type, types.FunctionType)):
-                modules.add(str(obj.__module__))
-            elif type(obj).__module__.startswith("tensorflow.") and hasattr(type(obj), "python_function"):
-                # Once called, a tf.function holds graphs that cannot be pickled.
-                make = sys.modules["tensorflow"].function
-                make = functools.partial(make, jit_compile=True) if uses_xla(obj) else make
-                return make, (obj.python_function, obj.input_signature)
-            return super().reducer_override(obj)
+@dataclass(frozen=True, eq=False)
+class Packed:
+    """What a `Recorder` has pickled earlier, and the code that it needs."""
 
+    pickled: bytes
+    modules: set[str]
+    filenames: set[str]
+
+
+class Recorder(cloudpickle.CloudPickler):
+    """Notes the modules and the source files behind what it pickles."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.modules: set[str] = set()
+        self.filenames: set[str] = set()
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, types.CodeType):
+            self.filenames.add(obj.co_filename)
+        elif isinstance(obj, types.ModuleType):
+            self.modules.add(obj.__name__)
+        elif isinstance(obj, (type, types.FunctionType)):
+            self.modules.add(str(obj.__module__))
+        elif isinstance(obj, Packed):
+            self.modules.update(obj.modules)
+            self.filenames.update(obj.filenames)
+        elif type(obj).__module__.startswith("tensorflow.") and hasattr(type(obj), "python_function"):
+            # Once called, a tf.function holds graphs that cannot be pickled.
+            make = sys.modules["tensorflow"].function
+            make = functools.partial(make, jit_compile=True) if uses_xla(obj) else make
+            return make, (obj.python_function, obj.input_signature)
+        return super().reducer_override(obj)
+
+
+def _pickle(values: dict[str, Any], modules: set[str], filenames: set[str]) -> bytes:
     buffer = io.BytesIO()
+    recorder = Recorder(buffer)
     try:
-        Recorder(buffer).dump(values)
+        recorder.dump(values)
     except Exception as error:
-        culprit = next((name for name, value in values.items() if not _can_pickle(Recorder, value)), "An argument")
+        culprit = next((name for name, value in values.items() if not _can_pickle(value)), "An argument")
         raise ConfigError(
             f"{culprit} cannot be sent to the hosts: {type(error).__name__}: {error}. "
             "Make such objects (locks, open files, datasets) inside the function instead of capturing them."
         ) from error
+    modules.update(recorder.modules)
+    filenames.update(recorder.filenames)
     return buffer.getvalue()
 
 
-def _can_pickle(pickler: Any, value: Any) -> bool:
+def _can_pickle(value: Any) -> bool:
     try:
-        pickler(io.BytesIO()).dump(value)
+        Recorder(io.BytesIO()).dump(value)
     except Exception:
         return False
     return True
-
-
-def _is_users(filename: str) -> bool:
-    """Whether a file is the user's own, and not part of something that hosts have installed."""
-    path = Path(filename).resolve()
-    if "site-packages" in path.parts or "dist-packages" in path.parts:
-        return False
-    paths = sysconfig.get_paths()
-    installed = [str(_PACKAGE), paths["stdlib"], paths["platstdlib"], paths["purelib"], site.getusersitepackages()]
-    return not any(Path(root).resolve() in (path, *path.parents) for root in installed)
 
 
 def _imports(text: str) -> Iterator[str]:
@@ -125,11 +138,11 @@ class _Finder:
         if name in self.found or (parent and parent not in self.found):
             return []
         origin, folders = self._locate(name, parent)
-        if origin is not None and origin.endswith(".py") and _is_users(origin):
+        if origin is not None and origin.endswith(".py") and is_users(origin):
             if folders:
                 return self._add_package(name, Path(origin).parent)
             return [self._read(name, Path(origin))]
-        if origin is None and folders and all(map(_is_users, folders)):
+        if origin is None and folders and all(map(is_users, folders)):
             # A folder without __init__.py may hold data, so its subfolders travel only when imported.
             self.found[name] = Source(os.path.join(folders[0], "__init__.py"), "", True)
             return [self._read(f"{name}.{file.stem}", file) for file in sorted(Path(folders[0]).glob("*.py"))]

@@ -45,7 +45,9 @@ class Team:
         """Let hosts take as long as they like while none waits for another."""
         self.ranks: list[list[int]] = [[] for _ in self.hosts]
         self.runners: list[ActorHandle] = []
-        self._placement, self._session = placement, connection.session()
+        self.slot = 0
+        """Which of the runners' engines is this team's."""
+        self.placement, self._session = placement, connection.session()
         try:
             for index in range(len(self.hosts)):
                 self.runners.append(self._new_runner(index))
@@ -53,8 +55,20 @@ class Team:
             self.close()
             raise
 
+    @property
+    def is_alive(self) -> bool:
+        return bool(self.runners)
+
+    def renew_runners(self) -> None:
+        for runner in self.runners:
+            ray.kill(runner)
+        self.runners = [self._new_runner(index) for index in range(len(self.hosts))]
+
+    def note_servers(self) -> None:
+        """The runners are starting TensorFlow's servers. That matters only if they are shared."""
+
     def _new_runner(self, index: int) -> ActorHandle:
-        options = self._placement.actor_options(index)
+        options = self.placement.actor_options(index)
         return ray.remote(TFRunner).options(max_concurrency=len(self.hosts) + 4, **options).remote()
 
     def submit(self, index: int, method: Callable[Concatenate[E, P], T], *args: P.args, **kwargs: P.kwargs) -> Call[T]:
@@ -68,6 +82,11 @@ class Team:
 
     def everywhere(self, method: Callable[Concatenate[E, P], T], *args: P.args, **kwargs: P.kwargs) -> list[T]:
         return self.gather(self.submit_everywhere(method, *args, **kwargs))
+
+    def aside(self, method: Callable[Concatenate[E, P], T], *args: P.args, **kwargs: P.kwargs) -> list[T]:
+        """As `everywhere`, for a method that runs while another call is out."""
+        refs = [runner.call_aside.remote(method.__name__, *args, **kwargs) for runner in self.runners]
+        return self.gather([Call(index, ref) for index, ref in enumerate(refs)])
 
     def on(self, index: int, method: Callable[Concatenate[E, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         return self.gather([self.submit(index, method, *args, **kwargs)])[0]
@@ -112,12 +131,15 @@ class Team:
         error.host, error.rank = self.hosts[index].name, ranks[0] if ranks else None
         return error
 
+    def leave(self) -> None:
+        """Before `close`, if the runners are sound. Shared ones then live on."""
+
     def close(self) -> None:
         runners, self.runners = self.runners, []
         if self._session == connection.session():
             for runner in runners:
                 ray.kill(runner)
-            self._placement.release()
+            self.placement.release()
 
 
 class _Watch:

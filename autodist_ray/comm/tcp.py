@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import hmac
 import struct
 import threading
 import time
 import uuid
 from collections import Counter, defaultdict, deque
-from typing import Any, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 import numpy as np
 import zmq
@@ -60,10 +61,15 @@ class Network:
 
     def _admit(self, gate: zmq.Socket[Any]) -> None:
         """Answer ZeroMQ's authentication requests (ZAP, RFC 27)."""
-        while True:
-            version, request, *_, password = frames = gate.recv_multipart()
-            welcome = frames[5] == b"PLAIN" and hmac.compare_digest(password, self.secret)
-            gate.send_multipart([version, request, b"200" if welcome else b"400", b"", b"", b""])
+        with gate, contextlib.suppress(zmq.ContextTerminated):
+            while True:
+                version, request, *_, password = frames = gate.recv_multipart()
+                welcome = frames[5] == b"PLAIN" and hmac.compare_digest(password, self.secret)
+                gate.send_multipart([version, request, b"200" if welcome else b"400", b"", b"", b""])
+
+    def close(self) -> None:
+        """Waits on its sockets raise `zmq.ContextTerminated`. It is gone once all endpoints are closed."""
+        threading.Thread(target=self.context.term, name="autodist-close", daemon=True).start()
 
 
 class Endpoint:
@@ -78,6 +84,8 @@ class Endpoint:
         self.bytes_sent = 0
         """To other hosts."""
         self.waiting_for: str | None = None
+        self.waits_in_vain: Callable[[], bool] = lambda: False
+        """Asked whenever nothing has come for a moment."""
         self._network = network
         self._inbox = network.context.socket(zmq.PULL)
         self._inbox.plain_server = True
@@ -123,6 +131,8 @@ class Endpoint:
             message = self.next_message()
             if message is not None:
                 self._early[message.sender, message.tag].append(message)
+            elif self.waits_in_vain():
+                raise TrainingError("Another replica has failed.")
             elif time.monotonic() - max(since, self._network.watched_at) > self._network.timeout_s:
                 raise TrainingError(f"Nothing came from {self.waiting_for} in {self._network.timeout_s:g} s.")
         self.waiting_for = None
@@ -160,8 +170,9 @@ class Endpoint:
         return None if message.tag.kind == Kind.BEAT else message
 
     def close(self) -> None:
-        for pipe in self._pipes.values():
-            pipe.close(linger=5000)
+        with self._sending:
+            while self._pipes:
+                self._pipes.popitem()[1].close(linger=5000)
         self._inbox.close()
 
     def _send_frames(self, peer: int, head: bytes, *rest: np.ndarray) -> None:

@@ -7,7 +7,7 @@ import secrets
 import sys
 from typing import Any, Mapping
 
-from autodist_ray import checks
+from autodist_ray import checks, strategy
 from autodist_ray.cluster.hosts import Replicas, Request
 from autodist_ray.cluster.shipping import pack
 from autodist_ray.config import FailureConfig, ScalingConfig, as_scaling
@@ -28,6 +28,17 @@ def has_old_tensorflow() -> bool:
     except importlib.metadata.PackageNotFoundError:
         return False
     return (int(major), int(minor)) < (2, 16)
+
+
+def as_builder(value: Any) -> Any:
+    """A builder may be given by its name."""
+    if not isinstance(value, str):
+        return value
+    kinds = {name: getattr(strategy, name) for name in strategy.__all__}
+    names = [n for n, kind in kinds.items() if kind is not strategy.StrategyBuilder and hasattr(kind, "build")]
+    if value not in names:
+        raise ConfigError(f"Unknown strategy_builder {value!r}. {checks.suggestion(value, names)}")
+    return kinds[value]()
 
 
 def choose_engine(builder: Any) -> tuple[str, Any, Strategy | None]:
@@ -66,19 +77,30 @@ def require_autodist() -> None:
         )
 
 
-def as_request(scaling: object, strategy: Strategy | None) -> Request:
+def as_request(scaling: object, ready: Strategy | None) -> Request:
     if isinstance(scaling, Replicas):
         return scaling
-    if scaling is None and strategy is not None:
-        return implied_resources(strategy)
+    if scaling is None and ready is not None:
+        return implied_resources(ready)
     request = as_scaling(scaling)
-    if strategy is not None and isinstance(request, ScalingConfig) and request.min_hosts:
+    if ready is not None and isinstance(request, ScalingConfig) and request.min_hosts:
         raise ConfigError("min_hosts needs a strategy builder: a ready Strategy cannot be rebuilt for fewer hosts.")
     return request
 
 
 def first_wait_s(given: Any, failure: FailureConfig) -> float:
     return _DEFAULT_WAIT_S if given is None else failure.timeout_s
+
+
+def as_creator(engine: str, given: object) -> Any:
+    """A model that was given in place of `model_creator` is sent as it is now, and stays as it is."""
+    keras, tf = sys.modules.get("keras"), sys.modules.get("tensorflow")
+    first = given[0] if isinstance(given, tuple) and given else given
+    if engine != BUILTIN or not keras or not tf or not isinstance(first, (keras.Layer, tf.Module, tf.Variable)):
+        return given
+    from autodist_ray.engine.builtin.model import sending
+
+    return sending.send(given)[0]
 
 
 def check_code(engine: str, code: Code, datasets: Any) -> None:

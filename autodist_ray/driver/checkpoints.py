@@ -16,7 +16,12 @@ from autodist_ray.errors import CheckpointError
 
 
 def save(
-    supervisor: Supervisor, parent: Folder, prefix: str, history: Sequence[Logs] = (), averaged: bool = False
+    supervisor: Supervisor,
+    parent: Folder,
+    prefix: str,
+    history: Sequence[Logs] = (),
+    averaged: bool = False,
+    epoch_steps: int = 0,
 ) -> Folder:
     """With `averaged`, the weights are saved as they would be at the end of a `fit`."""
 
@@ -25,27 +30,35 @@ def save(
         header, stream = state_io.capture(run, supervisor.engine, supervisor.step_count)
         if averaged:
             stream = averages.in_place_of_weights(run, stream)
-        files.write(folder, dataclasses.replace(header, history=history), stream)
+        files.write(folder, dataclasses.replace(header, history=history, epoch_steps=epoch_steps), stream)
         return folder
 
     return supervisor.guarded(write)
 
 
-def restore(supervisor: Supervisor, reader: files.Reader) -> None:
+def restore(supervisor: Supervisor, reader: files.Reader, weights_only: bool = False) -> None:
     """If the checkpoint is refused, nothing changes."""
     try:
-        _check_fit(supervisor, reader.header)
+        keys = _keys_that_fit(supervisor, reader.header, weights_only)
     except CheckpointError as error:
         raise reader.refusal(error) from None
-    reader.verify()
-    supervisor.restore(reader)
+    if weights_only:
+        # A copy: after a failure they are written again, when the files may be gone.
+        header = dataclasses.replace(reader.header, entries=[e for e in reader.header.entries if e.key in keys])
+        weights = state_io.Snapshot(header, reader.stream(keys))
+        supervisor.use_assets(header.assets)
+        supervisor.change(lambda run: state_io.write(run, weights.stream(keys)))
+    else:
+        reader.verify()
+        supervisor.restore(reader)
 
 
-def _check_fit(supervisor: Supervisor, header: Header) -> None:
+def _keys_that_fit(supervisor: Supervisor, header: Header, weights_only: bool) -> set[str]:
     if header.engine != supervisor.engine:
         raise CheckpointError(
             f"it was written by the {header.engine} engine, and this run is on the {supervisor.engine} one."
         )
     if not header.replicas:
         raise CheckpointError("it lists no replica.")
-    supervisor.guarded(lambda run: state_io.keys_to_load(run, header), needs_state=False)
+    choose = state_io.weight_keys if weights_only else state_io.keys_to_load
+    return supervisor.guarded(lambda run: choose(run, header), needs_state=False)

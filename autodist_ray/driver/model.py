@@ -1,27 +1,18 @@
-"""Brings the trained model to the driver."""
+"""Brings the trained model to the driver, and gives the hosts other weights."""
 
 from __future__ import annotations
 
 import importlib
-from typing import Any
+from typing import Any, Sequence
 
 import numpy as np
 
+from autodist_ray import checks
 from autodist_ray.checkpoint import state
 from autodist_ray.driver import state_io
-from autodist_ray.driver.startup import Run
 from autodist_ray.driver.supervisor import Supervisor
+from autodist_ray.errors import ConfigError
 from autodist_ray.job import Code
-
-
-def fetch_tensors(supervisor: Supervisor, *prefixes: str) -> dict[str, np.ndarray]:
-    """Whole tensors by key, with moving statistics averaged."""
-
-    def fetch(run: Run) -> dict[str, np.ndarray]:
-        header, stream = state_io.capture(run, supervisor.engine, 0, lambda key: key.startswith(prefixes))
-        return state.whole_tensors(stream, {e.key: e for e in header.entries if e.key.startswith(prefixes)})
-
-    return supervisor.guarded(fetch)
 
 
 def get_model(supervisor: Supervisor, code: Code, seed: int | None) -> Any:
@@ -33,5 +24,25 @@ def get_model(supervisor: Supervisor, code: Code, seed: int | None) -> Any:
         len(run.replicas),
         run.description,
         run.assets,
-        lambda *prefixes: fetch_tensors(supervisor, *prefixes),
+        lambda *prefixes: supervisor.tensors(lambda key: key.startswith(prefixes)),
     )
+
+
+def set_weights(supervisor: Supervisor, arrays: Sequence[object]) -> None:
+    """If they are refused, nothing changes."""
+    description = supervisor.run.description
+    entries = [description.step.variables[position] for position in description.weights]
+    if not isinstance(arrays, (list, tuple)) or len(arrays) != len(entries):
+        given = f"{len(arrays)} arrays" if isinstance(arrays, (list, tuple)) else checks.brief(arrays)
+        raise ConfigError(f"set_weights needs a list of {len(entries)} arrays, as get_weights returns, not {given}.")
+    tensors = {}
+    for entry, values in zip(entries, arrays):
+        try:
+            tensors[entry.key] = np.array(values, state.numpy_dtype(entry.dtype))
+        except (TypeError, ValueError):
+            raise ConfigError(f"set_weights needs numbers for {entry.name}, not {checks.brief(values)}.") from None
+        if tensors[entry.key].shape != entry.shape:
+            raise ConfigError(
+                f"set_weights got the shape {np.shape(values)} for {entry.name}, which has {entry.shape}."
+            )
+    supervisor.change(lambda run: state_io.write_tensors(run, tensors))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 
-from autodist_ray.errors import CheckpointError, TrainingError
+from autodist_ray.errors import AutodistRayError, CheckpointError, PlacementError, TrainingError
 
 
 class Decision(enum.Enum):
@@ -12,6 +12,8 @@ class Decision(enum.Enum):
     """Raise it; the run is sound."""
     RETRY = enum.auto()
     """Replace the runners, and go back to the snapshot."""
+    KEEP = enum.auto()
+    """Keep the state of the last whole step if that can be done, free the hosts, and raise it."""
     END = enum.auto()
     """Free everything, and raise it."""
 
@@ -25,13 +27,23 @@ class Hosts(enum.Enum):
     """Take what the request allows, with a new strategy."""
 
 
-def decide(error: BaseException, failures: int, max_failures: int) -> Decision:
+def decide(error: BaseException, failures: int, max_failures: int, is_parked: bool = False) -> Decision:
     """`failures` counts the earlier ones. Only a runner's failure may pass with another try."""
     if isinstance(error, CheckpointError):
         return Decision.PASS_ON
     if isinstance(error, TrainingError) and failures < max_failures:
         return Decision.RETRY
-    return Decision.END
+    if isinstance(error, KeyboardInterrupt) or failed_step(error) is not None:
+        return Decision.KEEP
+    # A state that is on the driver is not lost with a start that fails.
+    return Decision.KEEP if is_parked and isinstance(error, (PlacementError, TrainingError)) else Decision.END
+
+
+def failed_step(error: BaseException) -> int | None:
+    """The earliest in which a replica raised. None if a runner was lost, or no step was running."""
+    if not isinstance(error, AutodistRayError) or error.step is None:
+        return None
+    return min(each.step for each in (error, *error.others) if each.step is not None)
 
 
 def hosts_after_failure(is_elastic: bool) -> Hosts:

@@ -11,10 +11,12 @@ import ray
 from autodist_ray import checks
 from autodist_ray.checkpoint.manifest import Asset
 from autodist_ray.checkpoint.state import Entry, batches
-from autodist_ray.cluster.hosts import resources_of
-from autodist_ray.cluster.placement import Placement
+from autodist_ray.cluster.hosts import Request, resources_of
+from autodist_ray.cluster.placement import Placement, reserve
+from autodist_ray.cluster.pool import Pool
 from autodist_ray.cluster.team import Call, Team
 from autodist_ray.driver import measuring
+from autodist_ray.driver.recovery import Hosts
 from autodist_ray.engine.protocol import Description, Engine, HostEngine, HostInfo, Measurements, Stage
 from autodist_ray.errors import ConfigError, PlacementError, UnsupportedError
 from autodist_ray.job import Job
@@ -36,6 +38,11 @@ class Setup:
     datasets: Mapping[str, Any] = field(default_factory=dict)
     assets: Sequence[Asset] | None = None
     """Default: those of rank 0."""
+    pool: Pool | None = None
+    """Default: hosts and runners of the run's own."""
+
+    def reserve(self, request: Request, wait_s: float, prefer: Sequence[str] = ()) -> Placement:
+        return (self.pool.reserve if self.pool else reserve)(request, wait_s, prefer)
 
 
 @dataclass
@@ -62,13 +69,15 @@ def host_index(team: Team, name: str) -> int:
     return [host.name for host in team.hosts].index(name)
 
 
-def start_runners(placement: Placement, job: Job) -> Team:
+def start_runners(placement: Placement, job: Job, pool: Pool | None = None) -> Team:
     """The placement is the team's from here on, and is freed if this fails."""
-    team = Team(placement, max(job.timeout_s, _IMPORT_S))
+    make = lambda: Team(placement, max(job.timeout_s, _IMPORT_S))
+    team = pool.lend(make) if pool else make()
     try:
         resources, shared = resources_of(team.hosts), ray.put(job)
         host_infos = [HostInfo(host.name, host.node.address, host.cpus, resources) for host in team.hosts]
-        team.gather([Call(i, team.runners[i].start.remote(shared, info)) for i, info in enumerate(host_infos)])
+        starts = [runner.start.remote(shared, info, team.slot) for runner, info in zip(team.runners, host_infos)]
+        team.gather([Call(index, ref) for index, ref in enumerate(starts)])
     except BaseException:
         team.close()
         raise
@@ -76,12 +85,13 @@ def start_runners(placement: Placement, job: Job) -> Team:
 
 
 def join_servers(team: Team) -> None:
+    team.note_servers()
     addresses = team.everywhere(HostEngine.reserve_port)
     team.everywhere(HostEngine.join_servers, {host.name: address for host, address in zip(team.hosts, addresses)})
 
 
 def start(placement: Placement, setup: Setup, strategy: Strategy | None) -> Run:
-    team = start_runners(placement, setup.job)
+    team = start_runners(placement, setup.job, setup.pool)
     try:
         team.patience_s = max(setup.job.timeout_s, _CREATORS_S)
         run = _plan(team, setup, strategy)
@@ -96,6 +106,33 @@ def start(placement: Placement, setup: Setup, strategy: Strategy | None) -> Run:
         team.close()
         raise
     return run
+
+
+def start_again(before: Run, wanted: Hosts, request: Request, setup: Setup) -> Run:
+    hosts, wait_s, reserved = tuple(before.team.hosts), setup.job.timeout_s, None
+    try:
+        if wanted is not Hosts.ANY:
+            reserved = setup.reserve(hosts, wait_s if wanted is Hosts.SAME else 0)
+    except PlacementError:
+        if wanted is Hosts.SAME:
+            raise
+    if reserved is None:
+        return start(setup.reserve(request, wait_s, [host.node.address for host in hosts]), setup, None)
+    names = {old.name: new.name for old, new in zip(hosts, reserved.hosts)}
+    run = start(reserved, setup, rename_hosts(before.strategy, names))
+    run.reasons = before.reasons
+    return run
+
+
+def check_spare_cpu(team: Team) -> None:
+    """For Ray Data."""
+    if ray.util.get_current_placement_group() is None:
+        spare = ray.cluster_resources().get("CPU", 0) - sum(host.cpus for host in team.hosts)
+        if spare < 1:
+            raise PlacementError(
+                "The replicas take all of the cluster's CPUs, which leaves none for Ray Data to read the datasets. "
+                "Lower cpus_per_replica or the number of replicas, or add CPUs."
+            )
 
 
 def _plan(team: Team, setup: Setup, strategy: Strategy | None) -> Run:
@@ -154,13 +191,7 @@ def _streams(team: Team, setup: Setup) -> dict[int, dict[str, Any]]:
     """One shard of each Ray dataset for each replica. Unequal shards drop no row."""
     if not setup.datasets:
         return {}
-    if ray.util.get_current_placement_group() is None:
-        spare = ray.cluster_resources().get("CPU", 0) - sum(host.cpus for host in team.hosts)
-        if spare < 1:
-            raise PlacementError(
-                "The replicas take all of the cluster's CPUs, which leaves none for Ray Data to read the datasets. "
-                "Lower cpus_per_replica or the number of replicas, or add CPUs."
-            )
+    check_spare_cpu(team)
     size = sum(map(len, team.ranks))
     shards = {name: dataset.streaming_split(size, equal=False) for name, dataset in setup.datasets.items()}
     return {rank: {name: own[rank] for name, own in shards.items()} for rank in range(size)}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from typing import Callable, Collection, Iterable, Iterator, Protocol, Sequence
+from typing import Callable, Collection, Iterable, Iterator, Mapping, Protocol, Sequence
 
 import numpy as np
 import ray
@@ -43,6 +43,13 @@ def write(run: Run, stream: Iterable[list[Block]]) -> None:
         run.team.everywhere(Engine.write, ray.put(blocks))
 
 
+def write_tensors(run: Run, tensors: Mapping[str, np.ndarray]) -> None:
+    """Whole ones, by key."""
+    for spans in state.batches(Entry(key, values.shape, values.dtype.name) for key, values in tensors.items()):
+        cut = lambda span: tensors[span.entry.key][slice(span.start, span.stop) if span.shape else ...]
+        write(run, [[Block(span.entry.key, span.start, cut(span)) for span in spans]])
+
+
 def capture(
     run: Run, engine: str, step: int, keep: Callable[[str], bool] | None = None
 ) -> tuple[Header, Iterator[list[Block]]]:
@@ -62,12 +69,23 @@ def capture(
 
 def keys_to_load(run: Run, header: Header) -> set[str]:
     """Raises if the state does not fit the run."""
+    _check_assets(run, header)
+    same_replicas = len(header.replicas) == sum(map(len, run.team.ranks))
+    return state.keys_to_restore(header.entries, entries(run), same_replicas)
+
+
+def weight_keys(run: Run, header: Header) -> set[str]:
+    """As `keys_to_load`, for the model's variables alone."""
+    _check_assets(run, header)
+    own = [entry for entry in entries(run) if state.split_replica(entry.key)[1].startswith("model/")]
+    return state.keys_to_restore([entry for entry in header.entries if entry.key.startswith("model/")], own, False)
+
+
+def _check_assets(run: Run, header: Header) -> None:
     saved, wanted = ([asset.kind for asset in assets] for assets in (header.assets, run.assets))
     if saved and saved != wanted:
         names = [", ".join(asset.name for asset in assets) or "none" for assets in (header.assets, run.assets)]
         raise CheckpointError(f"it has the vocabularies and tables {names[0]}, but this model has {names[1]}.")
-    same_replicas = len(header.replicas) == sum(map(len, run.team.ranks))
-    return state.keys_to_restore(header.entries, entries(run), same_replicas)
 
 
 def load(run: Run, source: Source) -> None:

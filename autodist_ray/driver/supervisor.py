@@ -2,29 +2,39 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import enum
 import logging
-from typing import Callable, TypeVar
+import threading
+from typing import TYPE_CHECKING, Callable, Sequence, TypeVar
 
+import numpy as np
+
+from autodist_ray.checkpoint import state
+from autodist_ray.checkpoint.manifest import Asset
 from autodist_ray.cluster import placement
 from autodist_ray.cluster.connection import Connection
 from autodist_ray.cluster.hosts import Request, shapes_wanted
 from autodist_ray.cluster.team import Watcher
 from autodist_ray.config import FailureConfig, ScalingConfig
-from autodist_ray.driver import recovery, startup, state_io
+from autodist_ray.driver import interrupts, recovery, startup, state_io, stretches
+from autodist_ray.driver.arguments import BUILTIN
 from autodist_ray.driver.recovery import Decision, Hosts
 from autodist_ray.driver.startup import Run, Setup
-from autodist_ray.engine.protocol import Engine, Outcome, Steps
-from autodist_ray.errors import CheckpointError, PlacementError, TrainingError
-from autodist_ray.strategy.message import Strategy, rename_hosts
+from autodist_ray.engine.protocol import Dealing, Outcome, Steps
+from autodist_ray.errors import AutodistRayError, CheckpointError, TrainingError
+from autodist_ray.strategy.message import Strategy
+
+if TYPE_CHECKING:
+    from autodist_ray.engine.builtin.data.sent import SentBatch
 
 logger = logging.getLogger("autodist_ray")
 T = TypeVar("T")
 
 
 class State(enum.Enum):
-    """DOWN -> LOADING -> RUNNING. A retry, or more hosts, leads back to DOWN. Any state can lead to ENDED."""
+    """DOWN -> LOADING -> RUNNING. A retry, more hosts, or parking leads back to DOWN. Any state can lead to ENDED."""
 
     DOWN = enum.auto()
     """No runners."""
@@ -42,6 +52,10 @@ class Supervisor:
         self.state = State.DOWN
         self.step_count = 0
         self.failures = 0
+        self.version = 0
+        """Rises whenever the state may have changed."""
+        self.lock = threading.RLock()
+        """Held in every call. The thread that reads the data may use the model too."""
         self._setup, self._request, self._strategy, self._failure = setup, request, strategy, failure
         self._is_elastic = isinstance(request, ScalingConfig) and request.min_hosts is not None
         self._run: Run | None = None
@@ -50,6 +64,9 @@ class Supervisor:
         self._snapshot: state_io.Snapshot | None = None
         self._journal: list[Callable[[Run], object]] = []
         """What has changed the state since the snapshot."""
+        self._is_changing = self._is_parked = False
+        self._first = 0
+        """What the running stretch counts its steps from."""
         self._connection = Connection(sum(cpus for cpus, _ in shapes_wanted(request)))
         self._first_wait_s = 0 if self._connection.is_local else first_wait_s
         try:
@@ -67,97 +84,181 @@ class Supervisor:
 
     def guarded(self, action: Callable[[Run], T], needs_state: bool = True) -> T:
         """Do something with the run, starting it again while tries are left. Failing for good frees everything."""
-        if self.state is State.ENDED:
-            raise TrainingError(f"This trainer {self._why_ended}. Make a new one, and restore a checkpoint.")
+        with self.lock:
+            if self.state is State.ENDED:
+                raise TrainingError(f"This trainer {self._why_ended}. Make a new one, and restore a checkpoint.")
+            while True:
+                try:
+                    if self.state is State.DOWN:
+                        self._start()
+                    if self.state is State.LOADING and needs_state:
+                        self._load()
+                    return action(self.run)
+                except BaseException as error:
+                    if not self._recovers_from(error):
+                        raise
+
+    def change(self, action: Callable[[Run], T]) -> T:
+        """`guarded`, for an action that changes the state and so must be repeated after going back."""
+
+        def whole(run: Run) -> T:
+            with interrupts.deferred() if self.engine == BUILTIN else contextlib.nullcontext():
+                self._is_changing, self.version = True, self.version + 1
+                result = action(run)
+                if self._snapshot:
+                    self._journal.append(action)
+                self._is_changing = False
+            return result
+
+        return self.guarded(whole)
+
+    def train(
+        self,
+        steps: Steps,
+        watcher: Watcher | None = None,
+        batches: Sequence[SentBatch] = (),
+        dealing: Dealing = Dealing.BY_ROWS,
+    ) -> dict[str, Outcome]:
+        """By host. Steps, rows and intervals cover the whole stretch. `batches` stand in for the hosts' own data."""
+        total: dict[str, Outcome] = {}
         while True:
+            protects = self._failure.max_failures > 0
+            length = min(steps.length, self._steps_to_snapshot()) if protects else steps.length
+            outcomes = self.change(self._stretch(steps._replace(length=length), watcher, batches[:length], dealing))
+            total = {host: stretches.in_sequence(total.get(host), outcome) for host, outcome in outcomes.items()}
+            if protects and self._steps_to_snapshot() <= 0:
+                self._take_snapshot()
+                self._look_for_hosts()
+            steps = steps._replace(length=steps.length - length, first=steps.first + length)
+            steps, batches = steps._replace(fresh=False, metric_state={}), batches[length:]
+            if not steps.length or any(outcome.ended for outcome in outcomes.values()):
+                return total
+
+    def tensors(self, keep: Callable[[str], bool]) -> dict[str, np.ndarray]:
+        """Whole tensors by key, with moving statistics averaged. A parked run takes no hosts for it."""
+
+        def fetch(run: Run) -> dict[str, np.ndarray]:
+            header, stream = state_io.capture(run, self.engine, 0, keep)
+            return state.whole_tensors(stream, {entry.key: entry for entry in header.entries if keep(entry.key)})
+
+        if self._is_parked and self._snapshot and not self._journal:
+            wanted = {entry.key: entry for entry in self._snapshot.header.entries if keep(entry.key)}
+            return state.whole_tensors(self._snapshot.stream(wanted), wanted)
+        return self.guarded(fetch)
+
+    def restore(self, source: state_io.Source) -> None:
+        """Check `source` first. If this raises, the state is the old one, or the trainer has ended."""
+        header = source.header
+        if self._failure.max_failures:
+            source = state_io.Snapshot(header, source.stream({entry.key for entry in header.entries}))
+
+        def load(run: Run) -> None:
+            self.state, self.version = State.LOADING, self.version + 1
+            state_io.load(run, source)
+            self.state, self.step_count, self._is_parked = State.RUNNING, header.step, False
+
+        before = self._setup
+        try:
+            self._adopt(header.assets)
+            self.guarded(load, needs_state=False)
+        except CheckpointError:
+            self.close("was shut down because a checkpoint changed while it was being restored")
+            raise
+        except BaseException:
+            self._setup = before
+            raise
+        self._snapshot, self._journal = source if isinstance(source, state_io.Snapshot) else None, []
+
+    def use_assets(self, assets: Sequence[Asset]) -> None:
+        """Keep the rest of the state."""
+        if assets and list(assets) != list(self.run.assets):
+            self._snapshot, self._journal = self.guarded(self._snapshot_of), []
+            self._adopt(assets)
+
+    def park(self) -> None:
+        """Keep the state on the driver, and free the hosts until the next call."""
+        if self.state is State.RUNNING:
+            self._snapshot, self._journal, self._is_parked = self.guarded(self._snapshot_of), [], True
+            self._stop(gently=True)
+
+    def close(self, why: str = "has been shut down", gently: bool = False) -> None:
+        """`gently` leaves a pool's runners alive."""
+        if self.state is not State.ENDED:
+            self._why_ended, self._snapshot, self._journal = why, None, []
             try:
-                if self.state is State.DOWN:
-                    self._start()
-                if self.state is State.LOADING and needs_state:
-                    self._load()
-                return action(self.run)
-            except BaseException as error:
-                decision = recovery.decide(error, self.failures, self._failure.max_failures)
-                if decision is Decision.END:
-                    self.close(recovery.why_ended(error))
-                if decision is not Decision.RETRY:
-                    raise
+                self._stop(gently)
+            finally:
+                self.state = State.ENDED
+                self._connection.close()
+
+    def _recovers_from(self, error: BaseException) -> bool:
+        """Whether to try again."""
+        decision = recovery.decide(error, self.failures, self._failure.max_failures, self._is_parked)
+        try:
+            if decision is Decision.RETRY:
                 self.failures += 1
                 step = self._snapshot.header.step if self._snapshot else 0
                 tries = f"{self.failures} of {self._failure.max_failures}"
                 logger.warning("Failure %s; going back to step %d. %s", tries, step, error)
                 self._stop()
-
-    def change(self, action: Callable[[Run], T]) -> T:
-        """`guarded`, for an action that changes the state and so must be repeated after going back."""
-        result = self.guarded(action)
-        if self._snapshot:
-            self._journal.append(action)
-        return result
-
-    def train(self, steps: Steps, watcher: Watcher | None = None) -> dict[str, Outcome]:
-        """By host. Steps, rows and intervals cover the whole stretch."""
-        total: dict[str, Outcome] = {}
-        while True:
-            length = min(steps.length, self._steps_to_snapshot()) if self._snapshot else steps.length
-            outcomes = self.change(self._stretch(steps._replace(length=length), watcher))
-            total = {host: _joined(total.get(host), outcome) for host, outcome in outcomes.items()}
-            if self._snapshot and self._steps_to_snapshot() <= 0:
-                self._take_snapshot()
-                self._look_for_hosts()
-            steps = steps._replace(length=steps.length - length, fresh=False)
-            if not steps.length or any(outcome.ended for outcome in outcomes.values()):
-                return total
-
-    def restore(self, source: state_io.Source) -> None:
-        """Check `source` first. If this raises, the state is the old one, or the trainer has ended."""
-        header = source.header
-        if self._snapshot:
-            source = state_io.Snapshot(header, source.stream({entry.key for entry in header.entries}))
-        if header.assets and list(header.assets) != list(self.run.assets):
-            # They are constants of the traced step.
-            self._setup = dataclasses.replace(self._setup, assets=header.assets)
-            self._stop()
-
-        def load(run: Run) -> None:
-            self.state = State.LOADING
-            state_io.load(run, source)
-            self.state, self.step_count = State.RUNNING, header.step
-
-        try:
-            self.guarded(load, needs_state=False)
-        except CheckpointError:
-            self.close("was shut down because a checkpoint changed while it was being restored")
+            elif decision is Decision.END or (decision is Decision.KEEP and not self._keeps_state(error)):
+                self.close(recovery.why_ended(error))
+        except BaseException:
+            self.close(recovery.why_ended(error))
             raise
-        if isinstance(source, state_io.Snapshot):
-            self._snapshot, self._journal = source, []
+        finally:
+            self._is_changing = False
+        return decision is Decision.RETRY
 
-    def close(self, why: str = "has been shut down") -> None:
-        if self.state is not State.ENDED:
-            self._why_ended, self._snapshot, self._journal = why, None, []
+    def _keeps_state(self, error: BaseException) -> bool:
+        """Park the run at a whole step, if that can be done."""
+        if self.engine != BUILTIN:
+            return False
+        step = recovery.failed_step(error)
+        if self.state is State.RUNNING and step is None and not self._is_changing and self._setup.pool:
+            return True
+        if self.state is State.RUNNING and (step is not None or not self._is_changing):
             try:
-                self._stop()
-            finally:
-                self.state = State.ENDED
-                self._connection.close()
+                if step is not None:
+                    if not stretches.roll_back(self.run, step - 1 - self._first):
+                        return False
+                    self.step_count += step - 1 - self._first
+                self._snapshot, self._journal = self._snapshot_of(self.run), []
+            except AutodistRayError as cause:
+                logger.warning("The weights could not be kept. %s", cause)
+                return False
+            self._stop(gently=True)
+        self._stop()
+        self._is_parked = self._snapshot is not None
+        return self._is_parked
 
-    def _stretch(self, steps: Steps, watcher: Watcher | None) -> Callable[[Run], dict[str, Outcome]]:
+    def _stretch(
+        self, steps: Steps, watcher: Watcher | None, batches: Sequence[SentBatch], dealing: Dealing
+    ) -> Callable[[Run], dict[str, Outcome]]:
         def train(run: Run) -> dict[str, Outcome]:
-            results = run.team.gather(run.team.submit_everywhere(Engine.train, steps), watcher)
-            outcomes = {host.name: result for host, result in zip(run.team.hosts, results) if result is not None}
+            self._first = steps.first
+            outcomes = stretches.train(run, stretches.by_host(run, steps, batches, dealing), watcher)
             self.step_count += outcomes[run.team.hosts[run.lead].name].steps
             return outcomes
 
         return train
 
     def _steps_to_snapshot(self) -> int:
-        assert self._snapshot
-        return max(self._snapshot.header.step + self._failure.snapshot_every - self.step_count, 0)
+        since = self._snapshot.header.step if self._snapshot else self.step_count
+        return max(since + self._failure.snapshot_every - self.step_count, 0)
+
+    def _snapshot_of(self, run: Run) -> state_io.Snapshot:
+        return state_io.Snapshot(*state_io.capture(run, self.engine, self.step_count))
 
     def _take_snapshot(self) -> None:
         if self._failure.max_failures:
-            take = lambda run: state_io.Snapshot(*state_io.capture(run, self.engine, self.step_count))
-            self._snapshot, self._journal = self.guarded(take), []
+            self._snapshot, self._journal = self.guarded(self._snapshot_of), []
+
+    def _adopt(self, assets: Sequence[Asset]) -> None:
+        if assets and list(assets) != list(self.run.assets):
+            # They are constants of the traced step.
+            self._setup = dataclasses.replace(self._setup, assets=assets)
+            self._stop()
 
     def _look_for_hosts(self) -> None:
         if self._is_elastic and placement.has_room_beside(self._request, self.run.team.hosts):
@@ -166,18 +267,24 @@ class Supervisor:
             self._next_hosts = Hosts.ANY
             self.guarded(lambda run: None)
 
-    def _stop(self) -> None:
+    def _stop(self, gently: bool = False) -> None:
         if self.state in (State.LOADING, State.RUNNING):
             self.state = State.DOWN
-            self.run.team.close()
+            try:
+                with contextlib.suppress(TrainingError):
+                    if gently:
+                        self.run.team.leave()
+            finally:
+                self.run.team.close()
 
     def _start(self) -> None:
         if self._run is None:
-            self._run = startup.start(placement.reserve(self._request, self._first_wait_s), self._setup, self._strategy)
+            reserved = self._setup.reserve(self._request, self._first_wait_s)
+            self._run = startup.start(reserved, self._setup, self._strategy)
             self._setup = dataclasses.replace(self._setup, assets=self._run.assets)
         else:
             wanted, self._next_hosts = self._next_hosts, recovery.hosts_after_failure(self._is_elastic)
-            self._run = self._start_again(self._run, wanted)
+            self._run = startup.start_again(self._run, wanted, self._request, self._setup)
         self.state = State.LOADING
 
     def _load(self) -> None:
@@ -189,31 +296,6 @@ class Supervisor:
             self.step_count = self._snapshot.header.step
             for action in self._journal:
                 action(self.run)
-        self.state = State.RUNNING
-
-    def _start_again(self, before: Run, wanted: Hosts) -> Run:
-        hosts, wait_s, reserved = tuple(before.team.hosts), self._failure.timeout_s, None
-        try:
-            if wanted is not Hosts.ANY:
-                reserved = placement.reserve(hosts, wait_s if wanted is Hosts.SAME else 0)
-        except PlacementError:
-            if wanted is Hosts.SAME:
-                raise
-        if reserved is None:
-            prefer = [host.node.address for host in hosts]
-            return startup.start(placement.reserve(self._request, wait_s, prefer), self._setup, None)
-        names = {old.name: new.name for old, new in zip(hosts, reserved.hosts)}
-        run = startup.start(reserved, self._setup, rename_hosts(before.strategy, names))
-        run.reasons = before.reasons
-        return run
-
-
-def _joined(before: Outcome | None, after: Outcome) -> Outcome:
-    if before is None:
-        return after
-    return after._replace(
-        steps=before.steps + after.steps,
-        value=before.value if after.value is None else after.value,
-        rows=before.rows + after.rows,
-        intervals={rank: [*before.intervals.get(rank, ()), *own] for rank, own in after.intervals.items()},
-    )
+        self.state, self._is_parked = State.RUNNING, False
+        if not self._failure.max_failures:
+            self._snapshot = None

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import weakref
 from typing import TYPE_CHECKING, Any, Mapping
 
 from autodist_ray.checkpoint import files
 from autodist_ray.checkpoint.storage import Folder
+from autodist_ray.cluster.pool import Pool
 from autodist_ray.config import FailureConfig, as_config
 from autodist_ray.driver import arguments, checkpoints, model
 from autodist_ray.driver.startup import Setup
@@ -17,6 +19,8 @@ from autodist_ray.strategy import Auto
 
 if TYPE_CHECKING:
     from ray.data import Dataset
+
+    from autodist_ray.fit.model_copy import ModelCopy
 
 _CODE = ("train_step", "model_creator", "data_creator", "validation_step", "validation_data_creator", "config")
 
@@ -32,18 +36,34 @@ class Training:
         failure_config: object = None,
         seed: int | None = None,
         datasets: Mapping[str, Dataset] | None = None,
+        pool: Pool | None = None,
     ) -> None:
         engine, builder, ready = arguments.choose_engine(strategy_builder)
         self._code = {name: code.get(name) for name in _CODE}
+        self._code["model_creator"] = arguments.as_creator(engine, self._code["model_creator"])
         arguments.check_code(engine, self._code, datasets)
         request = arguments.as_request(scaling_config, ready)
         failure = as_config("failure_config", failure_config, FailureConfig)
         groups = {"code": self._code, "builder": {"strategy_builder": builder}}
         job = arguments.make_job(engine, groups, failure.timeout_s, seed)
-        setup = Setup(job, isinstance(builder, Auto), dict(datasets or {}))
+        setup = Setup(job, isinstance(builder, Auto), dict(datasets or {}), pool=pool)
         self._seed = job.seed
         self.supervisor = Supervisor(setup, request, ready, failure, arguments.first_wait_s(failure_config, failure))
-        self.close = weakref.finalize(self, self.supervisor.close)
+        self._copy: ModelCopy | None = None
+        self._open = contextlib.ExitStack()
+        self._open.callback(self.supervisor.close)
+        self.close = weakref.finalize(self, self._open.close)
+
+    def model_copy(self) -> ModelCopy:
+        """For callbacks. It is the same one in every fit, so its layers keep their names."""
+        # Keras is slow to import, and the driver needs it for nothing else.
+        from autodist_ray.fit.model_copy import ModelCopy
+
+        if self._copy is None or list(self._copy.assets) != list(self.supervisor.run.assets):
+            self._copy = self._open.enter_context(
+                contextlib.closing(ModelCopy(self.supervisor, self._code, self._seed))
+            )
+        return self._copy
 
     def get_model(self) -> Any:
         return model.get_model(self.supervisor, self._code, self._seed)
@@ -52,7 +72,6 @@ class Training:
         prefix = files.checked_prefix(files.DEFAULT_PREFIX if prefix is None else prefix)
         return checkpoints.save(self.supervisor, Folder.at(directory), prefix).shown
 
-    def restore(self, place: object, prefix: str | None = None) -> None:
-        checkpoints.restore(
-            self.supervisor, files.Reader(place, None if prefix is None else files.checked_prefix(prefix))
-        )
+    def restore(self, place: object, prefix: str | None = None, weights_only: bool = False) -> None:
+        reader = files.Reader(place, None if prefix is None else files.checked_prefix(prefix))
+        checkpoints.restore(self.supervisor, reader, weights_only)

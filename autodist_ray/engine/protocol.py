@@ -11,6 +11,7 @@ import numpy as np
 from autodist_ray.checkpoint.manifest import Asset
 from autodist_ray.checkpoint.state import Block, Entry, Piece, Span
 from autodist_ray.engine.builtin.trace.step_info import StepInfo
+from autodist_ray.errors import AutodistRayError
 from autodist_ray.strategy.costs import ClusterCosts, StepCosts
 from autodist_ray.strategy.graph_item import GraphItem
 from autodist_ray.strategy.resource_spec import DeviceSpec, ResourceSpec
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from ray.data import DataIterator
 
     from autodist_ray.comm.tcp import Contact
+    from autodist_ray.engine.builtin.data.sent import SentBatch
+    from autodist_ray.parcel import Parcel
 
 Logs = Dict[str, Any]
 """Metrics by name: floats or arrays."""
@@ -85,7 +88,11 @@ class Description:
     is_compiled: bool = False
     has_validation: bool = False
     is_endless: bool = False
+    has_only_arrays: bool = False
     steps_per_epoch: int | None = None
+    validation_steps: int | None = None
+    weights: Sequence[int] = ()
+    """The positions of the variables that `get_weights` lists."""
     unmergeable: Mapping[str, str] = field(default_factory=dict)
     """For "training" or "validation", why its metrics cannot be reported."""
 
@@ -120,7 +127,7 @@ class Needs(NamedTuple):
 
 
 class Steps(NamedTuple):
-    """A stretch of training."""
+    """A stretch of steps."""
 
     length: int
     fresh: bool = True
@@ -129,10 +136,48 @@ class Steps(NamedTuple):
     """Stop when the data ends, instead of starting it again."""
     measured: bool = False
     profiled: bool = False
+    first: int = 0
+    """How many steps came before, for errors to count from."""
+    pauses: bool = False
+    """For a validation: more of it may follow."""
+    takes_summaries: bool = False
+    takes_metric_state: bool = False
+    metric_state: Mapping[int, np.ndarray] = {}
+    """What to set metric variables to first, by their place in `Outcome.metric_state`."""
+    shares: Mapping[int, Sequence[SentBatch | None]] = {}
+    """By rank, a batch for each step, in place of the replica's own data."""
+
+
+class Summary(NamedTuple):
+    """What one replica gave to `tf.summary`."""
+
+    batch: int
+    rows: int
+    tag: str
+    values: np.ndarray
+    step: int | None
+    metadata: bytes | None
+
+
+class Dealing(enum.Enum):
+    """Which replicas get a sent batch."""
+
+    BY_ROWS = enum.auto()
+    IN_TURN = enum.auto()
+    ONE_REPLICA = enum.auto()
+
+
+class Added(NamedTuple):
+    """What tracing an added step revealed."""
+
+    dealing: Dealing
+    written: frozenset[int]
+    can_run: bool
+    """False if it reads all of a table that only its owners hold."""
 
 
 class Outcome(NamedTuple):
-    """What one host did in a stretch of training."""
+    """What one host did in a stretch."""
 
     steps: int
     value: object = None
@@ -142,6 +187,27 @@ class Outcome(NamedTuple):
     """Over all replicas, since the last fresh stretch."""
     intervals: Mapping[int, Sequence[Interval]] = {}
     """By rank, when profiled."""
+    batch_logs: Logs = {}
+    """As `metrics`, but what Keras would hand to a batch hook."""
+    metric_state: Sequence[np.ndarray] = ()
+    """From the host of rank 0: every metric variable of the model, merged."""
+    summaries: Sequence[Summary] = ()
+    predictions: Mapping[int, object] = {}
+    """By the batch's place in the stretch."""
+
+
+def joined(outcomes: Sequence[Outcome]) -> Outcome | None:
+    """What several replicas or hosts did in one stretch. They come in rank order."""
+    if not outcomes:
+        return None
+    return outcomes[0]._replace(
+        value=next((outcome.value for outcome in outcomes if outcome.value is not None), None),
+        rows=sum(outcome.rows for outcome in outcomes),
+        intervals={rank: own for outcome in outcomes for rank, own in outcome.intervals.items()},
+        metric_state=next((outcome.metric_state for outcome in outcomes if outcome.metric_state), ()),
+        summaries=[summary for outcome in outcomes for summary in outcome.summaries],
+        predictions={place: own for outcome in outcomes for place, own in outcome.predictions.items()},
+    )
 
 
 class HostEngine(Protocol):
@@ -243,14 +309,32 @@ class FullEngine(Engine, Protocol):
     def measure_host(self, contacts: Mapping[int, Contact], description: Description) -> HostCosts:
         """`contacts` are all hosts' gauges."""
 
-    def validate(self, limit: int | None, keeps_row_states: bool) -> list[Logs | Exception | None]:
-        """From each replica: the metrics; or its error, or None for another's. Training can go on in any case."""
+    def validate(self, steps: Steps, keeps_row_states: bool) -> Outcome | AutodistRayError | None:
+        """An error of a step is returned, and training can go on. None if it was elsewhere, or there is no replica."""
 
-    def learning_rate(self) -> float | None:
-        """On the host of rank 0: that of the step's first optimizer."""
+    def add_step(self, number: int, parcel: Parcel, predicts: bool, types: bytes, splits: bool) -> Added | None:
+        """Trace the `test_step` or `predict_step` of a model that was sent with this run's variables as known."""
 
-    def set_learning_rate(self, rate: float) -> None:
-        """Of that optimizer, whose rate must be a variable."""
+    def run_added(self, number: int, steps: Steps) -> Outcome | AutodistRayError | None:
+        """On `steps.shares`. It answers as `validate` does."""
+
+    def drop_step(self, number: int) -> None:
+        """Free its traces."""
+
+    def hold(self) -> int:
+        """From another thread: let no further step of `train` begin. Returns how many have."""
+
+    def release(self, limit: int | None) -> None:
+        """From another thread: let them go on, and end the stretch after `limit` steps."""
+
+    def halt(self, limit: int) -> None:
+        """From another thread, when a replica has failed after `limit` steps: end all waits for it."""
+
+    def roll_back(self, limit: int) -> bool:
+        """Then go back to the end of that step. Returns whether the state is whole. It can only be read now."""
+
+    def close(self) -> None:
+        """Free the sockets and threads, in a process that lives on."""
 
     def prepare_profile(self) -> None:
         """Trace the step with its marks, and start counting bytes."""

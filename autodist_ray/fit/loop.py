@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
+import logging
 import time
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Callable, Sequence
+from typing import TYPE_CHECKING, Any, Iterator, Sequence
 
 from autodist_ray import checks
 from autodist_ray.driver import averages
 from autodist_ray.driver.supervisor import Supervisor
+from autodist_ray.driver.training import Training
 from autodist_ray.engine.protocol import Logs
-from autodist_ray.errors import ConfigError
+from autodist_ray.errors import AutodistRayError, CheckpointError, ConfigError
 from autodist_ray.fit import epochs
 from autodist_ray.fit.progress import Display
 
 if TYPE_CHECKING:
+    from autodist_ray.fit.listeners import Listeners
     from autodist_ray.fit.records import Record
+
+logger = logging.getLogger("autodist_ray")
 
 
 @dataclass(frozen=True)
@@ -28,10 +34,11 @@ class FitOptions:
     validates: bool = True
     is_last: bool = True
     """False if more epochs of the same fit will follow, as in a Tune trial."""
+    checkpoint_every_steps: int | None = None
 
     def check(self, supervisor: Supervisor) -> None:
         checks.whole_number("epochs", self.epochs, 1)
-        for name in ("steps_per_epoch", "validation_steps"):
+        for name in ("steps_per_epoch", "validation_steps", "checkpoint_every_steps"):
             if getattr(self, name) is not None:
                 checks.whole_number(name, getattr(self, name), 1)
         if self.steps_per_epoch is None and supervisor.run.description.is_endless:
@@ -41,38 +48,83 @@ class FitOptions:
             raise ConfigError(f"callbacks must be a list of keras.callbacks.Callback, not {checks.brief(given)}.")
 
 
-def fit(supervisor: Supervisor, plan: FitOptions, get_model: Callable[[], Any], record: Record | None) -> Logs:
-    """Returns the last epoch's metrics."""
-    first, description = len(record.history) if record else 0, supervisor.run.description
-    steps = plan.steps_per_epoch or description.steps_per_epoch
-    listeners = None
-    if plan.callbacks:
-        # Keras is slow to import, and the driver needs it for nothing else.
-        from autodist_ray.fit.keras_bridge import Listeners
+class Fit:
+    """Call `epoch` until it `is_over`, and then `end`."""
 
-        listeners = Listeners(plan.callbacks, supervisor, get_model, {"epochs": plan.epochs, "steps": steps})
-    display, logs = Display(first, plan.epochs, steps, plan.verbose), {}
-    try:
-        for index in range(first, plan.epochs):
-            display.begin(index + 1)
+    def __init__(self, training: Training, plan: FitOptions, record: Record | None, first: int = 0) -> None:
+        self._supervisor, self._plan, self._record = training.supervisor, plan, record
+        self._index, self._resumed_steps = (record.epochs_done, record.epoch_steps) if record else (first, 0)
+        self._logs: Logs = {}
+        self._listeners: Listeners | None = None
+        description = self._supervisor.run.description
+        steps = plan.steps_per_epoch or description.steps_per_epoch
+        if description.is_compiled and description.has_only_arrays:
+            logger.warning(
+                "data_creator returned arrays, so every replica takes all of their rows at each step, and an epoch is "
+                "one step. For Keras's batches, call model.fit(x, y) inside autodist_ray.distribute(), or return a "
+                "batched tf.data.Dataset."
+            )
+        if plan.callbacks:
+            from autodist_ray.fit.listeners import Listeners
+
+            params = {"epochs": plan.epochs, "steps": steps, "verbose": int(plan.verbose)}
+            with self._keeping_weights():
+                self._listeners = Listeners(plan.callbacks, training.model_copy(), params)
+                self._index = self._listeners.begin_training() or self._index
+        self.display = Display(self._index, plan.epochs, steps, plan.verbose)
+        self.is_over = self._index >= plan.epochs
+
+    def epoch(self) -> Logs:
+        supervisor, plan, listeners, record = self._supervisor, self._plan, self._listeners, self._record
+        every = plan.checkpoint_every_steps
+        saving = epochs.Saving(every, record.save_within_epoch) if record and every else None
+        with self._keeping_weights():
+            self.display.begin(self._index + 1)
             if listeners:
-                listeners.begin_epoch(index)
-            start = time.monotonic()
-            epoch = epochs.train(supervisor, plan.steps_per_epoch, display.watch)
+                listeners.tell("on_epoch_begin", self._index, {})
+            start, done, self._resumed_steps = time.monotonic(), self._resumed_steps, 0
+            epoch = epochs.train(supervisor, plan.steps_per_epoch, self.display.watch, listeners, saving, done)
             rows_per_s, logs = epoch.rows / (time.monotonic() - start), epoch.metrics
-            if description.has_validation and plan.validates:
-                validated = epochs.validate(supervisor, plan.validation_steps, in_fit=True)
+            if supervisor.run.description.has_validation and plan.validates:
+                validated = epochs.validate(supervisor, plan.validation_steps, True, listeners)
                 logs.update({f"val_{name}": value for name, value in validated.items()})
-            stop = listeners is not None and listeners.end_epoch(index, logs)
-            display.end(index + 1, epoch.steps, logs, rows_per_s)
+            if listeners:
+                listeners.tell("on_epoch_end", self._index, logs)
+            self._index, self._logs = self._index + 1, logs
+            self.display.end(self._index, epoch.steps, logs, rows_per_s)
             if record:
-                record.add({**logs, "epoch": index + 1, "step": supervisor.step_count, "rows_per_s": rows_per_s})
-            if stop:
-                break
-    finally:
-        display.close()
-    changed = plan.is_last and averages.adopt(supervisor)
-    changed |= listeners is not None and listeners.end(logs)
-    if record:
-        record.finish(changed)
-    return logs
+                record.add({**logs, "epoch": self._index, "step": supervisor.step_count, "rows_per_s": rows_per_s})
+        self.is_over = self._index >= plan.epochs or bool(listeners and listeners.stop_training)
+        return logs
+
+    def end(self) -> Logs:
+        """Returns the last epoch's metrics."""
+        before = self._supervisor.version
+        with self._keeping_weights():
+            if self._plan.is_last:
+                averages.adopt(self._supervisor)
+            if self._listeners:
+                self._listeners.tell("on_train_end", self._logs)
+        if self._record:
+            self._record.finish(self._supervisor.version != before)
+        return self._logs
+
+    @contextlib.contextmanager
+    def _keeping_weights(self) -> Iterator[None]:
+        """A callback's exception, and Ctrl-C between calls, free the hosts as a step's does."""
+        try:
+            yield
+        except BaseException as error:
+            if not isinstance(error, AutodistRayError):
+                with contextlib.suppress(CheckpointError):  # The state then stays where it is.
+                    self._supervisor.park()
+            raise
+
+
+def fit(training: Training, plan: FitOptions, record: Record | None) -> Logs:
+    """Returns the last epoch's metrics."""
+    running = Fit(training, plan, record)
+    with contextlib.closing(running.display):
+        while not running.is_over:
+            running.epoch()
+    return running.end()

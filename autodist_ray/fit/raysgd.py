@@ -87,7 +87,7 @@ class Epochs:
 
     def train(self) -> Logs:
         self._options.check(self.training.supervisor)
-        logs = loop.fit(self.training.supervisor, self._options, self.training.get_model, None)
+        logs = loop.fit(self.training, self._options, None)
         return {f"train_{name}": value for name, value in logs.items()}
 
     def validate(self) -> Logs:

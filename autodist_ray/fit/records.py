@@ -33,6 +33,7 @@ class Record:
         frequency: int | None,
         config: CheckpointConfig | None,
     ) -> None:
+        self._is_named = name is not None
         if config is not None and not hasattr(config, "checkpoint_score_attribute"):
             raise ConfigError(f"checkpoint_config must be a ray.train.CheckpointConfig, not {checks.brief(config)}.")
         if name is not None and (not isinstance(name, str) or not _is_inside(name)):
@@ -44,16 +45,29 @@ class Record:
         name = name or f"TFTrainer_{datetime.datetime.now():%Y-%m-%d_%H-%M-%S}_{uuid.uuid4().hex[:6]}"
         self.folder = Folder.at("~/ray_results" if storage_path is None else storage_path).child(name.strip("/"))
         self.history: list[dict[str, Any]] = []
+        self.epoch_steps = 0
+        """Those that the checkpoint to resume from had taken in its epoch."""
         self._kept: list[tuple[Folder, dict[str, Any]]] = []
+        self._within_epoch: Folder | None = None
+        """The latest checkpoint, if it was written inside an epoch. The next one replaces it."""
+
+    @property
+    def epochs_done(self) -> int:
+        return self.history[-1].get("epoch", len(self.history)) if self.history else 0
 
     def begin(self, resume_from: object) -> None:
         """Raises, with nothing changed, if the folder holds a run that this one does not continue."""
+        is_auto = isinstance(resume_from, str) and resume_from == "auto"
+        if is_auto and not self._is_named:
+            raise ConfigError("resume_from_checkpoint='auto' needs the run's name, to find its folder again.")
+        if is_auto:
+            resume_from = self.folder if files.has_any(self.folder) else None
         reader = None if resume_from is None else files.Reader(resume_from)
         earlier_rows = self._lines_written()
         resumed_rows = _lines(reader.header.history).splitlines() if reader else []
         is_own = reader is not None and posixpath.dirname(reader.folder.path) == self.folder.path
         continues = is_own or (resumed_rows and all(a == b for a, b in zip(earlier_rows, resumed_rows)))
-        if earlier_rows and not continues:
+        if earlier_rows and not continues and not is_auto:
             raise ConfigError(
                 f"{self.folder.shown} holds an earlier run. Choose another name, or go on with that run by passing "
                 "its folder as resume_from_checkpoint."
@@ -63,6 +77,8 @@ class Record:
             return
         checkpoints.restore(self._supervisor, reader)
         self.history = [dict(row) for row in reader.header.history]
+        self.epoch_steps = reader.header.epoch_steps
+        self._within_epoch = reader.folder if is_own and self.epoch_steps else None
         # Earlier checkpoints in this run's folder go on competing for being kept.
         earlier = [(self.folder.child(f"{files.DEFAULT_PREFIX}-{row['step']}"), row) for row in self.history]
         self._kept = [(folder, row) for folder, row in earlier if folder.has()]
@@ -72,6 +88,11 @@ class Record:
         self._write(_lines(self.history))
         if self._frequency and len(self.history) % self._frequency == 0:
             self._save()
+
+    def save_within_epoch(self, steps: int) -> None:
+        folder = checkpoints.save(self._supervisor, self.folder, files.DEFAULT_PREFIX, self.history, epoch_steps=steps)
+        self._drop_within_epoch(folder)
+        self._within_epoch = folder
 
     def finish(self, weights_changed: bool) -> None:
         is_saved = self._kept and self._kept[-1][1].get("step") == self._supervisor.step_count
@@ -89,8 +110,14 @@ class Record:
             best_checkpoints=kept,
         )
 
+    def _drop_within_epoch(self, newer: Folder) -> None:
+        if self._within_epoch and self._within_epoch.path != newer.path:
+            files.remove(self._within_epoch)
+        self._within_epoch = None
+
     def _save(self) -> None:
         folder = checkpoints.save(self._supervisor, self.folder, files.DEFAULT_PREFIX, self.history)
+        self._drop_within_epoch(folder)
         row = self.history[-1] if self.history else {}
         self._kept = [entry for entry in self._kept if entry[0].path != folder.path] + [(folder, row)]
         metric, limit = self._config.checkpoint_score_attribute, self._config.num_to_keep

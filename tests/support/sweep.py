@@ -75,6 +75,7 @@ SPECIAL = {
         tile_grid_size=(2, 2)
     ),
 }
+WEIGH_ELEMENTS = ("IoU", "BinaryIoU", "MeanIoU")
 WHOLE_NUMBERS = ("Embedding", "ReversibleEmbedding", "CategoryEncoding", "Hashing", "HashedCrossing", "IntegerLookup")
 
 
@@ -150,7 +151,7 @@ def scored_branch(case, random):
     elif "Sparse" in case.name or case.name in ("Circle", "CategoricalGeneralizedCrossEntropy"):
         targets = labels
     is_weighted = case.name not in ("Dice", "Tversky", "CTC") and (case.family == "metric" or case.reduction != "mean")
-    weighed = targets if case.name in ("IoU", "BinaryIoU", "MeanIoU") else labels
+    weighed = targets if case.name in WEIGH_ELEMENTS else labels
     return given, values, output, targets, np.float32(random.uniform(0, 2, weighed.shape)) if is_weighted else None
 
 
@@ -184,6 +185,8 @@ def build(cases):
             metric = make(metrics, case.name, name="metric")
             scores[key] = [_OfPredictions(metric) if case.name in ("Mean", "Sum") else metric]
             loss[key] = "sparse_categorical_crossentropy" if "Sparse" in case.name else "mse"
+            if case.name in WEIGH_ELEMENTS:
+                loss[key] = lambda y, predicted: ops.square(y - predicted)
     for key, given in inputs.items():
         given.name = key
     model = keras.Model(inputs, outputs)

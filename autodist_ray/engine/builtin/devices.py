@@ -12,7 +12,7 @@ import tensorflow as tf
 from autodist_ray.engine import process
 from autodist_ray.engine.builtin.compat import tf_internals
 from autodist_ray.engine.protocol import HostInfo, Progress
-from autodist_ray.errors import GRACE_S, AutodistRayError, PlacementError, located, together
+from autodist_ray.errors import GRACE_S, AutodistRayError, PlacementError, TrainingError, located, together
 from autodist_ray.strategy.resource_spec import DeviceSpec, DeviceType, nodes_of
 
 T = TypeVar("T")
@@ -58,7 +58,13 @@ class Status:
 
     def __init__(self) -> None:
         self.ticks = self.rows = self.steps = 0
+        self.step_number: int | None = None
+        """While a batch is read or run."""
         self.waiting_for: Callable[[], str | None] = lambda: None
+
+    def begin_step(self, steps_before: int) -> None:
+        self.ticks += 1
+        self.step_number = steps_before + 1
 
     def tick(self) -> None:
         self.ticks += 1
@@ -74,16 +80,23 @@ class Worker:
 
     def submit(self, function: Callable[..., T], *args: object, on_device: bool) -> futures.Future[T]:
         def run() -> T:
-            self._busy_thread = threading.get_ident()
+            self._busy_thread, self.status.step_number = threading.get_ident(), None
             try:
                 with tf.device(self.device if on_device else None):
                     return function(*args)
             except BaseException as error:
-                raise located(error, self._host, self.rank) from None
+                raise located(error, self._host, self.rank, self.status.step_number) from None
             finally:
                 self._busy_thread = None
 
         return self._pool.submit(run)
+
+    @property
+    def is_busy(self) -> bool:
+        return self._busy_thread is not None
+
+    def close(self) -> None:
+        self._pool.shutdown(wait=False)
 
     def progress(self) -> Progress:
         status, thread = self.status, self._busy_thread
@@ -95,8 +108,9 @@ class Threads:
     """The threads of a host's replicas, and of its owner."""
 
     def __init__(self, host: str, workers: Sequence[Worker]) -> None:
-        self.workers, self._host = workers, host
-        self._owner_failure: futures.Future[None] = futures.Future()
+        self.workers, self._host, self._is_halted = workers, host, False
+        self._failure: futures.Future[None] = futures.Future()
+        """The owner's, or one on another host."""
 
     def map(self, function: Callable[..., T], *lists: Sequence[object], on_device: bool = True) -> list[T]:
         """Call `function` on every replica's thread at once, with that replica's item of each list."""
@@ -113,23 +127,29 @@ class Threads:
                 with tf.device(device):
                     function()
             except BaseException as error:
-                self._owner_failure.set_exception(located(error, self._host, None))
+                self._failure.set_exception(located(error, self._host, None))
 
         threading.Thread(target=run, name="autodist-owner", daemon=True).start()
 
+    def halt(self) -> None:
+        """Stop waiting for the replicas, which may never return from one of TensorFlow's collectives."""
+        self._is_halted = True
+        if not self._failure.done():
+            self._failure.set_exception(TrainingError("Another replica has failed."))
+
     def progress(self) -> list[Progress]:
-        if self._owner_failure.done():
-            self._owner_failure.result()
+        if self._failure.done() and not self._is_halted:
+            self._failure.result()
         return [worker.progress() for worker in self.workers]
 
     def _wait(self, submitted: Sequence[futures.Future[T]]) -> list[T]:
         """An error ends the wait, since the others may be waiting for the replica that failed."""
         pending: set[futures.Future] = set(submitted)
         while pending:
-            done, _ = futures.wait({*pending, self._owner_failure}, return_when=futures.FIRST_COMPLETED)
+            done, _ = futures.wait({*pending, self._failure}, return_when=futures.FIRST_COMPLETED)
             if any(future.exception() for future in done):
                 futures.wait(submitted, timeout=GRACE_S)
-                watched: list[futures.Future] = [*submitted, self._owner_failure]
+                watched: list[futures.Future] = [*submitted, self._failure]
                 ended = [future.exception() for future in watched if future.done()]
                 raise together([error for error in ended if isinstance(error, AutodistRayError)])
             pending -= done

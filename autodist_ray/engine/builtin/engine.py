@@ -12,8 +12,8 @@ from autodist_ray.checkpoint.manifest import Asset
 from autodist_ray.checkpoint.state import Block, Entry, Piece, Span
 from autodist_ray.comm.tcp import Contact, Endpoint, Network
 from autodist_ray.engine import process
-from autodist_ray.engine.builtin import calibration, loop
-from autodist_ray.engine.builtin.compat.keras_internals import inner, rate_variable
+from autodist_ray.engine.builtin import calibration, loop, validation
+from autodist_ray.engine.builtin.added import AddedStep
 from autodist_ray.engine.builtin.data.inputs import Inputs, open_inputs
 from autodist_ray.engine.builtin.devices import Devices, Threads, Worker
 from autodist_ray.engine.builtin.model import assets, randomness
@@ -30,11 +30,11 @@ from autodist_ray.engine.builtin.trace.analysis import StepAnalysis
 from autodist_ray.engine.builtin.trace.description import describe
 from autodist_ray.engine.builtin.trace.tracer import Tracer
 from autodist_ray.engine.protocol import (
+    Added,
     Description,
     FullEngine,
     HostCosts,
     HostInfo,
-    Logs,
     Measurements,
     Metadata,
     Needs,
@@ -43,9 +43,11 @@ from autodist_ray.engine.protocol import (
     Stage,
     Steps,
     TableRows,
+    joined,
 )
-from autodist_ray.errors import StrategyError, UnsupportedError, located
+from autodist_ray.errors import AutodistRayError, StrategyError, UnsupportedError, located
 from autodist_ray.job import Job
+from autodist_ray.parcel import Parcel
 from autodist_ray.strategy.auto import Auto, choose
 from autodist_ray.strategy.message import Strategy
 from autodist_ray.strategy.plan import compile_plan
@@ -53,6 +55,9 @@ from autodist_ray.strategy.resource_spec import DeviceSpec
 
 if TYPE_CHECKING:
     from ray.data import DataIterator
+
+
+_POLL_S = 0.02
 
 
 def create(job: Job, host: HostInfo) -> FullEngine:
@@ -77,6 +82,7 @@ class BuiltinEngine:
         self._placed: list[Placed] = []
         self._owner: tuple[OwnerVariables, Endpoint] | None = None
         self._replicas: list[Replica] = []
+        self._added: dict[int, list[AddedStep]] = {}
         self._bindings, self._first_values = Bindings(), Bindings()
 
     def create_models(self, replicas: Sequence[DeviceSpec]) -> int | None:
@@ -214,29 +220,50 @@ class BuiltinEngine:
         self._bindings = Bindings(found)
 
     def train(self, steps: Steps) -> Outcome | None:
-        outcomes = self._threads.map(lambda replica: loop.train(replica, steps), self._replicas, on_device=False)
-        if not outcomes:
-            return None
-        intervals = {rank: own for outcome in outcomes for rank, own in outcome.intervals.items()}
-        value = next((outcome.value for outcome in outcomes if outcome.value is not None), None)
-        return outcomes[0]._replace(value=value, rows=sum(outcome.rows for outcome in outcomes), intervals=intervals)
+        return joined(self._threads.map(lambda replica: loop.train(replica, steps), self._replicas, on_device=False))
 
-    def validate(self, limit: int | None, keeps_row_states: bool) -> list[Logs | Exception | None]:
-        results = self._threads.map(
-            lambda replica: loop.validate(replica, limit, keeps_row_states), self._replicas, on_device=False
-        )
-        return [
-            located(result, self._host.name, replica.rank) if isinstance(result, Exception) else result
-            for replica, result in zip(self._replicas, results)
-        ]
+    def validate(self, steps: Steps, keeps_row_states: bool) -> Outcome | AutodistRayError | None:
+        run = lambda replica: validation.validate(replica, steps, keeps_row_states)
+        return self._of_host(self._threads.map(run, self._replicas, on_device=False))
 
-    def learning_rate(self) -> float | None:
-        optimizers = self._analyses[0].optimizers
-        return float(inner(optimizers[0]).learning_rate) if optimizers else None
+    def add_step(self, number: int, parcel: Parcel, predicts: bool, types: bytes, splits: bool) -> Added | None:
+        parcel.install()
+        add = lambda replica: AddedStep(replica, parcel.load("code")["model"], predicts, types, splits)
+        self._added[number] = self._threads.map(add, self._replicas)
+        return next((step.added for step in self._added[number]), None)
 
-    def set_learning_rate(self, rate: float) -> None:
-        for analysis in self._analyses:
-            rate_variable(analysis.optimizers[0]).assign(rate)
+    def run_added(self, number: int, steps: Steps) -> Outcome | AutodistRayError | None:
+        return self._of_host(self._threads.map(lambda step: step.run(steps), self._added[number], on_device=False))
+
+    def drop_step(self, number: int) -> None:
+        self._added.pop(number, None)
+
+    def hold(self) -> int:
+        return max((replica.gate.hold() for replica in self._replicas), default=0)
+
+    def release(self, limit: int | None) -> None:
+        for replica in self._replicas:
+            replica.gate.release(limit)
+
+    def halt(self, limit: int) -> None:
+        for replica in self._replicas:
+            replica.gate.halt(limit)
+        self._threads.halt()
+
+    def roll_back(self, limit: int) -> bool:
+        for replica, worker in zip(self._replicas, self._threads.workers):
+            while worker.is_busy and not replica.is_stuck_in_tensorflow:
+                time.sleep(_POLL_S)
+        return all(replica.undo.roll_back(replica.gate.done, limit) for replica in self._replicas)
+
+    def close(self) -> None:
+        if self._gauge:
+            self._gauge.close()
+        for replica in self._replicas:
+            replica.links.endpoint.close()
+        for worker in self._threads.workers:
+            worker.close()
+        self._network.close()
 
     def prepare_profile(self) -> None:
         self._threads.map(lambda replica: replica.profiling.prepare(), self._replicas)
@@ -266,6 +293,12 @@ class BuiltinEngine:
         for endpoint in list(self._endpoints):
             endpoint.beat()
         return self._threads.progress()
+
+    def _of_host(self, results: Sequence[Outcome | Exception | None]) -> Outcome | AutodistRayError | None:
+        for replica, result in zip(self._replicas, results):
+            if isinstance(result, Exception):
+                return located(result, self._host.name, replica.rank, replica.status.step_number)
+        return joined([result for result in results if isinstance(result, Outcome)])
 
     def _code_of(self, worker: Worker) -> UserCode:
         return self._code[self._threads.workers.index(worker)]

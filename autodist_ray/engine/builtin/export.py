@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import pickle
 import random
-from typing import Any, Callable, Iterator, Mapping, Sequence
+from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 from autodist_ray.checkpoint.manifest import Asset
-from autodist_ray.checkpoint.state import Block
 from autodist_ray.engine.builtin.batch.study import dry_trace
 from autodist_ray.engine.builtin.compat import tf_internals
 from autodist_ray.engine.builtin.model import assets
@@ -19,11 +19,69 @@ from autodist_ray.engine.builtin.model.randomness import StepRandomness
 from autodist_ray.engine.builtin.model.user_code import UserCode
 from autodist_ray.engine.builtin.model.variables import ModelVariables
 from autodist_ray.engine.builtin.state import bindings
+from autodist_ray.engine.builtin.trace.step_info import StepInfo
 from autodist_ray.engine.builtin.trace.tracer import Tracer
 from autodist_ray.engine.builtin.update import introspect
 from autodist_ray.engine.protocol import Description
 from autodist_ray.errors import ConfigError
 from autodist_ray.job import Code
+
+
+class Copy(NamedTuple):
+    """What `model_creator` returns here, still with its first values."""
+
+    program: UserCode
+    inventory: ModelVariables
+    optimizers: Mapping[int, keras.Optimizer]
+    """By their index in the step."""
+
+
+def make_copy(
+    code: Code,
+    seed: int | None,
+    size: int,
+    description: Description,
+    saved_assets: Sequence[Asset],
+    with_steps_optimizers: bool = False,
+) -> Copy:
+    """`with_steps_optimizers` adds those that the step makes for itself."""
+    step_info, made = description.step, []
+    is_hidden = with_steps_optimizers and any(info.place is None for info in step_info.optimizers)
+    with _random_state_kept():
+        program = UserCode(code, 0, size, seed)
+        assets.adopt(program.models, saved_assets)
+        # Variables, and a compiled model's metrics, may be built by the first step.
+        if program.is_compiled or is_hidden or len(ModelVariables(program.models).members) != len(step_info.variables):
+            types = pickle.loads(description.batch_types)
+            made = dry_trace(Tracer("", StepRandomness(0, 0)), program.train_step, types).calls
+    inventory = ModelVariables(program.models)
+    _check_shapes(inventory, [entry.shape for entry in step_info.variables])
+    optimizers = held_optimizers(inventory, step_info)
+    if is_hidden:
+        optimizers.update({info.optimizer: call.optimizer for info, call in zip(step_info.calls, made)})
+    return Copy(program, inventory, optimizers)
+
+
+def held_optimizers(inventory: ModelVariables, step_info: StepInfo) -> dict[int, keras.Optimizer]:
+    places = {index: info.place for index, info in enumerate(step_info.optimizers) if info.place is not None}
+    return {index: inventory.optimizers[at] for index, at in places.items() if at < len(inventory.optimizers)}
+
+
+def variables_by_key(
+    inventory: ModelVariables, optimizers: Mapping[int, keras.Optimizer], step_info: StepInfo
+) -> dict[str, tf.Variable]:
+    """The variable that holds each tensor of the state. It builds the optimizers."""
+    found = {member.entry.key: member.variable for member in inventory.members}
+    positions = {id(member.variable): (member.position, None) for member in inventory.members}
+    for index, optimizer in optimizers.items():
+        if not optimizer.built:
+            optimizer.build([inventory.members[at].wrapper for at in step_info.optimizers[index].positions])
+            optimizer.built = True
+        state = {**introspect.control_state(optimizer), **introspect.other_state(optimizer)}
+        own = bindings.of_variables(step_info, index, state, False)
+        own += bindings.of_slots(step_info, index, optimizer, positions, False)
+        found.update({binding.entry.key: binding.variable for binding in own})
+    return found
 
 
 def materialize(
@@ -34,40 +92,27 @@ def materialize(
     saved_assets: Sequence[Asset],
     fetch: Callable[..., Mapping[str, np.ndarray]],
 ) -> Any:
-    step_info = description.step
-    with _random_state_kept():
-        program = UserCode(code, 0, size, seed)
-        assets.adopt(program.models, saved_assets)
-        # Variables, and a compiled model's metrics, may be built by the first step.
-        if program.is_compiled or len(ModelVariables(program.models).members) != len(step_info.variables):
-            dry_trace(Tracer("", StepRandomness(0, 0)), program.train_step, pickle.loads(description.batch_types))
-    inventory = ModelVariables(program.models)
-    places = {index: info.place for index, info in enumerate(step_info.optimizers) if info.place is not None}
-    held = {index: inventory.optimizers[at] for index, at in places.items() if at < len(inventory.optimizers)}
-    tensors = fetch("model/", *(f"optimizer/{index}/" for index in held))
-    load_weights(inventory, tensors)
-    for index, optimizer in held.items():
-        if not optimizer.built:
-            optimizer.build([inventory.members[at].wrapper for at in step_info.optimizers[index].positions])
-            optimizer.built = True
-        positions = {id(member.variable): (member.position, None) for member in inventory.members}
-        state = {**introspect.control_state(optimizer), **introspect.other_state(optimizer)}
-        found = bindings.of_variables(step_info, index, state, False)
-        for binding in found + bindings.of_slots(step_info, index, optimizer, positions, False):
-            binding.write(Block(binding.entry.key, 0, tensors[binding.entry.key]))
+    program, inventory, optimizers = make_copy(code, seed, size, description, saved_assets)
+    tensors = fetch("model/", *(f"optimizer/{index}/" for index in optimizers))
+    for key, variable in variables_by_key(inventory, optimizers, description.step).items():
+        variable.assign(np.array(tensors[key]))
     return program.created
 
 
 def load_weights(inventory: ModelVariables, tensors: Mapping[str, np.ndarray]) -> None:
     trained = [tensors[f"model/{i}"] for i in range(sum(key.startswith("model/") for key in tensors))]
-    shapes = [member.entry.shape for member in inventory.members]
-    if shapes != [values.shape for values in trained]:
-        raise ConfigError(
-            f"model_creator made variables of shapes {shapes} here, but the trained ones have "
-            f"{[values.shape for values in trained]}. It must make the same model each time."
-        )
+    _check_shapes(inventory, [values.shape for values in trained])
     for member, values in zip(inventory.members, trained):
         member.variable.assign(np.array(values))
+
+
+def _check_shapes(inventory: ModelVariables, trained: Sequence[tuple[int, ...]]) -> None:
+    shapes = [member.entry.shape for member in inventory.members]
+    if shapes != trained:
+        raise ConfigError(
+            f"model_creator made variables of shapes {shapes} here, but the trained ones have {trained}. "
+            "It must make the same model each time."
+        )
 
 
 @contextlib.contextmanager

@@ -1,30 +1,30 @@
-"""The loops that a replica runs: training and validation."""
+"""The loop in which a replica trains."""
 
 from __future__ import annotations
 
-import itertools
 from typing import Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from autodist_ray.checkpoint.state import mean_of
 from autodist_ray.engine.builtin.compat import keras_internals
 from autodist_ray.engine.builtin.data.dealing import Feed
+from autodist_ray.engine.builtin.data.sent import Dealt
 from autodist_ray.engine.builtin.data.sources import Batch
-from autodist_ray.engine.builtin.metrics import Metrics, preserved
 from autodist_ray.engine.builtin.replica import Replica
+from autodist_ray.engine.builtin.sync.weights import NO_BATCH, weight_of
 from autodist_ray.engine.builtin.trace.tracer import Traced
 from autodist_ray.engine.builtin.traces import Traces
-from autodist_ray.engine.protocol import Activity, Logs, Outcome, Steps
+from autodist_ray.engine.protocol import Activity, Outcome, Steps
 from autodist_ray.errors import ConfigError
-
-_NO_BATCH = -1.0
 
 
 def train(replica: Replica, steps: Steps) -> Outcome:
     """All replicas call it together."""
-    feed, collectives = replica.inputs.training, replica.links.collectives
+    collectives, gate = replica.links.collectives, replica.gate
+    feed = Dealt(steps.shares[replica.rank]) if steps.shares else replica.inputs.training
+    replica.end_validation()
+    replica.begin(steps, replica.metrics)
     if steps.fresh and (steps.measured or replica.code.is_compiled):
         replica.metrics.reset()
     if steps.fresh and steps.to_end:
@@ -32,21 +32,24 @@ def train(replica: Replica, steps: Steps) -> Outcome:
     if steps.fresh:
         replica.status.steps = 0
     rows_before = replica.status.rows
-    done, value = _run(replica, steps)
+    gate.begin()
+    value = _run(replica, feed, steps)
+    gate.end()
+    replica.status.step_number = None
     intervals = replica.timeline.take() if steps.profiled else []
-    ended = steps.to_end and done < steps.length
+    done, ended = gate.done, steps.to_end and gate.done < steps.length and not gate.has_stopped
     for position, shard, values in replica.links.client.leave():
         replica.variables.refresh(position, shard, values)
     if not replica.plan.is_lockstep:
         done, ended = _catch_up(replica, done, ended)
     if ended:
         feed.rewind(collectives)
-    metrics = replica.metrics.merged(collectives) if steps.measured else {}
-    return Outcome(done, value, ended, replica.status.rows - rows_before, metrics, {replica.rank: intervals})
+    outcome = Outcome(done, value, ended, replica.status.rows - rows_before, intervals={replica.rank: intervals})
+    return replica.report(outcome, replica.metrics, steps)
 
 
-def _run(replica: Replica, steps: Steps) -> tuple[int, object]:
-    feed, links, by_rows = replica.inputs.training, replica.links, replica.code.is_compiled
+def _run(replica: Replica, feed: Feed | Dealt, steps: Steps) -> object:
+    links, gate, by_rows = replica.links, replica.gate, replica.code.is_compiled
     traces = replica.profiling if steps.profiled else replica.training
     # The shards of a Ray dataset start each pass together, so none can start again by itself.
     passes_together = bool(replica.inputs.datasets)
@@ -54,15 +57,17 @@ def _run(replica: Replica, steps: Steps) -> tuple[int, object]:
     compares = replica.size > 1 and (passes_together or (may_differ and replica.plan.is_lockstep))
     mark = replica.timeline.mark if steps.profiled else lambda activity: None
     links.weights.set_all([1.0] * replica.size)
-    done, last, restarted = 0, None, False
-    while done < steps.length:
+    last, restarted = None, False
+    while gate.done < steps.length and gate.passes():
+        replica.status.begin_step(steps.first + gate.done)
+        replica.undo.remember(gate.done)
         mark(Activity.INPUT)
         batch = feed.next(wrap_around=not steps.to_end and not passes_together)
-        weights = [_weight(batch, by_rows)]
+        weights = [weight_of(batch, by_rows)]
         if compares:
             mark(Activity.WAITING)
-            weights = _everyones(replica, weights[0])
-        if max(weights) == _NO_BATCH:
+            weights = links.peers.weights_of_all(weights[0])
+        if max(weights) == NO_BATCH:
             if steps.to_end or (replica.has_empty_peer and not compares):
                 break
             if restarted or not passes_together:
@@ -76,19 +81,20 @@ def _run(replica: Replica, steps: Steps) -> tuple[int, object]:
                 links.weights.set_own(weights[0])
             mark(Activity.COMPUTE)
             last = _step(replica, traces, batch, steps.measured) or last
-            done, restarted = done + 1, False
-    return done, last[0].outputs.join(last[1]) if last else None
+            gate.done, restarted = gate.done + 1, False
+    # Sent batches are Keras's, whose logs are all that it wants.
+    return last[0].outputs.join(last[1]) if last and not steps.shares else None
 
 
 def _step(
     replica: Replica, traces: Traces, batch: Batch | None, measured: bool
 ) -> tuple[Traced, Sequence[tf.Tensor]] | None:
-    replica.status.ticks += 1
     replica.status.steps += 1
     if batch is None or not replica.links.weights.own:
         traces.run_idle()
         replica.metrics.add_idle_step()
         return None
+    replica.summaries.batch = replica.gate.done, batch.rows
     traced, outputs = traces.run(batch)
     replica.status.rows += batch.rows
     replica.has_trained = True
@@ -105,71 +111,3 @@ def _catch_up(replica: Replica, done: int, ended: bool) -> tuple[int, bool]:
     for counter, count in zip(counters, counts):
         counter.assign(count)
     return int(most), not goes_on
-
-
-def validate(replica: Replica, limit: int | None, keeps_row_states: bool) -> Logs | Exception | None:
-    """The metrics; or this replica's error, or None for another's. Training can go on in any case."""
-    feed, collectives, error = replica.inputs.validation, replica.links.collectives, None
-    assert feed is not None and replica.validation is not None
-    traces, metrics = replica.validation
-    if feed.is_endless and limit is None:
-        return ConfigError("The validation data never ends. Pass the number of steps to validate on.")
-    feed.rewind(collectives)
-    kept = {id(replica.variables.at(position)) for position in replica.plan.step.row_states if keeps_row_states}
-    with preserved([variable for variable in replica.analysis.changed if id(variable) not in kept]):
-        _average_moving_statistics(replica)
-        metrics.reset()
-        in_lockstep = traces.in_lockstep and replica.size > 1
-        try:
-            _validation_pass(replica, feed, traces, metrics, limit, in_lockstep)
-        except Exception as raised:
-            error = None if collectives.was_abandoned else raised
-            feed.abandon()
-            if error and in_lockstep:
-                collectives.give_up()
-        collectives.was_abandoned = False
-        if any(sent[0] for sent in collectives.all_gather([np.array(error is not None, np.int32)]).wait()):
-            return error
-        return metrics.merged(collectives)
-
-
-def _validation_pass(
-    replica: Replica, feed: Feed, traces: Traces, metrics: Metrics, limit: int | None, in_lockstep: bool
-) -> None:
-    links, by_rows = replica.links, replica.analysis.steps[-1].joins
-    for done in itertools.count():
-        batch = None if limit is not None and done >= limit else feed.next(wrap_around=False)
-        weights = [_weight(batch, by_rows)]
-        if in_lockstep:
-            weights = _everyones(replica, weights[0])
-        if max(weights) == _NO_BATCH:
-            return
-        replica.status.tick()
-        if max(weights) == 0:
-            continue
-        if in_lockstep:
-            links.weights.set_all([max(weight, 0.0) for weight in weights])
-        if batch is None or not _weight(batch, by_rows):
-            traces.run_idle()
-            metrics.add_idle_step()
-        else:
-            traced, outputs = traces.run(batch)
-            metrics.add(traced.outputs, outputs, batch.rows)
-
-
-def _weight(batch: Batch | None, by_rows: bool) -> float:
-    return _NO_BATCH if batch is None else float(batch.rows) if by_rows else 1.0
-
-
-def _everyones(replica: Replica, weight: float) -> list[float]:
-    return [float(sent[0]) for sent in replica.links.collectives.all_gather([np.array(weight)]).wait()]
-
-
-def _average_moving_statistics(replica: Replica) -> None:
-    moving = map(replica.variables.at, sorted(replica.plan.step.moving - replica.plan.step.row_states))
-    variables = [variable for variable in moving if variable.dtype.is_floating]
-    own = [np.array(replica.has_trained, np.int32), *(np.asarray(variable.numpy()) for variable in variables)]
-    sent = replica.links.collectives.all_gather(own).wait()
-    counted = [arrays[1:] for arrays in sent if arrays[0]] or [arrays[1:] for arrays in sent]
-    for variable, values in zip(variables, zip(*counted)):
-        variable.assign(np.array(mean_of(values)))

@@ -40,6 +40,8 @@ class Metrics:
         self._names, self._metrics, self._merges = list(names), metrics, merges
         self._sums = np.zeros(len(names) + 1)
         """Each number times its batch's rows, then the rows."""
+        self.merged_values: dict[int, np.ndarray] = {}
+        """By `id`, the variables as they were last merged."""
 
     def reset(self) -> None:
         self._sums[:] = 0
@@ -51,6 +53,9 @@ class Metrics:
             self._sums[index] += float(tensors[outputs.scalars[name]].numpy()) * rows
         self._sums[-1] += rows
 
+    def is_summed(self, variable: tf.Variable) -> bool:
+        return self._merges.get(id(variable)) is np.sum
+
     def add_idle_step(self) -> None:
         """The others took a step for which this replica had no rows."""
 
@@ -61,15 +66,15 @@ class Metrics:
         if len(saved.get("sums", ())) == len(self._sums):
             self._sums[:] = saved["sums"]
 
-    def merged(self, collectives: Collectives) -> Logs:
-        """All replicas must call this together."""
+    def merged(self, collectives: Collectives) -> tuple[Logs, Logs]:
+        """The logs so far, as at the end of an epoch and as at the end of a batch. All replicas call it together."""
         sums = np.sum([sent[0] for sent in collectives.all_gather([self._sums.copy()]).wait()], axis=0)
         logs: Logs = {name: float(total / sums[-1]) for name, total in zip(self._names, sums) if sums[-1]}
         with self._merged_state(collectives):
             for name, metric in self._metrics.items():
                 result = metric.result()
                 logs.update(_plain(result if isinstance(result, dict) else {name: result}))
-        return logs
+        return logs, logs
 
     @contextlib.contextmanager
     def _merged_state(self, collectives: Collectives) -> Iterator[None]:
@@ -78,8 +83,9 @@ class Metrics:
         sent = collectives.all_gather([np.asarray(variable.numpy(), np.float64) for variable in variables]).wait()
         with preserved(variables):
             for variable, states in zip(variables, zip(*sent)):
-                merged = self._merges[id(variable)](states, axis=0)
-                variable.assign(np.asarray(merged).astype(variable.dtype.as_numpy_dtype))
+                merged = np.asarray(self._merges[id(variable)](states, axis=0)).astype(variable.dtype.as_numpy_dtype)
+                self.merged_values[id(variable)] = merged
+                variable.assign(merged)
             yield
 
 
@@ -120,16 +126,17 @@ class KerasLogs(Metrics):
         if len(saved.get("last_logs", ())) == len(self._by_row):
             self._last, self._rows = saved.get("last_logs", ()), saved.get("last_rows", 0)
 
-    def merged(self, collectives: Collectives) -> Logs:
+    def merged(self, collectives: Collectives) -> tuple[Logs, Logs]:
         sent = collectives.all_gather([np.array(float(self._rows)), *map(_numbers, self._last)]).wait()
         counted = [arrays for arrays in sent if arrays[0]]
         with self._merged_state(collectives):
             of_metrics = self._model.get_metrics_result()
             if not counted:
-                return _plain(of_metrics)
+                return _plain(of_metrics), _plain(of_metrics)
             rows, *terms = zip(*counted)
             logs = self._outputs.with_values([self._last_value(at, each, rows) for at, each in enumerate(terms)])
-        return _plain(logs if isinstance(logs, Mapping) and set(logs) != set(of_metrics) else of_metrics)
+        logs = logs if isinstance(logs, Mapping) else of_metrics
+        return _plain(logs if set(logs) != set(of_metrics) else of_metrics), _plain(logs)
 
     def _last_value(self, index: int, terms: Sequence[np.ndarray], rows: Sequence[np.ndarray]) -> object:
         if index in self._results:

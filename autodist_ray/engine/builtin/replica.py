@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from dataclasses import dataclass
 from typing import Sequence
@@ -13,17 +14,21 @@ from autodist_ray.engine.builtin.data import position
 from autodist_ray.engine.builtin.data.handout import Handout
 from autodist_ray.engine.builtin.data.inputs import Inputs, open_inputs
 from autodist_ray.engine.builtin.devices import Status
+from autodist_ray.engine.builtin.gate import Gate
+from autodist_ray.engine.builtin.metrics import Metrics
 from autodist_ray.engine.builtin.model.user_code import UserCode
 from autodist_ray.engine.builtin.plan import SyncPlan
 from autodist_ray.engine.builtin.profiling import Timeline
 from autodist_ray.engine.builtin.state.bindings import Binding
 from autodist_ray.engine.builtin.state.replica_state import ReplicaOptimizers, ReplicaVariables
+from autodist_ray.engine.builtin.state.undo import Undo
+from autodist_ray.engine.builtin.summaries import Summaries
 from autodist_ray.engine.builtin.sync.build import Links, build_step
 from autodist_ray.engine.builtin.sync.marks import TimelineMarks
 from autodist_ray.engine.builtin.trace.analysis import StepAnalysis
 from autodist_ray.engine.builtin.trace.merging import metrics_for
 from autodist_ray.engine.builtin.traces import Traces
-from autodist_ray.engine.protocol import Metadata
+from autodist_ray.engine.protocol import Metadata, Outcome, Steps
 
 
 @dataclass(frozen=True)
@@ -52,17 +57,52 @@ class Replica:
         self.variables.release_tables()
         self.optimizers = ReplicaOptimizers(self.analysis, self.plan, self.variables, self.rank)
         self.timeline = Timeline(self.links.collectives if self.plan.is_lockstep else None)
-        synced = build_step(self.plan, self.variables, self.optimizers.copies, self.links)
+        self.gate, self.summaries = Gate(), Summaries()
+        self.links.endpoint.waits_in_vain = self.gate.waits_in_vain
+        self.synced = synced = build_step(self.plan, self.variables, self.optimizers.copies, self.links)
         self._exchange_state = synced.state()
         training, validation = self.analysis.training, self.analysis.validation
-        traces = lambda dry, step: Traces(self.analysis, dry, self.plan, step, self.links)
+        traces = lambda dry, step: Traces(self.analysis, dry, self.plan, step, self.links, self.summaries)
         self.training = traces(training, synced)
         self.profiling = traces(training, dataclasses.replace(synced, marks=TimelineMarks(self.timeline)))
         self.metrics = metrics_for(self.code, self.analysis, training)
         self.validation = None
         if validation:
             self.validation = traces(validation, synced), metrics_for(self.code, self.analysis, validation)
+        self.validating: contextlib.ExitStack | None = None
+        """Undoes the validation that is under way."""
+        self.undo = Undo(self.analysis, self.plan, self.bindings())
+        self._metric_variables = self.analysis.model.metric_variables()
         self._settle_inputs()
+
+    @property
+    def is_stuck_in_tensorflow(self) -> bool:
+        """In a collective whose peer has failed."""
+        return bool(self.links.tensorflow and self.links.tensorflow.is_waiting and self.gate.waits_in_vain())
+
+    def begin(self, steps: Steps, metrics: Metrics) -> None:
+        """Give the metric variables values that `metrics` will merge to those that the driver has set."""
+        self.summaries.is_on = steps.takes_summaries
+        for number, value in steps.metric_state.items():
+            variable = self._metric_variables[number]
+            variable.assign(np.zeros_like(value) if self.rank and metrics.is_summed(variable) else np.array(value))
+
+    def report(self, outcome: Outcome, metrics: Metrics, steps: Steps) -> Outcome:
+        """Add what `steps` asks for. All replicas call it together."""
+        if not steps.measured:
+            return outcome
+        logs, batch_logs = metrics.merged(self.links.collectives)
+        state = []
+        if steps.takes_metric_state and not self.rank:
+            merged = metrics.merged_values
+            state = [merged[id(v)] if id(v) in merged else np.asarray(v.numpy()) for v in self._metric_variables]
+        summaries = self.summaries.take()
+        return outcome._replace(metrics=logs, batch_logs=batch_logs, metric_state=state, summaries=summaries)
+
+    def end_validation(self) -> None:
+        if self.validating:
+            self.validating.close()
+        self.validating = None
 
     def compile(self) -> None:
         """Once the optimizers have their first values."""

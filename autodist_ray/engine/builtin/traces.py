@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Sequence
+from typing import Mapping, Sequence
 
 import tensorflow as tf
 
@@ -12,6 +12,7 @@ from autodist_ray.engine.builtin.compat import hooks
 from autodist_ray.engine.builtin.data.sources import Batch, Types, emptied, zeros_of
 from autodist_ray.engine.builtin.metrics import preserved
 from autodist_ray.engine.builtin.plan import SyncPlan
+from autodist_ray.engine.builtin.summaries import Summaries
 from autodist_ray.engine.builtin.sync.build import Links
 from autodist_ray.engine.builtin.sync.step import SyncedStep
 from autodist_ray.engine.builtin.trace.analysis import DryStep, StepAnalysis
@@ -20,21 +21,33 @@ from autodist_ray.engine.builtin.trace.tracer import Traced
 
 
 class Traces:
-    def __init__(self, analysis: StepAnalysis, dry: DryStep, plan: SyncPlan, synced: SyncedStep, links: Links) -> None:
+    def __init__(
+        self,
+        analysis: StepAnalysis,
+        dry: DryStep,
+        plan: SyncPlan,
+        synced: SyncedStep,
+        links: Links,
+        summaries: Summaries,
+    ) -> None:
         self._analysis, self._dry, self._plan, self._synced, self._links = analysis, dry, plan, synced, links
         is_training = dry is analysis.training
-        self.in_lockstep = plan.is_lockstep if is_training else dry.joins or dry.study.communicates
+        self.joins, self._summaries = dry.joins, summaries
+        is_shared = dry.study.size > 1 and (dry.joins or dry.study.communicates)
+        self.in_lockstep = plan.is_lockstep if is_training else is_shared
         # Such as a slow copy of the weights, or a counter.
         keeps_step = is_training and plan.size > 1 and bool(plan.step.assigned or self._model_variables_in_step())
         self._runs_when_idle = keeps_step or (dry.study.communicates and self.in_lockstep and plan.size > 1)
-        self._cache = TraceCache(self._trace)
+        self._cache = TraceCache(functools.partial(self._trace, {}))
+        self._with_summaries = TraceCache(functools.partial(self._trace, summaries.handlers()))
         self._last: Batch | None = None
 
     def prepare(self) -> None:
         self._cache.for_types(self._dry.first_types)
 
     def run(self, batch: Batch) -> tuple[Traced, Sequence[tf.Tensor]]:
-        traced, self._last = self._cache.for_batch(batch), batch
+        cache = self._with_summaries if self._summaries.is_on else self._cache
+        traced, self._last = cache.for_batch(batch), batch
         return traced, traced.run(batch.flat) or ()
 
     def run_idle(self) -> None:
@@ -70,11 +83,12 @@ class Traces:
         moving = {id(self._analysis.model.members[position].variable) for position in self._plan.step.moving}
         return moving & self._analysis.in_step(self._dry) if moving else moving
 
-    def _trace(self, types: Types) -> tuple[Types, Traced]:
+    def _trace(self, more: Mapping[str, hooks.Handler], types: Types) -> tuple[Types, Traced]:
         dry = self._dry
         if types != dry.first_types:
             dry = self._analysis.again(dry, types, self._plan.remote)
-        handlers = dry.study.handlers(self._links.across(), self.in_lockstep)
+        own = dry.study.handlers(self._links.across(dry.study.size), self.in_lockstep)
+        handlers = lambda: {**own(), **more}
         traced = self._analysis.tracer.trace(
             dry.step, dry.study.types, self._synced.apply, self._synced.lookup, handlers
         )

@@ -8,7 +8,7 @@ from typing import Any, Callable, Iterator, Sequence, Union
 
 import keras
 import tensorflow as tf
-from keras.src import backend as keras_backend
+from keras.src.backend import tensorflow as keras_backend
 from keras.src.losses import loss as loss_module
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.trainers.compile_utils import CompileLoss, CompileMetrics, MetricsList
@@ -29,7 +29,9 @@ def install_hooks() -> None:
     intercept(keras.Loss, "__call__", "loss")
     intercept(CompileLoss, "call", "compiled_loss")
     intercept(loss_module, "reduce_weighted_values", "loss.reduce")
-    intercept(sys.modules[keras_backend.ops.nn.moments.__module__], "_compute_moments_sync", "moments")
+    # Keras 3.16 moved the backend's ops into a package.
+    backend_ops = getattr(keras_backend, "ops", keras_backend)
+    intercept(sys.modules[backend_ops.nn.moments.__module__], "_compute_moments_sync", "moments")
     intercept(keras.layers.BatchNormalization, "_moments", "layer.moments")
     for kind in family(keras.Metric):
         is_tracker = kind in (keras.metrics.Mean, keras.metrics.Sum)
@@ -92,7 +94,9 @@ def built_on(optimizer: keras.Optimizer) -> list[AnyVariable]:
 
 
 def is_decayed(optimizer: keras.Optimizer, variable: AnyVariable) -> bool:
-    return not optimizer._is_excluded_from_weight_decay(variable)
+    if hasattr(optimizer, "_is_excluded_from_weight_decay"):
+        return not optimizer._is_excluded_from_weight_decay(variable)
+    return optimizer._use_weight_decay(variable)  # Before Keras 3.16.
 
 
 def accumulator(optimizer: keras.Optimizer, variable: AnyVariable) -> keras.Variable:

@@ -43,6 +43,8 @@ def install_hooks() -> None:
     # Every public reduction and cast ends in one of these, and `tf.gradients` in the helper.
     for name, event in {"_sum": "sum", "mean": "mean", "_max": "max", "_min": "min", "cast": "cast"}.items():
         intercept(gen_math_ops, name, event)
+    for module in (tf.summary, tf.compat.v2.summary):
+        intercept(module, "write", "summary")
     intercept(tf.nn, "l2_loss", "l2_loss")
     intercept(tf.GradientTape, "gradient", "tape.gradient")
     intercept(gradients_util, "_GradientsHelper", "gradients")

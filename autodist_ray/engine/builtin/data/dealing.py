@@ -44,6 +44,7 @@ class Feed:
                 reader = self._reader(number, source)
                 counts.append(reader.cardinality)
                 self._copies[number] = self._copy(number, reader) if stride > 1 else Stream(reader, 0, 1)
+        self.has_only_arrays = not counts
         self.is_endless = bool(counts) and all(count == tf.data.INFINITE_CARDINALITY for count in counts)
         shortest = min((count for count in counts if count != tf.data.INFINITE_CARDINALITY), default=1)
         self.steps_per_pass = None if self.is_endless or shortest < 0 else -(-shortest // stride)

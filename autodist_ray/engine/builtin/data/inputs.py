@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Callable, Iterator, Mapping, Sequence
 from autodist_ray.engine.builtin.data.dealing import Feed
 from autodist_ray.engine.builtin.data.sources import is_stream, types_of
 from autodist_ray.engine.builtin.model import randomness
+from autodist_ray.engine.builtin.model.preprocessing import with_preprocessor
 from autodist_ray.engine.builtin.model.user_code import UserCode
 from autodist_ray.errors import ConfigError
 from autodist_ray.job import Context, as_arguments, call_creator, takes_context
@@ -53,7 +54,8 @@ def open_inputs(code: UserCode, seed: int, datasets: Mapping[str, DataIterator],
 
     def feed(created: object, remake: Callable[[int], object], shards_itself: bool) -> Feed:
         first, stride = (0, 1) if shards_itself else (code.rank, code.size)
-        return Feed(as_arguments(created), lambda passes: as_arguments(remake(passes)), first, stride, tick)
+        sources = lambda made: as_arguments(with_preprocessor(code.compiled if code.is_compiled else None, made))
+        return Feed(sources(created), lambda passes: sources(remake(passes)), first, stride, tick)
 
     first, second = both(0)
     training, validation = feed(first, lambda passes: both(passes)[0], code.shards_itself), None

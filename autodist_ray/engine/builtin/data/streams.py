@@ -65,14 +65,14 @@ class _InOrder:
     def open(self, passes: int, index: int, stride: int) -> Iterator[object]:
         is_spent = is_one_shot(self._source) and (self._is_used or passes)
         self._is_used, self.length = True, 0
-        for number, element in enumerate(_iterate(self._remake(passes) if is_spent else self._source)):
+        for number, element in enumerate(iterate(self._remake(passes) if is_spent else self._source)):
             self.length += 1
             self._tick()
             if number >= index and (number - index) % stride == 0:
                 yield as_tensors(element)
 
 
-def _iterate(source: Any) -> Iterator[object]:
+def iterate(source: Any) -> Iterator[object]:
     if not hasattr(source, "get_next"):
         yield from source
         return
@@ -97,8 +97,13 @@ class Stream:
         """A coming element of this pass, or `END`."""
         if self._elements is None:
             self._elements = self._reader.open(self.passes, self.index, self._stride)
-        while len(self._ahead) <= depth:
-            self._ahead.append(next(self._elements, END))
+        try:
+            while len(self._ahead) <= depth:
+                self._ahead.append(next(self._elements, END))
+        except Exception:
+            # A run that goes on does so after the element that could not be read.
+            self.index += self._stride
+            raise
         return self._ahead[depth]
 
     def next(self, wrap_around: bool) -> object:

@@ -28,7 +28,8 @@ class UserCode:
         self.models = as_arguments(self.created)
         self.is_compiled = given["train_step"] is None
         self.compiled = compiled = next((m for m in self.models if isinstance(m, keras.Model) and m.compiled), None)
-        train_step = self._step(given["train_step"], compiled.train_step if compiled and compiled.optimizer else None)
+        can_train = compiled and (compiled.optimizer or type(compiled).train_step is not keras.Model.train_step)
+        train_step = self._step(given["train_step"], compiled.train_step if compiled and can_train else None)
         if train_step is None:
             raise ConfigError(
                 "With train_step=None, model_creator must return a compiled Keras model. "

@@ -5,7 +5,7 @@ from __future__ import annotations
 import types
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any, Iterable, Mapping, Union
+from typing import Any, Iterable, Mapping, Sequence, Union
 
 import keras
 import numpy as np
@@ -14,6 +14,7 @@ import tensorflow as tf
 from autodist_ray.checkpoint.state import Entry
 from autodist_ray.engine.builtin.compat.keras_internals import AnyVariable, raw, sublayers
 from autodist_ray.engine.builtin.compat.tf_internals import is_trackable
+from autodist_ray.engine.builtin.model.randomness import is_seed
 
 _OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, np.ndarray, str, bytes, int, float)
 _HOLDERS = (
@@ -76,6 +77,18 @@ class ModelVariables:
 
     def find(self, variable: AnyVariable) -> ModelVariable | None:
         return self._by_id.get(id(raw(variable)))
+
+    def weights(self, models: Sequence[object]) -> list[int]:
+        """The positions of what `get_weights` lists: Keras's order for one layer or model, else all but seeds."""
+        own = [member.position for member in self.members if not is_seed(member.variable)]
+        layers = [model for model in models if isinstance(model, keras.Layer)]
+        others = [model for model in models if not isinstance(model, (keras.Layer, keras.Optimizer, keras.Metric))]
+        if len(layers) != 1 or others:
+            return own
+        return [member.position for member in map(self.find, layers[0].weights) if member]
+
+    def metric_variables(self) -> list[tf.Variable]:
+        return list({id(raw(v)): raw(v) for metric in self.metrics for v in metric.variables}.values())
 
     def _walk(self, root: object) -> None:
         stack = [root]

@@ -36,9 +36,9 @@ class Links:
         self._share = Share(self.weights)
         self.tensorflow = TensorFlowCarrier(plan.size, self._share, timeout_s) if plan.uses_tf_collectives else None
 
-    def across(self) -> Across:
-        """For one trace."""
-        return OverPeers(self.peers, self._share) if self.peers.size > 1 else Marking(Record())
+    def across(self, size: int) -> Across:
+        """For one trace of a step that all replicas share, or with a `size` of 1, that each runs for itself."""
+        return OverPeers(self.peers, self._share) if size > 1 else Marking(Record())
 
     def waiting_for(self) -> str | None:
         """Called from another thread."""

@@ -21,6 +21,9 @@ class Peers:
         """While this replica runs a step on rows that do not count: its variables before that, by `id`."""
         self._collectives, self._weights = collectives, weights
 
+    def weights_of_all(self, own: float) -> list[float]:
+        return [float(sent[0]) for sent in self._collectives.all_gather([np.array(own)]).wait()]
+
     def bucket_means(self, labels: Sequence[int], leftovers: Sequence[bool]) -> BucketMeans:
         return BucketMeans(self._collectives, self._weights, labels, leftovers)
 

@@ -4,6 +4,14 @@ from __future__ import annotations
 
 from typing import Callable, Sequence
 
+from autodist_ray.engine.builtin.data.sources import Batch
+
+NO_BATCH = -1.0
+
+
+def weight_of(batch: Batch | None, by_rows: bool) -> float:
+    return NO_BATCH if batch is None else float(batch.rows) if by_rows else 1.0
+
 
 class StepWeights:
     """The loop sets them before a step, and every exchange reads them here."""

@@ -35,7 +35,10 @@ def describe(code: UserCode, inputs: Inputs, analysis: StepAnalysis, batch_types
         is_compiled=code.is_compiled,
         has_validation=analysis.validation is not None,
         is_endless=inputs.training.is_endless,
+        has_only_arrays=inputs.training.has_only_arrays,
         steps_per_epoch=inputs.training.steps_per_pass,
+        validation_steps=inputs.validation.steps_per_pass if inputs.validation else None,
+        weights=analysis.model.weights(code.models),
         unmergeable=_unmergeable(analysis) if code.size > 1 else {},
     )
 

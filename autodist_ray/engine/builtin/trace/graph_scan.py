@@ -16,6 +16,7 @@ from autodist_ray.engine.builtin.compat.tf_internals import ConcreteFunction
 WRITES = ("Assign", "ResourceScatter", "ResourceApply", "ResourceSparseApply", "ResourceStridedSliceAssign", "Rng")
 _PASS_THROUGH = ("ReadVariableOp", "Identity", "Cast")
 _TABLE_WRITES = ("LookupTableInsert", "LookupTableRemove", "LookupTableImport")
+_CHECKS = re.compile("Assert|CheckNumerics|PyFunc|ScatterNd")
 _IMPURE = re.compile(r"^(?!Stateless).*(Random|TruncatedNormal|Multinomial|Sampler|PyFunc|Iterator|Timestamp)|^PyFunc")
 
 
@@ -44,6 +45,8 @@ class Usage:
     """What each op writes, itself or in a function that it calls."""
     impure: set[str] = field(default_factory=set)
     """Ops that draw at random or call Python, likewise."""
+    checks: set[str] = field(default_factory=set)
+    """Ops that are likely to reject bad data, likewise."""
     changes_tables: str | None = None
 
 
@@ -59,6 +62,8 @@ def scan(concrete: ConcreteFunction, lookups: Collection[str]) -> Usage:
     _scan(nodes, sources, [tensor.name for tensor in graph.outputs], library, usage, None)
     for node in nodes:
         for kind in op_types(node, library):
+            if _CHECKS.search(kind):
+                usage.checks.add(node.name)
             if _IMPURE.match(kind):
                 usage.impure.add(node.name)
             elif kind.startswith(_TABLE_WRITES):

@@ -13,7 +13,7 @@ from autodist_ray.engine.builtin.trace.graph_scan import Update
 
 
 def metrics_for(code: UserCode, analysis: StepAnalysis, step: DryStep) -> Metrics:
-    traced, (merges, _) = step.traced, merges_for(analysis, step)
+    traced, merges = step.traced, merges_for(analysis, step)[0] if code.size > 1 else {}
     if not (step.joins and code.compiled):
         return Metrics(list(traced.outputs.scalars), analysis.metrics_of(step), merges)
     flow, known = step.study.flow, step.study.record.results

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter, deque
 from typing import Sequence
 
 import numpy as np
+import zmq
 
 from autodist_ray.comm.means import aligned_empty, sum_dtype, weighted_mean, weighted_rows
 from autodist_ray.comm.tcp import Endpoint
@@ -23,11 +25,12 @@ class ParameterServer:
         self._left: set[int] = set()
 
     def serve(self) -> None:
-        """Answer messages for as long as the process lives."""
-        while True:
-            message = self._endpoint.next_message()
-            if message is not None:
-                self._handle(message)
+        """Answer messages until the network is closed."""
+        with contextlib.closing(self._endpoint), contextlib.suppress(zmq.ContextTerminated):
+            while True:
+                message = self._endpoint.next_message()
+                if message is not None:
+                    self._handle(message)
 
     def _handle(self, message: Message) -> None:
         kind, _, number = message.tag

@@ -1,0 +1,74 @@
+"""Hosts and warm runners that several runs use in turn, each with an engine of its own in the same processes."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any, Callable, Sequence
+
+from autodist_ray.cluster import placement
+from autodist_ray.cluster.hosts import Request
+from autodist_ray.cluster.placement import Placement
+from autodist_ray.cluster.team import Call, Team
+from autodist_ray.engine.protocol import FullEngine
+
+_SLOTS = itertools.count(1)
+
+
+class Pool:
+    """A failure of any run's team ends the processes, and so every other run."""
+
+    def __init__(self) -> None:
+        self.team: Team | None = None
+        self.selected: Guest | None = None
+        self.has_servers = False
+
+    def reserve(self, request: Request, wait_s: float, prefer: Sequence[str] = ()) -> Placement:
+        """As `placement.reserve`, but it has the hosts already if its runners live."""
+        if self.team and self.has_servers:
+            # TensorFlow's servers start once in a process.
+            self.team.renew_runners()
+            self.has_servers = False
+        return self.team.placement if self.team else placement.reserve(request, wait_s, prefer)
+
+    def lend(self, make_team: Callable[[], Team]) -> Team:
+        self.team = self.team or make_team()
+        self.selected = Guest(self, self.team)
+        return self.selected
+
+    def close(self) -> None:
+        team, self.team, self.selected, self.has_servers = self.team, None, None, False
+        if team:
+            team.close()
+
+
+class Guest(Team):
+    """One run's view of the pool's runners."""
+
+    def __init__(self, pool: Pool, team: Team) -> None:
+        vars(self).update(vars(team), slot=next(_SLOTS), ranks=[[] for _ in team.hosts])
+        self._pool, self._team = pool, team
+
+    @property
+    def is_alive(self) -> bool:
+        """Servers that another run starts leave the earlier runs' variables unusable."""
+        is_displaced = self._pool.has_servers and self._pool.selected is not self
+        return self._pool.team is self._team and self.runners is self._team.runners and not is_displaced
+
+    def note_servers(self) -> None:
+        self._pool.has_servers = True
+
+    def submit(self, index: int, method: Any, *args: Any, **kwargs: Any) -> Call[Any]:
+        if self._pool.selected is not self:
+            self.gather([Call(i, runner.select.remote(self.slot)) for i, runner in enumerate(self.runners)])
+            self._pool.selected = self
+        return super().submit(index, method, *args, **kwargs)
+
+    def leave(self) -> None:
+        if self.is_alive:
+            self.everywhere(FullEngine.close)
+            self.gather([Call(i, runner.forget.remote(self.slot)) for i, runner in enumerate(self.runners)])
+            self.runners = []
+
+    def close(self) -> None:
+        if self.is_alive:
+            self._pool.close()

@@ -1,0 +1,153 @@
+"""Keeps variables on the driver equal to the hosts', and moves a value only when it is used or has been changed."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Collection, Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from autodist_ray.driver import interrupts, state_io
+from autodist_ray.driver.supervisor import Supervisor
+from autodist_ray.engine.builtin.compat import watching
+from autodist_ray.engine.builtin.sync.bridge import view
+from autodist_ray.engine.builtin.trace.step_info import StepInfo
+
+_METRIC = "metric/"
+
+
+class Mirror:
+    """`variables` are by their key in the state. Call `push` before the hosts work, and `note` afterwards.
+
+    Use of a variable is seen only inside `watching()`. After any outside it, call `suspect_all`.
+    """
+
+    def __init__(
+        self, supervisor: Supervisor, variables: Mapping[str, tf.Variable], metrics: Sequence[tf.Variable]
+    ) -> None:
+        self._supervisor, self._version = supervisor, supervisor.version
+        self._variables = {**variables, **{f"{_METRIC}{n}": variable for n, variable in enumerate(metrics)}}
+        self._state_keys, self._metric_shapes = set(variables), [tuple(variable.shape) for variable in metrics]
+        self._known = self.values()
+        """The hosts' value of each variable that is not stale. It shares the variable's memory until either changes."""
+        self._stale: set[str] = set()
+        self._arrived: dict[str, np.ndarray] = {}
+        """Stale variables whose values came with a stretch."""
+        self._used: set[str] = set()
+        self._read_groups: set[str] = set()
+        self._metric_state: dict[int, np.ndarray] = {}
+        self._is_busy = False
+
+    @property
+    def is_behind(self) -> bool:
+        return bool(self._stale - set(self._arrived)) or self._version != self._supervisor.version
+
+    def watching(self) -> contextlib.AbstractContextManager[None]:
+        return watching.watched(self._variables, self._on_use)
+
+    def values(self) -> dict[str, tf.Tensor]:
+        return {key: variable.value() for key, variable in self._variables.items()}
+
+    def give_up(self, values: Mapping[str, tf.Tensor]) -> None:
+        """The hosts are lost: go back to earlier `values`, so that the variables are not of different steps."""
+        self._stale, self._arrived, self._version = set(), {}, self._supervisor.version
+        for key, value in values.items():
+            self._variables[key].assign(value)
+
+    def suspect_all(self) -> None:
+        self._used = set(self._known)
+
+    def mark_stale(self, keys: Iterable[str] | None = None) -> None:
+        """Default: all."""
+        self._version, self._read_groups = self._supervisor.version, set()
+        for key in self._state_keys.intersection(self._state_keys if keys is None else keys):
+            self._stale.add(key)
+            self._known.pop(key, None)
+
+    def note(self, changed: Iterable[str], metric_state: Sequence[np.ndarray]) -> None:
+        """The hosts have changed those variables, and nothing else since `push`."""
+        self.mark_stale(changed)
+        if [values.shape for values in metric_state] == self._metric_shapes:
+            self._arrived = {f"{_METRIC}{n}": values for n, values in enumerate(metric_state)}
+            self._stale.update(self._arrived)
+
+    def push(self) -> None:
+        """Send what has been changed here. The metrics wait for `take_metric_state`."""
+        with self._own_turn():
+            used, self._used = self._used - self._stale, set()
+            now = {key: self._variables[key].value() for key in used}
+            changed = {key: view(value) for key, value in now.items() if _differ(value, self._known[key])}
+            for key in changed.keys() - self._state_keys:
+                self._metric_state[int(key[len(_METRIC) :])] = changed.pop(key)
+            self._known.update(now)
+            if changed:
+                try:
+                    self._supervisor.change(lambda run: state_io.write_tensors(run, changed))
+                finally:
+                    self._version = self._supervisor.version
+
+    def take_metric_state(self) -> dict[int, np.ndarray]:
+        taken, self._metric_state = self._metric_state, {}
+        return taken
+
+    def pull(self) -> None:
+        """Bring every variable up to date."""
+        with self._own_turn(), interrupts.deferred():
+            self._fetch(set(self._stale))
+
+    def _on_use(self, key: str) -> None:
+        with self._supervisor.lock:
+            is_current = key not in self._stale and self._version == self._supervisor.version
+            if not self._is_busy and not is_current:
+                with self._own_turn():
+                    self._fetch(self._along_with(key) if key in self._stale else ())
+            if not self._is_busy:
+                self._used.add(key)
+
+    def _along_with(self, key: str) -> Collection[str]:
+        """Whoever uses a second weight is likely to use all, and one call costs less than many."""
+        group = _group(key)
+        if group in self._read_groups:
+            return {other for other in self._stale if _group(other) == group}
+        self._read_groups.add(group)
+        return {key}
+
+    def _fetch(self, keys: Collection[str]) -> None:
+        remote = {key for key in keys if key not in self._arrived}
+        values = self._supervisor.tensors(remote.__contains__) if remote else {}
+        for key in keys:
+            self._variables[key].assign(np.array(values.pop(key) if key in remote else self._arrived.pop(key)))
+            self._known[key] = self._variables[key].value()
+            self._stale.discard(key)
+
+    @contextlib.contextmanager
+    def _own_turn(self) -> Iterator[None]:
+        """A variable may be used while a function is being traced."""
+        with self._supervisor.lock, tf.init_scope():
+            if self._version != self._supervisor.version:
+                self.mark_stale()
+            was_busy, self._is_busy = self._is_busy, True
+            try:
+                yield
+            finally:
+                self._is_busy = was_busy
+
+
+def changed_by_training(step: StepInfo, keys: Iterable[str]) -> list[str]:
+    weights = {*step.moving, *step.assigned, *(position for info in step.optimizers for position in info.positions)}
+    fixed = {f"optimizer/{n}/learning_rate" for n, info in enumerate(step.optimizers) if not info.step_sets_rate}
+    of_optimizers = [key for key in keys if key.startswith("optimizer/") and key not in fixed]
+    return [*(step.variables[position].key for position in weights), *of_optimizers]
+
+
+def _group(key: str) -> str:
+    return "slots" if "/slot/" in key else key.partition("/")[0]
+
+
+def _differ(new: tf.Tensor, old: tf.Tensor) -> bool:
+    first, second = view(new), view(old)
+    if first.shape != second.shape:
+        return True
+    as_bytes = lambda array: array.reshape(-1).view(np.uint8)
+    return first.ctypes.data != second.ctypes.data and not np.array_equal(as_bytes(first), as_bytes(second))

@@ -1,0 +1,81 @@
+"""Has the hosts run a stretch of steps, and ends one early at a whole step."""
+
+from __future__ import annotations
+
+import logging
+from typing import TYPE_CHECKING, Sequence
+
+from autodist_ray.cluster.team import Call, Watcher
+from autodist_ray.driver import interrupts
+from autodist_ray.driver.startup import Run
+from autodist_ray.engine.protocol import Dealing, Engine, FullEngine, Outcome, Progress, Steps, joined
+from autodist_ray.errors import AutodistRayError
+
+if TYPE_CHECKING:
+    from autodist_ray.engine.builtin.data.sent import SentBatch
+
+logger = logging.getLogger("autodist_ray")
+
+
+def by_host(run: Run, steps: Steps, batches: Sequence[SentBatch], dealing: Dealing) -> list[Steps]:
+    """Each with the shares of that host's replicas alone."""
+    size = len(run.replicas)
+
+    def share(place: int, rank: int) -> SentBatch | None:
+        if dealing is Dealing.BY_ROWS:
+            return batches[place].share(rank, size)
+        chosen = (steps.first + place) % size if dealing is Dealing.IN_TURN else 0
+        return batches[place] if rank == chosen else None
+
+    if not batches:
+        return [steps] * len(run.team.hosts)
+    shares = [{rank: [share(at, rank) for at in range(len(batches))] for rank in own} for own in run.team.ranks]
+    return [steps._replace(shares=own) for own in shares]
+
+
+def train(run: Run, steps: Sequence[Steps], watcher: Watcher | None) -> dict[str, Outcome]:
+    """`steps` and the result are by host. It ends early if Ctrl-C is being held back."""
+    team, is_stopping = run.team, False
+
+    def watch(progress: Sequence[Progress]) -> None:
+        nonlocal is_stopping
+        if interrupts.is_pending() and not is_stopping:
+            is_stopping = True
+            logger.warning("Finishing this step, to keep the weights. Ctrl-C again gives them up.")
+            team.aside(FullEngine.release, max(team.aside(FullEngine.hold)))
+        if watcher:
+            watcher(progress)
+
+    results = team.gather([team.submit(index, Engine.train, own) for index, own in enumerate(steps)], watch)
+    if is_stopping:
+        team.aside(FullEngine.release, None)
+    return {host.name: result for host, result in zip(team.hosts, results) if result is not None}
+
+
+def answer(run: Run, calls: Sequence[Call[Outcome | AutodistRayError | None]]) -> Outcome | AutodistRayError:
+    """For steps that do not train: the first error that one raised, or what all hosts did."""
+    results = run.team.gather(calls)
+    error = next((result for result in results if isinstance(result, AutodistRayError)), None)
+    outcome = error or joined([result for result in results if isinstance(result, Outcome)])
+    assert outcome is not None
+    return outcome
+
+
+def roll_back(run: Run, done: int) -> bool:
+    """After a replica's error in the step that followed `done` whole ones. Returns whether the state is whole."""
+    run.team.aside(FullEngine.halt, done)
+    return all(run.team.everywhere(FullEngine.roll_back, done))
+
+
+def in_sequence(before: Outcome | None, after: Outcome) -> Outcome:
+    """One host's two stretches as one."""
+    if before is None:
+        return after
+    later = [summary._replace(batch=summary.batch + before.steps) for summary in after.summaries]
+    return after._replace(
+        steps=before.steps + after.steps,
+        value=before.value if after.value is None else after.value,
+        rows=before.rows + after.rows,
+        intervals={rank: [*before.intervals.get(rank, ()), *own] for rank, own in after.intervals.items()},
+        summaries=[*before.summaries, *later],
+    )

@@ -1,0 +1,100 @@
+"""Turns the data arguments of a Keras call into the batches that Keras would make, in a form that hosts can be sent."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
+
+import keras
+import numpy as np
+import ray
+import tensorflow as tf
+
+from autodist_ray import checks
+from autodist_ray.engine.builtin.compat import keras_loops, watching
+from autodist_ray.engine.builtin.data.iterators import elements_of
+from autodist_ray.engine.builtin.data.sent import Columns, Given, OfBlocks, Picked, SentBatch, Slice
+from autodist_ray.errors import ConfigError
+
+_DEFAULT_BATCH_SIZE = 32
+
+
+class Source(NamedTuple):
+    adapter: Any
+    open_pass: Callable[[], Iterator[SentBatch]]
+    captured: Sequence[tf.Tensor] = ()
+    """What a pipeline's functions use, which may be variables of the model."""
+    needs_spare_cpu: bool = False
+
+
+def source_of(model: keras.Model, arguments: Mapping[str, Any]) -> Source:
+    """`arguments` are those that Keras would give to its data adapter."""
+    if hasattr(arguments["x"], "iter_internal_ref_bundles"):
+        return _of_ray_dataset(model, arguments)
+    adapter = keras_loops.adapter_for(**arguments)
+    arrays = keras_loops.take_arrays(adapter)
+    dataset = adapter.get_tf_dataset()
+    if arrays is None:
+        given = lambda: (batch for batch in map(Given, elements_of(dataset)) if batch.rows)
+        return Source(adapter, given, watching.handles_in(dataset))
+    stored, size = ray.put(arrays), adapter.batch_size
+    # Taking an element from a dataset costs as much as a small step.
+    numbers = dataset.rebatch(size * max(4096 // size, 1))
+
+    def picked() -> Iterator[SentBatch]:
+        for some in map(np.asarray, elements_of(numbers)):
+            yield from (Picked(stored, some[start : start + size]) for start in range(0, len(some), size))
+
+    return Source(adapter, picked)
+
+
+def _of_ray_dataset(model: keras.Model, arguments: Mapping[str, Any]) -> Source:
+    dataset = type(arguments["x"]).copy(arguments["x"])
+    dataset.context.execution_options.preserve_order = True
+    columns = _columns(model, dataset.columns() or [], arguments)
+    size = checks.whole_number("batch_size", arguments.get("batch_size") or _DEFAULT_BATCH_SIZE, 1)
+
+    def batches() -> Iterator[SentBatch]:
+        slices, missing, nbytes = [], size, 0
+        for bundle in dataset.iter_internal_ref_bundles():
+            for block, facts in zip(bundle.block_refs, bundle.metadata):
+                start = 0
+                while start < facts.num_rows:
+                    taken = min(missing, facts.num_rows - start)
+                    slices.append(Slice(block, start, start + taken))
+                    start, missing, nbytes = (
+                        start + taken,
+                        missing - taken,
+                        nbytes + facts.size_bytes * taken // facts.num_rows,
+                    )
+                    if not missing:
+                        yield OfBlocks(slices, columns, nbytes)
+                        slices, missing, nbytes = [], size, 0
+        if slices:
+            yield OfBlocks(slices, columns, nbytes)
+
+    return Source(keras_loops.Unsized(), batches, needs_spare_cpu=True)
+
+
+def _columns(model: keras.Model, names: Sequence[str], arguments: Mapping[str, Any]) -> Columns:
+    chosen = {}
+    for role in ("y", "sample_weight"):
+        given = arguments.get(role)
+        chosen[role] = role if given is None and role in names and "x" in names else given
+        for name in tf.nest.flatten([] if given is None else given):
+            if not isinstance(name, str):
+                raise ConfigError(f"With a Ray dataset, {role} names its columns. It cannot be {checks.brief(name)}.")
+            if name not in names:
+                raise ConfigError(f"The Ray dataset has no column {name!r}. {checks.suggestion(name, names)}")
+    if arguments.get("class_weight") and (chosen["sample_weight"] or not isinstance(chosen["y"], str)):
+        raise ConfigError("With a Ray dataset, class_weight needs one column as y, and no sample_weight.")
+    rest = [name for name in names if name not in tf.nest.flatten(chosen)]
+    inputs = getattr(model, "input", None)
+    if isinstance(inputs, Mapping):
+        x: object = {name: name for name in rest if name in inputs}
+    elif "x" in rest or len(rest) == 1:
+        x = "x" if "x" in rest else rest[0]
+    else:
+        x = {name: name for name in rest}
+    if not x:
+        raise ConfigError(f"The Ray dataset has no column for the model's inputs. It has {list(names)}.")
+    return Columns(x, chosen["y"], chosen["sample_weight"], arguments.get("class_weight"))

@@ -1,0 +1,58 @@
+"""Runs a Keras program alone and inside `distribute()`, and compares all that it returns."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import autodist_ray
+from autodist_ray.strategy import AllReduce
+from tests.support.layouts import on_cpus
+
+
+def block(builder=None, counts=(2, 1), **options):
+    return autodist_ray.distribute(builder or AllReduce(), scaling_config=on_cpus(*counts), **options)
+
+
+def outcome(program):
+    """As plain values. A model stands for its weights, its optimizer's state and its metrics."""
+    keras.utils.set_random_seed(0)
+
+    def plain(item):
+        if isinstance(item, keras.Model):
+            state = item.optimizer.variables if item.compiled and item.optimizer else []
+            return plain([item.weights, state, item.metrics_variables])
+        if isinstance(item, (list, tuple, dict)):
+            return {key: plain(value) for key, value in (item.items() if isinstance(item, dict) else enumerate(item))}
+        return np.array(item.to_tensor() if isinstance(item, tf.RaggedTensor) else item)
+
+    return plain(program(np.random.RandomState(0)))
+
+
+def assert_close(ours, theirs, place=()):
+    if isinstance(theirs, dict):
+        assert list(ours) == list(theirs), place
+        for key in theirs:
+            assert_close(ours[key], theirs[key], (*place, key))
+    elif theirs.dtype.kind == "f":
+        np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-5, err_msg=str(place), strict=True)
+    else:
+        np.testing.assert_array_equal(ours, theirs, err_msg=str(place), strict=True)
+
+
+def assert_as_alone(program, *arguments, **options):
+    expected = outcome(program)
+    with block(*arguments, **options):
+        assert_close(outcome(program), expected)
+
+
+def regression(optimizer="sgd", **options):
+    model = keras.Sequential(
+        [keras.Input([3]), keras.layers.Dense(4, "tanh", name="a"), keras.layers.Dense(1, name="b")]
+    )
+    model.compile(optimizer, "mse", **options)
+    return model
+
+
+def rows(count=22):
+    x = np.random.RandomState(count).randn(count, 3).astype("float32")
+    return x, x.sum(axis=1, keepdims=True)
