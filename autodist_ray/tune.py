@@ -10,6 +10,7 @@ from ray import tune
 from autodist_ray import checks
 from autodist_ray.checkpoint import files
 from autodist_ray.checkpoint.storage import Folder
+from autodist_ray.cluster import tune_storage
 from autodist_ray.cluster.hosts import Replicas, Request
 from autodist_ray.cluster.placement import bundles_wanted
 from autodist_ray.cluster.shipping import pack
@@ -19,7 +20,7 @@ from autodist_ray.driver.supervisor import State
 from autodist_ray.driver.training import Training
 from autodist_ray.engine.protocol import Logs
 from autodist_ray.errors import ConfigError
-from autodist_ray.fit import loop, raysgd, tune_storage
+from autodist_ray.fit import loop, raysgd
 from autodist_ray.parcel import Parcel
 
 _IN_TRAINING = "in-training"

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import logging
 from typing import TYPE_CHECKING, Any, Callable, Sequence
 
 import keras
+import numpy as np
+import tensorflow as tf
 
 from autodist_ray.driver import startup
 from autodist_ray.driver.supervisor import State
@@ -79,7 +82,9 @@ class Call:
         if phase is Phase.TRAIN:
             return program.train(batches, first)
         outcome = program.run_step(function, batches, first)
-        return outcome.batch_logs if phase is Phase.TEST else [outcome.predictions[at] for at in range(len(batches))]
+        if phase is Phase.TEST:
+            return outcome.batch_logs
+        return [tf.nest.map_structure(_as_tensor, outcome.predictions[at]) for at in range(len(batches))]
 
     def _new(self, phase: Phase, function: object, batch: SentBatch) -> Program:
         if not can_split(self.model):
@@ -113,6 +118,11 @@ class Call:
             if program.mirror.is_behind:
                 logger.warning("The hosts' weights are lost, so the model has those from before this call.")
                 program.mirror.give_up(before)
+
+
+def _as_tensor(output: object) -> object:
+    """A copy: TensorFlow would keep an aligned array, and with it the object store's memory."""
+    return tf.constant(copy.copy(output)) if isinstance(output, (np.ndarray, np.generic, bytes)) else output
 
 
 def _taking_tickets(function: Callable[[Any], object]) -> Callable[[Any], object]:

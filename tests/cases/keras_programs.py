@@ -83,7 +83,7 @@ def transformer(random):
     model = keras.Model(tokens, layers.Dense(20)(Block()(layers.Embedding(20, 8, mask_zero=True)(tokens))))
     rate = keras.optimizers.schedules.CosineDecay(0.02, 8)
     loss = keras.losses.SparseCategoricalCrossentropy(True, ignore_class=0)
-    model.compile(keras.optimizers.SGD(rate, global_clipnorm=5.0), loss, weighted_metrics=["accuracy"])
+    model.compile(keras.optimizers.SGD(rate), loss, weighted_metrics=["accuracy"])
     return model, model.fit(data, epochs=2, shuffle=False, **QUIET).history
 
 

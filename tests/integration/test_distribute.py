@@ -152,7 +152,8 @@ def classifier():
     normalise = keras.layers.BatchNormalization(synchronized=True)
     model = keras.Sequential([keras.Input([], dtype="int64"), keras.layers.Embedding(9, 3, name="words"), normalise])
     model.compile(
-        keras.optimizers.SGD(0.1, 0.9), lambda y, scores: tf.debugging.check_numerics(scores - y, "bad row") ** 2
+        keras.optimizers.SGD(0.1, 0.9, weight_decay=0.1),
+        lambda y, scores: tf.debugging.check_numerics(scores - y, "bad row") ** 2,
     )
     return model
 

@@ -1,12 +1,14 @@
 """Placement, shipping, and freeing."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import ray
@@ -160,6 +162,42 @@ def test_sibling_modules_reach_hosts_that_cannot_see_them_through_ray_client(cli
     (tmp_path / "hidden/helpers/numbers.py").write_text("SLOPE = 3.0\n")
     (tmp_path / "script.py").write_text(SCRIPT)
     assert "RESULT [-6.0, -6.0]" in run_python("script.py", client_address, tmp_path / "hidden", cwd=tmp_path)
+    assert everything_is_free()
+
+
+KERAS_SCRIPT = """
+import os, shutil, signal, sys, keras, numpy as np
+from parts import Tilted
+shutil.rmtree(os.path.dirname(os.path.abspath(__file__)))  # The hosts must do without the files.
+
+def kill_a_runner(epoch, logs):
+    if epoch == 1 and sys.argv[1:] == ["--kill"]:
+        import psutil
+        runner = max((p for p in psutil.process_iter() if "ray::TFRunner" in p.name()), key=lambda p: p.create_time())
+        runner.send_signal(signal.SIGKILL)
+
+keras.utils.set_random_seed(0)
+x = np.random.randn(50, 3)
+model = keras.Sequential([Tilted(), keras.layers.Dense(1)])
+model.compile("adam", "mse")
+model.fit(x, x[:, 0], batch_size=8, epochs=3, callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=kill_a_runner)])
+print("RESULT", *model.predict(x[:3]).ravel())
+"""
+PARTS = "import keras\nclass Tilted(keras.Layer):\n    def call(self, x):\n        return x + 0.5\n"
+
+
+def test_an_unedited_keras_script_runs_by_the_command_and_outlives_a_runner(cluster, tmp_path):
+    def result(*before, after=()):
+        (tmp_path / "my project").mkdir()
+        (tmp_path / "my project/train.py").write_text(KERAS_SCRIPT)
+        (tmp_path / "my project/parts.py").write_text(PARTS)
+        output = run_python(*before, "my project/train.py", *after, cwd=tmp_path)
+        return output, [float(word) for word in re.search("RESULT (.*)", output)[1].split()]
+
+    flags = f"--address {cluster.address} --strategy PartitionedPS --replicas-per-host 1,1 --max-failures 1 --no-gpu"
+    output, ours = result(Path(sys.executable).with_name("autodist-ray"), "run", *flags.split(), after=["--kill"])
+    assert "Failure 1 of 1" in output and output.count("RESULT") == 1
+    assert ours == pytest.approx(result()[1], abs=1e-5)
     assert everything_is_free()
 
 

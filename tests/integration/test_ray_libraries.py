@@ -51,6 +51,44 @@ def test_raysgd_trainer(shared_runners, tmp_path):
         trainer.shutdown()
 
 
+def test_callbacks_under_raysgd_and_tune_are_those_of_keras(shared_runners):
+    class Halve(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            self.model.optimizer.learning_rate = self.model.optimizer.learning_rate / 2
+            self.model.stop_training = int(self.model.optimizer.iterations) == 5
+
+    model, (training, _) = model_creator({}), data_creator({"batch_size": 16})
+    options = {"epochs": 9, "steps_per_epoch": 2, "verbose": 0}
+    losses = model.fit(training, callbacks=[Halve()], shuffle=False, **options).history["loss"]
+    trainer = sgd.TFTrainer(model_creator, data_creator, {"fit_config": {**options, "callbacks": [Halve()]}}, 2)
+    try:
+        assert trainer.train()["train_loss"] == pytest.approx(losses[-1], rel=1e-5)
+    finally:
+        trainer.shutdown()
+    given = {"scaling_config": on_cpus(1, 1), "steps_per_epoch": 2, "callbacks": [Halve()]}
+    trial = to_tune_trainable(AllReduce(), None, model_creator, data_creator, **given)({})
+    try:
+        results = [trial.step() for _ in losses]
+    finally:
+        trial.cleanup()
+    assert [result["loss"] for result in results] == pytest.approx(losses, rel=1e-5)
+    assert [result.get("done") for result in results] == [None, None, True]
+
+
+def test_a_trial_that_could_not_save_is_told_before_it_trains(cluster, tmp_path):
+    """Ray's marker of the storage is taken away, as a host with another disk would find it."""
+
+    class Unshare(tune.Callback):
+        def on_step_begin(self, **details):
+            for marker in tmp_path.glob("*/.validate_storage_marker"):
+                marker.unlink()
+
+    trainable = to_tune_trainable(PS(), None, model_creator, data_creator, steps_per_epoch=1)
+    config = tune.RunConfig(storage_path=str(tmp_path), callbacks=[Unshare()], verbose=0)
+    (result,) = tune.Tuner(trainable, run_config=config).fit()
+    assert "cannot see Tune's storage_path" in str(result.error) and "loss" not in result.metrics
+
+
 def test_a_trainable_that_fails_at_iteration_6_resumes_from_5(cluster, tmp_path):
     class Faulty(sgd.TFTrainable):
         def step(self):

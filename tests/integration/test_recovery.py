@@ -50,8 +50,11 @@ def test_a_failure_names_host_rank_and_cause_and_leaves_nothing(cluster, action,
     assert (caught.value.host, caught.value.rank) == (host, 1)
     assert everything_is_free()
     assert eventually(lambda: not any(map(is_running, pids)))
-    with pytest.raises(TrainingError, match="shut down by an earlier failure"):
-        trainer.train()
+    if action is _raise:
+        assert (trainer.step_count, trainer.get_model().numpy()) == (2, -0.5 - 1.5)
+    else:
+        with pytest.raises(TrainingError, match="shut down by an earlier failure"):
+            trainer.train()
 
 
 def test_an_exception_uses_up_a_try(cluster, tmp_path):

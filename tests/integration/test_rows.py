@@ -111,6 +111,7 @@ def test_each_replica_maps_only_its_own_rows_in_the_order_of_one_process(tmp_pat
         return rows.batch(8)
 
     data_creator = lambda: pipeline(tmp_path / f"replica{threading.get_native_id()}")
+    tf.random.set_seed(None)  # An earlier test's would be mixed into the shuffle's own.
     alone = pipeline(tmp_path / "alone")
     expected = [batch.numpy().tolist() for _ in range(2) for batch in alone]
     with TFTrainer(
@@ -124,7 +125,10 @@ def test_each_replica_maps_only_its_own_rows_in_the_order_of_one_process(tmp_pat
 @pytest.mark.parametrize("is_dealt", [True, False])
 def test_a_restore_maps_nothing_that_came_before_it(tmp_path, is_dealt):
     def pipeline():
-        return Dataset.range(64).shuffle(64, seed=1).repeat().map(logged(tmp_path / "work")).batch(3)
+        options = tf.data.Options()
+        options.experimental_optimization.inject_prefetch = False  # How far that reads ahead depends on the clock.
+        rows = Dataset.range(64).shuffle(64, seed=1).repeat()
+        return rows.map(logged(tmp_path / "work")).batch(3).with_options(options)
 
     data_creator = pipeline if is_dealt else lambda context: pipeline()
     options = {"scaling_config": on_cpus(1, 1), "failure_config": FailureConfig(timeout_s=60)}

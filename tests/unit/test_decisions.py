@@ -95,7 +95,7 @@ def test_a_shard_goes_on_from_its_own_place_or_from_the_same_fraction():
         (TrainingError("died"), 1, Decision.RETRY),
         (TrainingError("died"), 2, Decision.END),
         (ConfigError("no data"), 0, Decision.END),
-        (KeyboardInterrupt(), 0, Decision.END),
+        (KeyboardInterrupt(), 0, Decision.KEEP),
         (CheckpointError("disk full"), 2, Decision.PASS_ON),
     ],
 )

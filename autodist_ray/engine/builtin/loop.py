@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from typing import Sequence
 
 import numpy as np
@@ -42,6 +43,8 @@ def train(replica: Replica, steps: Steps) -> Outcome:
         replica.variables.refresh(position, shard, values)
     if not replica.plan.is_lockstep:
         done, ended = _catch_up(replica, done, ended)
+    elif replica.training.assigned:
+        _take_first_ranks_bits(replica, replica.training.assigned)
     if ended:
         feed.rewind(collectives)
     outcome = Outcome(done, value, ended, replica.status.rows - rows_before, intervals={replica.rank: intervals})
@@ -101,6 +104,18 @@ def _step(
     if measured:
         replica.metrics.add(traced.outputs, outputs, batch.rows)
     return traced, outputs
+
+
+def _take_first_ranks_bits(replica: Replica, variables: Sequence[tf.Variable]) -> None:
+    """Hosts with other processors or numbers of threads round differently, which must not add up."""
+    gather = lambda arrays: replica.links.collectives.all_gather(arrays).wait()
+    own = [np.asarray(variable.numpy()) for variable in variables]
+    sums = np.array([sent[0] for sent in gather([np.array([zlib.crc32(values.tobytes()) for values in own])])])
+    differing = np.flatnonzero((sums != sums[0]).any(axis=0))
+    if differing.size:
+        first = gather([] if replica.rank else [np.frombuffer(own[at].tobytes(), np.uint8) for at in differing])[0]
+        for at, data in zip(differing, first):
+            variables[at].assign(np.array(data.view(own[at].dtype).reshape(own[at].shape)))
 
 
 def _catch_up(replica: Replica, done: int, ended: bool) -> tuple[int, bool]:

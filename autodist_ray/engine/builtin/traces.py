@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from autodist_ray.engine.builtin.batch.study import dry_trace
 from autodist_ray.engine.builtin.compat import hooks
-from autodist_ray.engine.builtin.data.sources import Batch, Types, emptied, zeros_of
+from autodist_ray.engine.builtin.data.sources import Batch, Types, emptied, types_of, zeros_of
 from autodist_ray.engine.builtin.metrics import preserved
 from autodist_ray.engine.builtin.plan import SyncPlan
 from autodist_ray.engine.builtin.summaries import Summaries
@@ -35,9 +35,9 @@ class Traces:
         self.joins, self._summaries = dry.joins, summaries
         is_shared = dry.study.size > 1 and (dry.joins or dry.study.communicates)
         self.in_lockstep = plan.is_lockstep if is_training else is_shared
-        # Such as a slow copy of the weights, or a counter.
-        keeps_step = is_training and plan.size > 1 and bool(plan.step.assigned or self._model_variables_in_step())
-        self._runs_when_idle = keeps_step or (dry.study.communicates and self.in_lockstep and plan.size > 1)
+        self.assigned = self._assigned_in_step() if is_training and plan.size > 1 else []
+        """The model's variables that every replica writes alike, such as a slow copy of the weights, or a counter."""
+        self._runs_when_idle = bool(self.assigned) or (dry.study.communicates and self.in_lockstep and plan.size > 1)
         self._cache = TraceCache(functools.partial(self._trace, {}))
         self._with_summaries = TraceCache(functools.partial(self._trace, summaries.handlers()))
         self._last: Batch | None = None
@@ -48,7 +48,10 @@ class Traces:
     def run(self, batch: Batch) -> tuple[Traced, Sequence[tf.Tensor]]:
         cache = self._with_summaries if self._summaries.is_on else self._cache
         traced, self._last = cache.for_batch(batch), batch
-        return traced, traced.run(batch.flat) or ()
+        try:
+            return traced, traced.run(batch.flat) or ()
+        except tf.errors.InvalidArgumentError as error:
+            raise self._with_its_op(error, batch) from None
 
     def run_idle(self) -> None:
         """The step of a replica that has no rows: it adds nothing, but stays in step with the others."""
@@ -65,6 +68,19 @@ class Traces:
             finally:
                 self._links.peers.idle_state = {}
 
+    def _with_its_op(self, error: tf.errors.OpError, batch: Batch) -> Exception:
+        """Ops that run in turn do not say which of them failed, so the step is tried again without its updates."""
+        if "Detected at node" in error.message or self._plan.remote:
+            return error
+        dry = self._analysis.again(self._dry, types_of(batch.inputs), self._plan.remote)
+        written = [variable for variable in dry.traced.concrete.graph.variables if id(variable) in dry.usage.written]
+        try:
+            with preserved(written):
+                dry.traced.concrete(*batch.inputs)
+        except tf.errors.InvalidArgumentError as again:
+            return again
+        return error
+
     @functools.cached_property
     def _own_variables(self) -> list[tf.Variable]:
         in_step = self._analysis.in_step(self._dry) if self._dry.joins else self._model_variables_in_step()
@@ -78,6 +94,10 @@ class Traces:
                 self._synced.idle(self._dry.traced.calls)
 
         return dry_trace(self._analysis.tracer, idle, ())
+
+    def _assigned_in_step(self) -> list[tf.Variable]:
+        alike, members = self._model_variables_in_step(), self._analysis.model.members
+        return [m.variable for m in members if m.position in self._plan.step.assigned or id(m.variable) in alike]
 
     def _model_variables_in_step(self) -> set[int]:
         moving = {id(self._analysis.model.members[position].variable) for position in self._plan.step.moving}

@@ -204,11 +204,11 @@ class Joining:
             return original(metric, values, sample_weight)
         weight = self._loss_rows if self._loss_rows is not None else sample_weight
         if tf.is_symbolic_tensor(weight) and weight.shape.rank == 0:
-            is_fixed_count = self._is_fixed_count(weight)
-            weight = tf.cast(weight, metric.dtype)
-            if is_fixed_count:
+            if self._is_fixed_count(weight) or _counts_composite_rows(weight):
                 with hooks.handling({}):
-                    weight /= tf.cast(self._across.share(), metric.dtype)
+                    weight = tf.cast(weight, metric.dtype) / tf.cast(self._across.share(), metric.dtype)
+            else:
+                weight = tf.cast(weight, metric.dtype)
             self._record.exact.append(weight)
         if tf.is_symbolic_tensor(values) and values.dtype.is_integer:
             values = tf.cast(values, metric.dtype)
@@ -251,3 +251,14 @@ class Joining:
                 totals = [self._across.total_state(raw(variable)) for variable in metric.variables]
                 return metric.stateless_result(totals)
         return tf.nest.pack_sequence_as(own, flat)
+
+
+def _counts_composite_rows(number: tf.Tensor) -> bool:
+    """Whether it is `tf.shape(x)[0]` of a sparse or a ragged input, which no Shape op of x gives."""
+    path: list[str] = []
+    op = number.op
+    while op.inputs and len(path) < 4:
+        path += [] if op.type in ("Cast", "Identity") else [op.type]
+        op = op.inputs[0].op
+    is_input = op.type == "Placeholder" and op.outputs[0].dtype.is_integer and op.outputs[0].shape.rank == 1
+    return is_input and path in (["StridedSlice"], ["Sub", "StridedSlice", "Shape"])

@@ -5,6 +5,7 @@ Everything here runs while tracing. `build.py` has already chosen the objects, s
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from dataclasses import dataclass
 from typing import Mapping, Sequence
@@ -39,7 +40,8 @@ class WholeCall:
         means = list(gradients)
         for part, mean in zip(by_shard, marks.computing_after(list(by_shard.values()))):
             means[part.index] = mean
-        apply.with_means(call.optimizer, self.plan.optimizer, means, call.variables, call.proceed)
+        with _after(means):
+            apply.with_means(call.optimizer, self.plan.optimizer, means, call.variables, call.proceed)
 
 
 @dataclass(frozen=True)
@@ -59,12 +61,14 @@ class ShardedCall:
         by_shard = _exchange(self.exchanges, gradients, steering)
         means = [by_shard[part] for part in self.plan.local]
         totals = self.update.clipping.pool(lambda: self.update.statistics(means, steering), self.servers.add_totals)
-        self.update.apply(means, steering, totals)
+        with _after([gradients, means]):
+            self.update.apply(means, steering, totals)
         marks.waiting_for_owners_after([])
         bridge.wait_together([replies])
         marks.computing_after([])
         self.variables.take(self.plan, self.servers.finish(replies))
-        controls.advance(call.optimizer, self.update.clipping.is_finite(totals))
+        with _after([gradients, means, replies.outputs]):
+            controls.advance(call.optimizer, self.update.clipping.is_finite(totals))
 
 
 @dataclass(frozen=True)
@@ -110,6 +114,11 @@ class SyncedStep:
 
     def state(self) -> Mapping[str, tf.Variable]:
         return {key: value for call in self.calls for each in call.exchanges for key, value in each.state().items()}
+
+
+def _after(tensors: object) -> contextlib.AbstractContextManager[object]:
+    """Counting a step and weight decay need no gradient, so they would run even in a step that then fails."""
+    return tf.control_dependencies([tf.group([tensor for tensor in tf.nest.flatten(tensors) if tensor is not None])])
 
 
 def _exchange(exchanges: Sequence[Exchange], gradients: Gradients, steering: Controls | None) -> ByShard:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Callable
+from typing import Callable, Mapping
 
 import tensorflow as tf
 
@@ -23,7 +23,7 @@ class TraceCache:
         self._by_shapes: dict[object, Traced] = {}
 
     def for_batch(self, batch: Batch) -> Traced:
-        key = tuple((tensor.dtype, *tensor.shape) for tensor in batch.flat)
+        key = _outline(batch.inputs), tuple((tensor.dtype, *tensor.shape) for tensor in batch.flat)
         traced = self._by_shapes.get(key)
         if traced is None:
             traced = self.for_types(types_of(batch.inputs))
@@ -32,13 +32,23 @@ class TraceCache:
         return traced
 
     def for_types(self, types: Types) -> Traced:
-        for known, traced in self._traced:
+        alike = [(known, traced) for known, traced in self._traced if _outline(known) == _outline(types)]
+        for known, traced in alike:
             if all(a is b or a.is_subtype_of(b) for a, b in zip(tf.nest.flatten(types), tf.nest.flatten(known))):
                 return traced
-        if len(self._traced) >= _EXACT_TRACES:
-            types = tf.nest.map_structure(_widest, types, *(known for known, _ in self._traced))
+        if len(alike) >= _EXACT_TRACES:
+            types = tf.nest.map_structure(_widest, types, *(known for known, _ in alike), check_types=False)
         self._traced.append(self._trace(types))
         return self._traced[-1][1]
+
+
+def _outline(nest: object) -> object:
+    """The nest without its tensors. `tf.nest` would take longer than a small step."""
+    if isinstance(nest, (tuple, list)):
+        return tuple([_outline(item) for item in nest])
+    if isinstance(nest, Mapping):
+        return frozenset([(key, _outline(item)) for key, item in nest.items()])
+    return nest is None
 
 
 def _widest(spec: tf.TypeSpec, *others: tf.TypeSpec) -> tf.TypeSpec:

@@ -92,12 +92,12 @@ class Tracer:
             had_tf_keras = "tf_keras" in sys.modules
             try:
                 concrete = tf.function(body, autograph=False).get_concrete_function(*types)
-            except AutodistRayError:
-                raise
             except Exception as error:
                 if not had_tf_keras and "tf_keras" in sys.modules:
                     # The step imported it. With its optimizers hooked, the error may turn into a clearer one.
                     return self.trace(function, types, on_apply, on_lookup, more_handlers)
+                if isinstance(error, AutodistRayError):
+                    raise
                 raise tf_internals.in_user_terms(error) from error.__cause__
         outputs, trace, tensors = latest[-1]
         return Traced(concrete, outputs, trace.calls, trace.lookups, tensors)

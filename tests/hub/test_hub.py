@@ -1,0 +1,51 @@
+"""What needs packages that the main environment cannot have: keras-hub, and Orbax with its JAX."""
+
+import keras
+import keras_hub
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from autodist_ray import Predictor, TFTrainer
+from autodist_ray.strategy import AllReduce
+from tests.integration.test_callbacks import NEEDS_JAX, assert_as_in_keras
+from tests.support.alone import assert_as_alone
+from tests.support.layouts import on_cpus
+
+pytestmark = pytest.mark.usefixtures("shared_runners")
+WORDS = "good bad fine dull film plot".split()
+LINES = [" ".join(np.random.RandomState(at).choice(WORDS, 1 + at % 4)) for at in range(22)]
+LABELS = np.int32(["good" in line for line in LINES])
+
+
+def classifier():
+    vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS]
+    preprocessor = keras_hub.models.BertTextClassifierPreprocessor(keras_hub.models.BertTokenizer(vocabulary), 8)
+    backbone = keras_hub.models.BertBackbone(len(vocabulary), 1, 2, 8, 16, dropout=0.0, max_sequence_length=8)
+    model = keras_hub.models.BertTextClassifier(backbone, 2, preprocessor, dropout=0.0)
+    model.compile(keras.optimizers.SGD(0.1), keras.losses.SparseCategoricalCrossentropy(True), metrics=["accuracy"])
+    return model
+
+
+def test_a_task_takes_raw_text_inside_distribute():
+    def program(random):
+        model = classifier()
+        history = model.fit(LINES, LABELS, batch_size=6, epochs=2, validation_split=0.2, shuffle=False, verbose=0)
+        return model, history.history, model.evaluate(LINES, LABELS, verbose=0), model.predict(LINES, verbose=0)
+
+    assert_as_alone(program)
+
+
+def test_a_trainer_and_a_predictor_run_a_tasks_preprocessor():
+    batches = lambda size: tf.data.Dataset.from_tensor_slices((LINES, LABELS)).batch(size)
+    with TFTrainer(AllReduce(), None, classifier, lambda: batches(3), scaling_config=on_cpus(1, 1)) as trainer:
+        alone = trainer.get_model()
+        result = trainer.fit(2, verbose=False)
+    history = alone.fit(batches(6), epochs=2, shuffle=False, verbose=0).history
+    assert list(result.metrics_dataframe["loss"]) == pytest.approx(history["loss"], abs=1e-5)
+    predicted = Predictor(result.checkpoint, classifier)({"text": np.array(LINES)})["predictions"]
+    np.testing.assert_allclose(predicted, alone.predict(LINES, verbose=0), atol=1e-5)
+
+
+def test_orbax_saves_as_in_keras(tmp_path):
+    assert_as_in_keras(NEEDS_JAX, tmp_path)
