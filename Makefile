@@ -1,14 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup example test lint bench faults sweep soak proto
+.PHONY: setup example hub-example test lint bench faults sweep soak proto
 
-setup: .venv/.ready .venv-autodist/.ready
+setup: .venv/.ready .venv-hub/.ready .venv-autodist/.ready
 
 .venv/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet uv
 	scripts/uv pip install --quiet --python .venv --compile-bytecode --editable '.[dev]'
+	touch $@
+
+.venv-hub/.ready: pyproject.toml | .venv/.ready
+	$(PYTHON) -m venv --without-pip .venv-hub
+	scripts/uv pip install --quiet --python .venv-hub --compile-bytecode --editable '.[hub,test]' orbax-checkpoint tensorboard
 	touch $@
 
 .venv-autodist/.ready: pyproject.toml | .venv/.ready
@@ -18,8 +23,12 @@ setup: .venv/.ready .venv-autodist/.ready
 example: .venv/.ready
 	$(BIN)/python examples/linear_regression_ray.py
 
+hub-example: .venv-hub/.ready
+	.venv-hub/bin/python examples/fine_tune_text.py
+
 test: setup
 	$(BIN)/python -m pytest
+	.venv-hub/bin/python -m pytest tests/hub
 	@if [ -x .venv-autodist/bin/python ]; then \
 		.venv-autodist/bin/python -m pytest tests/autodist_engine; \
 	else \

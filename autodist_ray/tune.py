@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any, Callable, Mapping, Sequence
 
 from ray import tune
@@ -24,6 +23,7 @@ from autodist_ray.fit import loop, raysgd
 from autodist_ray.parcel import Parcel
 
 _IN_TRAINING = "in-training"
+_ENDLESS = 10**9
 
 
 class _Trial(tune.Trainable):
@@ -138,9 +138,7 @@ def to_tune_trainable(
             others = (options.get(name) for name in ("failure_config", "seed", "datasets"))
             self._training = Training(builder, given, self._request(config), *others)
             # Tune decides how many epochs there are.
-            self._plan = loop.FitOptions(
-                sys.maxsize, steps_per_epoch, validation_steps, given["callbacks"], is_last=False
-            )
+            self._plan = loop.FitOptions(_ENDLESS, steps_per_epoch, validation_steps, given["callbacks"], is_last=False)
             self._plan.check(self._training.supervisor)
 
         def step(self) -> Logs:

@@ -10,11 +10,11 @@ from benchmarks import testbed
 testbed.enter_private_network()
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
-from benchmarks import accuracy, choosing, inputs, overheads, report, scale, speed  # noqa: E402
+from benchmarks import accuracy, choosing, distributing, inputs, overheads, report, scale, speed  # noqa: E402
 from tests.support.cluster import SharedTeam  # noqa: E402
 
 # These time or weigh the runners' processes themselves. The others reuse processes, to start sooner.
-COLD = [overheads.overheads, scale.memory]
+COLD = [overheads.overheads, scale.memory, distributing.held_arrays]
 SECTIONS = [
     speed.dense,
     speed.sparse,
@@ -22,6 +22,8 @@ SECTIONS = [
     scale.traffic,
     scale.larger_table,
     inputs.restoring,
+    distributing.distribute,
+    distributing.second_fit,
     *COLD,
     accuracy.accuracy,
     choosing.auto,

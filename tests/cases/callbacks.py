@@ -26,7 +26,7 @@ class Scaled(keras.layers.Layer):
     """It adds a loss whose weight a callback may set, and writes a summary."""
 
     def build(self, shape):
-        self.penalty = self.add_weight((), "zeros", trainable=False)
+        self.penalty = self.add_weight((), "zeros", trainable=False, name="penalty")
 
     def call(self, x, training=False):
         self.add_loss(self.penalty * keras.ops.mean(x**2))

@@ -30,7 +30,7 @@ def classifier():
 def test_a_task_takes_raw_text_inside_distribute():
     def program(random):
         model = classifier()
-        history = model.fit(LINES, LABELS, batch_size=6, epochs=2, validation_split=0.2, shuffle=False, verbose=0)
+        history = model.fit(tf.constant(LINES), LABELS, 6, epochs=2, validation_split=0.2, shuffle=False, verbose=0)
         return model, history.history, model.evaluate(LINES, LABELS, verbose=0), model.predict(LINES, verbose=0)
 
     assert_as_alone(program)

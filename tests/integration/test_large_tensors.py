@@ -23,8 +23,7 @@ def network(width, policy="float32"):
         [
             keras.Input([IDS], dtype="int32"),
             layers.Embedding(WORDS, 96, dtype=policy),
-            # In half width a maximum has near ties, which the last bit of a weight decides.
-            layers.GlobalMaxPooling1D() if policy == "float32" else layers.Flatten(dtype=policy),
+            layers.GlobalMaxPooling1D(dtype=policy),
             *(layers.Dense(units, "tanh", dtype=policy) for units in (64, width, width, 12)),
             layers.Identity(dtype="float32"),
         ]
@@ -103,9 +102,11 @@ def test_a_mixed_precision_policy(builder, policy):
         replicas.assert_all_hold(trainer, model.weights)
     (alone, optimizer), batches = model_creator(), iter(data_creator())
     optimizer.build(alone.weights)
+    # A graph, as in Keras: on some processors it fuses half-width ops, which then round otherwise.
+    traced = tf.function(lambda batch: gradients(alone, optimizer, batch))
     for _ in range(STEPS):
-        each = [gradients(alone, optimizer, next(batches)) for _ in range(3)]
+        each = [traced(next(batches)) for _ in range(3)]
         optimizer.apply([sum(map(tf.convert_to_tensor, terms)) / 3 for terms in zip(*each)], alone.weights)
-    for ours, theirs, start in zip(model.get_weights(), alone.get_weights(), network(300, policy).get_weights()):
+    for ours, theirs, start in zip(model.get_weights(), alone.get_weights(), network(300).get_weights()):
         assert np.abs(theirs - start).max() > 5e-5
         np.testing.assert_allclose(ours, theirs, atol=1e-5)

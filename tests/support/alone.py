@@ -30,7 +30,7 @@ def outcome(program):
 
 def assert_close(ours, theirs, place=()):
     if isinstance(theirs, dict):
-        assert set(ours) == set(theirs), place
+        assert set(ours) == set(theirs), (place, set(ours) ^ set(theirs))
         for key in theirs:
             assert_close(ours[key], theirs[key], (*place, key))
     elif theirs.dtype.kind == "f":

@@ -111,8 +111,8 @@ def _take_first_ranks_bits(replica: Replica, variables: Sequence[tf.Variable]) -
     gather = lambda arrays: replica.links.collectives.all_gather(arrays).wait()
     own = [np.asarray(variable.numpy()) for variable in variables]
     sums = np.array([sent[0] for sent in gather([np.array([zlib.crc32(values.tobytes()) for values in own])])])
-    differing = np.flatnonzero((sums != sums[0]).any(axis=0))
-    if differing.size:
+    differing = np.flatnonzero((sums != sums[0]).any(axis=0)).tolist()
+    if differing:
         first = gather([] if replica.rank else [np.frombuffer(own[at].tobytes(), np.uint8) for at in differing])[0]
         for at, data in zip(differing, first):
             variables[at].assign(np.array(data.view(own[at].dtype).reshape(own[at].shape)))
