@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import importlib
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Callable, Sequence
 
@@ -59,7 +61,8 @@ class TFRunner:
     def _start(self, job: Job, host_info: HostInfo) -> None:
         os.environ[WORKER_VARIABLE] = "" if host_info.name == host_info.resources.chief else host_info.name
         process.keep_freed_memory()
-        with process.quiet_tensorflow():
+        loading = contextlib.nullcontext() if "tensorflow" in sys.modules else process.loading_for_good()
+        with process.quiet_tensorflow(), loading:
             module = importlib.import_module(f"autodist_ray.engine.{job.engine}.{job.entry}")
             engine = module.create(job, host_info)
         job.parcel.install()

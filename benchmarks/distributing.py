@@ -58,7 +58,7 @@ def distribute(testbed):
 
 def _ms_to_a_step(model, data, compiles):
     ended = []
-    note = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: ended.append(time.perf_counter()))
+    note = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: ended.append(time.perf_counter()))
     if compiles:
         model.compile("sgd", "mse")
     start = time.perf_counter()

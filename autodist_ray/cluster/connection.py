@@ -11,8 +11,11 @@ from collections import Counter
 
 import ray
 
+from autodist_ray.engine import process
 from autodist_ray.errors import PlacementError
 
+_RAYS_NOTES = rb"\[[-\d]+ [\d:,]+ [IW] \d+ \d+\] "
+"""What Ray's native code prints before it has a log file."""
 # Collecting an old trainer closes its connection, which can happen while a new one is being opened.
 _lock = threading.RLock()
 _users: Counter[str | None] = Counter()
@@ -26,7 +29,8 @@ class Connection:
         with _lock:
             starts = not ray.is_initialized() and not join_running_cluster()
             if starts:
-                _start_local(cpus_needed)
+                with process.without_lines(_RAYS_NOTES):
+                    _start_local(cpus_needed)
             self._session = session()
             self.is_local = self._open = starts or _users[self._session] > 0
             _users[self._session] += self._open

@@ -9,6 +9,7 @@ import inspect
 import mmap
 import os
 import platform
+import re
 import socket
 import sys
 import tempfile
@@ -52,17 +53,35 @@ def quiet_tensorflow() -> Iterator[None]:
         yield
         return
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+    with without_lines(rb".*"):
+        yield
+
+
+@contextlib.contextmanager
+def without_lines(pattern: bytes) -> Iterator[None]:
+    """Hold back the standard error, native code's too, and then drop the lines that match. If it raises, drop none."""
     with tempfile.TemporaryFile() as sink:
-        original = os.dup(2)
+        original, has_failed = os.dup(2), True
         os.dup2(sink.fileno(), 2)
         try:
             yield
-            sink.truncate(0)
+            has_failed = False
         finally:
             os.dup2(original, 2)
-            sink.seek(0)
-            os.write(original, sink.read())
             os.close(original)
+            sink.seek(0)
+            os.write(2, b"".join(line for line in sink if has_failed or not re.match(pattern, line)))
+
+
+@contextlib.contextmanager
+def loading_for_good() -> Iterator[None]:
+    """Keep the collector off the million objects that importing TensorFlow makes. Each pass over them takes 0.2 s."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def stack_of(thread_id: int) -> str:

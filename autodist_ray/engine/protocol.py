@@ -197,13 +197,15 @@ class Outcome(NamedTuple):
 
 
 def joined(outcomes: Sequence[Outcome]) -> Outcome | None:
-    """What several replicas or hosts did in one stretch. They come in rank order."""
+    """What several replicas or hosts did in one stretch. Only rank 0 has logs."""
     if not outcomes:
         return None
     return outcomes[0]._replace(
         value=next((outcome.value for outcome in outcomes if outcome.value is not None), None),
         rows=sum(outcome.rows for outcome in outcomes),
         intervals={rank: own for outcome in outcomes for rank, own in outcome.intervals.items()},
+        metrics=next((outcome.metrics for outcome in outcomes if outcome.metrics), {}),
+        batch_logs=next((outcome.batch_logs for outcome in outcomes if outcome.batch_logs), {}),
         metric_state=next((outcome.metric_state for outcome in outcomes if outcome.metric_state), ()),
         summaries=[summary for outcome in outcomes for summary in outcome.summaries],
         predictions={place: own for outcome in outcomes for place, own in outcome.predictions.items()},

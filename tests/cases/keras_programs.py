@@ -67,11 +67,12 @@ class Block(layers.Layer):
     def __init__(self):
         super().__init__()
         self.supports_masking = True
-        self.attend, self.norm = layers.MultiHeadAttention(2, 4, use_bias=False), layers.LayerNormalization()
+        # TensorFlow's own attributes start so too.
+        self._self_attention, self.norm = layers.MultiHeadAttention(2, 4, use_bias=False), layers.LayerNormalization()
         self.dense = [layers.Dense(16, "gelu"), layers.Dense(8)]
 
     def call(self, x):
-        x = self.norm(x + self.attend(x, x, use_causal_mask=True))
+        x = self.norm(x + self._self_attention(x, x, use_causal_mask=True))
         return x + self.dense[1](self.dense[0](x))
 
 

@@ -62,7 +62,7 @@ def test_linear_regression_runs_alone_from_a_wheel_and_from_a_git_url(tmp_path):
         )
         output = run_python("linear_regression_ray.py", cwd=tmp_path, env=env)
     assert re.search(r"step 30  host 127\S+  loss 0.9364  b 2.0105", output)
-    assert not re.search("tensorflow|cuda|oneDNN", output, re.IGNORECASE), output
+    assert not re.search(r"tensorflow|cuda|oneDNN|\.cc:", output, re.IGNORECASE), output
 
 
 def test_fashion_mnist(example, data_dir):

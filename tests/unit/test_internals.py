@@ -89,3 +89,9 @@ def test_variables_get_unique_names_and_metrics_and_optimizers_are_kept_apart():
         "w_3:0",
     ]
     assert found.optimizers == [model.optimizer]
+
+
+def test_a_graph_that_takes_much_memory_runs_on_one_thread(monkeypatch):
+    monkeypatch.setattr(tf_internals, "_has_one_core", lambda: True)
+    waves = lambda x: [tf.add_n([tf.sin(x), tf.cos(x), tf.tanh(x), tf.exp(x)])[-1]]
+    assert tf_internals.compiled(waves, [tf.TensorSpec([20_000_000])])([tf.zeros(20_000_000)])[0] == 2

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from typing import Callable, Iterator, Mapping, Sequence
 
 import keras
@@ -27,7 +28,7 @@ def preserved(variables: Sequence[tf.Variable]) -> Iterator[Mapping[int, np.ndar
         yield dict(zip(map(id, variables), before))
     finally:
         for variable, value in zip(variables, before):
-            variable.assign(value)
+            variable.assign(value, read_value=False)
 
 
 class Metrics:
@@ -67,26 +68,37 @@ class Metrics:
             self._sums[:] = saved["sums"]
 
     def merged(self, collectives: Collectives) -> tuple[Logs, Logs]:
-        """The logs so far, as at the end of an epoch and as at the end of a batch. All replicas call it together."""
-        sums = np.sum([sent[0] for sent in collectives.all_gather([self._sums.copy()]).wait()], axis=0)
-        logs: Logs = {name: float(total / sums[-1]) for name, total in zip(self._names, sums) if sums[-1]}
-        with self._merged_state(collectives):
-            for name, metric in self._metrics.items():
-                result = metric.result()
-                logs.update(_plain(result if isinstance(result, dict) else {name: result}))
-        return logs, logs
+        """The logs so far, as at the end of an epoch and as at the end of a batch. All replicas call it together.
 
-    @contextlib.contextmanager
-    def _merged_state(self, collectives: Collectives) -> Iterator[None]:
-        every = {id(raw(variable)): raw(variable) for metric in self._metrics.values() for variable in metric.variables}
-        variables = [variable for key, variable in every.items() if key in self._merges]
-        sent = collectives.all_gather([np.asarray(variable.numpy(), np.float64) for variable in variables]).wait()
-        with preserved(variables):
-            for variable, states in zip(variables, zip(*sent)):
-                merged = np.asarray(self._merges[id(variable)](states, axis=0)).astype(variable.dtype.as_numpy_dtype)
+        Only rank 0 gets them.
+        """
+        states = [np.asarray(variable.numpy(), np.float64) for variable in self._variables]
+        sent = collectives.all_gather([*states, *self._own_numbers()]).wait()
+        if collectives.rank:
+            return {}, {}
+        with preserved(self._variables):
+            for variable, terms in zip(self._variables, zip(*sent)):
+                merged = np.asarray(self._merges[id(variable)](terms, axis=0)).astype(variable.dtype.as_numpy_dtype)
                 self.merged_values[id(variable)] = merged
-                variable.assign(merged)
-            yield
+                variable.assign(merged, read_value=False)
+            return self._logs([arrays[len(states) :] for arrays in sent])
+
+    @functools.cached_property
+    def _variables(self) -> list[tf.Variable]:
+        every = {id(raw(variable)): raw(variable) for metric in self._metrics.values() for variable in metric.variables}
+        return [variable for key, variable in every.items() if key in self._merges]
+
+    def _own_numbers(self) -> list[np.ndarray]:
+        return [self._sums.copy()]
+
+    def _logs(self, sent: Sequence[Sequence[np.ndarray]]) -> tuple[Logs, Logs]:
+        """From each replica's `_own_numbers`, while the metrics hold their merged state."""
+        sums = np.sum([arrays[0] for arrays in sent], axis=0)
+        logs: Logs = {name: float(total / sums[-1]) for name, total in zip(self._names, sums) if sums[-1]}
+        for name, metric in self._metrics.items():
+            result = metric.result()
+            logs.update(_plain(result if isinstance(result, dict) else {name: result}))
+        return logs, logs
 
 
 class KerasLogs(Metrics):
@@ -126,15 +138,15 @@ class KerasLogs(Metrics):
         if len(saved.get("last_logs", ())) == len(self._by_row):
             self._last, self._rows = saved.get("last_logs", ()), saved.get("last_rows", 0)
 
-    def merged(self, collectives: Collectives) -> tuple[Logs, Logs]:
-        sent = collectives.all_gather([np.array(float(self._rows)), *map(_numbers, self._last)]).wait()
-        counted = [arrays for arrays in sent if arrays[0]]
-        with self._merged_state(collectives):
-            of_metrics = self._model.get_metrics_result()
-            if not counted:
-                return _plain(of_metrics), _plain(of_metrics)
-            rows, *terms = zip(*counted)
-            logs = self._outputs.with_values([self._last_value(at, each, rows) for at, each in enumerate(terms)])
+    def _own_numbers(self) -> list[np.ndarray]:
+        return [np.array(float(self._rows)), *map(_numbers, self._last)]
+
+    def _logs(self, sent: Sequence[Sequence[np.ndarray]]) -> tuple[Logs, Logs]:
+        counted, of_metrics = [arrays for arrays in sent if arrays[0]], self._model.get_metrics_result()
+        if not counted:
+            return _plain(of_metrics), _plain(of_metrics)
+        rows, *terms = zip(*counted)
+        logs = self._outputs.with_values([self._last_value(at, each, rows) for at, each in enumerate(terms)])
         logs = logs if isinstance(logs, Mapping) else of_metrics
         return _plain(logs if set(logs) != set(of_metrics) else of_metrics), _plain(logs)
 

@@ -17,6 +17,14 @@ from keras.src.utils.tracking import Tracker
 # Traces, what they left behind, and the way to whatever else was built on a layer's output.
 _EMPTIED = ("train_function", "test_function", "predict_function", "history", "_eval_epoch_iterator")
 _CLEARED = {"_losses": list, "_loss_ids": set, "_outbound_nodes": list}
+# TensorFlow's bookkeeping, which starts again when it is missing.
+_OF_CHECKPOINTS = {
+    f"_self_{name}"
+    for name in (
+        "unconditional_checkpoint_dependencies unconditional_dependency_names unconditional_deferred_dependencies "
+        "update_uid name_based_restores saveable_object_factories setattr_tracking"
+    ).split()
+}
 _COLLECTIONS = (OrderedDict, dict, list, set)
 
 
@@ -44,8 +52,7 @@ def hollow(kind: Any, is_a_functional: bool) -> object:
 
 
 def contents(item: object) -> Contents:
-    # TensorFlow's checkpoint bookkeeping starts again when it is missing.
-    attributes = {name: value for name, value in vars(item).items() if not name.startswith("_self_")}
+    attributes = {name: value for name, value in vars(item).items() if name not in _OF_CHECKPOINTS}
     if isinstance(item, keras.Operation):
         attributes.update({name: None for name in _EMPTIED if name in attributes and isinstance(item, keras.Model)})
         attributes.update({name: kind() for name, kind in _CLEARED.items() if name in attributes})

@@ -130,6 +130,8 @@ def _in_turn(options: context.FunctionCallOptions) -> context.FunctionCallOption
     """
     config = tf.compat.v1.ConfigProto.FromString(options.config_proto_serialized)
     config.experimental.executor_type = "SINGLE_THREADED_EXECUTOR"
+    # In a large graph it would sum through a reference variable, which this executor refuses too.
+    config.graph_options.rewrite_options.memory_optimization = config.graph_options.rewrite_options.NO_MEM_OPT
     return context.FunctionCallOptions(config.experimental.executor_type, config)
 
 
