@@ -54,7 +54,8 @@ def session() -> str | None:
 
 def join_running_cluster() -> bool:
     try:
-        ray.init(address=os.environ.get("RAY_ADDRESS") or "auto", logging_level=logging.WARNING)
+        with process.without_lines(_RAYS_NOTES):
+            ray.init(address=os.environ.get("RAY_ADDRESS") or "auto", logging_level=logging.WARNING)
     except ConnectionError as error:
         if os.environ.get("RAY_ADDRESS"):
             raise PlacementError(f"No Ray cluster answers at {os.environ['RAY_ADDRESS']}: {error}") from None

@@ -221,7 +221,10 @@ def the_series_are_those_of_keras(train, folder):
             points = [(event.step, tf.make_ndarray(event.tensor_proto)) for event in events.Tensors(tag)]
             # A bucket's count jumps when a weight crosses its edge, so only the edges are compared.
             series[f"{part}/{tag}"] = [(step, values[:, :2] if values.ndim else values) for step, values in points]
-    assert any("hidden" in tag for tag in series) and "train/batch_loss" in series
+    (hidden,) = [tag for tag in series if "hidden" in tag]
+    if train is alone:  # Keras gives all of a layer's points the number of the batch that it traced, not their own.
+        assert {step for step, _ in series[hidden]} == {1}
+        series[hidden] = [(step, value) for (step, _), (_, value) in zip(series["train/batch_loss"], series[hidden])]
     return series
 
 

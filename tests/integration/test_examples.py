@@ -55,7 +55,7 @@ def test_linear_regression_runs_alone_from_a_wheel_and_from_a_git_url(tmp_path):
     assert files[0] == files[1] == files[2]
 
     shutil.copy(EXAMPLES / "linear_regression_ray.py", tmp_path)
-    with tempfile.TemporaryDirectory() as scratch:  # So that it finds no running cluster.
+    with tempfile.TemporaryDirectory() as scratch:  # It starts a Ray, unless it finds the processes of the tests' own.
         env = {"PYTHONPATH": str(tmp_path / "wheel"), "RAY_TMPDIR": scratch}
         assert str(tmp_path) in run_python(
             "-c", "import autodist_ray; print(autodist_ray.__file__)", cwd=tmp_path, env=env
