@@ -5,7 +5,9 @@ from __future__ import annotations
 import logging
 from typing import TYPE_CHECKING, Sequence
 
-from autodist_ray.cluster.team import Call, Watcher
+from ray import cloudpickle
+
+from autodist_ray.cluster.team import Call, Team, Watcher
 from autodist_ray.driver import interrupts
 from autodist_ray.driver.startup import Run
 from autodist_ray.engine.protocol import Dealing, Engine, FullEngine, Outcome, Progress, Steps, joined
@@ -15,6 +17,8 @@ if TYPE_CHECKING:
     from autodist_ray.engine.builtin.data.sent import SentBatch
 
 logger = logging.getLogger("autodist_ray")
+# Ray sends an argument of over 100 kB through the object store, which costs a batch hook several ms a step.
+_PIECE_BYTES, _MAX_INLINE_BYTES = 90_000, 2 << 20
 
 
 def by_host(run: Run, steps: Steps, batches: Sequence[SentBatch], dealing: Dealing) -> list[Steps]:
@@ -29,8 +33,9 @@ def by_host(run: Run, steps: Steps, batches: Sequence[SentBatch], dealing: Deali
 
     if not batches:
         return [steps] * len(run.team.hosts)
-    shares = [{rank: [share(at, rank) for at in range(len(batches))] for rank in own} for own in run.team.ranks]
-    return [steps._replace(shares=own) for own in shares]
+    by_rank = [[share(place, rank) for place in range(len(batches))] for rank in range(size)]
+    rows = [[each.rows if each else 0 for each in of_step] for of_step in zip(*by_rank)]
+    return [steps._replace(shares={rank: by_rank[rank] for rank in own}, rows=rows) for own in run.team.ranks]
 
 
 def train(run: Run, steps: Sequence[Steps], watcher: Watcher | None) -> dict[str, Outcome]:
@@ -46,10 +51,20 @@ def train(run: Run, steps: Sequence[Steps], watcher: Watcher | None) -> dict[str
         if watcher:
             watcher(progress)
 
-    results = team.gather([team.submit(index, Engine.train, own) for index, own in enumerate(steps)], watch)
+    results = team.gather([_submit(team, index, own) for index, own in enumerate(steps)], watch)
     if is_stopping:
         team.aside(FullEngine.release, None)
     return {host.name: result for host, result in zip(team.hosts, results) if result is not None}
+
+
+def _submit(team: Team, index: int, steps: Steps) -> Call[Outcome | None]:
+    shares = [share for own in steps.shares.values() for share in own if share]
+    fits = _PIECE_BYTES < sum(share.nbytes for share in shares) <= _MAX_INLINE_BYTES
+    if not fits or any(share.refers_to_store for share in shares):
+        return team.submit(index, Engine.train, steps)
+    data = cloudpickle.dumps(steps)
+    pieces = [data[start : start + _PIECE_BYTES] for start in range(0, len(data), _PIECE_BYTES)]
+    return team.submit(index, FullEngine.train_pickled, *pieces)
 
 
 def answer(run: Run, calls: Sequence[Call[Outcome | AutodistRayError | None]]) -> Outcome | AutodistRayError:

@@ -146,6 +146,8 @@ class Steps(NamedTuple):
     """What to set metric variables to first, by their place in `Outcome.metric_state`."""
     shares: Mapping[int, Sequence[SentBatch | None]] = {}
     """By rank, a batch for each step, in place of the replica's own data."""
+    rows: Sequence[Sequence[int]] = ()
+    """With `shares`: for each step, the rows of every rank's, so that replicas need not tell each other."""
 
 
 class Summary(NamedTuple):
@@ -316,6 +318,9 @@ class FullEngine(Engine, Protocol):
 
     def add_step(self, number: int, parcel: Parcel, predicts: bool, types: bytes, splits: bool) -> Added | None:
         """Trace the `test_step` or `predict_step` of a model that was sent with this run's variables as known."""
+
+    def train_pickled(self, *pieces: bytes) -> Outcome | None:
+        """`train`, for the `Steps` that the pieces are a pickle of."""
 
     def run_added(self, number: int, steps: Steps) -> Outcome | AutodistRayError | None:
         """On `steps.shares`. It answers as `validate` does."""

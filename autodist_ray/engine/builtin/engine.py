@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 import time
 from typing import TYPE_CHECKING, Callable, Mapping, Sequence
 
@@ -221,6 +222,9 @@ class BuiltinEngine:
 
     def train(self, steps: Steps) -> Outcome | None:
         return joined(self._threads.map(lambda replica: loop.train(replica, steps), self._replicas, on_device=False))
+
+    def train_pickled(self, *pieces: bytes) -> Outcome | None:
+        return self.train(pickle.loads(b"".join(pieces)))
 
     def validate(self, steps: Steps, keeps_row_states: bool) -> Outcome | AutodistRayError | None:
         run = lambda replica: validation.validate(replica, steps, keeps_row_states)

@@ -67,7 +67,9 @@ def _run(replica: Replica, feed: Feed | Dealt, steps: Steps) -> object:
         mark(Activity.INPUT)
         batch = feed.next(wrap_around=not steps.to_end and not passes_together)
         weights = [weight_of(batch, by_rows)]
-        if compares:
+        if compares and steps.rows:
+            weights = list(map(float, steps.rows[gate.done]))
+        elif compares:
             mark(Activity.WAITING)
             weights = links.peers.weights_of_all(weights[0])
         if max(weights) == NO_BATCH:

@@ -72,16 +72,19 @@ class Metrics:
 
         Only rank 0 gets them.
         """
-        states = [np.asarray(variable.numpy(), np.float64) for variable in self._variables]
-        sent = collectives.all_gather([*states, *self._own_numbers()]).wait()
+        own = [_get(variable) for variable in self._variables]
+        sent = collectives.all_gather([*(np.array(x.numpy(), np.float64) for x in own), *self._own_numbers()]).wait()
         if collectives.rank:
             return {}, {}
-        with preserved(self._variables):
+        try:
             for variable, terms in zip(self._variables, zip(*sent)):
                 merged = np.asarray(self._merges[id(variable)](terms, axis=0)).astype(variable.dtype.as_numpy_dtype)
                 self.merged_values[id(variable)] = merged
-                variable.assign(merged, read_value=False)
-            return self._logs([arrays[len(states) :] for arrays in sent])
+                _set(variable, merged)
+            return self._logs([arrays[len(own) :] for arrays in sent])
+        finally:
+            for variable, value in zip(self._variables, own):
+                _set(variable, value)
 
     @functools.cached_property
     def _variables(self) -> list[tf.Variable]:
@@ -155,6 +158,15 @@ class KerasLogs(Metrics):
             metric, which = self._results[index]
             return tf.nest.flatten(metric.result())[which]
         return np.concatenate(terms) if self._by_row[index] else np.average(terms, axis=0, weights=rows)
+
+
+def _get(variable: tf.Variable) -> tf.Tensor:
+    """With a batch hook, metrics are merged at every step, and a variable's methods take four times as long."""
+    return tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
+
+
+def _set(variable: tf.Variable, value: tf.Tensor | np.ndarray) -> None:
+    tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)
 
 
 def _numbers(tensor: tf.Tensor) -> np.ndarray:

@@ -26,6 +26,8 @@ class SentBatch(abc.ABC):
     """What it keeps in the driver's memory or the object store until it has been used."""
     is_divisible = True
     """False if its tensors differ in length, as a graph's nodes and edges do."""
+    refers_to_store = True
+    """Whether it holds object references, which only Ray itself may pickle."""
 
     @abc.abstractmethod
     def cut(self, rows: slice) -> SentBatch:
@@ -58,6 +60,8 @@ class Picked(SentBatch):
 
 class Given(SentBatch):
     """Tensors that travel themselves."""
+
+    refers_to_store = False
 
     def __init__(self, data: object) -> None:
         self._data = _mapped(_for_travel, data)

@@ -20,6 +20,7 @@ class StepWeights:
         self.by_rank: Sequence[float] = [1.0] * size
         self.own = 1.0
         self.listeners: list[Callable[[], None]] = []
+        """Called when `share` changes."""
         self._rank = rank
 
     @property
@@ -29,8 +30,8 @@ class StepWeights:
 
     def set_all(self, by_rank: Sequence[float]) -> None:
         self.own = by_rank[self._rank]
-        if by_rank != self.by_rank:
-            self.by_rank = by_rank
+        before, self.by_rank = self.share, by_rank
+        if self.share != before:
             for listener in self.listeners:
                 listener()
 
