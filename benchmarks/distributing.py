@@ -23,19 +23,19 @@ def _block():
 
 def _compiled(workload):
     model = workload.model(keras)
-    model.compile(getattr(keras.optimizers, workload.optimizer)(0.01), "mse")
+    model.compile(workload.make_optimizer(keras.optimizers), "mse")
     return model
 
 
 def _arrays(workload, steps):
-    batch = next(iter(workload.data(0).rebatch(2 * BATCH * steps)))
-    return tf.nest.map_structure(np.asarray, batch)
+    batches = workload.data(0).take(2 * steps).as_numpy_iterator()
+    return tf.nest.map_structure(lambda *parts: np.concatenate(parts), *batches)
 
 
 def _against_the_trainer(name, workload, steps):
     hook = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: logs["loss"])
     model, data = _compiled(workload), _arrays(workload, steps)
-    dataset = workload.data(0).rebatch(2 * BATCH).take(steps).cache()
+    dataset = tf.data.Dataset.from_tensor_slices(data).batch(2 * BATCH).cache()
     kinds = {"arrays": (data, []), "tf.data": ([dataset], [])}
     if workload is MLP:
         kinds["arrays, with a batch hook"] = data, [hook]

@@ -38,20 +38,16 @@ class Worker:
     def _mirrored(self, workload):
         import tf_keras
 
-        from benchmarks.workloads import train_step
-
         with self.strategy.scope():
-            model, optimizer = (workload.model(tf_keras), getattr(tf_keras.optimizers.legacy, workload.optimizer)(0.01))
-        return lambda batch: self.strategy.run(train_step, (model, optimizer, batch))
+            model, optimizer = workload.model(tf_keras), workload.make_optimizer(tf_keras.optimizers.legacy)
+        return lambda batch: self.strategy.run(workload.step, (model, optimizer, batch))
 
     def _alone(self, workload):
         """The ceiling: our own step, with no synchronisation."""
         import keras
 
-        from benchmarks.workloads import train_step
-
-        model, optimizer = workload.model(keras), getattr(keras.optimizers, workload.optimizer)(0.01)
-        return lambda batch: train_step(model, optimizer, batch)
+        model, optimizer = workload.model(keras), workload.make_optimizer(keras.optimizers)
+        return lambda batch: workload.step(model, optimizer, batch)
 
     def _by_hand(self, workload):
         """TensorFlow's collectives called directly: rows are gathered, and the rest is reduced in one piece."""
@@ -60,7 +56,7 @@ class Worker:
 
         from benchmarks.workloads import gradients
 
-        model, optimizer = (workload.model(tf_keras), getattr(tf_keras.optimizers.legacy, workload.optimizer)(0.01))
+        model, optimizer = workload.model(tf_keras), workload.make_optimizer(tf_keras.optimizers.legacy)
         self.keys = first = getattr(self, "keys", 10_000) + 10
 
         def call(op, tensor, offset, **options):

@@ -34,6 +34,13 @@ class Workload(NamedTuple):
             hidden = layers.Dense(width, "relu")(hidden)
         return keras.Model(tuple(inputs), layers.Dense(self.outputs)(hidden))
 
+    def make_optimizer(self, optimizers):
+        return getattr(optimizers, self.optimizer)(0.01)
+
+    @property
+    def step(self):
+        return train_step
+
     def data(self, rank):
         random, count = np.random.RandomState(rank), 50
         inputs = [np.int32(rows * random.rand(count, BATCH, IDS) ** skew) for rows, skew in self.tables]
@@ -45,7 +52,7 @@ class Workload(NamedTuple):
         def model_creator():
             import keras
 
-            model, optimizer = self.model(keras), getattr(keras.optimizers, self.optimizer)(0.01)
+            model, optimizer = self.model(keras), self.make_optimizer(keras.optimizers)
             if compiled:
                 model.compile(optimizer, "mse")
             return model if compiled else (model, optimizer)

@@ -19,6 +19,18 @@ AnyVariable = Union[keras.Variable, tf.Variable]
 # What `BaseOptimizer.__init__` and `build` make anew for each instance.
 _OWN = {"_lock", "built", "_variables", "_iterations", "_learning_rate", "_tracker", "_distribution_strategy"}
 _OWN_PREFIXES = ("_self_", "_trainable_variables", "_exclude_from_weight_decay", "_weight_decay_by", "_tracked")
+_SLOTS = {
+    "sgd momentum": "momentums",
+    "momentum": "_momentums",
+    "velocity": "_velocities",
+    "largest velocity": "_velocity_hats",
+    "mean gradient": "_average_gradients",
+    "sums": "_accumulators",
+    "adamax momentum": "_m",
+    "adamax norm": "_u",
+    "mean squares": "_accumulated_grads",
+    "mean squared changes": "_accumulated_delta_vars",
+}
 
 
 def install_hooks() -> None:
@@ -103,13 +115,9 @@ def accumulator(optimizer: keras.Optimizer, variable: AnyVariable) -> keras.Vari
     return optimizer._accumulated_gradients[optimizer._get_variable_index(variable)]
 
 
-def adagrad_sums(optimizer: keras.Optimizer, variable: AnyVariable) -> tf.Variable:
-    return raw(optimizer._accumulators[optimizer._get_variable_index(variable)])
-
-
-def adam_moments(optimizer: keras.Optimizer, variable: AnyVariable) -> tuple[tf.Variable, tf.Variable]:
-    index = optimizer._get_variable_index(variable)
-    return raw(optimizer._momentums[index]), raw(optimizer._velocities[index])
+def slot(optimizer: keras.Optimizer, kind: str, variable: AnyVariable) -> tf.Variable:
+    """A variable's state in one of Keras's own optimizers."""
+    return raw(getattr(optimizer, _SLOTS[kind])[optimizer._get_variable_index(variable)])
 
 
 def slot_lists(optimizer: keras.Optimizer) -> list[Sequence[keras.Variable | None]]:
@@ -136,6 +144,12 @@ def changes_update(optimizer: keras.Optimizer) -> bool:
 
 def changes_apply(optimizer: keras.Optimizer) -> bool:
     return overrides(optimizer, "apply", "apply_gradients", "_backend_apply_gradients", "_clip_gradients")
+
+
+def is_stock(optimizer: keras.Optimizer) -> bool:
+    """Whether all of its arithmetic is Keras's own."""
+    is_changed = "update_step" in vars(optimizer) or overrides(optimizer, "assign", "assign_add", "assign_sub")
+    return not (is_changed or changes_update(optimizer) or changes_apply(optimizer))
 
 
 def settings(optimizer: keras.Optimizer) -> dict[str, object]:

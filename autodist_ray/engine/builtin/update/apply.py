@@ -39,7 +39,8 @@ def with_means(
         elif isinstance(mean, Rows):
             mean = mean.dense(variable.shape[0])
         given.append(mean)
-    with kernels.taking_rows(inner(optimizer), ids) if info.updates_rows else contextlib.nullcontext():
+    is_sped_up = info.updates_rows or keras_internals.is_stock(inner(optimizer))
+    with kernels.sped_up(inner(optimizer), ids) if is_sped_up else contextlib.nullcontext():
         proceed(given)
 
 
