@@ -16,6 +16,7 @@ from tensorflow.python.ops import gen_array_ops, gen_math_ops, gen_random_ops, g
 
 from autodist_ray.engine.builtin.compat.hooks import intercept
 
+EagerTensor = tf.__internal__.EagerTensor
 FlatFunction = Callable[[Sequence[tf.Tensor]], Sequence[tf.Tensor]]
 RANDOM_OPS = (
     "multinomial",
@@ -59,6 +60,11 @@ def install_hooks() -> None:
 def op_number(op: tf.Operation) -> int:
     """Rises in the order in which a graph's ops were made."""
     return op._id
+
+
+def eager_type(tensor: tf.Tensor) -> tuple[int, ...]:
+    """A number for its dtype, then its shape. The public properties would take a tenth of a small step."""
+    return tensor._datatype_enum(), *tensor._shape_tuple()
 
 
 def is_restored(function: object) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from autodist_ray import checks
+from autodist_ray.engine.builtin.compat.tf_internals import EagerTensor, eager_type
 from autodist_ray.errors import ConfigError
 
 Types = Tuple[object, ...]
@@ -58,6 +59,8 @@ def as_batch(inputs: tuple[object, ...], counted: object = None) -> Batch:
 
 def first_rows(tensors: object) -> int:
     for leaf in tf.nest.flatten(tensors):
+        if type(leaf) is EagerTensor and len(facts := eager_type(leaf)) > 1:
+            return facts[1]
         if isinstance(leaf, tf.RaggedTensor):
             return int(leaf.nrows())
         if leaf is not None and leaf.shape.rank:

@@ -6,6 +6,7 @@ from typing import Callable, Mapping
 
 import tensorflow as tf
 
+from autodist_ray.engine.builtin.compat.tf_internals import EagerTensor, eager_type
 from autodist_ray.engine.builtin.data.sources import Batch, Types, types_of
 from autodist_ray.engine.builtin.trace.tracer import Traced
 
@@ -23,7 +24,7 @@ class TraceCache:
         self._by_shapes: dict[object, Traced] = {}
 
     def for_batch(self, batch: Batch) -> Traced:
-        key = _outline(batch.inputs), tuple((tensor.dtype, *tensor.shape) for tensor in batch.flat)
+        key = _outline(batch.inputs), *map(_type, batch.flat)
         traced = self._by_shapes.get(key)
         if traced is None:
             traced = self.for_types(types_of(batch.inputs))
@@ -42,8 +43,14 @@ class TraceCache:
         return self._traced[-1][1]
 
 
+def _type(tensor: tf.Tensor) -> object:
+    return eager_type(tensor) if type(tensor) is EagerTensor else (tensor.dtype, *tensor.shape)
+
+
 def _outline(nest: object) -> object:
     """The nest without its tensors. `tf.nest` would take longer than a small step."""
+    if type(nest) is EagerTensor:
+        return False
     if isinstance(nest, (tuple, list)):
         return tuple([_outline(item) for item in nest])
     if isinstance(nest, Mapping):
