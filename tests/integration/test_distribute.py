@@ -12,6 +12,7 @@ import ray
 import tensorflow as tf
 
 import autodist_ray
+from autodist_ray.cluster.team import Team
 from autodist_ray.driver import state_io, stretches
 from autodist_ray.errors import ConfigError, TrainingError, UnsupportedError
 from autodist_ray.keras_calls.program import Program
@@ -106,6 +107,21 @@ def test_ragged_sparse_stateful_and_undividable_batches(caplog):
 
     assert_as_alone(program, counts=(1, 1))
     assert "differ in length" in caplog.text and "built for one batch size" in caplog.text
+
+
+def test_batches_arrive_whole_inside_a_call_and_through_the_store(monkeypatch):
+    def program(random):
+        x, y = random.randn(300, 4000).astype("float32"), random.randn(300, 1).astype("float32")
+        model = keras.Sequential([keras.Input([4000]), keras.layers.Dense(1)])
+        model.compile(keras.optimizers.SGD(1e-4), "mse")
+        data, hook = tf.data.Dataset.from_tensor_slices((x, y)), keras.callbacks.TerminateOnNaN()
+        fit = lambda size: model.fit(data.batch(size).take(2), callbacks=[hook], shuffle=False, verbose=0).history
+        return fit(30), fit(298), model
+
+    methods, submit = [], Team.submit
+    monkeypatch.setattr(Team, "submit", lambda *given: methods.append(given[2].__name__) or submit(*given))
+    assert_as_alone(program, counts=(1, 1))
+    assert [name for name in methods if name.startswith("train")] == ["train_pickled"] * 4 + ["train"] * 4
 
 
 def test_a_ray_dataset_is_its_rows_in_order():
