@@ -12,8 +12,8 @@ FUSED = {
     "GradientDescent": [lambda: opt.SGD(0.1)],
     "KerasMomentum": [lambda: opt.SGD(0.1, 0.9), lambda: opt.SGD(0.1, 0.9, nesterov=True)],
     "Adam": [
-        lambda: opt.Adam(opt.schedules.CosineDecay(0.01, 10), beta_1=0.8, epsilon=1e-3),
-        lambda: opt.AdamW(0.01, 0.1, gradient_accumulation_steps=3),
+        lambda: opt.Adam(opt.schedules.CosineDecay(0.01, 10), beta_1=0.8, beta_2=0.99, epsilon=1e-3),
+        lambda: opt.AdamW(0.01, 0.1, beta_2=0.95, gradient_accumulation_steps=3),
     ],
     "AdamWithAmsgrad": [lambda: opt.Adam(0.01, beta_2=0.9, amsgrad=True)],
     "AdaMax": [lambda: opt.Adamax(0.01, epsilon=1e-2)],
@@ -58,7 +58,7 @@ def test_a_fused_update_is_that_of_keras(op, make):
         np.testing.assert_allclose(own, other, rtol=1e-5, atol=1e-5, err_msg=own.name)
 
 
-@pytest.mark.parametrize(("dtype", "beta"), [("float32", 0.9999), ("float64", 0.9), ("float16", 0.9)])
+@pytest.mark.parametrize(("dtype", "beta"), [("float32", 0.999), ("float64", 0.9), ("float16", 0.9)])
 def test_what_would_be_rounded_differently_is_left_to_keras(dtype, beta):
     make = lambda: opt.Adam(0.01, beta_2=beta, epsilon=1e-3)
     (ours, ops), (theirs, _) = trained(make, dtype, True), trained(make, dtype, False)

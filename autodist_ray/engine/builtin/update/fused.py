@@ -16,9 +16,8 @@ from autodist_ray.engine.builtin.compat import keras_internals
 
 Kernel = Callable[[tf.Variable, tf.Tensor, tf.Tensor], object]
 """Takes the variable, the rate and the gradient."""
-# The ops take 1 - beta after rounding beta, and Keras before. 0.999 is then off by 1.3e-5.
-_MAX_DECAY_ERROR = 2e-5
-_MAX_EPSILON_ERROR = 1e-6
+# The ops take 1 - beta after rounding beta, and Keras before. Adam's default of 0.999 would be off by 1.3e-5.
+_MAX_ERROR = 1e-6
 _OPS = tf.raw_ops
 
 
@@ -28,14 +27,15 @@ def kernel_for(optimizer: keras.Optimizer, dtype: tf.DType) -> Kernel | None:
     settings = [getattr(optimizer, name, 0.0) for name in ("beta_1", "beta_2", "rho", "epsilon", "momentum")]
     if make is None or not all(isinstance(setting, (int, float)) for setting in settings):
         return None
-    if make is _sgd and not optimizer.momentum and dtype in (tf.float32, tf.float64):
-        return _descend
+    if make is _sgd and not optimizer.momentum:
+        return descend
     # For float64 variables, Keras still rounds some settings to float32.
-    return make(_Facts(optimizer)) if dtype == tf.float32 and all(map(_survives_rounding, settings[:3])) else None
+    decays = settings[: 1 if make is _adamax else 3]
+    return make(_Facts(optimizer)) if dtype == tf.float32 and all(map(_survives_rounding, decays)) else None
 
 
 def _survives_rounding(decay: float) -> bool:
-    return abs(float(np.float32(decay)) - decay) <= _MAX_DECAY_ERROR * (1 - decay)
+    return abs(float(np.float32(decay)) - decay) <= _MAX_ERROR * (1 - decay)
 
 
 class _Facts:
@@ -58,7 +58,9 @@ class _Facts:
         return update
 
 
-def _descend(variable: tf.Variable, rate: tf.Tensor, gradient: tf.Tensor) -> object:
+def descend(variable: tf.Variable, rate: tf.Tensor, gradient: tf.Tensor) -> object:
+    if variable.dtype not in (tf.float32, tf.float64):
+        return variable.assign_sub(rate * gradient)
     return _OPS.ResourceApplyGradientDescent(var=variable.handle, alpha=rate, delta=gradient)
 
 
@@ -90,7 +92,7 @@ def _adadelta(facts: _Facts) -> Kernel:
 def _adagrad(facts: _Facts) -> Kernel | None:
     """The op adds epsilon after the root, and Keras before. Beside sums that start well above it, either is lost."""
     epsilon, least = facts.optimizer.epsilon, facts.optimizer.initial_accumulator_value
-    if not epsilon < 2 * least * _MAX_EPSILON_ERROR:
+    if not epsilon < 2 * least * _MAX_ERROR:
         return None
     outside = tf.constant(epsilon / (2 * math.sqrt(least)), tf.float32)
     return facts.kernel(_OPS.ResourceApplyAdagradV2, {"accum": "sums"}, epsilon=outside)

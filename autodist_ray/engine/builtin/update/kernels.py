@@ -23,18 +23,17 @@ def sped_up(optimizer: keras.Optimizer, ids: Mapping[int, tf.Tensor]) -> Context
     def update_step(gradient: tf.Tensor, variable: tf.Variable, learning_rate: tf.Tensor) -> None:
         own = keras_internals.raw(variable)
         rate, rows = tf.cast(learning_rate, own.dtype), ids.get(id(own))
-        if rows is not None and isinstance(optimizer, keras.optimizers.SGD):
+        kernel = kernel_in(tf.compat.v1.get_default_graph(), own.dtype) if rows is None else None
+        if kernel:
+            kernel(own, rate, tf.cast(gradient, own.dtype))
+        elif rows is None:
+            of_keras(gradient, variable, learning_rate)
+        elif isinstance(optimizer, keras.optimizers.SGD):
             _subtract_rows(own, rows, rate * gradient)
-        elif rows is not None and isinstance(optimizer, keras.optimizers.Adagrad):
+        elif isinstance(optimizer, keras.optimizers.Adagrad):
             _adagrad(optimizer, own, rows, rate, gradient)
         else:
-            if rows is not None:  # Every row moves. Only scaling and clipping were spared the zeros.
-                gradient = tf.scatter_nd(rows[:, None], gradient, tf.constant(own.shape.as_list(), rows.dtype))
-            kernel = kernel_in(tf.compat.v1.get_default_graph(), own.dtype)
-            if kernel:
-                kernel(own, rate, tf.cast(gradient, own.dtype))
-            else:
-                of_keras(gradient, variable, learning_rate)
+            _adam(optimizer, own, rows, rate, gradient)
 
     return keras_internals.replaced(optimizer, "update_step", update_step)
 
@@ -51,3 +50,18 @@ def _adagrad(
     new_sums = sums.sparse_read(rows) + tf.square(gradient)
     sums.scatter_update(tf.IndexedSlices(new_sums, rows))
     _subtract_rows(table, rows, rate * gradient / tf.sqrt(new_sums + optimizer.epsilon))
+
+
+def _adam(
+    optimizer: keras.Optimizer, table: tf.Variable, rows: tf.Tensor, rate: tf.Tensor, gradient: tf.Tensor
+) -> None:
+    """Every row still moves. What is saved is the arithmetic on the gradient's zeros."""
+    step, moments, corrections = tf.cast(optimizer.iterations + 1, table.dtype), [], []
+    betas, terms = (optimizer.beta_1, optimizer.beta_2), (gradient, tf.square(gradient))
+    for kind, beta, term in zip(("momentum", "velocity"), betas, terms):
+        moment = keras_internals.slot(optimizer, kind, table)
+        moments.append(tf.tensor_scatter_nd_add(moment * beta, rows[:, None], term * (1 - beta)))
+        moment.assign(moments[-1], read_value=False)
+        corrections.append(1 - tf.pow(tf.cast(beta, table.dtype), step))
+    direction = moments[0] / (tf.sqrt(moments[1]) + optimizer.epsilon)
+    fused.descend(table, rate * tf.sqrt(corrections[1]) / corrections[0], direction)
