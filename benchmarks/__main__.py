@@ -10,11 +10,11 @@ from benchmarks import testbed
 testbed.enter_private_network()
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
-from benchmarks import accuracy, choosing, distributing, inputs, overheads, real, report, scale, speed  # noqa: E402
+from benchmarks import accuracy, choosing, distributing, inputs, overheads, report, scale, speed  # noqa: E402
 from tests.support.cluster import SharedTeam  # noqa: E402
 
-# These have runners of their own, as users do. The others reuse processes, to start sooner.
-COLD = [real.real_models, overheads.overheads, scale.memory, distributing.held_arrays]
+# These time or weigh the runners' processes themselves. The others reuse processes, to start sooner.
+COLD = [overheads.overheads, scale.memory, distributing.held_arrays]
 SECTIONS = [
     speed.dense,
     speed.sparse,
