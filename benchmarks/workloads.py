@@ -37,10 +37,6 @@ class Workload(NamedTuple):
     def make_optimizer(self, optimizers):
         return getattr(optimizers, self.optimizer)(0.01)
 
-    @property
-    def step(self):
-        return train_step
-
     def data(self, rank):
         random, count = np.random.RandomState(rank), 50
         inputs = [np.int32(rows * random.rand(count, BATCH, IDS) ** skew) for rows, skew in self.tables]
