@@ -131,7 +131,7 @@ class TFTrainer:
         """Where each variable lives, the bytes and memory that follow, and `Auto`'s reasons."""
         run = self._supervisor.run
         step = run.measurements.step if run.measurements else measuring.known_of_step(run.description)
-        return explain_run(run.strategy, run.description.graph_item, run.resources, step, run.reasons)
+        return explain_run(run.strategy, run.description.graph_item, run.resources, step, run.reasons, run.compile_s)
 
     def profile(self, steps: int = 20) -> Profile:
         """Train for `steps` steps, and report where each replica's time went."""

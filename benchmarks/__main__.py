@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import os
+import sys
 from unittest import mock
 
 from benchmarks import testbed
@@ -10,11 +11,11 @@ from benchmarks import testbed
 testbed.enter_private_network()
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
-from benchmarks import accuracy, choosing, distributing, inputs, overheads, report, scale, speed  # noqa: E402
+from benchmarks import accuracy, choosing, distributing, inputs, overheads, real, report, scale, speed  # noqa: E402
 from tests.support.cluster import SharedTeam  # noqa: E402
 
-# These time or weigh the runners' processes themselves. The others reuse processes, to start sooner.
-COLD = [overheads.overheads, scale.memory, distributing.held_arrays]
+# These have runners of their own, as users do. The others reuse processes, to start sooner.
+COLD = [real.real_models, overheads.overheads, scale.memory, distributing.held_arrays]
 SECTIONS = [
     speed.dense,
     speed.sparse,
@@ -45,8 +46,11 @@ with contextlib.closing(testbed.Testbed()) as hosts:
             if by_name[name] in COLD
             else mock.patch("autodist_ray.driver.startup.Team", SharedTeam)
         )
+        rows = []
         with sharing:
-            rows = list(by_name[name](hosts))
+            for row in by_name[name](hosts):
+                rows.append(row)
+                print(report.markdown([row]).splitlines()[-1], file=sys.stderr, flush=True)
         SharedTeam.idle.clear()  # The next section may need their memory.
         print(f"\n{name}\n{report.markdown(rows)}", flush=True)
         if options.publish:

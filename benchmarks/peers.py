@@ -38,20 +38,16 @@ class Worker:
     def _mirrored(self, workload):
         import tf_keras
 
-        from benchmarks.workloads import train_step
-
         with self.strategy.scope():
             model, optimizer = workload.model(tf_keras), workload.make_optimizer(tf_keras.optimizers.legacy)
-        return lambda batch: self.strategy.run(train_step, (model, optimizer, batch))
+        return lambda batch: self.strategy.run(workload.step, (model, optimizer, batch))
 
     def _alone(self, workload):
         """The ceiling: our own step, with no synchronisation."""
         import keras
 
-        from benchmarks.workloads import train_step
-
         model, optimizer = workload.model(keras), workload.make_optimizer(keras.optimizers)
-        return lambda batch: train_step(model, optimizer, batch)
+        return lambda batch: workload.step(model, optimizer, batch)
 
     def _by_hand(self, workload):
         """TensorFlow's collectives called directly: rows are gathered, and the rest is reduced in one piece."""

@@ -11,7 +11,12 @@ def seconds(action, *args):
 
 
 def steps_per_s(contenders, rounds=5, each_s=0.6):
-    """By name, the median rate. Of a list of contenders under one name, the fastest counts."""
+    """By name, the median rate."""
+    return {name: statistics.median(own) for name, own in rates_in_turns(contenders, rounds, each_s).items()}
+
+
+def rates_in_turns(contenders, rounds, each_s):
+    """By name, the rate in each round. Of a list of contenders under one name, the fastest counts."""
     entries = [(name, run) for name, runs in contenders.items() for run in (runs if isinstance(runs, list) else [runs])]
     counts = []
     for _, run in entries:
@@ -23,5 +28,5 @@ def steps_per_s(contenders, rounds=5, each_s=0.6):
     rates = [[count / seconds(run, count) for (_, run), count in zip(entries, counts)] for _ in range(rounds)]
     best = {}
     for (name, _), own in zip(entries, zip(*rates)):
-        best[name] = max(best.get(name, 0), statistics.median(own))
+        best[name] = max(best.get(name, own), own, key=statistics.median)
     return best

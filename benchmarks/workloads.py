@@ -37,6 +37,10 @@ class Workload(NamedTuple):
     def make_optimizer(self, optimizers):
         return getattr(optimizers, self.optimizer)(0.01)
 
+    @staticmethod
+    def step(model, optimizer, batch):
+        return train_step(model, optimizer, batch)
+
     def data(self, rank):
         random, count = np.random.RandomState(rank), 50
         inputs = [np.int32(rows * random.rand(count, BATCH, IDS) ** skew) for rows, skew in self.tables]

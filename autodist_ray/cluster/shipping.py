@@ -17,7 +17,7 @@ from typing import Any, Iterable, Iterator, Mapping
 
 from ray import cloudpickle
 
-from autodist_ray.engine.builtin.compat.functions import uses_xla
+from autodist_ray.engine.builtin.compat.functions import jit_compile_of
 from autodist_ray.errors import ConfigError
 from autodist_ray.parcel import Parcel, Source, installed_modules
 from autodist_ray.tracebacks import is_users
@@ -68,8 +68,8 @@ class Recorder(cloudpickle.CloudPickler):
             self.filenames.update(obj.filenames)
         elif type(obj).__module__.startswith("tensorflow.") and hasattr(type(obj), "python_function"):
             # Once called, a tf.function holds graphs that cannot be pickled.
-            make = sys.modules["tensorflow"].function
-            make = functools.partial(make, jit_compile=True) if uses_xla(obj) else make
+            make, jit = sys.modules["tensorflow"].function, jit_compile_of(obj)
+            make = make if jit is None else functools.partial(make, jit_compile=jit)
             return make, (obj.python_function, obj.input_signature)
         return super().reducer_override(obj)
 

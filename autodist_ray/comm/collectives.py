@@ -39,6 +39,13 @@ class Collectives:
         self._endpoint.send(self._others, tag, arrays, label)
         return Work(lambda: [arrays if r == self.rank else self._receive(r, tag, label) for r in range(self.size)])
 
+    def all_to_all(self, by_rank: Sequence[Sequence[np.ndarray]], label: int = 0) -> Work[list[Sequence[np.ndarray]]]:
+        """Sends each replica its own arrays. Gives those that came for this one, by rank."""
+        tag = Tag(Kind.SCATTER, self._next_sequence())
+        for rank in self._others:
+            self._endpoint.send([rank], tag, by_rank[rank], label)
+        return Work(lambda: [by_rank[r] if r == self.rank else self._receive(r, tag, label) for r in range(self.size)])
+
     def reduce_scatter(
         self, flat: np.ndarray, weights: Sequence[float], label: int = 0, out: np.ndarray | None = None
     ) -> Work[np.ndarray]:

@@ -18,6 +18,11 @@ def aligned_empty(shape: Sequence[int], dtype: npt.DTypeLike) -> np.ndarray:
     return raw[start : start + size].view(dtype).reshape(shape)
 
 
+def aligned_join(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    out = aligned_empty((sum(map(len, arrays)), *arrays[0].shape[1:]), arrays[0].dtype)
+    return np.concatenate(arrays, out=out)
+
+
 def sum_dtype(dtype: np.dtype) -> np.dtype:
     """Half-width floats are summed in float32."""
     return dtype if dtype.itemsize >= 4 else np.dtype(np.float32)
@@ -43,7 +48,7 @@ def weighted_mean(arrays: Sequence[np.ndarray], weights: Sequence[float], out: n
 def weighted_rows(parts: Sequence[Sequence[np.ndarray]], weights: Sequence[float]) -> list[np.ndarray]:
     """Join (row numbers, rows) pairs, scaled so that summing repeated rows gives the weighted mean."""
     terms = [(ids, rows, weight / sum(weights)) for (ids, rows), weight in zip(parts, weights) if weight]
-    all_ids = np.concatenate([ids for ids, _, _ in terms])
+    all_ids = aligned_join([ids for ids, _, _ in terms])
     out = aligned_empty((len(all_ids), *terms[0][1].shape[1:]), sum_dtype(terms[0][1].dtype))
     start = 0
     for ids, rows, share in terms:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 ONE_ROUND_BYTES = 16 << 10
+# A larger gradient travels alone, as soon as it is made. Fusing it would copy it twice, and hold it back.
+EARLY_BYTES = 256 << 10
 # A piece is summed while the next one travels. Smaller ones cost more in messages than they gain.
 PIECE_BYTES = 4 << 20
 

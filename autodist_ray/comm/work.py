@@ -20,3 +20,7 @@ class Work(Generic[T]):
             self._result.append(self._finish())
             del self._finish
         return self._result[0]
+
+
+def ready(result: T) -> Work[T]:
+    return Work(lambda: result)

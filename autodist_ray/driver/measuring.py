@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import statistics
+from collections import Counter
 from typing import Sequence
 
 import numpy as np
@@ -11,6 +13,10 @@ import numpy as np
 from autodist_ray.cluster.team import Team
 from autodist_ray.engine.protocol import Description, FullEngine, Measurements
 from autodist_ray.strategy.costs import ClusterCosts, StepCosts
+
+# A shorter step would seldom win back the seconds that compiling takes.
+_COMPILED_FROM_S = 0.02
+_COMPILING_S = 600.0
 
 
 def known_of_step(description: Description) -> StepCosts:
@@ -22,9 +28,13 @@ def known_of_step(description: Description) -> StepCosts:
         for position in optimizer.positions:
             slots[names[position]] = slots.get(names[position], 0) + optimizer.slots
     at_home = [at for each in optimizers if each.stays_home for at in each.positions]
+    whole = [at for each in optimizers for at in (each.positions if each.step_reads_state else each.needs_whole)]
+    calls_of = Counter(at for call in step.calls for at in call.positions)
+    products = [(at, rows) for call in step.calls for at, rows in zip(call.positions, call.factor_rows) if rows]
     return StepCosts(
         slots=slots,
-        unsplittable={names[at] for each in optimizers for at in each.needs_whole},
+        factor_rows={names[at]: rows for at, rows in products if calls_of[at] == 1},
+        unsplittable={names[at] for at in whole},
         unservable={names[at] for at in (*step.assigned, *at_home)},
         updated_whole={names[at] for each in optimizers if not each.touches_only_rows for at in each.positions},
         read_whole={names[at] for at in step.read_whole},
@@ -32,9 +42,10 @@ def known_of_step(description: Description) -> StepCosts:
     )
 
 
-def measure(team: Team, description: Description) -> Measurements:
+def measure(team: Team, description: Description, timeout_s: float) -> Measurements:
     rows = [tables for host in team.everywhere(FullEngine.measure_rows) for tables in host]
     compute_s = max(seconds for host in team.everywhere(FullEngine.measure_step) for seconds in host)
+    compiled_s = compute_s * _compiled_fraction(team, timeout_s) if compute_s >= _COMPILED_FROM_S else math.inf
     contacts = team.gather([team.submit(index, FullEngine.open_gauge, index) for index in range(len(team.hosts))])
     hosts = team.everywhere(FullEngine.measure_host, dict(enumerate(contacts)), description)
     cluster = ClusterCosts(
@@ -42,15 +53,27 @@ def measure(team: Team, description: Description) -> Measurements:
         bandwidth=min(host.bandwidth for host in hosts),
         memory={host.name: own.free_bytes for host, own in zip(team.hosts, hosts)},
         add_s_per_byte=hosts[0].add_s_per_byte,
+        send_s_per_byte=statistics.median(host.send_s_per_byte for host in hosts),
+        multiply_s=hosts[0].multiply_s,
         crowding=max(statistics.median(host.crowded_s for host in hosts) / hosts[0].alone_s, 1.0),
     )
     step = dataclasses.replace(
         known_of_step(description),
         compute_s=compute_s,
+        compiled_s=compiled_s,
         update_s_per_byte=hosts[0].update_s_per_byte,
         rows={name: _rows([tables[name] for tables in rows]) for name in rows[0]},
     )
     return Measurements(cluster, step)
+
+
+def _compiled_fraction(team: Team, timeout_s: float) -> float:
+    """Infinite if the first step, which compiles again, would come near its deadline."""
+    before, team.patience_s = team.patience_s, max(team.patience_s, _COMPILING_S)
+    compile_s = max(seconds for host in team.everywhere(FullEngine.compile_step) for seconds in host)
+    fractions = team.everywhere(FullEngine.measure_compiled_step) if compile_s < timeout_s / 4 else [[math.inf]]
+    team.patience_s = before
+    return statistics.mean(fraction for host in fractions for fraction in host)
 
 
 def _rows(by_replica: Sequence[Sequence[np.ndarray]]) -> tuple[float, float]:

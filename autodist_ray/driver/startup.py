@@ -58,6 +58,7 @@ class Run:
     reasons: Sequence[str] = ()
     measurements: Measurements | None = None
     entries: list[Entry] | None = None
+    compile_s: Sequence[float] = ()
 
     @property
     def lead(self) -> int:
@@ -147,7 +148,7 @@ def _plan(team: Team, setup: Setup, strategy: Strategy | None) -> Run:
     reasons: list[str] = []
     measurements = None
     if strategy is None:
-        measurements = measuring.measure(team, description) if setup.measures else None
+        measurements = measuring.measure(team, description, setup.job.timeout_s) if setup.measures else None
         data, reasons = team.on(chief, Engine.build_strategy, description, measurements)
         strategy = Strategy.from_bytes(data)
     needs = team.on(chief, Engine.needs, strategy.to_bytes(), description)

@@ -126,6 +126,7 @@ class Supervisor:
             length = min(steps.length, self._steps_to_snapshot()) if protects else steps.length
             outcomes = self.change(self._stretch(steps._replace(length=length), watcher, batches[:length], dealing))
             total = {host: stretches.in_sequence(total.get(host), outcome) for host, outcome in outcomes.items()}
+            self.run.compile_s = max((outcome.compile_s for outcome in outcomes.values()), key=sum, default=())
             if protects and self._steps_to_snapshot() <= 0:
                 self._take_snapshot()
                 self._look_for_hosts()

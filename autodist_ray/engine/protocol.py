@@ -98,16 +98,18 @@ class Description:
 
 
 class HostCosts(NamedTuple):
-    """What one host measured. The last three come from the first host alone."""
+    """What one host measured. The last four come from the first host alone."""
 
     free_bytes: float
     latency_s: float
     bandwidth: float
+    send_s_per_byte: float
     crowded_s: float
     """For a sample update, while all hosts make one."""
     alone_s: float = 0.0
     update_s_per_byte: float = 0.0
     add_s_per_byte: float = 0.0
+    multiply_s: float = 0.0
 
 
 class Measurements(NamedTuple):
@@ -196,6 +198,8 @@ class Outcome(NamedTuple):
     summaries: Sequence[Summary] = ()
     predictions: Mapping[int, object] = {}
     """By the batch's place in the stretch."""
+    compile_s: Sequence[float] = ()
+    """For each shape of batch that XLA has compiled the training step for, the seconds of its first step."""
 
 
 def joined(outcomes: Sequence[Outcome]) -> Outcome | None:
@@ -306,6 +310,12 @@ class FullEngine(Engine, Protocol):
 
     def measure_step(self) -> list[float]:
         """Then each replica's seconds for its gradients, with all computing at once as in training."""
+
+    def compile_step(self) -> list[float]:
+        """Then perhaps, from each replica that has data: the seconds that XLA takes to compile those, if it can."""
+
+    def measure_compiled_step(self) -> list[float]:
+        """Then perhaps: their time with XLA, over that without."""
 
     def open_gauge(self, number: int) -> Contact:
         """An endpoint for timing the links."""

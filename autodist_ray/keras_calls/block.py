@@ -12,6 +12,7 @@ from unittest import mock
 import keras
 import tensorflow as tf
 
+from autodist_ray.engine.builtin.compat.keras_compile import noting_auto
 from autodist_ray.engine.builtin.compat.keras_loops import EPOCH_ITERATOR, LOOPS, TRAINER, has_own_strategy
 from autodist_ray.errors import AutodistRayError, ConfigError, UnsupportedError
 from autodist_ray.fit.hooks import Phase
@@ -60,6 +61,7 @@ def _patch(stack: contextlib.ExitStack) -> None:
     def replace(owner: object, name: str, make: Callable[..., object], *arguments: object) -> None:
         stack.enter_context(mock.patch.object(owner, name, make(getattr(owner, name), *arguments)))
 
+    stack.enter_context(noting_auto())
     for name, phase in _METHODS.items():
         replace(TRAINER, name, _loop, phase)
         replace(TRAINER, f"make_{phase.function}", _maker, phase)

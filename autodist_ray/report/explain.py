@@ -6,10 +6,10 @@ from collections import Counter
 from typing import Any, Sequence
 
 from autodist_ray.report.tables import size, table
-from autodist_ray.strategy.costs import StepCosts, estimate
+from autodist_ray.strategy.costs import StepCosts, estimate, is_sliced
 from autodist_ray.strategy.graph_item import GraphItem
 from autodist_ray.strategy.message import Strategy
-from autodist_ray.strategy.plan import Reduce, Rule, RuleReader, implied_resources
+from autodist_ray.strategy.plan import Reduce, Rule, RuleReader, compile_plan, implied_resources
 from autodist_ray.strategy.resource_spec import ResourceSpec
 
 
@@ -28,15 +28,22 @@ def explain_file(strategy: Strategy) -> Explanation:
 
 
 def explain_run(
-    strategy: Strategy, graph_item: GraphItem, resources: ResourceSpec, step: StepCosts, reasons: Sequence[str]
+    strategy: Strategy,
+    graph_item: GraphItem,
+    resources: ResourceSpec,
+    step: StepCosts,
+    reasons: Sequence[str],
+    compile_s: Sequence[float] = (),
 ) -> Explanation:
+    """`compile_s` has the first step's seconds for each shape of batch that XLA has compiled for."""
+    plan = compile_plan(strategy, graph_item, resources)
     rules, nodes = RuleReader(resources), {node.var_name: node for node in strategy.node_config}
     rows: list[Sequence[Any]] = [("variable", "shape", "size", "gradient", "parts", "kept in step by")]
     for variable in graph_item:
         kind = "none" if variable.name in step.constant else "rows" if variable.sparse else "dense"
-        rows.append(
-            (variable.name, list(variable.shape), size(variable.nbytes), kind, *_placement(nodes[variable.name], rules))
-        )
+        parts, how = _placement(nodes[variable.name], rules)
+        how += "; split update" * is_sliced(plan, plan.shards[variable.name][0], step)
+        rows.append((variable.name, list(variable.shape), size(variable.nbytes), kind, parts, how))
     _, sent, memory = estimate(strategy, graph_item, resources, step=step)
     hosts = [("host", "bytes sent a step", "memory for variables and optimizer state")]
     hosts += [(host, size(sent[host]), size(memory[host])) for host in sent]
@@ -49,6 +56,11 @@ def explain_run(
     notes += [
         f"The step also reads {name} whole, so each replica keeps a copy." for name in tables if name in step.read_whole
     ]
+    if compile_s:
+        shapes = "1 shape" if len(compile_s) == 1 else f"{len(compile_s)} shapes"
+        notes.append(
+            f"XLA has compiled the step for {shapes} of batch, which took {sum(compile_s):.1f} s with a step of each."
+        )
     why = "\n".join(["Auto's reasons, with what each other choice would add to a step:", *reasons]) if reasons else ""
     return _joined(_replicas(strategy), table(rows), table(hosts), "\n".join(notes), why)
 
@@ -59,7 +71,8 @@ def _joined(*sections: str) -> Explanation:
 
 def _replicas(strategy: Strategy) -> str:
     names = list(strategy.graph_config.replicas)
-    return f"Replicas ({len(names)}): " + ", ".join(names[:16]) + (", ..." if len(names) > 16 else "")
+    xla = "\nXLA compiles the step." * strategy.graph_config.xla
+    return f"Replicas ({len(names)}): " + ", ".join(names[:16]) + (", ..." if len(names) > 16 else "") + xla
 
 
 def _placement(node: Any, rules: RuleReader) -> tuple[str, str]:
@@ -75,6 +88,7 @@ def _rule(rule: Rule, groups: Sequence[int]) -> str:
     if isinstance(rule, Reduce):
         details = [f"group {groups[0]}" if len(groups) == 1 else f"groups {groups[0]} to {groups[-1]}"]
         details += [word for word in (rule.spec, rule.compressor) if word not in ("AUTO", "NoneCompressor")]
+        details += ["factors"] * rule.factors
         return f"all-reduce ({', '.join(details)})"
     details = ["proxy"] * rule.proxy + ["asynchronous"] * (not rule.sync)
     details += [f"staleness {rule.staleness}"] * bool(rule.staleness)

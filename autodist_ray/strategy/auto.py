@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import NamedTuple, Sequence
 
 import numpy as np
@@ -10,12 +11,16 @@ import numpy as np
 from autodist_ray import checks
 from autodist_ray.errors import ConfigError, StrategyError
 from autodist_ray.strategy import builders
-from autodist_ray.strategy.costs import MEMORY, OWNER_S, ClusterCosts, CostModel, StepCosts
+from autodist_ray.strategy.compression import COMPRESSIONS
+from autodist_ray.strategy.costs import MEMORY, OWNER_S, ClusterCosts, CostModel, StepCosts, with_xla
 from autodist_ray.strategy.graph_item import GraphItem, VariableSpec
 from autodist_ray.strategy.message import Strategy, StrategyBuilder
 from autodist_ray.strategy.resource_spec import ResourceSpec
 
 REDUCE, COMPRESS, OWN, SPLIT = "all-reduce", "compressed all-reduce", "one owner", "split over owners"
+FACTORS, SLICES, LOW_RANK = "factors", "split update", "low rank"
+_COMPRESSORS = {COMPRESS: "HorovodCompressorEF", LOW_RANK: "PowerSGDCompressor"}
+_POWER_SGD = COMPRESSIONS["PowerSGDCompressor"]
 # Smaller variables are moved together: alone, none outweighs the fixed cost of a message.
 _SMALL_BYTES = 256 << 10
 _GROUP_BYTES = 4 << 20
@@ -32,7 +37,7 @@ class _Choice(NamedTuple):
 
 
 class Auto(StrategyBuilder):
-    """Chooses each variable's synchronizer, parts, owner and fusion group.
+    """Chooses each variable's synchronizer, parts, owner and fusion group, and whether XLA compiles the step.
 
     Args:
         lossy: Also consider compression, which changes the weights slightly.
@@ -67,9 +72,16 @@ def choose(
         v.name: (min(_ASSUMED_ROWS, v.shape[0]), min(_ASSUMED_ROWS * size, v.shape[0])) for v in graph_item if v.sparse
     }
     step = dataclasses.replace(step, rows={**assumed, **step.rows})
-    search = _Search(CostModel(resources, resources.replicas, cluster, step), graph_item, auto._lossy)
+    compiles = step.compiled_s < _MARGIN * step.compute_s
+    model = CostModel(resources, resources.replicas, cluster, with_xla(step) if compiles else step)
+    search = _Search(model, graph_item, auto._lossy)
     choices = search.best()
-    return _message(search, choices, graph_item, resources), search.reasons(choices)
+    strategy, reasons = _message(search, choices, graph_item, resources), search.reasons(choices)
+    strategy.graph_config.xla = compiles
+    if step.compiled_s < math.inf:
+        times = f"{step.compiled_s * 1e3:.2f} ms with it, and {step.compute_s * 1e3:.2f} ms without"
+        reasons.insert(1, f"XLA: {'on' if compiles else 'off'}; computing takes {times}.")
+    return strategy, reasons
 
 
 class _Search:
@@ -87,8 +99,8 @@ class _Search:
 
     def best(self) -> list[_Choice]:
         plain = self._uniform(REDUCE, REDUCE)
-        starts = [plain, self._uniform(REDUCE, SPLIT), self._uniform(SPLIT, SPLIT), self._uniform(OWN, OWN)]
-        ranked = sorted(starts[1:], key=lambda choices: self._cost(self._total(choices)))
+        starts = [self._uniform(*ways) for ways in ((REDUCE, SPLIT), (SPLIT, SPLIT), (OWN, OWN), (SLICES, REDUCE))]
+        ranked = sorted(starts, key=lambda choices: self._cost(self._total(choices)))
         best = min(map(self._improved, [plain, ranked[0]]), key=lambda choices: self._cost(self._total(choices)))
         total = self._total(best)
         if np.any(total[MEMORY] > self.model.limits):
@@ -123,9 +135,18 @@ class _Search:
     def _ways(self, group: Sequence[VariableSpec]) -> list[str]:
         step, names = self.model.step, [variable.name for variable in group]
         ways = [REDUCE] + [COMPRESS] * (self._lossy and not group[0].sparse)
+        first, length = group[0], min(group[0].shape[:1], default=0)
+        is_large = (
+            self.model.size > 1 and first.nbytes >= _SMALL_BYTES and not (first.sparse or first.name in step.constant)
+        )
+        # These pass through the host's memory, which NCCL does not.
+        is_large &= not self.model.is_on_gpus
+        ways += [FACTORS] * (is_large and first.name in step.factor_rows)
+        ways += [LOW_RANK] * bool(is_large and self._lossy and _POWER_SGD.matrix(first.shape, first.dtype))
         if any(name in step.unservable or name in step.constant for name in names):
             return ways
-        splits = len(group) == 1 and names[0] not in step.unsplittable and min(group[0].shape[:1], default=0) > 1
+        splits = len(group) == 1 and first.name not in step.unsplittable and length > 1
+        ways += [SLICES] * (is_large and splits and length >= self.model.size)
         return [*ways, OWN] + [SPLIT] * (splits and len(self.model.hosts) > 1)
 
     def _choice(self, index: int, way: str, rest: np.ndarray) -> _Choice:
@@ -138,18 +159,25 @@ class _Search:
             owners = [owner] if way == OWN else range(min(len(model.hosts), group[0].shape[0])) if way == SPLIT else []
             shares = np.zeros(len(model.hosts))
             shares[list(owners)] = 1 / max(len(owners), 1)
-            fused, wire = self._fused if len(group) > 1 else 0, 0.5 if way == COMPRESS else 1
-            loads = (model.served(v, shares) if owners else model.reduced(v, 1, wire, fused) for v in group)
+            fused = self._fused if len(group) > 1 else 0
+            loads = (model.served(v, shares) if owners else self._among_replicas(v, way, fused) for v in group)
             self._known[index, way, owner] = _Choice(way, owners, sum(loads, model.empty()))
         return self._known[index, way, owner]
+
+    def _among_replicas(self, variable: VariableSpec, way: str, fused: float) -> np.ndarray:
+        model, matrix = self.model, _POWER_SGD.matrix(variable.shape, variable.dtype) if way == LOW_RANK else None
+        if matrix:
+            return model.low_rank(variable, matrix, _POWER_SGD.rank)
+        if way in (FACTORS, SLICES):
+            return model.factored(variable) if way == FACTORS else model.sliced(variable)
+        return model.reduced(variable, 1, 0.5 if way == COMPRESS else 1, fused)
 
     def _uniform(self, dense: str, sparse: str) -> list[_Choice]:
         choices, total = [], self.model.empty()
         for index, group in enumerate(self.groups):
             wanted, ways = sparse if group[0].sparse else dense, self._ways(group)
-            choices.append(
-                self._choice(index, wanted if wanted in ways else ways[-1] if OWN in ways else REDUCE, total)
-            )
+            nearest = ways[-1] if OWN in ways and wanted != SLICES else REDUCE
+            choices.append(self._choice(index, wanted if wanted in ways else nearest, total))
             total += choices[-1].load
         return choices
 
@@ -178,11 +206,12 @@ def _message(search: _Search, choices: Sequence[_Choice], graph_item: GraphItem,
     strategy, cpus, reduced_bytes = builders.new_strategy(resources), resources.node_cpu_devices, 0
     for variable in graph_item:
         way, owners, _ = chosen[variable.name]
-        nodes = builders.add_parts(strategy, variable, max(len(owners), 1))
+        nodes = builders.add_parts(strategy, variable, search.model.size if way == SLICES else max(len(owners), 1))
         for node, owner in zip(nodes, owners):
             builders.serve(node, cpus[search.model.hosts[owner]][0])
         if not owners:
-            compressor = "HorovodCompressorEF" if way == COMPRESS else "NoneCompressor"
-            builders.all_reduce(nodes[0], reduced_bytes // _GROUP_BYTES, compressor=compressor)
+            compressor = _COMPRESSORS.get(way, "NoneCompressor")
+            for node in nodes:
+                builders.all_reduce(node, reduced_bytes // _GROUP_BYTES, compressor=compressor, factors=way == FACTORS)
             reduced_bytes += variable.nbytes if variable.nbytes < _SMALL_BYTES else 0
     return strategy

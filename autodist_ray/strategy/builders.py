@@ -39,8 +39,11 @@ def add_parts(strategy: Strategy, variable: VariableSpec, parts: int = 1, axis: 
     return [node.part_config.add(var_name=f"{stem}/part_{i}:0") for i in range(parts)]
 
 
-def all_reduce(node: Any, group: int, spec: str = "AUTO", compressor: str = "NoneCompressor") -> None:
-    node.AllReduceSynchronizer.CopyFrom(pb.AllReduceSynchronizer(spec=spec, compressor=compressor, group=group))
+def all_reduce(
+    node: Any, group: int, spec: str = "AUTO", compressor: str = "NoneCompressor", factors: bool = False
+) -> None:
+    settings = pb.AllReduceSynchronizer(spec=spec, compressor=compressor, group=group, factors=factors)
+    node.AllReduceSynchronizer.CopyFrom(settings)
 
 
 def serve(node: Any, owner: str, proxy: bool = False, sync: bool = True, staleness: int = 0) -> None:
@@ -132,7 +135,7 @@ class AllReduce(StrategyBuilder):
 
 
 class PartitionedAR(StrategyBuilder):
-    """Axis 0 is cut as by `PartitionedPS`, and the parts are all-reduced in groups of `chunk_size`."""
+    """Axis 0 is cut as by `PartitionedPS`, in groups of `chunk_size` parts. Each replica updates its own slice."""
 
     def __init__(self, chunk_size: int = 128) -> None:
         self.chunk_size = checks.whole_number("chunk_size", chunk_size, 1)

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Collection, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
 from autodist_ray import checks
-from autodist_ray.comm.schedule import takes_one_round
+from autodist_ray.comm.schedule import EARLY_BYTES, takes_one_round
 from autodist_ray.errors import ConfigError
 from autodist_ray.strategy.graph_item import GraphItem, VariableSpec
 from autodist_ray.strategy.message import Strategy
-from autodist_ray.strategy.plan import Reduce, compile_plan, hosts_in_order, in_rank_order
-from autodist_ray.strategy.resource_spec import ResourceSpec
+from autodist_ray.strategy.plan import Plan, Reduce, Shard, compile_plan, hosts_in_order, in_rank_order
+from autodist_ray.strategy.resource_spec import DeviceType, ResourceSpec
 
 _ID_BYTES = 8
 # These were fitted to the dense, sparse and mixed models of the benchmarks, under several strategies.
@@ -24,10 +24,14 @@ _STEP_S, _CALL_S, _MESSAGE_S, _SERVE_S = 1.5e-4, 2.2e-4, 2e-4, 2.5e-4
 _ROWS_FACTOR, _TAKE_FACTOR, _JOIN_FACTOR = 2, 1.5, 7
 # Times the cost of updating a whole variable, a byte: updating scattered rows.
 _ROW_UPDATE_FACTOR = 2.8
+# Times the cost of adding arrays, a byte: halving a gradient and widening it again, and its way to a low rank and back.
+_HALVING_FACTOR, _LOW_RANK_FACTOR = 12, 16
+# The part of the computing during which gradients are made, and so can travel.
+_BACKWARD = 0.6
 
 # A load is a matrix with these rows and a column for each host. Loads add up.
 (UP_OUT, UP_IN, DOWN_OUT, DOWN_IN, PULL_OUT, PULL_IN, IDS_OUT) = range(7)
-(OWNER_S, REPLICA_S, MEMORY, OWNED, PULLED, TABLES, DIRECT, SCATTERED, GATHERED) = range(7, 16)
+(OWNER_S, REPLICA_S, MEMORY, OWNED, PULLED, TABLES, EARLY, DIRECT, SCATTERED, GATHERED) = range(7, 17)
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,8 @@ class ClusterCosts:
         memory: Bytes free on each host, or on the hosts named.
         add_s_per_byte: For adding a received array to a sum.
         crowding: How many times slower a host computes when all do; above 1 where hosts share cores.
+        send_s_per_byte: The processor's time for sending a byte and receiving one, which computing cannot hide.
+        multiply_s: For each multiplication in a product of matrices.
     """
 
     latency_s: float = 1e-4
@@ -47,13 +53,16 @@ class ClusterCosts:
     memory: float | Mapping[str, float] = math.inf
     add_s_per_byte: float = 1e-10
     crowding: float = 1.0
+    send_s_per_byte: float = 4e-10
+    multiply_s: float = 2e-11
 
     def __post_init__(self) -> None:
-        for name in ("bandwidth", "add_s_per_byte", "crowding"):
+        for name in ("bandwidth", "add_s_per_byte", "crowding", "multiply_s"):
             if getattr(self, name) != math.inf:
                 checks.positive_number(name, getattr(self, name))
-        if self.latency_s != 0:
-            checks.positive_number("latency_s", self.latency_s)
+        for name in ("latency_s", "send_s_per_byte"):
+            if getattr(self, name) != 0:
+                checks.positive_number(name, getattr(self, name))
 
 
 @dataclass(frozen=True)
@@ -70,6 +79,8 @@ class StepCosts:
         unsplittable: Variables that the optimizer needs in one piece.
         unservable: Variables whose optimizer cannot run on a parameter server.
         constant: Variables that get no gradient.
+        factor_rows: For each matrix whose gradient is a product of two, as a Dense kernel's is, the rows of those.
+        compiled_s: As `compute_s`, with XLA. Infinite if that is unknown.
     """
 
     compute_s: float = 0.0
@@ -81,6 +92,8 @@ class StepCosts:
     unsplittable: Collection[str] = ()
     unservable: Collection[str] = ()
     constant: Collection[str] = ()
+    factor_rows: Mapping[str, int] = field(default_factory=dict)
+    compiled_s: float = math.inf
 
     def __post_init__(self) -> None:
         for name, rows in self.rows.items():
@@ -105,6 +118,7 @@ class CostModel:
         homes = [device.host_address for device in in_rank_order(replicas, resources)]
         self.local = np.array([homes.count(host) for host in self.hosts], float)
         self.size = len(homes)
+        self.is_on_gpus = all(device.device_type is DeviceType.GPU for device in in_rank_order(replicas, resources))
         self._away = self.size - self.local
         limit = cluster.memory
         self.limits = np.array([limit.get(h, math.inf) if isinstance(limit, Mapping) else limit for h in self.hosts])
@@ -119,8 +133,7 @@ class CostModel:
 
     def reduced(self, variable: VariableSpec, fraction: float = 1.0, wire: float = 1.0, fused: float = 0) -> np.ndarray:
         """An all-reduce of part of a variable, `wire` times its size, in a bucket of `fused` bytes."""
-        load, nbytes, add = self.empty(), variable.nbytes * fraction, self.cluster.add_s_per_byte
-        load[MEMORY] = self.local * nbytes * (1 + self.step.slots.get(variable.name, 0))
+        load, nbytes, add = self._held(variable, fraction), variable.nbytes * fraction, self.cluster.add_s_per_byte
         if variable.name in self.step.constant:
             return load
         pairs = self.local * self._away
@@ -137,7 +150,46 @@ class CostModel:
             load[UP_OUT : DOWN_IN + 1] = pairs * nbytes * wire / self.size
             load[SCATTERED] = 1
             work = nbytes * (self.step.update_s_per_byte + 2 * add)
-        load[REPLICA_S] = (self.local > 0) * (work + (wire < 1) * 12 * add * nbytes * (not variable.sparse))
+        is_dense = not variable.sparse
+        load[REPLICA_S] = (self.local > 0) * (work + (wire < 1) * _HALVING_FACTOR * add * nbytes * is_dense)
+        load[EARLY] = load[UP_OUT] * (is_dense and max(fused, nbytes) * wire > EARLY_BYTES)
+        return load
+
+    def factored(self, variable: VariableSpec) -> np.ndarray:
+        """Every replica gets the factors of all, and multiplies them."""
+        load, (height, width), rows = self._held(variable), variable.shape, self.step.factor_rows[variable.name]
+        nbytes = rows * (height + width) * np.dtype(variable.dtype).itemsize
+        load[UP_OUT] = load[UP_IN] = load[EARLY] = self.local * self._away * nbytes
+        load[DIRECT] = 1
+        more = (self.size - 1) * rows * height * width * self.cluster.multiply_s
+        joining = 2 * self.size * nbytes * self.cluster.add_s_per_byte
+        load[REPLICA_S] = (self.local > 0) * (variable.nbytes * self.step.update_s_per_byte + more + joining + _CALL_S)
+        return load
+
+    def low_rank(self, variable: VariableSpec, matrix: tuple[int, int], rank: int, fraction: float = 1.0) -> np.ndarray:
+        """Two small all-reduces in place of a part of a variable, which folds into `matrix`."""
+        load, nbytes = self._held(variable, fraction), variable.nbytes * fraction
+        sent = rank * sum(matrix) * np.dtype(variable.dtype).itemsize
+        load[UP_OUT : DOWN_IN + 1] = self.local * self._away * sent / max(self.size, 2)
+        load[SCATTERED], load[MEMORY] = 1, load[MEMORY] + self.local * nbytes
+        per_byte = self.step.update_s_per_byte + _LOW_RANK_FACTOR * self.cluster.add_s_per_byte
+        load[REPLICA_S] = (self.local > 0) * nbytes * per_byte
+        return load
+
+    def sliced(self, variable: VariableSpec) -> np.ndarray:
+        """Each replica updates one slice, and holds the optimizer's state for that alone."""
+        load, share = self.empty(), variable.nbytes / self.size
+        load[MEMORY] = self.local * (variable.nbytes + share * (1 + self.step.slots.get(variable.name, 0)))
+        load[UP_OUT : DOWN_IN + 1] = self.local * self._away * share
+        load[SCATTERED], load[EARLY] = 1, load[UP_OUT] * (variable.nbytes > EARLY_BYTES)
+        work = share * self.step.update_s_per_byte + 3 * variable.nbytes * self.cluster.add_s_per_byte
+        load[REPLICA_S] = (self.local > 0) * work
+        return load
+
+    def _held(self, variable: VariableSpec, fraction: float = 1.0) -> np.ndarray:
+        """By every replica, with the optimizer's state."""
+        load = self.empty()
+        load[MEMORY] = self.local * variable.nbytes * fraction * (1 + self.step.slots.get(variable.name, 0))
         return load
 
     def served(self, variable: VariableSpec, shares: np.ndarray, has_copies: bool = False) -> np.ndarray:
@@ -178,8 +230,8 @@ class CostModel:
         """Phases follow one another, and each lasts as long as its busiest host needs."""
         cluster, most, size = self.cluster, load.max(axis=1), self.size
         up, down, pull = (max(most[row], most[row + 1]) for row in (UP_OUT, DOWN_OUT, PULL_OUT))
-        owners, tables = np.count_nonzero(load[OWNED]), most[TABLES]
-        pulls = load[PULLED].sum()
+        owners, tables, pulled = np.count_nonzero(load[OWNED]), int(most[TABLES] > 0), load[PULLED] > 0
+        pulls = pulled.sum()
         rounds = (most[GATHERED] > 0) + (2 if most[SCATTERED] else most[DIRECT] > 0) if size > 1 else 0
         calls = (
             tables + (2 if owners else 0) + (size > 1) * ((most[GATHERED] > 0) + (most[DIRECT] + most[SCATTERED] > 0))
@@ -187,14 +239,17 @@ class CostModel:
         messages = rounds * (size - 1) + owners + pulls
         replica_s = _STEP_S + most[REPLICA_S] + calls * _CALL_S + messages * _MESSAGE_S
         owner_s = (
-            load[OWNER_S] + (load[OWNED] > 0) * (_SERVE_S + size * _MESSAGE_S) + load[PULLED] * size * 2 * _MESSAGE_S
+            load[OWNER_S]
+            + (load[OWNED] > 0) * (_SERVE_S + size * _MESSAGE_S)
+            + (pulled + load[PULLED]) * size * _MESSAGE_S
         )
         # Where hosts share cores, what counts is the sum of their work.
         working = max(owner_s.max(), owner_s.mean() * cluster.crowding) + replica_s * cluster.crowding
         hops = rounds + 2 * (owners > 0) + 2 * tables
-        return float(
-            self.step.compute_s + working + (up + down + pull) / cluster.bandwidth + hops * cluster.latency_s / 2
-        )
+        idle_s_per_byte = max(1 / cluster.bandwidth - cluster.send_s_per_byte * cluster.crowding, 0)
+        hidden = min(most[EARLY] * idle_s_per_byte, _BACKWARD * self.step.compute_s)
+        travelling = (up + down + pull) / cluster.bandwidth - hidden + hops * cluster.latency_s / 2
+        return float(self.step.compute_s + working + travelling)
 
     def summary(self, load: np.ndarray) -> Estimate:
         sent = load[[UP_OUT, DOWN_OUT, PULL_OUT, IDS_OUT]].sum(axis=0)
@@ -211,7 +266,8 @@ def estimate(
 ) -> Estimate:
     """Predict a step under any strategy. Stale and asynchronous variables count as synchronous."""
     plan = compile_plan(strategy, graph_item, resource_spec)
-    model = CostModel(resource_spec, strategy.graph_config.replicas, cluster or ClusterCosts(), step or StepCosts())
+    step = with_xla(step or StepCosts()) if plan.xla else step or StepCosts()
+    model = CostModel(resource_spec, strategy.graph_config.replicas, cluster or ClusterCosts(), step)
     fused: dict[int, float] = {}
     for shard in plan.all_shards:
         if isinstance(shard.rule, Reduce) and not shard.variable.sparse:
@@ -221,11 +277,39 @@ def estimate(
         variable, shares, has_copies = shards[0].variable, np.zeros(len(model.hosts)), False
         for shard in shards:
             if isinstance(shard.rule, Reduce):
-                wire = shard.compression.wire_fraction(variable.dtype, variable.sparse)
-                load += model.reduced(variable, shard.fraction, wire, fused.get(shard.group, 0))
+                load += _among_replicas(model, plan, shard, fused.get(shard.group, 0))
             else:
                 shares[model.hosts.index(shard.rule.owner)] += shard.fraction
             has_copies |= isinstance(shard.rule, Reduce) or shard.rule.proxy
         if shares.any():
             load += model.served(variable, shares, has_copies)
     return model.summary(load)
+
+
+def with_xla(step: StepCosts) -> StepCosts:
+    return step if step.compiled_s == math.inf else replace(step, compute_s=step.compiled_s)
+
+
+def is_sliced(plan: Plan, shard: Shard, step: StepCosts) -> bool:
+    name = shard.variable.name
+    return plan.splits_update(shard) and not (
+        name in step.unsplittable or name in step.unservable or name in step.constant
+    )
+
+
+def _among_replicas(model: CostModel, plan: Plan, shard: Shard, fused: float) -> np.ndarray:
+    variable, step, compression = shard.variable, model.step, shard.compression
+    if model.size > 1 and not variable.sparse and variable.name not in step.constant:
+        matrix = compression.matrix(shard.shape, variable.dtype)
+        if is_sliced(plan, shard, step):
+            return model.sliced(variable)
+        if (
+            isinstance(shard.rule, Reduce)
+            and shard.rule.factors
+            and variable.name in step.factor_rows
+            and not shard.runs
+        ):
+            return model.factored(variable)
+        if matrix:
+            return model.low_rank(variable, matrix, compression.rank, shard.fraction)
+    return model.reduced(variable, shard.fraction, compression.wire_fraction(variable.dtype, variable.sparse), fused)

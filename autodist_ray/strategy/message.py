@@ -100,7 +100,7 @@ class Strategy:
         """Equal strategies train alike; `id` and `path` do not count."""
         return (
             isinstance(other, Strategy)
-            and self.graph_config.replicas == other.graph_config.replicas
+            and self.graph_config == other.graph_config
             and list(self.node_config) == list(other.node_config)
         )
 
@@ -133,6 +133,17 @@ def owner_settings(strategy: Strategy) -> Iterator[Any]:
         for part in node.part_config or [node]:
             if part.PSSynchronizer.reduction_destination:
                 yield part.PSSynchronizer
+
+
+def additions(strategy: Strategy) -> list[str]:
+    """What it uses that AutoDist does not have."""
+    every = [part.AllReduceSynchronizer for node in strategy.node_config for part in (node, *node.part_config)]
+    used = {
+        "PowerSGDCompressor": any(each.compressor == each.PowerSGDCompressor for each in every),
+        "factors": any(each.factors for each in every),
+        "xla": strategy.graph_config.xla,
+    }
+    return [name for name, is_used in used.items() if is_used]
 
 
 def rename_hosts(strategy: Strategy, names: Mapping[str, str]) -> Strategy:

@@ -25,6 +25,7 @@ class Reduce:
 
     spec: str = "AUTO"
     compressor: str = "NoneCompressor"
+    factors: bool = False
 
     @property
     def exact(self) -> bool:
@@ -58,6 +59,7 @@ class Shard:
     axis: int = 0
     runs: tuple[tuple[int, int], ...] = ()
     """Rising [start, stop) ranges along `axis`; empty if the shard is the whole variable."""
+    is_partitioned: bool = False
 
     @cached_property
     def indices(self) -> np.ndarray:
@@ -136,10 +138,20 @@ class Plan:
     """By rank."""
     shards: dict[str, tuple[Shard, ...]]
     """By variable name, in the model's order."""
+    xla: bool = False
 
     @cached_property
     def all_shards(self) -> tuple[Shard, ...]:
         return tuple(shard for shards in self.shards.values() for shard in shards)
+
+    @cached_property
+    def is_on_gpus(self) -> bool:
+        return all(device.device_type is DeviceType.GPU for device in self.replicas)
+
+    def splits_update(self, shard: Shard) -> bool:
+        """Whether each replica updates one slice of the variable, if its optimizer allows."""
+        is_plain = shard.rule in (Reduce("AUTO"), Reduce("NCCL")) and not (shard.runs or shard.variable.sparse)
+        return is_plain and shard.is_partitioned and 1 < len(self.replicas) <= shard.shape[0] and not self.is_on_gpus
 
 
 def hosts_in_order(resource_spec: ResourceSpec) -> tuple[str, ...]:
@@ -196,7 +208,7 @@ def compile_plan(strategy: Strategy, graph_item: GraphItem, resource_spec: Resou
     nodes = {node.var_name: node for node in strategy.node_config}
     rules = RuleReader(resource_spec)
     shards = {name: _shards(nodes[name], variable, rules) for name, variable in variables.items()}
-    return Plan(hosts_in_order(resource_spec), replicas, shards)
+    return Plan(hosts_in_order(resource_spec), replicas, shards, strategy.graph_config.xla)
 
 
 class RuleReader:
@@ -214,9 +226,14 @@ class RuleReader:
         if kind == "AllReduceSynchronizer":
             enums, settings = pb.AllReduceSynchronizer, node.AllReduceSynchronizer
             try:
-                return Reduce(enums.Spec.Name(settings.spec), enums.Compressor.Name(settings.compressor))
+                rule = Reduce(
+                    enums.Spec.Name(settings.spec), enums.Compressor.Name(settings.compressor), settings.factors
+                )
             except ValueError as error:
                 raise StrategyError(f"{name!r} has an unknown spec or compressor: {error}.") from None
+            if rule.factors and settings.compressor:
+                raise StrategyError(f"{name!r} has both factors and {rule.compressor}. Factors are never compressed.")
+            return rule
         key = node.PSSynchronizer.SerializeToString()
         if key not in self._seen:
             self._seen[key] = self._serve(node.PSSynchronizer, name)
@@ -265,7 +282,7 @@ def _shards(node: Any, variable: VariableSpec, rules: RuleReader) -> tuple[Shard
         start = stop
     whole = len(merged) == 1
     return tuple(
-        Shard(variable, rule, group, 0 if whole else axis, () if whole else tuple(runs))
+        Shard(variable, rule, group, 0 if whole else axis, () if whole else tuple(runs), count > 1)
         for rule, (group, runs) in merged.items()
     )
 

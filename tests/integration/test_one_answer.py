@@ -28,7 +28,7 @@ def check(builder, optimizers, counts):
     return nets
 
 
-@pytest.mark.parametrize("builder", ["AllReduce", "UnevenPartitionedPS"])
+@pytest.mark.parametrize("builder", ["AllReduce", "UnevenPartitionedPS", "PartitionedAR"])
 def test_every_optimizer(builder):
     nets = check(getattr(strategy, builder)(), list(zoo.OPTIMIZERS), [1, 1])
     for net, name in zip(nets, zoo.OPTIMIZERS):
@@ -36,13 +36,13 @@ def test_every_optimizer(builder):
             assert ours.numpy() == pytest.approx(theirs.numpy(), abs=1e-4), (name, ours.name)
 
 
-@pytest.mark.parametrize("builder", ["AllReduce", "PSLoadBalancing"])
+@pytest.mark.parametrize("builder", ["AllReduce", "PSLoadBalancing", "PartitionedAR"])
 def test_optimizers_that_need_whole_variables(builder):
     check(getattr(strategy, builder)(), list(zoo.NEED_WHOLE_VARIABLES), [1, 1])
 
 
 class Drawn(StrategyBuilder):
-    """Draws a partition for each variable, and a synchronizer for each part."""
+    """Draws XLA, a partition for each variable, and a synchronizer for each part. Like parts make a split update."""
 
     def __init__(self, seed):
         self.seed = seed
@@ -50,6 +50,7 @@ class Drawn(StrategyBuilder):
     def build(self, graph_item, resource_spec):
         draw, result = random.Random(self.seed), Strategy()
         result.graph_config.replicas.extend(resource_spec.replicas)
+        result.graph_config.xla = draw.random() < 0.4
         owners = [name for name, _ in resource_spec.cpu_devices]
         for variable in graph_item:
             node = result.node_config.add(var_name=variable.name)
@@ -59,7 +60,8 @@ class Drawn(StrategyBuilder):
                 count = draw.randint(2, variable.shape[axis])
                 node.partitioner = ",".join(str(count if i == axis else 1) for i in range(len(variable.shape)))
                 parts = [node.part_config.add(var_name=f"{variable.name}/{i}") for i in range(count)]
-            served, proxy = draw.choice([0, 0.5, 1, 1]), draw.random() < 0.4
+            served, proxy, factors = draw.choice([0, 0, 0.5, 1]), draw.random() < 0.4, draw.random() < 0.5
+            specs = draw.choice([[0], [1], [0, 1]])
             for part in parts:
                 if draw.random() < served:
                     settings = part.PSSynchronizer
@@ -67,7 +69,8 @@ class Drawn(StrategyBuilder):
                     settings.local_replication = proxy
                 else:
                     part.AllReduceSynchronizer.group = draw.randrange(3)
-                    part.AllReduceSynchronizer.spec = draw.randrange(2)
+                    part.AllReduceSynchronizer.spec = draw.choice(specs)
+                    part.AllReduceSynchronizer.factors = factors
         return result
 
 

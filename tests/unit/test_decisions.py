@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 from autodist_ray import strategy
 from autodist_ray.checkpoint.state import Entry
 from autodist_ray.driver.recovery import Decision, decide
+from autodist_ray.engine.builtin.buckets import Reply
 from autodist_ray.engine.builtin.data.position import resumed
-from autodist_ray.engine.builtin.plan import ClipAt, Reply, SyncPlan
+from autodist_ray.engine.builtin.plan import ClipAt, SyncPlan
 from autodist_ray.engine.builtin.trace.step_info import CallInfo, Form, OptimizerInfo, StepInfo
 from autodist_ray.errors import CheckpointError, ConfigError, TrainingError, UnsupportedError
 from autodist_ray.strategy import GraphItem, ResourceSpec, VariableSpec

@@ -8,7 +8,7 @@ from typing import Any, Collection, NamedTuple
 from autodist_ray.errors import UnsupportedError
 from autodist_ray.strategy import strategy_pb2 as pb
 from autodist_ray.strategy.graph_item import GraphItem
-from autodist_ray.strategy.message import Strategy
+from autodist_ray.strategy.message import Strategy, additions
 from autodist_ray.strategy.resource_spec import DeviceSpec, DeviceType
 
 _RING = pb.AllReduceSynchronizer.Spec.Value("RING")
@@ -29,6 +29,7 @@ class Traits(NamedTuple):
 def review(strategy: Strategy, graph_item: GraphItem, traits: Traits) -> str | None:
     """Refuse what cannot run, and return a warning if the run will not be what the strategy says."""
     normalized, fixed_lookups, counted = traits
+    refuse_additions(strategy)
     moved = sorted({node.var_name for node in _racing(strategy)})
     strategy = runnable(strategy)
     per_host = Counter(device.host_address for device in _replicas(strategy))
@@ -68,6 +69,14 @@ def review(strategy: Strategy, graph_item: GraphItem, traits: Traits) -> str | N
         causes = "; ".join(f"for {', '.join(names)}, {cause}" for cause, names in wrong.items())
         warnings.append(f"AutoDist will not train as one process would: {causes}.")
     return " ".join([*warnings, _WAY_OUT]) if warnings else None
+
+
+def refuse_additions(strategy: Strategy) -> None:
+    if additions(strategy):
+        raise UnsupportedError(
+            f"The strategy uses {' and '.join(additions(strategy))}, which AutoDist does not have. "
+            "Use the built-in engine, or a strategy without that."
+        )
 
 
 def runnable(strategy: Strategy) -> Strategy:

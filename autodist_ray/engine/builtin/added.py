@@ -38,6 +38,7 @@ class AddedStep:
             dealing = Dealing.ONE_REPLICA
             code, analysis = self._analyse(dealing)
         step = analysis.steps[-1]
+        step.jit_compile = step.jit_compile or bool(self._reached.model.jit_compile)
         written = [member for member in analysis.model.members if id(member.variable) in step.usage.written]
         for member in written:
             if randomness.is_seed(member.variable) and member.position not in replica.plan.step.moving:

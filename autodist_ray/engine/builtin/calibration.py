@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import math
 import pickle
 import statistics
 import time
+import timeit
 from typing import Callable
 
 import numpy as np
@@ -19,16 +22,18 @@ from autodist_ray.engine import process
 from autodist_ray.engine.builtin.compat import hooks, keras_internals, tf_internals
 from autodist_ray.engine.builtin.data.inputs import Inputs
 from autodist_ray.engine.builtin.data.sources import types_of
+from autodist_ray.engine.builtin.graph import rewrite
 from autodist_ray.engine.builtin.metrics import preserved
+from autodist_ray.engine.builtin.sync.lookups import read_and_indexed
 from autodist_ray.engine.builtin.trace.analysis import StepAnalysis
 from autodist_ray.engine.builtin.trace.step_info import StepInfo
-from autodist_ray.engine.builtin.trace.tracer import Call
+from autodist_ray.engine.builtin.trace.tracer import Call, Traced
 from autodist_ray.engine.builtin.update import introspect
 from autodist_ray.engine.builtin.update.apply import with_means
 from autodist_ray.engine.protocol import HostCosts, TableRows
 
 _BATCHES = 4
-_TURNS = 5
+_TURNS, _XLA_TURNS = 5, 9
 _SAMPLE_SHAPE = (1024, 1024)
 
 
@@ -42,41 +47,75 @@ def _seconds(action: Callable[[], object], budget_s: float) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def rows(inputs: Inputs, analysis: StepAnalysis) -> tuple[TableRows | None, Callable[[], float]]:
-    """The rows of each table in the first few batches, and a function that times the gradients."""
-    with tf.device(None):
-        batches = [batch for batch in map(inputs.training.peek, range(_BATCHES)) if batch is not None]
-    if not batches:
-        return None, lambda: 0.0
-    types = types_of(batches[0].inputs)
-    gradients: list[tf.Tensor] = []
-    ids: dict[str, tf.Tensor] = {}
+class GradientsOnly:
+    """One replica's step without its updates, on its first few batches."""
 
-    def keep(index: int, call: Call) -> None:
-        if call.is_nested:
-            return
-        for gradient, variable in zip(call.gradients, call.variables):
-            member = analysis.model.find(variable)
-            if gradient is not None and isinstance(gradient, tf.IndexedSlices) and member:
-                ids[member.name], gradient = gradient.indices, gradient.values
-            gradients.append(gradient)
+    def __init__(self, inputs: Inputs, analysis: StepAnalysis) -> None:
+        with tf.device(None):
+            peeked = [batch for batch in map(inputs.training.peek, range(_BATCHES)) if batch is not None]
+        self._batches = [batch for batch in peeked if types_of(batch.inputs) == types_of(peeked[0].inputs)]
+        # A pass may end with a smaller batch. Any more shapes would each be compiled for.
+        self._may_compile = analysis.training.jit_compile is None and len(peeked) - len(self._batches) <= 1
+        self._analysis = analysis
+        self._ids: dict[str, tf.Tensor] = {}
+        self._kept = [*analysis.changed, *(analysis.model.members[at].variable for at in analysis.info.assigned)]
+        self._kept += [v for optimizer in analysis.optimizers for v in introspect.control_state(optimizer).values()]
 
-    @hooks.unconverted
-    def gradients_only(*batch: object) -> object:
-        tf_internals.call_converted(analysis.training.step, *batch)
-        return list(ids.values()), gradients
+    def rows(self) -> TableRows | None:
+        """None if the replica has no data."""
+        if not self._batches:
+            return None
+        with preserved(self._kept):
+            found = [self._traced.run(batch.flat) for batch in self._batches]
+        return {name: [np.unique(outputs[i].numpy()) for outputs in found] for i, name in enumerate(self._ids)}
 
-    traced = analysis.tracer.trace(gradients_only, types, keep)
-    steering = [analysis.model.members[position].variable for position in analysis.info.assigned]
-    steering += [v for optimizer in analysis.optimizers for v in introspect.control_state(optimizer).values()]
+    def seconds(self) -> float:
+        with preserved(self._kept):
+            return _seconds(lambda: self._traced.run(self._batches[0].flat), 0.3) if self._batches else 0.0
 
-    def time_it() -> float:
-        with preserved([*analysis.changed, *steering]):
-            return _seconds(lambda: traced.run(batches[0].flat), 0.3)
+    def compile(self) -> float | None:
+        """The seconds that XLA takes, which are infinite if it may not or cannot compile the step."""
+        if not self._batches:
+            return None
+        start = time.perf_counter()
+        with preserved(self._kept), contextlib.suppress(tf.errors.OpError):
+            if self._may_compile:
+                self._compiled(self._batches[0].flat)
+                return time.perf_counter() - start
+        return math.inf
 
-    with preserved([*analysis.changed, *steering]):
-        looked_up = [traced.run(batch.flat) for batch in batches if types_of(batch.inputs) == types]
-    return {name: [np.unique(outputs[i].numpy()) for outputs in looked_up] for i, name in enumerate(ids)}, time_it
+    def compiled_fraction(self) -> float | None:
+        """After `compile`: the step's time with XLA, over that without. They take turns."""
+        if not self._batches:
+            return None
+        timed = lambda run: timeit.timeit(lambda: run(self._batches[0].flat), number=1)
+        with preserved(self._kept):
+            return statistics.median(timed(self._compiled) / timed(self._traced.run) for _ in range(_XLA_TURNS))
+
+    @functools.cached_property
+    def _compiled(self) -> tf_internals.FlatFunction:
+        return rewrite.compiled(self._traced.concrete, self._analysis.tracer.device)
+
+    @functools.cached_property
+    def _traced(self) -> Traced:
+        analysis = self._analysis
+        gradients: list[tf.Tensor] = []
+
+        def keep(index: int, call: Call) -> None:
+            for gradient, variable in zip(() if call.is_nested else call.gradients, call.variables):
+                member = analysis.model.find(variable)
+                if gradient is not None and isinstance(gradient, tf.IndexedSlices) and member:
+                    self._ids[member.name], gradient = gradient.indices, gradient.values
+                gradients.append(gradient)
+
+        @hooks.unconverted
+        def gradients_only(*batch: object) -> object:
+            tf_internals.call_converted(analysis.training.step, *batch)
+            return list(self._ids.values()), gradients
+
+        swept = {id(analysis.model.members[position].variable) for position in analysis.info.swept}
+        types = types_of(self._batches[0].inputs)
+        return analysis.tracer.trace(gradients_only, types, keep, functools.partial(read_and_indexed, swept))
 
 
 def held_bytes(analysis: StepAnalysis) -> int:
@@ -89,7 +128,7 @@ def held_bytes(analysis: StepAnalysis) -> int:
 def host(gauge: Endpoint, step: StepInfo, held: int) -> HostCosts:
     """All hosts call this together. A plan may use the `held` bytes as well as the free ones."""
     hosts = Collectives(gauge, len(gauge.contacts))
-    free_bytes, (latency_s, bandwidth) = process.free_bytes() + held, _links(gauge, hosts)
+    free_bytes, links = process.free_bytes() + held, _links(gauge, hosts)
     update, nbytes = _sample_update(step)
     crowded, alone = [], []
     for _ in range(_TURNS):
@@ -98,21 +137,30 @@ def host(gauge: Endpoint, step: StepInfo, held: int) -> HostCosts:
         hosts.barrier().wait()
         if hosts.rank == 0:
             alone.append(_seconds(update, 0.05) if hosts.size > 1 else crowded[-1])
-    found = HostCosts(free_bytes, latency_s, bandwidth, statistics.median(crowded))
+    found = HostCosts(free_bytes, *links, statistics.median(crowded))
     if hosts.rank == 0:
         terms, out = [np.ones(_SAMPLE_SHAPE, np.float32)] * 2, np.empty(_SAMPLE_SHAPE, np.float32)
         add_s, alone_s = _seconds(lambda: weighted_mean(terms, [1, 1], out), 0.03), statistics.median(alone)
         found = found._replace(
-            alone_s=alone_s, update_s_per_byte=alone_s / nbytes, add_s_per_byte=add_s / out.nbytes / 2
+            alone_s=alone_s,
+            update_s_per_byte=alone_s / nbytes,
+            add_s_per_byte=add_s / out.nbytes / 2,
+            multiply_s=_multiply_s(),
         )
     hosts.barrier().wait()
     return found
 
 
-def _links(gauge: Endpoint, hosts: Collectives) -> tuple[float, float]:
-    """Latency and bandwidth. Every host sends to the next at once, as they do in training."""
+def _multiply_s() -> float:
+    factor = tf.ones((128, _SAMPLE_SHAPE[0]))
+    run = tf_internals.compiled(lambda a: [tf.matmul(a, a, transpose_a=True)], [tf.TensorSpec.from_tensor(factor)])
+    return _seconds(lambda: run([factor]), 0.02) / (len(factor) * _SAMPLE_SHAPE[0] ** 2)
+
+
+def _links(gauge: Endpoint, hosts: Collectives) -> tuple[float, float, float]:
+    """Latency, bandwidth, and the processor's time for a byte. All hosts send to the next at once, as in training."""
     if hosts.size == 1:
-        return 0.0, float("inf")
+        return 0.0, math.inf, 0.0
 
     def pass_on(pieces: list[np.ndarray]) -> float:
         start = time.perf_counter()
@@ -127,11 +175,12 @@ def _links(gauge: Endpoint, hosts: Collectives) -> tuple[float, float]:
     latency_s = statistics.mean(sorted(pass_on([np.zeros(1)]) for _ in range(100))[:95])
     piece, count, spent = np.zeros(1 << 18, np.float32), 1, 0.0
     rates: list[float] = []
+    start, sent = time.process_time(), 0
     while spent < 0.4 and len(rates) < 12:
         slowest = max(float(sent[0]) for sent in hosts.all_gather([np.array(pass_on([piece] * count))]).wait())
         rates.append(count * piece.nbytes / slowest)
-        count, spent = min(2 * count, 8), spent + slowest
-    return latency_s, statistics.median(rates[len(rates) // 2 :])
+        count, spent, sent = min(2 * count, 8), spent + slowest, sent + count * piece.nbytes
+    return latency_s, statistics.median(rates[len(rates) // 2 :]), (time.process_time() - start) / sent
 
 
 def _sample_update(step_info: StepInfo) -> tuple[Callable[[], object], int]:

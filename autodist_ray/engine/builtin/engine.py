@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pickle
 import time
-from typing import TYPE_CHECKING, Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Callable, Mapping, Sequence, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -15,6 +15,7 @@ from autodist_ray.comm.tcp import Contact, Endpoint, Network
 from autodist_ray.engine import process
 from autodist_ray.engine.builtin import calibration, loop, validation
 from autodist_ray.engine.builtin.added import AddedStep
+from autodist_ray.engine.builtin.calibration import GradientsOnly
 from autodist_ray.engine.builtin.data.inputs import Inputs, open_inputs
 from autodist_ray.engine.builtin.devices import Devices, Threads, Worker
 from autodist_ray.engine.builtin.model import assets, randomness
@@ -58,6 +59,7 @@ if TYPE_CHECKING:
     from ray.data import DataIterator
 
 
+T = TypeVar("T")
 _POLL_S = 0.02
 
 
@@ -78,7 +80,7 @@ class BuiltinEngine:
         self._inputs: list[Inputs] = []
         self._analyses: list[StepAnalysis] = []
         self._has_empty_shard = False
-        self._timers: list[Callable[[], float]] = []
+        self._samples: list[GradientsOnly] = []
         self._gauge: Endpoint | None = None
         self._placed: list[Placed] = []
         self._owner: tuple[OwnerVariables, Endpoint] | None = None
@@ -127,15 +129,20 @@ class BuiltinEngine:
         return [describe(*each, training) for each in zip(self._code, self._inputs, self._analyses)]
 
     def measure_rows(self) -> list[TableRows]:
-        found = self._threads.map(calibration.rows, self._inputs, self._analyses)
-        self._timers = [timer for _, timer in found]
-        return [rows for rows, _ in found if rows is not None]
+        self._samples = self._threads.map(GradientsOnly, self._inputs, self._analyses)
+        return self._measured(GradientsOnly.rows)
 
     def measure_step(self) -> list[float]:
-        timers, self._timers = self._timers, []
-        return self._threads.map(lambda timer: timer(), timers)
+        return self._measured(GradientsOnly.seconds)
+
+    def compile_step(self) -> list[float]:
+        return self._measured(GradientsOnly.compile)
+
+    def measure_compiled_step(self) -> list[float]:
+        return self._measured(GradientsOnly.compiled_fraction)
 
     def open_gauge(self, number: int) -> Contact:
+        self._samples = []
         self._gauge = Endpoint(self._network, number, f"host {self._host.name}")
         return self._gauge.contact
 
@@ -297,6 +304,9 @@ class BuiltinEngine:
         for endpoint in list(self._endpoints):
             endpoint.beat()
         return self._threads.progress()
+
+    def _measured(self, measure: Callable[[GradientsOnly], T | None]) -> list[T]:
+        return [found for found in self._threads.map(measure, self._samples) if found is not None]
 
     def _of_host(self, results: Sequence[Outcome | Exception | None]) -> Outcome | AutodistRayError | None:
         for replica, result in zip(self._replicas, results):

@@ -8,6 +8,7 @@ from typing import Sequence
 import numpy as np
 import tensorflow as tf
 
+from autodist_ray.comm.work import Work, ready
 from autodist_ray.engine.builtin.compat import keras_internals
 from autodist_ray.engine.builtin.data.dealing import Feed
 from autodist_ray.engine.builtin.data.sent import Dealt
@@ -18,6 +19,8 @@ from autodist_ray.engine.builtin.trace.tracer import Traced
 from autodist_ray.engine.builtin.traces import Traces
 from autodist_ray.engine.protocol import Activity, Outcome, Steps
 from autodist_ray.errors import ConfigError
+
+_STEPS_A_COMPARISON = 100
 
 
 def train(replica: Replica, steps: Steps) -> Outcome:
@@ -43,12 +46,12 @@ def train(replica: Replica, steps: Steps) -> Outcome:
         replica.variables.refresh(position, shard, values)
     if not replica.plan.is_lockstep:
         done, ended = _catch_up(replica, done, ended)
-    elif replica.training.assigned:
-        _take_first_ranks_bits(replica, replica.training.assigned)
+    else:
+        _take_first_ranks_bits(replica, [*replica.training.assigned, *_multiplied_if_due(replica, done)])
     if ended:
         feed.rewind(collectives)
     outcome = Outcome(done, value, ended, replica.status.rows - rows_before, intervals={replica.rank: intervals})
-    return replica.report(outcome, replica.metrics, steps)
+    return replica.report(outcome._replace(compile_s=tuple(replica.training.compile_s)), replica.metrics, steps)
 
 
 def _run(replica: Replica, feed: Feed | Dealt, steps: Steps) -> object:
@@ -66,26 +69,33 @@ def _run(replica: Replica, feed: Feed | Dealt, steps: Steps) -> object:
         replica.undo.remember(gate.done)
         mark(Activity.INPUT)
         batch = feed.next(wrap_around=not steps.to_end and not passes_together)
-        weights = [weight_of(batch, by_rows)]
-        if compares and steps.rows:
-            weights = list(map(float, steps.rows[gate.done]))
-        elif compares:
-            mark(Activity.WAITING)
-            weights = links.peers.weights_of_all(weights[0])
-        if max(weights) == NO_BATCH:
+        most = own = weight_of(batch, by_rows)
+        weights: Work[Sequence[float]]
+        if compares:
+            if steps.rows:
+                own, weights = float(steps.rows[gate.done][replica.rank]), ready(steps.rows[gate.done])
+            else:
+                weights = links.peers.weights_of_all(own)
+            # A replica that has rows knows that there will be a step, and begins it without waiting.
+            if own <= 0:
+                mark(Activity.WAITING)
+            most = own if own > 0 else max(weights.wait())
+        if most == NO_BATCH:
             if steps.to_end or (replica.has_empty_peer and not compares):
                 break
             if restarted or not passes_together:
                 raise ConfigError("The data has ended, and calling data_creator again gave none.")
             feed.rewind(links.collectives)
             restarted = True
-        elif max(weights) > 0:
+        elif most > 0:
             if compares:
-                links.weights.set_all([max(weight, 0.0) for weight in weights])
+                links.weights.expect(max(own, 0.0), weights)
             else:
-                links.weights.set_own(weights[0])
+                links.weights.set_own(own)
             mark(Activity.COMPUTE)
             last = _step(replica, traces, batch, steps.measured) or last
+            if compares:
+                weights.wait()
             gate.done, restarted = gate.done + 1, False
     # Sent batches are Keras's, whose logs are all that it wants.
     return last[0].outputs.join(last[1]) if last and not steps.shares else None
@@ -108,8 +118,19 @@ def _step(
     return traced, outputs
 
 
+def _multiplied_if_due(replica: Replica, done: int) -> list[tf.Variable]:
+    """Comparing them takes about as long as a step, so short stretches share one comparison."""
+    replica.steps_uncompared += done
+    if replica.steps_uncompared < _STEPS_A_COMPARISON:
+        return []
+    replica.steps_uncompared = 0
+    return [replica.variables.at(at) for at in replica.plan.multiplied if len(replica.plan.shards[at]) == 1]
+
+
 def _take_first_ranks_bits(replica: Replica, variables: Sequence[tf.Variable]) -> None:
     """Hosts with other processors or numbers of threads round differently, which must not add up."""
+    if not variables:
+        return
     gather = lambda arrays: replica.links.collectives.all_gather(arrays).wait()
     own = [np.asarray(variable.numpy()) for variable in variables]
     sums = np.array([sent[0] for sent in gather([np.array([zlib.crc32(values.tobytes()) for values in own])])])

@@ -4,28 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
 import itertools
 from dataclasses import dataclass
-from typing import NamedTuple, Sequence
 
+from autodist_ray.comm.schedule import segment
+from autodist_ray.engine.builtin.buckets import Bucket, GradientShard, Reply, Way, buckets_of
 from autodist_ray.engine.builtin.trace.step_info import CallInfo, Form, OptimizerInfo, StepInfo
 from autodist_ray.errors import UnsupportedError
 from autodist_ray.strategy.graph_item import VariableSpec
 from autodist_ray.strategy.plan import Plan, Reduce, Serve, Shard
-from autodist_ray.strategy.resource_spec import DeviceType
 
-# Fusing a larger gradient would copy it twice, and make it wait for the others.
-_FUSED_BYTES = 256 << 10
 _OWN_CHANNEL_BYTES = 1 << 20
 _LABELS_PER_CALL = 100_000
-
-
-class Reply(enum.Enum):
-    """What an owner sends back for a shard after updating it."""
-
-    NOTHING = enum.auto()
-    TOUCHED_ROWS = enum.auto()
-    VALUES = enum.auto()
 
 
 class ClipAt(enum.Enum):
@@ -37,32 +28,6 @@ class ClipAt(enum.Enum):
     """The holders add up their sums, and their finite checks, before anyone updates."""
     SENDER = enum.auto()
     """Each replica clips its own gradient, since stale holders cannot wait for each other."""
-
-
-class Transport(enum.Enum):
-    ZEROMQ = enum.auto()
-    RING = enum.auto()
-    NCCL = enum.auto()
-
-
-class GradientShard(NamedTuple):
-    """A shard's share of one gradient."""
-
-    index: int  # type: ignore[assignment]
-    """The gradient's place in the call."""
-    position: int
-    shard: Shard
-    is_rows: bool
-    reply: Reply = Reply.NOTHING
-
-
-class Bucket(NamedTuple):
-    """Dense gradients that are all-reduced as one array."""
-
-    parts: tuple[GradientShard, ...]
-    transport: Transport
-    label: int
-    """The same on every replica and in every trace."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +45,7 @@ class CallPlan:
     info: CallInfo
     optimizer: OptimizerInfo
     local: tuple[GradientShard, ...]
-    """What every replica updates for itself."""
+    """What the replicas update."""
     buckets: tuple[Bucket, ...]
     """The dense ones of `local`, in the order of the backward pass."""
     channels: tuple[Channel, ...]
@@ -104,13 +69,19 @@ class SyncPlan:
         self.remote = frozenset(position for position in step.forms if self._is_remote(position))
         """Tables that live only on their owners."""
         self.served = [(p, shard) for p, shards in enumerate(self.shards) for shard in shards if shard.owner]
+        self.split = frozenset(position for position in step.forms if self._is_split(position))
+        """Variables of which each replica updates one slice."""
+        self._slices: dict[tuple[int, int], Shard] = {}
         self._channel_numbers = itertools.count()
         self.calls = [self._call(number, info) for number, info in enumerate(step.calls)]
         self._check_assigned()
         waits = any(call.local or any(c.rule.exact for c in call.channels) for call in self.calls)
         self.is_lockstep = waits or step.crosses_replicas or bool(step.assigned)
         """Whether every step waits for all replicas."""
-        self.uses_tf_collectives = any(b.transport is not Transport.ZEROMQ for call in self.calls for b in call.buckets)
+        buckets = [bucket for call in self.calls for bucket in call.buckets]
+        self.uses_tf_collectives = any(bucket.way.is_tensorflows for bucket in buckets)
+        self.multiplied = sorted({p.position for b in buckets if b.way in (Way.FACTORS, Way.LOW_RANK) for p in b.parts})
+        """Variables whose mean gradient each replica multiplies out for itself."""
 
     def owner_number(self, host: str) -> int:
         """Endpoints are numbered by rank, and owners come after."""
@@ -123,10 +94,33 @@ class SyncPlan:
         """An owner's shards whose copies on the replicas may be behind."""
         return [(p, shard) for p, shard in self.owned_by(host) if not shard.rule.exact and p not in self.remote]
 
-    def held(self, optimizer: int, holder: Serve | None) -> list[tuple[int, Shard]]:
-        """The shards that an optimizer updates behind one channel or, for None, on every replica."""
+    def held(self, optimizer: int, holder: Serve | int) -> list[tuple[int, Shard]]:
+        """The shards that an optimizer updates behind one channel, or on the replica of a rank."""
         info = self.step.optimizers[optimizer]
-        return [(p, shard) for p in info.positions for shard in self.shards[p] if _holder(shard, info) == holder]
+        every = [(position, shard) for position in info.positions for shard in self.shards[position]]
+        if isinstance(holder, Serve):
+            return [(position, shard) for position, shard in every if _holder(shard, info) == holder]
+        return [(p, self.slice_of(p, holder) if p in self.split else shard) for p, shard in every if not shard.owner]
+
+    def slice_of(self, position: int, rank: int) -> Shard:
+        """Of a variable in `split`."""
+        (whole,) = self.shards[position]
+        rows = segment(whole.shape[0], rank, self.size)
+        return self._slices.setdefault((position, rank), dataclasses.replace(whole, runs=((rows.start, rows.stop),)))
+
+    def as_updated(self, part: GradientShard, rank: int) -> GradientShard:
+        """What a replica updates of one of a call's `local` parts."""
+        return part._replace(shard=self.slice_of(part.position, rank)) if part.position in self.split else part
+
+    def _is_split(self, position: int) -> bool:
+        step = self.step
+        if not self.strategy.splits_update(self.shards[position][0]) or step.forms[position] != {Form.DENSE}:
+            return False
+        optimizers = [each for each in step.optimizers if position in each.positions]
+        needs_whole = any(
+            each.stays_home or each.step_reads_state or position in each.needs_whole for each in optimizers
+        )
+        return not needs_whole and position not in step.assigned
 
     def _check_assigned(self) -> None:
         for position in sorted(self.step.assigned):
@@ -165,36 +159,33 @@ class SyncPlan:
             for shard in self.shards[position]:
                 parts[_holder(shard, optimizer)].append(GradientShard(index, position, shard, form is Form.ROWS, reply))
         channels = tuple(Channel(next(self._channel_numbers), rule, tuple(own)) for rule, own in parts.items() if rule)
-        is_split = any(shard.runs for _, shard in shards)
+        has_slices = not self.split.isdisjoint(optimizer.positions)
+        is_split = has_slices or any(shard.runs for _, shard in shards)
         is_exact = all(channel.rule.exact for channel in channels)
         is_whole = not channels and not is_split
         clip_at = ClipAt.HOLDER
         if not is_whole:
             _check(optimizer, shards, is_exact)
-            is_spread = sum(map(bool, parts.values())) > 1
+            is_spread = has_slices or sum(map(bool, parts.values())) > 1
             spans_holders = (optimizer.clipnorm and is_split) or (optimizer.global_clipnorm and is_spread)
             if spans_holders or optimizer.scales_dynamically:
                 clip_at = ClipAt.POOL if is_exact else ClipAt.SENDER
-        buckets = self._buckets(parts[None], number * _LABELS_PER_CALL)
+        buckets = buckets_of(parts[None], functools.partial(self._way, info), info.depths, number * _LABELS_PER_CALL)
         return CallPlan(number, info, optimizer, tuple(parts[None]), buckets, channels, is_whole, clip_at)
 
-    def _buckets(self, parts: Sequence[GradientShard], label: int) -> tuple[Bucket, ...]:
-        fused: dict[object, list[GradientShard]] = {}
-        for part in reversed(parts):
-            shard = part.shard
-            if not part.is_rows:
-                key = part if shard.nbytes > _FUSED_BYTES else (shard.rule, shard.group, shard.variable.dtype)
-                fused.setdefault(key, []).append(part)
-        numbered = enumerate(fused.values(), label + 1)
-        return tuple(Bucket(tuple(own), self._transport(own[0].shard), number) for number, own in numbered)
-
-    def _transport(self, shard: Shard) -> Transport:
-        kinds = {device.device_type for device in self.strategy.replicas}
-        if self.size == 1 or len(kinds) > 1 or not isinstance(shard.rule, Reduce):
-            return Transport.ZEROMQ
-        if shard.rule.spec == "RING":
-            return Transport.RING
-        return Transport.NCCL if kinds == {DeviceType.GPU} else Transport.ZEROMQ
+    def _way(self, call: CallInfo, part: GradientShard) -> Way:
+        shard, rule = part.shard, part.shard.rule
+        if self.size == 1 or not isinstance(rule, Reduce):
+            return Way.ALL_REDUCE
+        if part.position in self.split:
+            return Way.SLICES
+        if rule.factors and call.factor_rows[part.index] and not shard.runs:
+            return Way.FACTORS
+        if shard.compression.matrix(shard.shape, shard.variable.dtype):
+            return Way.LOW_RANK
+        if rule.spec == "RING" and len({device.device_type for device in self.strategy.replicas}) == 1:
+            return Way.RING
+        return Way.NCCL if self.strategy.is_on_gpus else Way.ALL_REDUCE
 
     def _reply(self, position: int, form: Form, optimizer: OptimizerInfo) -> Reply:
         if position in self.remote:

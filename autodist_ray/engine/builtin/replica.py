@@ -53,7 +53,7 @@ class Replica:
         self.code, self.inputs, self.analysis, self.plan = placed.code, placed.inputs, placed.analysis, placed.plan
         self.variables, self.links, self.status = placed.variables, placed.links, placed.status
         self.rank, self.size, self.has_empty_peer = placed.code.rank, placed.code.size, placed.has_empty_peer
-        self.has_trained = False
+        self.has_trained, self.steps_uncompared = False, 0
         self.variables.release_tables()
         self.optimizers = ReplicaOptimizers(self.analysis, self.plan, self.variables, self.rank)
         self.timeline = Timeline(self.links.collectives if self.plan.is_lockstep else None)

@@ -10,6 +10,8 @@ import tensorflow as tf
 from autodist_ray.engine.builtin.batch.study import dry_trace
 from autodist_ray.engine.builtin.compat import hooks
 from autodist_ray.engine.builtin.data.sources import Batch, Types, emptied, types_of, zeros_of
+from autodist_ray.engine.builtin.graph import rewrite
+from autodist_ray.engine.builtin.graph.compiled_step import CompiledStep
 from autodist_ray.engine.builtin.metrics import preserved
 from autodist_ray.engine.builtin.plan import SyncPlan
 from autodist_ray.engine.builtin.summaries import Summaries
@@ -31,15 +33,17 @@ class Traces:
         summaries: Summaries,
     ) -> None:
         self._analysis, self._dry, self._plan, self._synced, self._links = analysis, dry, plan, synced, links
-        is_training = dry is analysis.training
+        self._is_training = is_training = dry is analysis.training
         self.joins, self._summaries = dry.joins, summaries
         is_shared = dry.study.size > 1 and (dry.joins or dry.study.communicates)
         self.in_lockstep = plan.is_lockstep if is_training else is_shared
         self.assigned = self._assigned_in_step() if is_training and plan.size > 1 else []
         """The model's variables that every replica writes alike, such as a slow copy of the weights, or a counter."""
         self._runs_when_idle = bool(self.assigned) or (dry.study.communicates and self.in_lockstep and plan.size > 1)
-        self._cache = TraceCache(functools.partial(self._trace, {}))
-        self._with_summaries = TraceCache(functools.partial(self._trace, summaries.handlers()))
+        self._cache = TraceCache(functools.partial(self._trace, {}), dry.joins)
+        self._with_summaries = TraceCache(functools.partial(self._trace, summaries.handlers()), dry.joins)
+        self.compile_s: list[float] = []
+        """For each shape of batch that XLA has compiled for, the seconds of its first step."""
         self._last: Batch | None = None
 
     def prepare(self) -> None:
@@ -112,4 +116,9 @@ class Traces:
         traced = self._analysis.tracer.trace(
             dry.step, dry.study.types, self._synced.apply, self._synced.lookup, handlers
         )
+        if dry.jit_compile or (dry.jit_compile is None and self._plan.strategy.xla and self._is_training):
+            usual = None if dry.jit_compile else self._dry.first_types
+            traced.run = CompiledStep(traced.concrete, self._analysis.tracer.device, usual, self.compile_s.append)
+        else:
+            traced.run = rewrite.sending_early(traced.concrete)
         return dry.study.types, traced

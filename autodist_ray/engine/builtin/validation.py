@@ -65,7 +65,7 @@ def _step(replica: Replica, feed: Feed | Dealt, traces: Traces, metrics: Metrics
     batch = feed.next(wrap_around=False)
     own = weight_of(batch, traces.joins)
     in_lockstep = traces.in_lockstep and replica.size > 1
-    weights = replica.links.peers.weights_of_all(own) if in_lockstep else [own]
+    weights = replica.links.peers.weights_of_all(own).wait() if in_lockstep else [own]
     if max(weights) <= 0:
         return max(weights) != NO_BATCH
     if in_lockstep:

@@ -24,8 +24,8 @@ class Across(Protocol):
     def total_state(self, variable: tf.Variable) -> tf.Tensor:
         """The sum of a variable over all replicas, idle ones too."""
 
-    def share(self) -> tf.Tensor:
-        """This replica's fraction of the step's weight, in float64; 1 if it has none."""
+    def share(self, after: tf.Tensor | None = None) -> tf.Tensor:
+        """This replica's fraction of the step's weight, in float64; 1 if it has none. It can wait for `after`."""
 
 
 class Marking:
@@ -44,7 +44,7 @@ class Marking:
     def total_state(self, variable: tf.Variable) -> tf.Tensor:
         return variable.value()
 
-    def share(self) -> tf.Tensor:
+    def share(self, after: tf.Tensor | None = None) -> tf.Tensor:
         return tf.constant(1.0, tf.float64)
 
     def _mark(self, tensor: tf.Tensor) -> tf.Tensor:

@@ -113,7 +113,7 @@ class Joining:
         if decision.treatment is Treatment.GLOBAL:
             return self._across.reduce(own, "sum" if decision.is_total else "mean")
         if decision.treatment is Treatment.ESTIMATE and decision.is_total and own.dtype.is_floating:
-            return own / tf.cast(self._across.share(), own.dtype)
+            return own / tf.cast(self._across.share(own), own.dtype)
         return own
 
     def _tape_gradient(
@@ -206,7 +206,7 @@ class Joining:
         if tf.is_symbolic_tensor(weight) and weight.shape.rank == 0:
             if self._is_fixed_count(weight) or _counts_composite_rows(weight):
                 with hooks.handling({}):
-                    weight = tf.cast(weight, metric.dtype) / tf.cast(self._across.share(), metric.dtype)
+                    weight = tf.cast(weight, metric.dtype) / tf.cast(self._across.share(values), metric.dtype)
             else:
                 weight = tf.cast(weight, metric.dtype)
             self._record.exact.append(weight)
@@ -218,7 +218,7 @@ class Joining:
         is_whole = (tf.convert_to_tensor(values).shape.is_fully_defined()) and not self._has_fixed_rows(values)
         with self._in(Region.OPAQUE), hooks.handling({}):
             if is_whole:
-                weight = tf.cast(self._across.share(), metric.dtype) * tf.cast(
+                weight = tf.cast(self._across.share(values), metric.dtype) * tf.cast(
                     1 if weight is None else weight, metric.dtype
                 )
             return original(metric, values, weight)

@@ -3,5 +3,6 @@
 from __future__ import annotations
 
 
-def uses_xla(function: object) -> bool:
-    return bool(getattr(function, "_jit_compile", False))
+def jit_compile_of(function: object) -> bool | None:
+    """None if it was not given, or this is no `tf.function`."""
+    return getattr(function, "_jit_compile", None)

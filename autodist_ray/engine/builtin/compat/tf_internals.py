@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Callable, Mapping, Sequence
+import threading
+import uuid
+import weakref
+from typing import Callable, Iterable, Mapping, Sequence
 
 import tensorflow as tf
+from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.python.autograph.core import ag_ctx, converter
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.data.util import random_seed as dataset_seed
@@ -17,7 +21,9 @@ from tensorflow.python.ops import gen_array_ops, gen_math_ops, gen_random_ops, g
 from autodist_ray.engine.builtin.compat.hooks import intercept
 
 EagerTensor = tf.__internal__.EagerTensor
+FuncGraph = tf.__internal__.FuncGraph
 FlatFunction = Callable[[Sequence[tf.Tensor]], Sequence[tf.Tensor]]
+_LIBRARY_LOCK = threading.Lock()
 RANDOM_OPS = (
     "multinomial",
     "random_shuffle",
@@ -60,6 +66,11 @@ def install_hooks() -> None:
 def op_number(op: tf.Operation) -> int:
     """Rises in the order in which a graph's ops were made."""
     return op._id
+
+
+def replace_input(op: tf.Operation, index: int, tensor: tf.Tensor) -> None:
+    """In a graph that is still being traced."""
+    op._update_input(index, tensor)
 
 
 def eager_type(tensor: tf.Tensor) -> tuple[int, ...]:
@@ -110,21 +121,44 @@ def compiled(function: Callable[..., object], specs: Sequence[tf.TensorSpec]) ->
 def flat_caller(concrete: ConcreteFunction) -> FlatFunction:
     """Call a concrete function on flat tensors. The public call spends longer matching arguments than a
     small step takes."""
-    captured, own = concrete.captured_inputs, context.context()
-    options = _in_turn(own.function_call_options) if _has_one_core() else own.function_call_options
+    captured = concrete.captured_inputs
+    return _with_executor(lambda tensors: concrete._call_flat(tensors, captured))
+
+
+def rewritten_caller(concrete: ConcreteFunction, main: FunctionDef, callees: Iterable[FunctionDef]) -> FlatFunction:
+    """Call `main` in place of `concrete`. No public way takes a function's definition and keeps what it captured."""
+    captured, own, count = concrete.captured_inputs, context.context(), len(main.ret)
+    main.signature.name = name = f"autodist_{uuid.uuid4().hex}"
+    with _LIBRARY_LOCK:
+        for definition in (*callees, main):
+            if not own.has_function(definition.signature.name):
+                own.add_function_def(definition)
+    is_flat = all(isinstance(output, tf.Tensor) for output in concrete.structured_outputs or ())
+
+    def call(tensors: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
+        outputs = own.call_function(name.encode(), [*tensors, *captured], count)
+        return outputs if is_flat else tf.nest.pack_sequence_as(concrete.structured_outputs, outputs, True)
+
+    weakref.finalize(call, own.remove_function, name).atexit = False
+    return _with_executor(call)
+
+
+def _with_executor(function: FlatFunction) -> FlatFunction:
+    own = context.context()
+    options = _in_turn(own.function_call_options) if runs_in_turn() else own.function_call_options
 
     def call(tensors: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
         before, own.function_call_options = own.function_call_options, options
         try:
-            return concrete._call_flat(tensors, captured)
+            return function(tensors)
         finally:
             own.function_call_options = before
 
     return call
 
 
-def _has_one_core() -> bool:
-    """And one device, with no collectives: ops that wait for each other need threads of their own."""
+def runs_in_turn() -> bool:
+    """With one core and one device, and no collectives: ops that wait for each other need threads of their own."""
     is_alone = len(tf.config.list_logical_devices()) == 1 and context.context()._collective_ops_server_def is None
     return is_alone and tf.config.threading.get_intra_op_parallelism_threads() == 1
 

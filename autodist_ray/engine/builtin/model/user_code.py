@@ -7,6 +7,8 @@ from typing import Callable
 
 import keras
 
+from autodist_ray.engine.builtin.compat.functions import jit_compile_of
+from autodist_ray.engine.builtin.compat.keras_compile import jit_compile_of_model, noting_auto
 from autodist_ray.engine.builtin.model import randomness
 from autodist_ray.errors import ConfigError
 from autodist_ray.job import Code, Context, as_arguments, call_creator, takes_context
@@ -19,7 +21,7 @@ class UserCode:
 
     def __init__(self, given: Code, rank: int, size: int, seed: int | None) -> None:
         self.given, self.rank, self.size = given, rank, size
-        with randomness.CREATOR_LOCK:
+        with randomness.CREATOR_LOCK, noting_auto():
             if seed is not None:
                 keras.utils.set_random_seed(seed)
             self.created = call_creator(given["model_creator"], given["config"], Context(rank, size))
@@ -42,6 +44,11 @@ class UserCode:
     def shards_itself(self) -> bool:
         creator = self.given["data_creator"]
         return creator is None or takes_context(creator)
+
+    def jit_compile(self, is_training: bool) -> bool | None:
+        """What a step says of XLA. None leaves it to the strategy."""
+        own = self.given["train_step" if is_training else "validation_step"]
+        return jit_compile_of_model(self.compiled) if own is None and self.compiled else jit_compile_of(own)
 
     def _step(self, given: Step | None, of_model: Step | None) -> Step | None:
         if given is not None:

@@ -100,7 +100,8 @@ class Bindings:
 def of_model(
     step_info: StepInfo, position: int, variable: tf.Variable, is_source: bool, shard: Shard | None = None
 ) -> Binding:
-    return Binding(step_info.variables[position], variable, is_source, shard, step_info.is_table(position))
+    by_rows = step_info.is_table(position) and position not in step_info.swept
+    return Binding(step_info.variables[position], variable, is_source, shard, by_rows)
 
 
 def of_variables(step_info: StepInfo, index: int, named: Mapping[str, tf.Variable], is_source: bool) -> list[Binding]:

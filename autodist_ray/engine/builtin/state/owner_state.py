@@ -39,8 +39,11 @@ class OwnerState:
                     self._copies[key] = ShardOptimizer(plan, *key, variables.shards)
                 self.updates[channel] = CompiledUpdate(call, channel, self._copies[key])
 
-    def rows(self, shard: Shard, ids: np.ndarray) -> np.ndarray:
+    def rows(self, served: int, ids: np.ndarray) -> np.ndarray:
+        position, shard = self._variables.plan.served[served]
         variable = self._variables.shards[shard]
+        if position in self._variables.plan.step.swept:
+            return bridge.view(variable.value()).take(ids, axis=0)
         return bridge.view(tf.raw_ops.ResourceGather(resource=variable.handle, indices=ids, dtype=variable.dtype))
 
     def values(self, shard: Shard) -> np.ndarray:

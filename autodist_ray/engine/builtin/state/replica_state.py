@@ -34,7 +34,9 @@ class ReplicaVariables:
             for shard in every
             if not shard.owner
         }
-        """The variable behind each all-reduced shard."""
+        """The variable behind each all-reduced shard, and behind this replica's slices."""
+        self.slices = {position: memory.new_variable(plan.slice_of(position, rank)) for position in plan.split}
+        self.shards.update((plan.slice_of(position, rank), variable) for position, variable in self.slices.items())
         for variable in filter(randomness.is_seed, self._outside):
             variable.assign(randomness.for_rank(variable.numpy(), rank))
         if rank:
@@ -83,6 +85,9 @@ class ReplicaVariables:
                     found[-1].adapt = functools.partial(randomness.for_rank, rank=self._rank)
             if moves:
                 found.append(self.own_binding(member.entry.key, member.variable, member.name))
+            if position in self.slices:
+                own = self._plan.slice_of(position, self._rank)
+                found.append(bindings.of_model(step, position, self.slices[position], False, own))
             for shard in every:
                 if shard.runs and shard in self.shards:
                     found.append(bindings.of_model(step, position, self.shards[shard], leads, shard))
@@ -100,7 +105,8 @@ class ReplicaOptimizers:
         self._was_built = [optimizer.built for optimizer in analysis.optimizers]
         self._places = {id(member.variable): (member.position, None) for member in analysis.model.members}
         sharded = {call.info.optimizer for call in plan.calls if not call.is_whole}
-        self.copies = {index: ShardOptimizer(plan, index, None, variables.shards) for index in sorted(sharded)}
+        self.copies = {index: ShardOptimizer(plan, index, rank, variables.shards) for index in sorted(sharded)}
+        self._slices = {plan.slice_of(position, rank) for position in plan.split}
         for index, optimizer in enumerate(analysis.optimizers):
             trained = list(analysis.variables_of[index].values())
             if index in sharded:
@@ -133,4 +139,6 @@ class ReplicaOptimizers:
             state = {**introspect.control_state(optimizer), **introspect.other_state(working)}
             found += bindings.of_variables(self._step, index, state, self._leads)
             found += bindings.of_slots(self._step, index, working, copy.places if copy else self._places, self._leads)
+        for binding in found:
+            binding.is_source |= binding.shard in self._slices
         return found

@@ -22,24 +22,20 @@ from autodist_ray.engine.builtin.sync.weights import StepWeights
 _FIRST_LABEL = -2
 
 
-class Share:
-    """A replica's share of the step's weight, where a graph can read it. Make it under the replica's device scope."""
-
-    def __init__(self, weights: StepWeights) -> None:
-        self.variable = tf.Variable(weights.share, dtype=tf.float64, trainable=False)
-        weights.listeners.append(lambda: self.variable.assign(weights.share))
-
-
 class OverPeers:
     """The `Across` of one trace."""
 
-    def __init__(self, peers: Peers, share: Share) -> None:
-        self._peers, self._share = peers, share
+    def __init__(self, peers: Peers, weights: StepWeights) -> None:
+        self._peers, self._weights = peers, weights
         self._labels = itertools.count(_FIRST_LABEL, -1)
+        self._shares: dict[tf.Graph, tf.Tensor] = {}
 
-    def share(self) -> tf.Tensor:
-        share = self._share.variable.value()
-        return tf.where(share > 0, share, tf.ones_like(share))
+    def share(self, after: tf.Tensor | None = None) -> tf.Tensor:
+        graph = tf.compat.v1.get_default_graph()
+        if graph not in self._shares:
+            share = self._weights.traced_share(after)
+            self._shares[graph] = tf.where(share > 0, share, tf.ones_like(share))
+        return self._shares[graph]
 
     def reduce(self, tensor: tf.Tensor, op: str) -> tf.Tensor:
         @tf.custom_gradient

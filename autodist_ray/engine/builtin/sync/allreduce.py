@@ -11,7 +11,8 @@ import tensorflow as tf
 from autodist_ray.checkpoint.state import numpy_dtype
 from autodist_ray.comm.means import sum_dtype
 from autodist_ray.comm.schedule import takes_one_round
-from autodist_ray.engine.builtin.plan import Bucket, CallPlan, GradientShard
+from autodist_ray.engine.builtin.buckets import Bucket, GradientShard
+from autodist_ray.engine.builtin.plan import CallPlan
 from autodist_ray.engine.builtin.sync import bridge, compression
 from autodist_ray.engine.builtin.sync.bridge import Pending
 from autodist_ray.engine.builtin.sync.exchange import ByShard
@@ -21,42 +22,33 @@ from autodist_ray.engine.builtin.update.controls import Controls
 
 
 class Carrier(Protocol):
-    """Takes the weighted means of flat tensors."""
+    """Takes the weighted mean of a flat tensor."""
 
     def gives_leftover(self, bucket: Bucket) -> bool:
         """Whether it rounds this bucket's sums, and can say what that lost."""
 
-    def start(self, buckets: Sequence[Bucket], flats: Sequence[tf.Tensor], leftovers: Sequence[bool]) -> Pending:
-        """The outputs are each bucket's mean, then the leftovers that were asked for."""
+    def start(self, bucket: Bucket, flat: tf.Tensor, with_leftover: bool) -> Pending:
+        """The outputs are the mean, then the leftover if it was asked for."""
 
 
 class AllReduce:
-    """An `Exchange` of dense gradients."""
+    """The `Exchange` of a bucket of dense gradients."""
 
-    def __init__(self, call: CallPlan, buckets: Sequence[Bucket], carrier: Carrier) -> None:
-        self._call, self._buckets, self._carrier = call, buckets, carrier
-        self._compressors = [compression.for_bucket(bucket) for bucket in buckets]
-        self._leftovers = [c.wants_leftover and carrier.gives_leftover(b) for c, b in zip(self._compressors, buckets)]
+    def __init__(self, call: CallPlan, bucket: Bucket, carrier: Carrier) -> None:
+        self._call, self._bucket, self._carrier = call, bucket, carrier
+        self._compressor = compression.for_bucket(bucket)
+        self._has_leftover = self._compressor.wants_leftover and carrier.gives_leftover(bucket)
 
     def start(self, gradients: Gradients, controls: Controls | None) -> Pending:
-        flats = [
-            compressor.compress([cut(part.shard, gradients[part.index]) for part in bucket.parts])
-            for bucket, compressor in zip(self._buckets, self._compressors)
-        ]
-        return self._carrier.start(self._buckets, flats, self._leftovers)
+        flat = self._compressor.compress([cut(part.shard, gradients[part.index]) for part in self._bucket.parts])
+        return self._carrier.start(self._bucket, flat, self._has_leftover)
 
     def finish(self, pending: Pending) -> ByShard:
-        leftovers = iter(pending.outputs[len(self._buckets) :])
-        means: ByShard = {}
-        for bucket, compressor, mean, has_leftover in zip(
-            self._buckets, self._compressors, pending.outputs, self._leftovers
-        ):
-            means.update(zip(bucket.parts, compressor.decompress(mean, next(leftovers) if has_leftover else None)))
-        return means
+        means = self._compressor.decompress(pending.outputs[0], pending.outputs[1] if self._has_leftover else None)
+        return dict(zip(self._bucket.parts, means))
 
     def state(self) -> Mapping[str, tf.Variable]:
-        prefix = f"residual/{self._call.number}"
-        return {f"{prefix}/{key}": value for each in self._compressors for key, value in each.state().items()}
+        return {f"residual/{self._call.number}/{key}": value for key, value in self._compressor.state().items()}
 
 
 class ZeroMQCarrier:
@@ -71,17 +63,10 @@ class ZeroMQCarrier:
         nbytes = fraction * sum(part.shard.nbytes for part in bucket.parts)
         return not takes_one_round(nbytes, self._peers.size)
 
-    def start(self, buckets: Sequence[Bucket], flats: Sequence[tf.Tensor], leftovers: Sequence[bool]) -> Pending:
-        means = self._peers.bucket_means([bucket.label for bucket in buckets], leftovers)
-        small = []
-        for index, flat in enumerate(flats):
-            if bridge.static_bytes(flat) > bridge.COPY_BYTES:
-                bridge.hand_over(functools.partial(means.send, index), [flat], self._cpu)
-            else:
-                small.append(index)
-        specs = [tf.TensorSpec(flat.shape, sum_dtype(np.dtype(flat.dtype.as_numpy_dtype))) for flat in flats]
-        specs += [spec for spec, wanted in zip(specs, leftovers) if wanted]
-        return Pending(functools.partial(means.send_last, small), [flats[index] for index in small], specs)
+    def start(self, bucket: Bucket, flat: tf.Tensor, with_leftover: bool) -> Pending:
+        specs = [tf.TensorSpec(flat.shape, sum_dtype(np.dtype(flat.dtype.as_numpy_dtype)))] * (1 + with_leftover)
+        send = functools.partial(self._peers.bucket_mean, bucket.label, with_leftover)
+        return bridge.sent_early_if_large(Pending(send, [flat], specs), self._cpu)
 
 
 class RowGather:

@@ -9,7 +9,9 @@ from typing import Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
+from autodist_ray.comm.schedule import EARLY_BYTES
 from autodist_ray.comm.work import Work
+from autodist_ray.engine.builtin.graph import names
 
 # `numpy_function` copies its inputs, and `py_function` its outputs; the second also costs more a call.
 COPY_BYTES = 256 << 10
@@ -35,7 +37,10 @@ def static_bytes(tensor: tf.Tensor) -> int:
 
 
 def call(
-    function: Callable[..., Sequence[np.ndarray]], inputs: Sequence[tf.Tensor], specs: Sequence[tf.TensorSpec]
+    function: Callable[..., Sequence[np.ndarray]],
+    inputs: Sequence[tf.Tensor],
+    specs: Sequence[tf.TensorSpec],
+    name: str | None = None,
 ) -> list[tf.Tensor]:
     """Run `function(*arrays)` at each step. Aligned results become tensors without a copy.
 
@@ -46,13 +51,13 @@ def call(
         # The flag keeps the result a list, and gives the op an output even when `specs` is empty.
         return [np.True_, *function(*map(np.asarray, arrays))]
 
-    _, *outputs = tf.numpy_function(run, list(inputs), [tf.bool, *(spec.dtype for spec in specs)])
+    _, *outputs = tf.numpy_function(run, list(inputs), [tf.bool, *(spec.dtype for spec in specs)], name=name)
     for output, spec in zip(outputs, specs):
         output.set_shape(spec.shape)
     return outputs
 
 
-def hand_over(function: Callable[..., None], inputs: Sequence[tf.Tensor], cpu: str) -> None:
+def hand_over(function: Callable[..., None], inputs: Sequence[tf.Tensor], cpu: str, name: str | None = None) -> None:
     """Run `function(*arrays)` at each step, with large inputs not copied."""
 
     def copied(*arrays: np.ndarray) -> list[np.ndarray]:
@@ -64,10 +69,10 @@ def hand_over(function: Callable[..., None], inputs: Sequence[tf.Tensor], cpu: s
         function(*map(view, tensors))
 
     if sum(map(static_bytes, inputs)) <= COPY_BYTES:
-        call(copied, inputs, [])
+        call(copied, inputs, [], name)
     else:
         with tf.device(cpu):
-            tf.py_function(viewed, list(inputs), [])
+            tf.py_function(viewed, list(inputs), [], name=name)
 
 
 @dataclass
@@ -79,6 +84,19 @@ class Pending:
     inputs: Sequence[tf.Tensor] = ()
     specs: Sequence[tf.TensorSpec] = ()
     outputs: Sequence[tf.Tensor] = ()
+
+
+def sent_early(pending: Pending, cpu: str, name: str | None = names.SEND) -> Pending:
+    """Trace its sending now, to run as soon as its inputs are made. What is returned only waits."""
+    send, started = pending.send, []
+    assert send is not None
+    hand_over(lambda *arrays: started.append(send(*arrays)), pending.inputs, cpu, name)
+    return Pending(started.pop, (), pending.specs)
+
+
+def sent_early_if_large(pending: Pending, cpu: str) -> Pending:
+    """Small inputs share the call that waits. Their shapes must be static, for all replicas to decide alike."""
+    return sent_early(pending, cpu) if sum(map(static_bytes, pending.inputs)) > EARLY_BYTES else pending
 
 
 def wait_together(everything: Sequence[Pending]) -> None:

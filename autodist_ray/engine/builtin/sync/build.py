@@ -8,15 +8,20 @@ from autodist_ray.comm.collectives import Collectives
 from autodist_ray.comm.tcp import Endpoint
 from autodist_ray.engine.builtin.batch.crossing import Across, Marking
 from autodist_ray.engine.builtin.batch.sites import Record
-from autodist_ray.engine.builtin.plan import CallPlan, SyncPlan, Transport
+from autodist_ray.engine.builtin.buckets import Bucket, Way
+from autodist_ray.engine.builtin.plan import CallPlan, SyncPlan
 from autodist_ray.engine.builtin.state.replica_state import ReplicaVariables
-from autodist_ray.engine.builtin.sync.across import OverPeers, Share
-from autodist_ray.engine.builtin.sync.allreduce import AllReduce, Alone, Carrier, RowGather, ZeroMQCarrier
+from autodist_ray.engine.builtin.sync.across import OverPeers
+from autodist_ray.engine.builtin.sync.allreduce import AllReduce, Alone, RowGather, ZeroMQCarrier
 from autodist_ray.engine.builtin.sync.exchange import Exchange
+from autodist_ray.engine.builtin.sync.factors import Factors
+from autodist_ray.engine.builtin.sync.lookups import Tables
+from autodist_ray.engine.builtin.sync.low_rank import LowRank
 from autodist_ray.engine.builtin.sync.marks import Marks
 from autodist_ray.engine.builtin.sync.peers import Peers
 from autodist_ray.engine.builtin.sync.ps.client import Client
-from autodist_ray.engine.builtin.sync.ps.ops import RemoteTables, ServerExchange
+from autodist_ray.engine.builtin.sync.ps.ops import ServerExchange
+from autodist_ray.engine.builtin.sync.slices import SliceMeans, Slices
 from autodist_ray.engine.builtin.sync.step import ShardedCall, SharedRateCall, SyncedStep, WholeCall
 from autodist_ray.engine.builtin.sync.tf_collectives import TensorFlowCarrier
 from autodist_ray.engine.builtin.sync.weights import StepWeights
@@ -33,12 +38,11 @@ class Links:
         self.collectives = Collectives(endpoint, plan.size)
         self.peers = Peers(self.collectives, self.weights)
         self.client = Client(endpoint, plan, self.weights)
-        self._share = Share(self.weights)
-        self.tensorflow = TensorFlowCarrier(plan.size, self._share, timeout_s) if plan.uses_tf_collectives else None
+        self.tensorflow = TensorFlowCarrier(plan.size, self.weights, timeout_s) if plan.uses_tf_collectives else None
 
     def across(self, size: int) -> Across:
         """For one trace of a step that all replicas share, or with a `size` of 1, that each runs for itself."""
-        return OverPeers(self.peers, self._share) if size > 1 else Marking(Record())
+        return OverPeers(self.peers, self.weights) if size > 1 else Marking(Record())
 
     def waiting_for(self) -> str | None:
         """Called from another thread."""
@@ -53,30 +57,37 @@ def build_step(
     """`copies` has a copy of each optimizer whose calls are not whole."""
     calls: list[WholeCall | ShardedCall | SharedRateCall] = []
     for call in plan.calls:
-        exchanges = _among_replicas(call, links)
+        exchanges = _among_replicas(plan, call, links)
         built: WholeCall | ShardedCall = WholeCall(call, exchanges)
         if not call.is_whole:
-            update = ShardUpdate(call, call.local, copies[call.info.optimizer])
-            built = ShardedCall(
-                call, exchanges, ServerExchange(call, links.client, variables, links.cpu), update, variables
-            )
+            own = [plan.as_updated(part, links.collectives.rank) for part in call.local]
+            update = ShardUpdate(call, own, copies[call.info.optimizer])
+            servers = ServerExchange(call, links.client, variables, links.cpu)
+            slices = Slices(plan, call, variables, links.peers, links.cpu)
+            built = ShardedCall(call, exchanges, servers, slices, update, variables)
         shares_rate = call.optimizer.step_sets_rate and plan.size > 1 and plan.is_lockstep
         calls.append(SharedRateCall(call, exchanges, built, links.peers) if shares_rate else built)
-    return SyncedStep(calls, RemoteTables(plan.remote, variables, links.client), Marks())
+    return SyncedStep(calls, Tables(plan, variables, links.client), Marks())
 
 
-def _among_replicas(call: CallPlan, links: Links) -> list[Exchange]:
+def _among_replicas(plan: SyncPlan, call: CallPlan, links: Links) -> list[Exchange]:
     if links.peers.size == 1 and call.is_whole:
         return [Alone(call.local)]
     sparse = [part for part in call.local if part.is_rows]
     exchanges: list[Exchange] = [RowGather(call, sparse, links.peers)] if sparse else []
     if links.peers.size == 1:
         return [*exchanges, Alone([part for part in call.local if not part.is_rows])]
-    for transport in Transport:
-        buckets = [bucket for bucket in call.buckets if bucket.transport is transport]
-        carrier: Carrier = ZeroMQCarrier(links.peers, links.cpu)
-        if links.tensorflow and transport is not Transport.ZEROMQ:
-            carrier = links.tensorflow
-        if buckets:
-            exchanges.append(AllReduce(call, buckets, carrier))
-    return exchanges
+    return [*(_for_bucket(plan, call, bucket, links) for bucket in call.buckets), *exchanges]
+
+
+def _for_bucket(plan: SyncPlan, call: CallPlan, bucket: Bucket, links: Links) -> Exchange:
+    if bucket.way is Way.FACTORS:
+        return Factors(bucket, links.peers, links.cpu)
+    if bucket.way is Way.LOW_RANK:
+        return LowRank(call, bucket, links.peers, links.weights)
+    if bucket.way is Way.SLICES:
+        own = [plan.as_updated(part, links.collectives.rank) for part in bucket.parts]
+        return SliceMeans(bucket, own, links.peers, links.cpu)
+    if links.tensorflow and bucket.way.is_tensorflows:
+        return AllReduce(call, bucket, links.tensorflow)
+    return AllReduce(call, bucket, ZeroMQCarrier(links.peers, links.cpu))

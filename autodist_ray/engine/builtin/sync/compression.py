@@ -7,7 +7,7 @@ from typing import Mapping, Protocol, Sequence
 
 import tensorflow as tf
 
-from autodist_ray.engine.builtin.plan import Bucket
+from autodist_ray.engine.builtin.buckets import Bucket
 
 
 class Compressor(Protocol):

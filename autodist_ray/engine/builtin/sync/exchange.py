@@ -6,7 +6,7 @@ from typing import Dict, Mapping, Protocol
 
 import tensorflow as tf
 
-from autodist_ray.engine.builtin.plan import GradientShard
+from autodist_ray.engine.builtin.buckets import GradientShard
 from autodist_ray.engine.builtin.sync.bridge import Pending
 from autodist_ray.engine.builtin.sync.gradients import Gradient, Gradients
 from autodist_ray.engine.builtin.update.controls import Controls

@@ -7,7 +7,8 @@ from typing import Mapping, Sequence
 import numpy as np
 
 from autodist_ray.comm.collectives import Collectives
-from autodist_ray.comm.means import sum_dtype, weighted_mean, weighted_rows
+from autodist_ray.comm.means import aligned_empty, aligned_join, sum_dtype, weighted_mean, weighted_rows
+from autodist_ray.comm.schedule import segment
 from autodist_ray.comm.work import Work
 from autodist_ray.engine.builtin.sync.weights import StepWeights
 from autodist_ray.errors import TrainingError
@@ -21,11 +22,41 @@ class Peers:
         """While this replica runs a step on rows that do not count: its variables before that, by `id`."""
         self._collectives, self._weights = collectives, weights
 
-    def weights_of_all(self, own: float) -> list[float]:
-        return [float(sent[0]) for sent in self._collectives.all_gather([np.array(own)]).wait()]
+    def weights_of_all(self, own: float) -> Work[Sequence[float]]:
+        gathered = self._collectives.all_gather([np.array(own)])
+        return Work(lambda: [float(sent[0]) for sent in gathered.wait()])
 
-    def bucket_means(self, labels: Sequence[int], leftovers: Sequence[bool]) -> BucketMeans:
-        return BucketMeans(self._collectives, self._weights, labels, leftovers)
+    def bucket_mean(self, label: int, with_leftover: bool, flat: np.ndarray) -> Work[Sequence[np.ndarray]]:
+        """The mean, and if it is asked for, what rounding it has lost."""
+        leftover = [np.zeros(flat.size, np.float32)] if with_leftover else []
+        work = self._collectives.all_reduce(flat, self._weights.by_rank, label, *leftover)
+        return Work(lambda: [work.wait(), *leftover])
+
+    def even_mean(self, label: int, flat: np.ndarray) -> Work[Sequence[np.ndarray]]:
+        """In which every replica counts the same, with or without data."""
+        work = self._collectives.all_reduce(flat, [1.0] * self.size, label)
+        return Work(lambda: [work.wait()])
+
+    def joined_factors(self, label: int, a: np.ndarray, b: np.ndarray) -> Work[Sequence[np.ndarray]]:
+        """Two matrices whose product `aᵀb` is the mean of everyone's."""
+        gathered = self._collectives.all_gather([a, b] if self._weights.own else [a[:0], b[:0]], label)
+        return Work(lambda: weighted_rows(gathered.wait(), self._weights.by_rank))
+
+    def slice_means(self, label: int, *gradients: np.ndarray) -> Work[Sequence[np.ndarray]]:
+        """Of this replica's slice of each."""
+        by_rank = [[each[segment(len(each), rank, self.size)] for each in gradients] for rank in range(self.size)]
+        came = self._collectives.all_to_all(by_rank, label)
+
+        def mean(terms: Sequence[np.ndarray]) -> np.ndarray:
+            out = aligned_empty(terms[0].shape, sum_dtype(terms[0].dtype))
+            return weighted_mean(terms, self._weights.by_rank, out).astype(terms[0].dtype, copy=False)
+
+        return Work(lambda: [mean(terms) for terms in zip(*came.wait())])
+
+    def joined_slices(self, label: int, *slices: np.ndarray) -> Work[Sequence[np.ndarray]]:
+        """The whole of each variable, from this replica's slice of it."""
+        gathered = self._collectives.all_gather(slices, label)
+        return Work(lambda: [aligned_join(terms) for terms in zip(*gathered.wait())])
 
     def row_means(self, shards: Sequence[Shard], label: int, *arrays: np.ndarray) -> Work[Sequence[np.ndarray]]:
         """Takes and gives row numbers, then rows, for each shard. Summing repeated rows gives the mean."""
@@ -48,7 +79,7 @@ class Peers:
         return _total([term for term, weight in zip(self._alike(label, own), self._weights.by_rank) if weight])
 
     def total_of_all(self, key: int, label: int, own: np.ndarray) -> np.ndarray:
-        """Of the variable whose `id` is `key`."""
+        """With or without data. `key` is the `id` of the variable that `own` was read from, or 0."""
         return _total(self._alike(label, np.asarray(self.idle_state.get(key, own))))
 
     def join(self, label: int, axis: int, skips_idle: bool, own: np.ndarray) -> list[np.ndarray]:
@@ -74,28 +105,6 @@ class Peers:
     def of_first_with_data(self, *arrays: np.ndarray) -> Sequence[np.ndarray]:
         everyone = self._collectives.all_gather(arrays).wait()
         return next(sent for sent, weight in zip(everyone, self._weights.by_rank) if weight)
-
-
-class BucketMeans:
-    """The all-reduces of one optimizer call, which start at different moments of a step and end together."""
-
-    def __init__(
-        self, collectives: Collectives, weights: StepWeights, labels: Sequence[int], leftovers: Sequence[bool]
-    ) -> None:
-        self._collectives, self._weights, self._labels, self._wants_leftover = collectives, weights, labels, leftovers
-        self._started: dict[int, tuple[Work[np.ndarray], np.ndarray | None]] = {}
-
-    def send(self, index: int, flat: np.ndarray) -> None:
-        leftover = np.zeros(flat.size, np.float32) if self._wants_leftover[index] else None
-        work = self._collectives.all_reduce(flat, self._weights.by_rank, self._labels[index], leftover)
-        self._started[index] = work, leftover
-
-    def send_last(self, indices: Sequence[int], *flats: np.ndarray) -> Work[Sequence[np.ndarray]]:
-        """Gives every bucket's mean, then the leftovers."""
-        for index, flat in zip(indices, flats):
-            self.send(index, flat)
-        started = [self._started.pop(index) for index in range(len(self._labels))]
-        return Work(lambda: [work.wait() for work, _ in started] + [x for _, x in started if x is not None])
 
 
 def _total(terms: Sequence[np.ndarray]) -> np.ndarray:

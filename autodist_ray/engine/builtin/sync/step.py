@@ -13,14 +13,17 @@ from typing import Mapping, Sequence
 import tensorflow as tf
 
 from autodist_ray.engine.builtin.compat.keras_internals import AnyVariable, rate_variable, raw
+from autodist_ray.engine.builtin.graph import names
 from autodist_ray.engine.builtin.plan import CallPlan
 from autodist_ray.engine.builtin.state.replica_state import ReplicaVariables
 from autodist_ray.engine.builtin.sync import bridge
 from autodist_ray.engine.builtin.sync.exchange import ByShard, Exchange
 from autodist_ray.engine.builtin.sync.gradients import Gradient, Gradients, Rows
+from autodist_ray.engine.builtin.sync.lookups import Tables
 from autodist_ray.engine.builtin.sync.marks import Marks
 from autodist_ray.engine.builtin.sync.peers import Peers
-from autodist_ray.engine.builtin.sync.ps.ops import RemoteTables, ServerExchange
+from autodist_ray.engine.builtin.sync.ps.ops import ServerExchange
+from autodist_ray.engine.builtin.sync.slices import Slices
 from autodist_ray.engine.builtin.trace.step_info import Form
 from autodist_ray.engine.builtin.trace.tracer import Call
 from autodist_ray.engine.builtin.update import apply, controls
@@ -36,7 +39,7 @@ class WholeCall:
     exchanges: Sequence[Exchange]
 
     def run(self, call: Call, gradients: Gradients, marks: Marks) -> None:
-        by_shard = _exchange(self.exchanges, gradients, None)
+        by_shard = _finished(self.exchanges, [exchange.start(gradients, None) for exchange in self.exchanges])
         means = list(gradients)
         for part, mean in zip(by_shard, marks.computing_after(list(by_shard.values()))):
             means[part.index] = mean
@@ -51,24 +54,35 @@ class ShardedCall:
     plan: CallPlan
     exchanges: Sequence[Exchange]
     servers: ServerExchange
+    slices: Slices
     update: apply.ShardUpdate
     variables: ReplicaVariables
 
     def run(self, call: Call, gradients: Gradients, marks: Marks) -> None:
         steering = controls.read(call.optimizer)
         gradients = self.update.clipping.before_sending(gradients, steering)
+        started = [exchange.start(gradients, steering) for exchange in self.exchanges]
         replies = self.servers.start(gradients, steering)
-        by_shard = _exchange(self.exchanges, gradients, steering)
+        by_shard = _finished(self.exchanges, started)
         means = [by_shard[part] for part in self.plan.local]
-        totals = self.update.clipping.pool(lambda: self.update.statistics(means, steering), self.servers.add_totals)
-        with _after([gradients, means]):
+        totals = self.update.clipping.pool(lambda: self._statistics(means, steering), self.servers.add_totals)
+        # Not all the gradients: those that travel as factors are never computed.
+        with _after([[gradients[part.index] for each in self.plan.channels for part in each.parts], means]):
             self.update.apply(means, steering, totals)
+        shared = self.slices.start_sharing()
         marks.waiting_for_owners_after([])
-        bridge.wait_together([replies])
+        bridge.wait_together([shared, replies])
         marks.computing_after([])
+        self.slices.finish_sharing(shared)
         self.variables.take(self.plan, self.servers.finish(replies))
-        with _after([gradients, means, replies.outputs]):
+        with _after([means, replies.outputs]):
             controls.advance(call.optimizer, self.update.clipping.is_finite(totals))
+
+    def _statistics(self, means: Sequence[Gradient], steering: Controls) -> tf.Tensor:
+        """Of all that the replicas update. Each has its own slices, and all have the rest."""
+        sliced = set(self.slices.positions)
+        of_slices = self.slices.total(self.update.statistics(means, steering, lambda part: part.position in sliced))
+        return of_slices + self.update.statistics(means, steering, lambda part: part.position not in sliced)
 
 
 @dataclass(frozen=True)
@@ -91,12 +105,14 @@ class SyncedStep:
     """One replica's answers to the tracer."""
 
     calls: Sequence[WholeCall | ShardedCall | SharedRateCall]
-    tables: RemoteTables
+    tables: Tables
     marks: Marks
 
     def apply(self, number: int, call: Call) -> None:
-        gradients = [_normalised(gradient, variable) for gradient, variable in zip(call.gradients, call.variables)]
-        self.calls[number].run(call, self.marks.communicating_after(gradients), self.marks)
+        self.tables.end_round()
+        with tf.name_scope(names.SYNC):
+            gradients = [_normalised(gradient, variable) for gradient, variable in zip(call.gradients, call.variables)]
+            self.calls[number].run(call, self.marks.communicating_after(gradients), self.marks)
 
     def lookup(self, variable: tf.Variable, ids: tf.Tensor) -> tf.Tensor | None:
         return self.tables.lookup(variable, ids, self.marks)
@@ -121,8 +137,7 @@ def _after(tensors: object) -> contextlib.AbstractContextManager[object]:
     return tf.control_dependencies([tf.group([tensor for tensor in tf.nest.flatten(tensors) if tensor is not None])])
 
 
-def _exchange(exchanges: Sequence[Exchange], gradients: Gradients, steering: Controls | None) -> ByShard:
-    started = [exchange.start(gradients, steering) for exchange in exchanges]
+def _finished(exchanges: Sequence[Exchange], started: Sequence[bridge.Pending]) -> ByShard:
     bridge.wait_together(started)
     return {part: mean for each, pending in zip(exchanges, started) for part, mean in each.finish(pending).items()}
 

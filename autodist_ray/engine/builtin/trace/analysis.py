@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import pickle
 from typing import Container, Sequence
 
@@ -15,7 +16,7 @@ from autodist_ray.engine.builtin.data.sources import Types, rows_of_types
 from autodist_ray.engine.builtin.model.randomness import is_seed
 from autodist_ray.engine.builtin.model.user_code import Step, UserCode
 from autodist_ray.engine.builtin.model.variables import ModelVariables, is_state
-from autodist_ray.engine.builtin.trace import drift, graph_scan
+from autodist_ray.engine.builtin.trace import drift, graph_scan, products
 from autodist_ray.engine.builtin.trace.step_info import CallInfo, StepInfo
 from autodist_ray.engine.builtin.trace.tracer import Call, Tracer
 from autodist_ray.engine.builtin.update import introspect
@@ -25,10 +26,12 @@ from autodist_ray.errors import UnsupportedError
 class DryStep:
     """The training or the validation step, traced for one shape of batch."""
 
-    def __init__(self, tracer: Tracer, step: Step, types: Types, size: int, joins: bool) -> None:
+    def __init__(self, tracer: Tracer, step: Step, types: Types, size: int, joins: bool, jit: bool | None) -> None:
         self.step, self.first_types, self.joins = step, types, joins
         self.study: Study = study(tracer, step, types, size, joins)
         self.traced = self.study.traced
+        self.jit_compile = self.traced.asks_for_xla or jit
+        """None leaves it to the strategy."""
         self.usage = graph_scan.scan(self.traced.concrete, self.traced.lookups)
 
 
@@ -41,11 +44,12 @@ class StepAnalysis:
         if code.is_compiled and code.size > 1 and not all(layer.built for layer in ModelVariables(code.models).layers):
             # Layers are built for a batch as it is, as in Keras, and not for one of open size.
             dry_trace(tracer, code.train_step, types)
-        self.training = DryStep(tracer, code.train_step, types, code.size, code.is_compiled)
+        self.training = DryStep(tracer, code.train_step, types, code.size, code.is_compiled, code.jit_compile(True))
         self.validation = None
         if validation_types and code.validation_step:
             joins = code.given["validation_step"] is None
-            self.validation = DryStep(tracer, code.validation_step, pickle.loads(validation_types), code.size, joins)
+            types, jit = pickle.loads(validation_types), code.jit_compile(False)
+            self.validation = DryStep(tracer, code.validation_step, types, code.size, joins, jit)
             if self.validation.traced.calls:
                 raise UnsupportedError("The validation step calls an optimizer; it must leave the weights alone.")
         self.steps = [step for step in (self.training, self.validation) if step]
@@ -53,7 +57,7 @@ class StepAnalysis:
         self.optimizers: list[keras.Optimizer] = []
         self.variables_of: list[dict[int, AnyVariable]] = []
         """For each optimizer, its variables as it knows them, by position."""
-        self._calls = tuple(map(self._call_info, self.training.traced.calls))
+        self._calls = tuple(map(self._call_with_costs, self.training.traced.calls))
         self.trained = {member.position for member in self.model.members if member.trainable}
         self.trained.update(position for variables in self.variables_of for position in variables)
         for step in self.steps:
@@ -87,7 +91,8 @@ class StepAnalysis:
 
     def again(self, first: DryStep, types: Types, remote: frozenset[int]) -> DryStep:
         """For a batch of another shape, for which Python code may take another path."""
-        step, is_training = DryStep(self.tracer, first.step, types, self._size, first.joins), first is self.training
+        step = DryStep(self.tracer, first.step, types, self._size, first.joins, first.jit_compile)
+        is_training = first is self.training
         self._check_writes(step, is_training)
         calls = tuple(map(self._call_info, step.traced.calls))
         if calls != (self._calls if is_training else ()) or self._positions(step.usage.read_whole) & remote:
@@ -99,10 +104,16 @@ class StepAnalysis:
 
     def _info(self) -> StepInfo:
         optimizers, training = [], self.training
+        used = {id(variable) for step in self.steps for variable in step.traced.concrete.graph.variables}
         for optimizer, variables in zip(self.optimizers, self.variables_of):
             sets_rate = id(raw(keras_internals.rate_variable(optimizer))) in training.usage.written
             place = next((i for i, held in enumerate(self.model.optimizers) if held is optimizer), None)
-            optimizers.append(introspect.describe(optimizer, variables, sets_rate, place))
+            state = [
+                *(slot for _, _, slot in introspect.slot_state(optimizer)),
+                *introspect.other_state(optimizer).values(),
+            ]
+            info = introspect.describe(optimizer, variables, sets_rate, place)
+            optimizers.append(dataclasses.replace(info, step_reads_state=not used.isdisjoint(map(id, state))))
         written = self._positions(training.usage.written)
         by_row = drift.row_states(training.traced.concrete, training.usage, rows_of_types(training.first_types))
         return StepInfo(
@@ -122,6 +133,14 @@ class StepAnalysis:
         written -= {id(self.model.members[position].variable) for position in self.trained}
         used = {id(v): v for step in self.steps for v in graph_scan.variables_in_order(step.traced.concrete)}
         return [variable for key, variable in used.items() if key in written and is_state(variable)]
+
+    def _call_with_costs(self, call: Call) -> CallInfo:
+        rows = rows_of_types(self.training.first_types) or 1
+        return dataclasses.replace(
+            self._call_info(call),
+            depths=graph_scan.depths([getattr(gradient, "values", gradient) for gradient in call.gradients]),
+            factor_rows=tuple(products.rows_of(gradient, rows) for gradient in call.gradients),
+        )
 
     def _call_info(self, call: Call) -> CallInfo:
         # An optimizer made inside the step is a new object in each trace, around the same attributes.

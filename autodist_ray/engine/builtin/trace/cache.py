@@ -16,10 +16,13 @@ _MAX_REMEMBERED = 1000
 
 
 class TraceCache:
-    """`trace` returns the types that it traced for, which may be wider than those that it was given."""
+    """`trace` returns the types that it traced for, which may be wider than those that it was given.
 
-    def __init__(self, trace: Callable[[Types], tuple[Types, Traced]]) -> None:
-        self._trace = trace
+    Keras opens the sizes that vary at the second shape, so a step that `is_for_keras` can be expected to allow that.
+    """
+
+    def __init__(self, trace: Callable[[Types], tuple[Types, Traced]], is_for_keras: bool = False) -> None:
+        self._trace, self._opens_early = trace, is_for_keras
         self._traced: list[tuple[Types, Traced]] = []
         self._by_shapes: dict[object, Traced] = {}
 
@@ -37,9 +40,16 @@ class TraceCache:
         for known, traced in alike:
             if all(a is b or a.is_subtype_of(b) for a, b in zip(tf.nest.flatten(types), tf.nest.flatten(known))):
                 return traced
-        if len(alike) >= _EXACT_TRACES:
-            types = tf.nest.map_structure(_widest, types, *(known for known, _ in alike), check_types=False)
-        self._traced.append(self._trace(types))
+        widest = tf.nest.map_structure(_widest, types, *(known for known, _ in alike), check_types=False)
+        if 0 < len(alike) < _EXACT_TRACES and self._opens_early:
+            # Whether the rows can be open is for the trace to find out.
+            opened = tf.nest.map_structure(_with_rows_of, widest, types, check_types=False)
+            try:
+                self._traced.append(self._trace(opened))
+                return self._traced[-1][1]
+            except Exception:  # If open sizes were not the cause, the next trace raises it again.
+                self._opens_early = False
+        self._traced.append(self._trace(widest if len(alike) >= _EXACT_TRACES else types))
         return self._traced[-1][1]
 
 
@@ -56,6 +66,12 @@ def _outline(nest: object) -> object:
     if isinstance(nest, Mapping):
         return frozenset([(key, _outline(item)) for key, item in nest.items()])
     return nest is None
+
+
+def _with_rows_of(wide: tf.TypeSpec, exact: tf.TypeSpec) -> tf.TypeSpec:
+    if isinstance(wide, tf.TensorSpec) and wide.shape.rank:
+        return tf.TensorSpec([exact.shape[0], *wide.shape[1:]], wide.dtype)
+    return exact
 
 
 def _widest(spec: tf.TypeSpec, *others: tf.TypeSpec) -> tf.TypeSpec:

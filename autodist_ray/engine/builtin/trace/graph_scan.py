@@ -86,6 +86,16 @@ def variables_in_order(concrete: ConcreteFunction) -> list[tf.Variable]:
     return [by_handle[id(outer)] for outer, _ in concrete.graph.captures if id(outer) in by_handle]
 
 
+def depths(tensors: Sequence[tf.Tensor | None]) -> tuple[int, ...]:
+    """The length of the longest chain of ops that leads to each."""
+    ops = [tensor.op if tensor is not None and tf.is_symbolic_tensor(tensor) else None for tensor in tensors]
+    found: dict[tf.Operation | None, int] = {}
+    for graph in {op.graph for op in ops if op is not None}:
+        for op in graph.get_operations():
+            found[op] = 1 + max((found.get(tensor.op, 0) for tensor in op.inputs), default=0)
+    return tuple(found.get(op, 0) for op in ops)
+
+
 def _scan(
     nodes: Sequence[tf.compat.v1.NodeDef],
     sources: dict[str, int],

@@ -1,7 +1,8 @@
 """What becomes of a `tf.function` that a step calls.
 
 Its own trace would hold none of our synchronisation, so it is inlined. But one that asks for XLA may need it, to run at
-all or to get the same numbers, and so stays a call unless something in it must be ours.
+all or to get the same numbers, and so stays a call unless something in it must be ours. Then the step's stretches are
+compiled instead.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from autodist_ray.engine.builtin.compat import hooks, tf_internals
-from autodist_ray.engine.builtin.compat.functions import uses_xla
+from autodist_ray.engine.builtin.compat.functions import jit_compile_of
 
 
 class _NeedsInlining(Exception):
@@ -34,13 +35,14 @@ def call(
     for index, spec in enumerate((function.input_signature or ())[: len(given)]):
         if isinstance(spec, tf.TensorSpec):
             given[index] = tf.convert_to_tensor(args[index], spec.dtype)
-    if uses_xla(function):
+    if jit_compile_of(function):
         if (getattr(body, "__module__", None) or "").startswith("keras."):
             return original(function, *args, **kwargs)
         # A new function: the user's may hold a trace from before, with its own random state.
         fresh = tf.function(body, jit_compile=True)
         if _can_stand_alone(fresh, given, kwargs):
             return original(fresh, *given, **kwargs)
+        hooks.offer("asks_for_xla", None)
     return tf_internals.call_converted(body, *given, **kwargs)
 
 

@@ -27,6 +27,10 @@ class CallInfo:
     forms: tuple[Form, ...]
     is_nested: bool = False
     """Inside a conditional or a loop."""
+    depths: tuple[int, ...] = field(default=(), compare=False, repr=False)
+    """For each gradient, the longest chain of ops that leads to it, which tells when it is ready."""
+    factor_rows: tuple[int, ...] = field(default=(), compare=False, repr=False)
+    """For each gradient, the rows of the two matrices that it is the product of, or 0."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,7 @@ class OptimizerInfo:
     stays_home: str | None = None
     """Why it cannot run on an owner."""
     step_sets_rate: bool = False
+    step_reads_state: bool = False
     keeps_averages: bool = False
     """Then its first kind of per-variable state is the moving average of the weights."""
     has_rate_variable: bool = False
@@ -83,3 +88,12 @@ class StepInfo:
 
     def is_table(self, position: int) -> bool:
         return self.forms.get(position) == {Form.ROWS}
+
+    @cached_property
+    def swept(self) -> frozenset[int]:
+        """The tables of which every row moves in a step.
+
+        They are read and then indexed: after one gather from a variable, TensorFlow copies it at each whole update.
+        """
+        whole = (at for each in self.optimizers if not each.touches_only_rows for at in each.positions)
+        return frozenset(filter(self.is_table, whole))

@@ -53,6 +53,8 @@ class Traced:
     lookups: set[str]
     tensors: list[tf.Tensor]
     """The outputs, as the step made them."""
+    asks_for_xla: bool
+    """Whether a function with `jit_compile=True` was inlined."""
 
     def __post_init__(self) -> None:
         self.run = tf_internals.flat_caller(self.concrete)
@@ -66,7 +68,7 @@ class Tracer:
     """One replica's tracer. It remembers the optimizers that the step makes, so that all traces share them."""
 
     def __init__(self, device: str, randomness: StepRandomness) -> None:
-        self._device, self._randomness = device, randomness
+        self.device, self._randomness = device, randomness
         self._made: dict[tuple[type, int], keras.Optimizer] = {}
 
     def trace(
@@ -83,7 +85,7 @@ class Tracer:
         def body(*inputs: object) -> list[tf.Tensor]:
             trace = _Trace(self._made, on_apply, on_lookup)
             handlers = {**self._randomness.handlers(), **trace.handlers(), **more_handlers()}
-            with tf.device(self._device), tf.variable_creator_scope(_create_once), hooks.handling(handlers):
+            with tf.device(self.device), tf.variable_creator_scope(_create_once), hooks.handling(handlers):
                 outputs, tensors = Outputs.split(tf_internals.call_converted(function, *inputs))
             latest.append((outputs, trace, tensors))
             return tensors
@@ -100,7 +102,7 @@ class Tracer:
                     raise
                 raise tf_internals.in_user_terms(error) from error.__cause__
         outputs, trace, tensors = latest[-1]
-        return Traced(concrete, outputs, trace.calls, trace.lookups, tensors)
+        return Traced(concrete, outputs, trace.calls, trace.lookups, tensors, trace.asks_for_xla)
 
 
 def _create_once(next_creator: Callable[..., object], **kwargs: object) -> tf.Tensor:
@@ -119,6 +121,7 @@ class _Trace:
     ) -> None:
         self.calls: list[Call] = []
         self.lookups: set[str] = set()
+        self.asks_for_xla = False
         self._made, self._on_apply, self._on_lookup = made, on_apply, on_lookup
         self._graph = tf.compat.v1.get_default_graph()
         self._constructed: Counter[type] = Counter()
@@ -133,6 +136,7 @@ class _Trace:
             "optimizer.apply_gradients": self._apply_gradients,
             "foreign_optimizer": _refuse_optimizer,
             "function": inlining.call,
+            "asks_for_xla": lambda _: setattr(self, "asks_for_xla", True),
             "read": self._read,
             "gather": self._gather,
             "sparse_read": self._sparse_read,

@@ -11,9 +11,10 @@ import tensorflow as tf
 
 from autodist_ray.checkpoint.state import numpy_dtype
 from autodist_ray.comm.means import sum_dtype
+from autodist_ray.engine.builtin.buckets import GradientShard, Reply
 from autodist_ray.engine.builtin.compat import keras_internals, tf_internals
 from autodist_ray.engine.builtin.compat.keras_internals import AnyVariable, inner, raw
-from autodist_ray.engine.builtin.plan import CallPlan, Channel, GradientShard, Reply
+from autodist_ray.engine.builtin.plan import CallPlan, Channel
 from autodist_ray.engine.builtin.sync import bridge
 from autodist_ray.engine.builtin.sync.gradients import Gradient, Gradients, Rows, row_specs, values_of, with_values
 from autodist_ray.engine.builtin.sync.ps import protocol
@@ -51,12 +52,16 @@ class ShardUpdate:
         self.clipping = clipping.for_call(call)
         self._call, self._parts, self._copy = call, parts, copy
 
-    def statistics(self, means: Sequence[Gradient], controls: Controls) -> tf.Tensor:
+    def statistics(
+        self, means: Sequence[Gradient], controls: Controls, counts: Callable[[GradientShard], bool] = lambda part: True
+    ) -> tf.Tensor:
         """This holder's term of `Clipping.pool`."""
         totals = [tf.constant(0.0, tf.float64)] * (len(self._call.info.positions) + 1)
         optimizer = self._copy.optimizer
         steps = optimizer.gradient_accumulation_steps
         for part, mean in zip(self._parts, self._unscaled(means, controls)):
+            if not counts(part):
+                continue
             if isinstance(mean, Rows):
                 mean = mean.dense(part.shard.shape[0]) if steps else mean.merged().values
             totals[-1] += tf.cast(~tf.reduce_all(tf.math.is_finite(mean)), tf.float64)

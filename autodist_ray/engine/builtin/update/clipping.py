@@ -6,7 +6,8 @@ from typing import Callable, Sequence
 
 import tensorflow as tf
 
-from autodist_ray.engine.builtin.plan import CallPlan, ClipAt, GradientShard
+from autodist_ray.engine.builtin.buckets import GradientShard
+from autodist_ray.engine.builtin.plan import CallPlan, ClipAt
 from autodist_ray.engine.builtin.sync.gradients import Gradients, values_of, with_values
 from autodist_ray.engine.builtin.update.controls import Controls
 

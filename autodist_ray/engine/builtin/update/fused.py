@@ -16,8 +16,8 @@ from autodist_ray.engine.builtin.compat import keras_internals
 
 Kernel = Callable[[tf.Variable, tf.Tensor, tf.Tensor], object]
 """Takes the variable, the rate and the gradient."""
-# The ops take 1 - beta after rounding beta, and Keras before. Adam's default of 0.999 would be off by 1.3e-5.
-_MAX_ERROR = 1e-6
+# The ops take 1 - beta after rounding beta, and Keras before. Adam makes up for more: its 0.999 is off by 1.3e-5.
+_MAX_ERROR, _MAX_CORRECTED_ERROR = 1e-6, 2e-5
 _OPS = tf.raw_ops
 
 
@@ -28,14 +28,14 @@ def kernel_for(optimizer: keras.Optimizer, dtype: tf.DType) -> Kernel | None:
     if make is None or not all(isinstance(setting, (int, float)) for setting in settings):
         return None
     if make is _sgd and not optimizer.momentum:
-        return descend
+        return _descend
     # For float64 variables, Keras still rounds some settings to float32.
-    decays = settings[: 1 if make is _adamax else 3]
+    decays = settings[: 1 if make in (_adam, _adamax) else 3]
     return make(_Facts(optimizer)) if dtype == tf.float32 and all(map(_survives_rounding, decays)) else None
 
 
-def _survives_rounding(decay: float) -> bool:
-    return abs(float(np.float32(decay)) - decay) <= _MAX_ERROR * (1 - decay)
+def _survives_rounding(decay: float, error: float = _MAX_ERROR) -> bool:
+    return abs(float(np.float32(decay)) - decay) <= error * (1 - decay)
 
 
 class _Facts:
@@ -58,7 +58,7 @@ class _Facts:
         return update
 
 
-def descend(variable: tf.Variable, rate: tf.Tensor, gradient: tf.Tensor) -> object:
+def _descend(variable: tf.Variable, rate: tf.Tensor, gradient: tf.Tensor) -> object:
     if variable.dtype not in (tf.float32, tf.float64):
         return variable.assign_sub(rate * gradient)
     return _OPS.ResourceApplyGradientDescent(var=variable.handle, alpha=rate, delta=gradient)
@@ -69,13 +69,21 @@ def _sgd(facts: _Facts) -> Kernel:
     return facts.kernel(_OPS.ResourceApplyKerasMomentum, {"accum": "sgd momentum"}, **settings)
 
 
-def _adam(facts: _Facts) -> Kernel:
+def _adam(facts: _Facts) -> Kernel | None:
+    """The op's velocity is off by the ratio of the two sums of weights, so the rate and epsilon are scaled to match."""
+    beta, step = facts.optimizer.beta_2, tf.cast(facts.optimizer.iterations + 1, tf.float64)
+    if not (beta < 1 and _survives_rounding(beta, _MAX_CORRECTED_ERROR)):
+        return None
+    ours, of_keras = (1 - tf.constant(each, tf.float64) ** step for each in (float(np.float32(beta)), beta))
+    scale = tf.cast(tf.sqrt(ours / of_keras), tf.float32)
     settings = facts.settings(beta1="beta_1", beta2="beta_2", epsilon="epsilon")
     settings.update(beta1_power=facts.power(settings["beta1"]), beta2_power=facts.power(settings["beta2"]))
-    slots = {"m": "momentum", "v": "velocity"}
+    settings["epsilon"] *= scale
+    op, slots = _OPS.ResourceApplyAdam, {"m": "momentum", "v": "velocity"}
     if facts.optimizer.amsgrad:
-        return facts.kernel(_OPS.ResourceApplyAdamWithAmsgrad, {**slots, "vhat": "largest velocity"}, **settings)
-    return facts.kernel(_OPS.ResourceApplyAdam, slots, **settings)
+        op, slots["vhat"] = _OPS.ResourceApplyAdamWithAmsgrad, "largest velocity"
+    update = facts.kernel(op, slots, **settings)
+    return lambda variable, rate, gradient: update(variable, rate * scale, gradient)
 
 
 def _adamax(facts: _Facts) -> Kernel:

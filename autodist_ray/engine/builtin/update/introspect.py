@@ -42,14 +42,13 @@ def describe(
 ) -> OptimizerInfo:
     core = inner(optimizer)
     name = type(core).__name__
-    known = next(kind.__name__ for kind in type(core).__mro__ if kind.__module__.startswith("keras."))
-    is_stock = not keras_internals.changes_update(core)
+    known, is_stock = _keras_name(core), not keras_internals.changes_update(core)
     constrained = {at: "its constraint" for at, variable in variables.items() if variable.constraint is not None}
-    needs_whole = constrained if is_stock and known in _ELEMENTWISE else dict.fromkeys(variables, name)
+    needs_whole = constrained if is_elementwise(core) else dict.fromkeys(variables, name)
     stays_home = _stays_home(optimizer, variables)
     updates_rows = is_stock and not stays_home and not core.gradient_accumulation_steps
     is_local = known == "Adagrad" or (known == "SGD" and not core.momentum)
-    updates_rows &= is_local or (known in ("Adam", "AdamW") and not core.amsgrad)
+    updates_rows &= is_local or known in ("Adam", "AdamW")
     pickled, slots = b"", 0
     try:
         portable = _portable(core, variables)
@@ -73,6 +72,15 @@ def describe(
         place=place,
         pickled=pickled,
     )
+
+
+def is_elementwise(core: keras.Optimizer) -> bool:
+    """Whether each number's update needs only that number's gradient and state."""
+    return _keras_name(core) in _ELEMENTWISE and not keras_internals.changes_update(core)
+
+
+def _keras_name(core: keras.Optimizer) -> str:
+    return next(kind.__name__ for kind in type(core).__mro__ if kind.__module__.startswith("keras."))
 
 
 def _positive(limit: float | None) -> float | None:

@@ -9,7 +9,10 @@ import keras
 import tensorflow as tf
 
 from autodist_ray.engine.builtin.compat import keras_internals
-from autodist_ray.engine.builtin.update import fused
+from autodist_ray.engine.builtin.update import fused, introspect
+
+# Below this many numbers, the passes that Keras makes stay in the cache, and compiling would not pay.
+_COMPILED_SIZE = 1 << 19
 
 
 def sped_up(optimizer: keras.Optimizer, ids: Mapping[int, tf.Tensor]) -> ContextManager[None]:
@@ -23,19 +26,27 @@ def sped_up(optimizer: keras.Optimizer, ids: Mapping[int, tf.Tensor]) -> Context
     def update_step(gradient: tf.Tensor, variable: tf.Variable, learning_rate: tf.Tensor) -> None:
         own = keras_internals.raw(variable)
         rate, rows = tf.cast(learning_rate, own.dtype), ids.get(id(own))
-        kernel = kernel_in(tf.compat.v1.get_default_graph(), own.dtype) if rows is None else None
-        if kernel:
-            kernel(own, rate, tf.cast(gradient, own.dtype))
-        elif rows is None:
-            of_keras(gradient, variable, learning_rate)
-        elif isinstance(optimizer, keras.optimizers.SGD):
+        if rows is not None and isinstance(optimizer, keras.optimizers.Adam):
+            # Every row moves.
+            gradient, rows = tf.scatter_nd(rows[:, None], gradient, tf.constant(list(own.shape), rows.dtype)), None
+        if rows is not None and isinstance(optimizer, keras.optimizers.SGD):
             _subtract_rows(own, rows, rate * gradient)
-        elif isinstance(optimizer, keras.optimizers.Adagrad):
+        elif rows is not None:
             _adagrad(optimizer, own, rows, rate, gradient)
+        elif kernel := kernel_in(tf.compat.v1.get_default_graph(), own.dtype):
+            kernel(own, rate, tf.cast(gradient, own.dtype))
+        elif _is_worth_compiling(optimizer, own):
+            tf.function(lambda g, r: of_keras(g, variable, r), autograph=False, jit_compile=True)(gradient, rate)
         else:
-            _adam(optimizer, own, rows, rate, gradient)
+            of_keras(gradient, variable, learning_rate)
 
     return keras_internals.replaced(optimizer, "update_step", update_step)
+
+
+def _is_worth_compiling(optimizer: keras.Optimizer, variable: tf.Variable) -> bool:
+    """For a formula that TensorFlow has no op for. On a GPU, XLA needs tools that a host may lack."""
+    is_large = variable.dtype == tf.float32 and variable.shape.num_elements() >= _COMPILED_SIZE
+    return is_large and "CPU" in variable.device and introspect.is_elementwise(optimizer)
 
 
 def _subtract_rows(table: tf.Variable, rows: tf.Tensor, change: tf.Tensor) -> None:
@@ -50,18 +61,3 @@ def _adagrad(
     new_sums = sums.sparse_read(rows) + tf.square(gradient)
     sums.scatter_update(tf.IndexedSlices(new_sums, rows))
     _subtract_rows(table, rows, rate * gradient / tf.sqrt(new_sums + optimizer.epsilon))
-
-
-def _adam(
-    optimizer: keras.Optimizer, table: tf.Variable, rows: tf.Tensor, rate: tf.Tensor, gradient: tf.Tensor
-) -> None:
-    """Every row still moves. What is saved is the arithmetic on the gradient's zeros."""
-    step, moments, corrections = tf.cast(optimizer.iterations + 1, table.dtype), [], []
-    betas, terms = (optimizer.beta_1, optimizer.beta_2), (gradient, tf.square(gradient))
-    for kind, beta, term in zip(("momentum", "velocity"), betas, terms):
-        moment = keras_internals.slot(optimizer, kind, table)
-        moments.append(tf.tensor_scatter_nd_add(moment * beta, rows[:, None], term * (1 - beta)))
-        moment.assign(moments[-1], read_value=False)
-        corrections.append(1 - tf.pow(tf.cast(beta, table.dtype), step))
-    direction = moments[0] / (tf.sqrt(moments[1]) + optimizer.epsilon)
-    fused.descend(table, rate * tf.sqrt(corrections[1]) / corrections[0], direction)

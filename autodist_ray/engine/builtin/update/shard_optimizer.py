@@ -16,7 +16,7 @@ from autodist_ray.strategy.plan import Serve, Shard
 class ShardOptimizer:
     """Make it only once `values` are final: some optimizers start their state from them."""
 
-    def __init__(self, plan: SyncPlan, index: int, holder: Serve | None, values: Mapping[Shard, tf.Variable]) -> None:
+    def __init__(self, plan: SyncPlan, index: int, holder: Serve | int, values: Mapping[Shard, tf.Variable]) -> None:
         info = plan.step.optimizers[index]
         portable: Portable = pickle.loads(info.pickled)
         held = plan.held(index, holder)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Iterator, Mapping, Sequence
+from typing import Any, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -12,7 +12,8 @@ from autodist_ray.comm.means import aligned_empty
 from autodist_ray.comm.tcp import Endpoint
 from autodist_ray.comm.wire import Kind, Tag
 from autodist_ray.comm.work import Work
-from autodist_ray.engine.builtin.plan import CallPlan, Channel, Reply, SyncPlan
+from autodist_ray.engine.builtin.buckets import Reply
+from autodist_ray.engine.builtin.plan import CallPlan, Channel, SyncPlan
 from autodist_ray.engine.builtin.sync.ps import protocol
 from autodist_ray.engine.builtin.sync.weights import StepWeights
 from autodist_ray.errors import TrainingError
@@ -23,29 +24,37 @@ class Client:
     def __init__(self, endpoint: Endpoint, plan: SyncPlan, weights: StepWeights) -> None:
         self._endpoint, self._plan, self._weights = endpoint, plan, weights
         self._unanswered: Counter[Channel] = Counter()
-        self._tables: dict[int, list[tuple[Tag, int, Shard]]] = {}
+        self._tables: dict[int, list[tuple[int, int, Shard]]] = {}
         for number, (position, shard) in enumerate(plan.served):
             owner = plan.owner_number(shard.owner)
-            self._tables.setdefault(position, []).append((Tag(Kind.PULL, 0, number), owner, shard))
+            self._tables.setdefault(position, []).append((number, owner, shard))
 
-    def pull(self, position: int, ids: np.ndarray) -> np.ndarray:
-        """Rows of a sharded table. Each distinct row travels once."""
-        table = self._plan.step.variables[position]
-        wanted, inverse = np.unique(ids.reshape(-1).astype(np.int64), return_inverse=True)
-        if wanted.size and not 0 <= wanted[0] <= wanted[-1] < table.shape[0]:
-            wrong = wanted[0] if wanted[0] < 0 else wanted[-1]
-            raise TrainingError(f"The step looks up row {wrong} of {table.name}, which has {table.shape[0]} rows.")
-        asked = []
-        for tag, owner, shard in self._tables[position]:
-            held, own_ids = shard.locate(wanted)
-            if own_ids.size:
-                self._endpoint.send([owner], tag, [own_ids])
-                asked.append((tag, owner, shard.place if shard.axis else held))
-        rows = np.empty((len(wanted), *table.shape[1:]), numpy_dtype(table.dtype))
-        for tag, owner, place in asked:
-            (rows[place],) = self._endpoint.receive(owner, tag).arrays
-        out = aligned_empty((*ids.shape, *table.shape[1:]), rows.dtype)
-        return np.take(rows, inverse.reshape(ids.shape), axis=0, out=out, mode="clip")
+    def pull(self, positions: Sequence[int], ids: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Rows of sharded tables, with one message to each owner. Each distinct row travels once."""
+        asked: dict[int, list[tuple[int, np.ndarray, np.ndarray, Any]]] = {}
+        tables = []
+        for position, own in zip(positions, ids):
+            table = self._plan.step.variables[position]
+            wanted, inverse = np.unique(own, return_inverse=True)
+            if wanted.size and not 0 <= wanted[0] <= wanted[-1] < table.shape[0]:
+                wrong = wanted[0] if wanted[0] < 0 else wanted[-1]
+                raise TrainingError(f"The step looks up row {wrong} of {table.name}, which has {table.shape[0]} rows.")
+            rows = np.empty((len(wanted), *table.shape[1:]), numpy_dtype(table.dtype))
+            tables.append((rows, inverse))
+            for number, owner, shard in self._tables[position]:
+                held, own_ids = shard.locate(wanted)
+                if own_ids.size:
+                    asked.setdefault(owner, []).append((number, own_ids, rows, shard.place if shard.axis else held))
+        for owner, requests in asked.items():
+            numbers, row_numbers, _, _ = zip(*requests)
+            self._endpoint.send([owner], Tag(Kind.PULL), [np.array(numbers, np.int64), *row_numbers])
+        for owner, requests in asked.items():
+            for (_, _, rows, place), values in zip(requests, self._endpoint.receive(owner, Tag(Kind.PULL)).arrays):
+                rows[place] = values
+        return [
+            rows.take(inverse, 0, aligned_empty((len(inverse), *rows.shape[1:]), rows.dtype), "clip")
+            for rows, inverse in tables
+        ]
 
     def push(self, call: CallPlan, controls: np.ndarray, gradients: Mapping[int, Sequence[np.ndarray]]) -> None:
         """`gradients` are by their place in the call: one array, or row numbers and rows."""

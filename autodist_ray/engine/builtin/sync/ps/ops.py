@@ -1,19 +1,19 @@
-"""The ops that a step gains for parameter servers: pulling rows, pushing gradients, and taking replies."""
+"""The ops that a step gains for parameter servers: pushing gradients, and taking replies."""
 
 from __future__ import annotations
 
-from typing import Collection, Mapping, Sequence
+from typing import Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from autodist_ray.engine.builtin.plan import CallPlan, Channel, GradientShard, Reply
+from autodist_ray.engine.builtin.buckets import GradientShard, Reply
+from autodist_ray.engine.builtin.plan import CallPlan, Channel
 from autodist_ray.engine.builtin.state.replica_state import ReplicaVariables
 from autodist_ray.engine.builtin.sync import bridge
 from autodist_ray.engine.builtin.sync.bridge import Pending
 from autodist_ray.engine.builtin.sync.exchange import ByShard
 from autodist_ray.engine.builtin.sync.gradients import Gradients, Rows, cut, row_specs
-from autodist_ray.engine.builtin.sync.marks import Marks
 from autodist_ray.engine.builtin.sync.ps import protocol
 from autodist_ray.engine.builtin.sync.ps.client import Client
 from autodist_ray.engine.builtin.update.controls import Controls
@@ -72,27 +72,3 @@ def _reply_specs(channel: Channel) -> Sequence[tf.TensorSpec]:
         elif part.reply is Reply.VALUES:
             specs.append(tf.TensorSpec(part.shard.shape if channel.rule.exact else None, part.shard.variable.dtype))
     return specs
-
-
-class RemoteTables:
-    def __init__(self, positions: Collection[int], variables: ReplicaVariables, client: Client) -> None:
-        self._positions, self._client = {id(variables.at(position)): position for position in positions}, client
-
-    def lookup(self, variable: tf.Variable, indices: tf.Tensor, marks: Marks) -> tf.Tensor | None:
-        """The rows, or None if the table is here."""
-        if id(variable) not in self._positions:
-            return None
-        position, ids, tail = self._positions[id(variable)], tf.convert_to_tensor(indices), variable.shape[1:]
-
-        @tf.custom_gradient
-        def rows_of(table: tf.Tensor) -> tuple[tf.Tensor, object]:
-            def gradient(upstream: tf.Tensor) -> tf.IndexedSlices:
-                values = tf.reshape(upstream, [-1, *tail])
-                return tf.IndexedSlices(values, tf.reshape(ids, [-1]), tf.constant(list(variable.shape), tf.int64))
-
-            pull = lambda wanted: [self._client.pull(position, wanted)]
-            spec = tf.TensorSpec(ids.shape.concatenate(tail), variable.dtype)
-            return marks.computing_after(bridge.call(pull, [marks.looking_up_after(ids)], [spec])[0]), gradient
-
-        # The variable is empty here. Reading it only tells the tape whose gradient this is.
-        return rows_of(variable.read_value())

@@ -2,7 +2,7 @@
 
 | Kind       | To      | Tag's piece      | Arrays |
 |------------|---------|------------------|--------|
-| PULL       | owner   | index in `served` | row numbers within the shard; the answer has the same tag, and the rows |
+| PULL       | owner   |                  | indices in `served`, then row numbers in each; the answer has the rows |
 | PUSH       | owner   | channel          | `Push` |
 | STATISTICS | replica | channel          | the owner's sums, for clipping |
 | TOTALS     | owner   | channel          | everyone's sums |
@@ -17,7 +17,8 @@ from typing import NamedTuple, Sequence, TypeVar
 
 import numpy as np
 
-from autodist_ray.engine.builtin.plan import Channel, Reply
+from autodist_ray.engine.builtin.buckets import Reply
+from autodist_ray.engine.builtin.plan import Channel
 
 T = TypeVar("T")
 _REPLY_WIDTHS = {Reply.NOTHING: 0, Reply.VALUES: 1, Reply.TOUCHED_ROWS: 2}

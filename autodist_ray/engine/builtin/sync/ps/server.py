@@ -35,8 +35,9 @@ class ParameterServer:
     def _handle(self, message: Message) -> None:
         kind, _, number = message.tag
         if kind == Kind.PULL:
-            _, shard = self._plan.served[number]
-            self._endpoint.send([message.sender], message.tag, [self._state.rows(shard, message.arrays[0])])
+            numbers, *ids = message.arrays
+            rows = [self._state.rows(int(each), own) for each, own in zip(numbers, ids)]
+            self._endpoint.send([message.sender], message.tag, rows)
         elif kind == Kind.PUSH:
             self._queues[number].add(message.sender, message.arrays)
             self._queues[number].work(self._left)

@@ -1,0 +1,39 @@
+"""Sends a gradient as the two matrices that it is the product of (Poseidon, Zhang et al., 2017). It is exact."""
+
+from __future__ import annotations
+
+import functools
+from typing import Mapping
+
+import tensorflow as tf
+
+from autodist_ray.engine.builtin.buckets import Bucket
+from autodist_ray.engine.builtin.sync import bridge
+from autodist_ray.engine.builtin.sync.bridge import Pending
+from autodist_ray.engine.builtin.sync.exchange import ByShard
+from autodist_ray.engine.builtin.sync.gradients import Gradients
+from autodist_ray.engine.builtin.sync.peers import Peers
+from autodist_ray.engine.builtin.trace.products import factors_of
+from autodist_ray.engine.builtin.update.controls import Controls
+
+
+class Factors:
+    """The `Exchange` of one matrix. Each replica gets the factors of all, and multiplies them."""
+
+    def __init__(self, bucket: Bucket, peers: Peers, cpu: str) -> None:
+        (self._part,), self._label, self._peers, self._cpu = bucket.parts, bucket.label, peers, cpu
+
+    def start(self, gradients: Gradients, controls: Controls | None) -> Pending:
+        gradient, shard = gradients[self._part.index], self._part.shard
+        # Another trace than the one that was planned for may have made it in another way.
+        factors = factors_of(gradient) or (tf.eye(shard.shape[0], dtype=shard.variable.dtype), gradient)
+        folded = [tf.reshape(factor, [-1, width]) for factor, width in zip(factors, shard.shape)]
+        specs = [tf.TensorSpec([None, width], shard.variable.dtype) for width in shard.shape]
+        send = functools.partial(self._peers.joined_factors, self._label)
+        return bridge.sent_early(Pending(send, folded, specs), self._cpu)
+
+    def finish(self, pending: Pending) -> ByShard:
+        return {self._part: tf.matmul(*pending.outputs, transpose_a=True)}
+
+    def state(self) -> Mapping[str, tf.Variable]:
+        return {}

@@ -1,0 +1,78 @@
+"""Models that people train, against PyTorch's DistributedDataParallel and tf.distribute."""
+
+import importlib.util
+import os
+import re
+import statistics
+
+import keras
+import ray
+
+from autodist_ray.engine.process import free_address
+from autodist_ray.strategy import AllReduce, Auto
+from benchmarks.models import TASKS
+from benchmarks.peers import Peers
+from benchmarks.timing import rates_in_turns
+
+_ALSO_SHAPED = ("mlp", "transformer")
+
+
+@ray.remote(num_cpus=0)
+class TorchWorker:
+    def address(self, host):
+        return free_address(host)
+
+    def join(self, address, rank):
+        from benchmarks import torch_peer
+
+        self.prepare_step = torch_peer.prepare
+        torch_peer.join(address, rank)
+
+    def prepare(self, *arguments):
+        self.step, size = self.prepare_step(*arguments)
+        return size
+
+    def run(self, count):
+        for _ in range(count):
+            self.step()
+
+
+class DDP:
+    def __init__(self, hosts):
+        self._pair = [TorchWorker.options(resources={f"node:{host}": 0.001}).remote() for host in hosts[:2]]
+        address = ray.get(self._pair[0].address.remote(hosts[0]))
+        ray.get([worker.join.remote(address, rank) for rank, worker in enumerate(self._pair)])
+
+    def contender(self, task):
+        name, size = task.model.__name__, sum(each.numpy().size for each in task.model(keras).trainable_weights)
+        sizes = ray.get([w.prepare.remote(name, task.optimizer, task.batches(r)) for r, w in enumerate(self._pair)])
+        if sizes[0] != size:
+            raise RuntimeError(f"The {name} trains {size} numbers in Keras, but {sizes[0]} in PyTorch.")
+        return lambda count: ray.get([worker.run.remote(count) for worker in self._pair])
+
+
+def _ratio(ours, theirs):
+    ratios = [own / other for own, other in zip(ours, theirs)]
+    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
+def real_models(testbed):
+    """Without PyTorch, its column is left out. BENCH_MODELS, a regular expression, picks among the models."""
+    peers, ddp = Peers(testbed.hosts), DDP(testbed.hosts) if importlib.util.find_spec("torch") else None
+    for name, task in TASKS.items():
+        if not re.search(os.environ.get("BENCH_MODELS", ""), name):
+            continue
+        others = {"DDP": ddp.contender(task)} if ddp else {}
+        others["tf.distribute"] = peers.contenders("mirrored", task)
+        for link in testbed.rates[: 1 + (task.model.__name__ in _ALSO_SHAPED)]:
+            testbed.shape(link)
+            with task.trainer(Auto(), {"num_hosts": 2}) as trainer:
+                if link:
+                    rates = rates_in_turns({"ours": trainer.train, **others}, 5, 1)
+                else:
+                    with task.trainer(AllReduce(), {"num_hosts": 1}) as alone:
+                        rates = rates_in_turns({"ours": trainer.train, **others, "one replica": alone.train}, 5, 1)
+            testbed.shape(None)
+            ours = rates.pop("ours")
+            ratios = {f"x {other}": _ratio(ours, theirs) for other, theirs in rates.items()}
+            yield {"model": name, "link": link or "unshaped", "steps/s": statistics.median(ours), **ratios}
