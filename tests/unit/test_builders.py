@@ -20,7 +20,8 @@ with gzip.open(Path(__file__).parents[1] / "data" / "autodist_strategies.jsonl.g
 
 # Where AutoDist is at fault: a variable with no gradient, a partitioner of the wrong rank,
 # no SSH entry, a loopback host; and negative staleness, which it accepts.
-WE_ACCEPT = {387, 454, 388, 478, 479}
+# It also lacks PowerSGDCompressor, which case 474 asks for.
+WE_ACCEPT = {387, 454, 388, 478, 479, 474}
 WE_REFUSE = {476} | {n for n, case in CASES.items() if case["error"] and n not in WE_ACCEPT}
 
 

@@ -24,7 +24,7 @@ def plan_for(builder, variables=TABLE_AND_DENSE, read_whole=(), **optimizer):
     entries = tuple(Entry(f"model/{i}", shape, "float32", f"v{i}:0") for i, (shape, _) in enumerate(variables))
     positions, forms = tuple(range(len(entries))), tuple(form for _, form in variables)
     infos = (OptimizerInfo("Some", positions, **optimizer),)
-    step = StepInfo(entries, (CallInfo(0, positions, forms),), infos, frozenset(read_whole))
+    step = StepInfo(entries, (CallInfo(0, positions, forms, depths=positions[::-1]),), infos, frozenset(read_whole))
     item = GraphItem(VariableSpec(e.name, e.shape, e.dtype, form is Form.ROWS) for e, form in zip(entries, forms))
     return SyncPlan(compile_plan(builder.build(item, HOSTS), item, HOSTS), step)
 

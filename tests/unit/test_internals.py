@@ -92,6 +92,6 @@ def test_variables_get_unique_names_and_metrics_and_optimizers_are_kept_apart():
 
 
 def test_a_graph_that_takes_much_memory_runs_on_one_thread(monkeypatch):
-    monkeypatch.setattr(tf_internals, "_has_one_core", lambda: True)
+    monkeypatch.setattr(tf_internals, "runs_in_turn", lambda: True)
     waves = lambda x: [tf.add_n([tf.sin(x), tf.cos(x), tf.tanh(x), tf.exp(x)])[-1]]
     assert tf_internals.compiled(waves, [tf.TensorSpec([20_000_000])])([tf.zeros(20_000_000)])[0] == 2

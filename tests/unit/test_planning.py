@@ -115,6 +115,6 @@ def test_auto_minds_memory_optimizers_and_permission_to_lose():
     assert rules(Auto(cluster=ClusterCosts(memory=4e8)))["table:0"] == [Serve(host) for host in hosts(4).nodes]
     assert len(rules(Auto(step=StepCosts(unsplittable=["table:0"])), 64)["table:0"]) == 1
     assert rules(Auto(step=StepCosts(unservable=["table:0"])), 64)["table:0"] == [Reduce()]
-    assert rules(Auto(True, ClusterCosts(**slow)))["kernel:0"] == [Reduce(compressor="HorovodCompressorEF")]
+    assert rules(Auto(True, ClusterCosts(**slow)))["kernel:0"] == [Reduce(compressor="PowerSGDCompressor")]
     with pytest.raises(StrategyError, match="no strategy that fits in memory"):
         rules(Auto(cluster=ClusterCosts(memory=1e8)))

@@ -58,7 +58,14 @@ def test_a_fused_update_is_that_of_keras(op, make):
         np.testing.assert_allclose(own, other, rtol=1e-5, atol=1e-5, err_msg=own.name)
 
 
-@pytest.mark.parametrize(("dtype", "beta"), [("float32", 0.999), ("float64", 0.9), ("float16", 0.9)])
+def test_adam_makes_up_for_how_its_op_rounds_the_default_decay():
+    make = lambda: opt.Adam(0.01, epsilon=1e-3)
+    (ours, ops), (theirs, _) = trained(make, "float32", True), trained(make, "float32", False)
+    assert ops == {"Adam"}
+    np.testing.assert_allclose(ours[0], theirs[0], rtol=1e-6)
+
+
+@pytest.mark.parametrize(("dtype", "beta"), [("float32", 0.9999), ("float64", 0.9), ("float16", 0.9)])
 def test_what_would_be_rounded_differently_is_left_to_keras(dtype, beta):
     make = lambda: opt.Adam(0.01, beta_2=beta, epsilon=1e-3)
     (ours, ops), (theirs, _) = trained(make, dtype, True), trained(make, dtype, False)
