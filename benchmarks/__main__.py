@@ -15,7 +15,14 @@ from benchmarks import accuracy, choosing, distributing, inputs, overheads, real
 from tests.support.cluster import SharedTeam  # noqa: E402
 
 # These have runners of their own, as users do. The others reuse processes, to start sooner.
-COLD = [real.real_models, overheads.overheads, scale.memory, distributing.held_arrays]
+COLD = [
+    real.real_models,
+    real.low_rank,
+    overheads.overheads,
+    overheads.many_variables,
+    scale.memory,
+    distributing.held_arrays,
+]
 SECTIONS = [
     speed.dense,
     speed.sparse,

@@ -27,6 +27,7 @@ def accuracy(testbed):
         "synchronous": AllReduce(),
         "HorovodCompressor": AllReduce(compressor="HorovodCompressor"),
         "HorovodCompressorEF": AllReduce(compressor="HorovodCompressorEF"),
+        "PowerSGDCompressor": AllReduce(compressor="PowerSGDCompressor"),
         "staleness=2": PSLoadBalancing(staleness=2),
         "sync=False": PSLoadBalancing(sync=False),
     }

@@ -3,15 +3,17 @@
 import os
 import signal
 import statistics
-import tempfile
 import time
+from pathlib import Path
+
+from ray.util.queue import Queue
 
 from autodist_ray import FailureConfig
 from autodist_ray.errors import TrainingError
 from autodist_ray.strategy import AllReduce
 from benchmarks.peers import ray_train
 from benchmarks.timing import seconds
-from benchmarks.workloads import BATCH, MLP
+from benchmarks.workloads import MLP, Workload
 from tests.support.faults import runner_pids
 
 
@@ -21,6 +23,9 @@ def _row(what, ours, other, against):
 
 def overheads(testbed):
     starts, recoveries, theirs, reports = [], [], [], []
+    queues = [Queue(actor_options={"num_cpus": 0}) for _ in range(2)]
+    for queue in queues:
+        queue.empty()  # So that its start is not timed.
     for _ in range(3):
         start = time.perf_counter()
         with MLP.trainer(AllReduce(), failure_config=FailureConfig(max_failures=1)) as trainer:
@@ -34,23 +39,45 @@ def overheads(testbed):
                 trainer.train()
             except TrainingError:
                 reports.append(time.perf_counter() - start)
-        with tempfile.TemporaryDirectory() as folder:
-            theirs.append(ray_train(MLP, folder, 100))
-    start_s, (their_start_s, their_rate) = statistics.median(starts), map(statistics.median, zip(*theirs))
+        start = time.perf_counter()
+        with ray_train(MLP, *queues) as their_fit:
+            their_fit(1)
+            theirs.append(time.perf_counter() - start)
+    start_s, their_start_s = statistics.median(starts), statistics.median(theirs)
     yield _row("seconds from construction to the first step", start_s, their_start_s, "TensorflowTrainer")
     yield _row("seconds to recover from a killed runner", statistics.median(recoveries), start_s, "our cold start")
     yield {"what": "seconds to report a death, with no try left", "ours": statistics.median(reports)}
     plain, compiled = MLP.trainer(AllReduce()), MLP.trainer(AllReduce(), compiled=True)
-    with plain, compiled, MLP.trainer(AllReduce(), failure_config=FailureConfig(max_failures=1)) as protected:
+    protected = MLP.trainer(AllReduce(), failure_config=FailureConfig(max_failures=1))
+    with plain, compiled, protected, ray_train(MLP, *queues) as their_fit:
         rounds = [
             (
                 100 / seconds(plain.train, 100),
                 100 / seconds(protected.train, 100),
-                compiled.fit(steps_per_epoch=100, verbose=False).metrics["rows_per_s"] / (2 * BATCH),
+                100 / seconds(lambda: compiled.fit(steps_per_epoch=100, verbose=False)),
+                100 / seconds(their_fit, 100),
             )
-            for _ in range(11)
+            for _ in range(8)
         ]
-    custom, with_snapshots, fitted = map(statistics.median, zip(*rounds))
+    custom, with_snapshots, fitted, their_rate = map(statistics.median, zip(*rounds[1:]))
     yield _row("steps/s with default snapshots", with_snapshots, custom, "without them")
     yield _row("steps/s of a compiled fit", fitted, custom, "our custom step")
     yield _row("steps/s of a compiled fit", fitted, their_rate, "TensorflowTrainer with tf_keras")
+
+
+def _processor_s(pid):
+    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
+def many_variables(testbed):
+    """500 small Dense layers with Adam, up to the end of the first step."""
+    for compiled in (False, True):
+        start = time.perf_counter()
+        with Workload((8,) * 499, 8, optimizer="Adam").trainer(AllReduce(), compiled=compiled) as trainer:
+            trainer.train()
+            yield {
+                "1,000 variables": "compiled model" if compiled else "custom step",
+                "seconds to the first step": time.perf_counter() - start,
+                "processor seconds, both hosts": sum(map(_processor_s, runner_pids(trainer))),
+            }

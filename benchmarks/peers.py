@@ -1,8 +1,10 @@
 """What we are compared with. Each contender is a function that takes so many steps."""
 
+import contextlib
 import json
 import os
-import time
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 
 import ray
 
@@ -103,8 +105,9 @@ class Peers:
         return [lambda count, pair=pair: ray.get([w.run.remote(kind, count) for w in pair]) for pair in self._pairs]
 
 
-def ray_train(workload, folder, steps):
-    """Seconds from constructing a TensorflowTrainer to its first step, and then its `fit`'s steps a second."""
+@contextlib.contextmanager
+def ray_train(workload, orders, replies):
+    """Starts a TensorflowTrainer, and gives a contender that has its workers `fit`, through two idle Ray queues."""
     from ray.train import RunConfig, ScalingConfig
     from ray.train.tensorflow import TensorflowTrainer
 
@@ -117,16 +120,21 @@ def ray_train(workload, folder, steps):
             model = workload.model(tf_keras)
             model.compile(tf_keras.optimizers.legacy.SGD(0.01), "mse")
         data = strategy.distribute_datasets_from_function(lambda _: workload.data(rank))
-        ends = []
-        note = tf_keras.callbacks.LambdaCallback(on_batch_end=lambda batch, logs: ends.append(time.time()))
-        model.fit(data, steps_per_epoch=steps, callbacks=[note], verbose=0)
-        if rank == 0:
-            with open(f"{folder}/ends.json", "w") as file:
-                json.dump(ends, file)
+        while steps := orders.get():
+            model.fit(data, steps_per_epoch=steps, verbose=0)
+            replies.put(rank)
 
-    start = time.time()
-    scaling = ScalingConfig(num_workers=2, placement_strategy="STRICT_SPREAD")
-    TensorflowTrainer(loop, scaling_config=scaling, run_config=RunConfig(storage_path=folder)).fit()
-    with open(f"{folder}/ends.json") as file:
-        ends = json.load(file)
-    return ends[0] - start, (steps - 11) / (ends[-1] - ends[10])
+    def run(steps):
+        orders.put_nowait_batch([steps] * 2)
+        return [replies.get(timeout=300) for _ in range(2 if steps else 0)]
+
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as pool:
+        scaling = ScalingConfig(num_workers=2, placement_strategy="STRICT_SPREAD")
+        ended = pool.submit(
+            TensorflowTrainer(loop, scaling_config=scaling, run_config=RunConfig(storage_path=folder)).fit
+        )
+        try:
+            yield run
+        finally:
+            run(0)
+            ended.result()

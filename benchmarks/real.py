@@ -10,6 +10,7 @@ import ray
 
 from autodist_ray.engine.process import free_address
 from autodist_ray.strategy import AllReduce, Auto
+from autodist_ray.strategy.compression import COMPRESSIONS
 from benchmarks.models import TASKS
 from benchmarks.peers import Peers
 from benchmarks.timing import rates_in_turns
@@ -43,9 +44,10 @@ class DDP:
         address = ray.get(self._pair[0].address.remote(hosts[0]))
         ray.get([worker.join.remote(address, rank) for rank, worker in enumerate(self._pair)])
 
-    def contender(self, task):
+    def contender(self, task, low_rank=0):
         name, size = task.model.__name__, sum(each.numpy().size for each in task.model(keras).trainable_weights)
-        sizes = ray.get([w.prepare.remote(name, task.optimizer, task.batches(r)) for r, w in enumerate(self._pair)])
+        arguments = [(name, task.optimizer, task.batches(rank), low_rank) for rank in range(2)]
+        sizes = ray.get([worker.prepare.remote(*own) for worker, own in zip(self._pair, arguments)])
         if sizes[0] != size:
             raise RuntimeError(f"The {name} trains {size} numbers in Keras, but {sizes[0]} in PyTorch.")
         return lambda count: ray.get([worker.run.remote(count) for worker in self._pair])
@@ -54,6 +56,11 @@ class DDP:
 def _ratio(ours, theirs):
     ratios = [own / other for own, other in zip(ours, theirs)]
     return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
+def _row(name, link, rates):
+    ratios = {f"x {other}": _ratio(rates["ours"], theirs) for other, theirs in rates.items() if other != "ours"}
+    return {"model": name, "link": link or "unshaped", "steps/s": statistics.median(rates["ours"]), **ratios}
 
 
 def real_models(testbed):
@@ -73,6 +80,22 @@ def real_models(testbed):
                     with task.trainer(AllReduce(), {"num_hosts": 1}) as alone:
                         rates = rates_in_turns({"ours": trainer.train, **others, "one replica": alone.train}, 5, 1)
             testbed.shape(None)
-            ours = rates.pop("ours")
-            ratios = {f"x {other}": _ratio(ours, theirs) for other, theirs in rates.items()}
-            yield {"model": name, "link": link or "unshaped", "steps/s": statistics.median(ours), **ratios}
+            yield _row(name, link, rates)
+
+
+def low_rank(testbed):
+    """Needs PyTorch and shaped links."""
+    if not (testbed.can_shape and importlib.util.find_spec("torch")):
+        return
+    task, rank = TASKS["Transformer, Adam"], COMPRESSIONS["PowerSGDCompressor"].rank
+    others = {
+        "exact DDP": DDP(testbed.hosts).contender(task),
+        "DDP's PowerSGD": DDP(testbed.hosts).contender(task, rank),
+    }
+    for run in others.values():
+        run(4)  # The hook starts at the third step.
+    testbed.shape("200mbit")
+    with task.trainer(Auto(lossy=True), {"num_hosts": 2}) as trainer:
+        rates = rates_in_turns({"ours": trainer.train, **others}, 5, 1)
+    testbed.shape(None)
+    yield _row("Transformer, Adam", "200mbit", rates)

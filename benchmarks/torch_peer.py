@@ -6,6 +6,7 @@ import socket
 
 import torch
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
 
 from benchmarks.sizes import DENSE_FEATURES, HEADS, LAYERS, RESNET_STAGES, TABLE_ROWS, TOKENS, WIDTH, WORDS
 
@@ -78,12 +79,18 @@ def join(address, rank):
     torch.distributed.init_process_group("gloo", f"tcp://{address}", rank=rank, world_size=2)
 
 
-def prepare(name, optimizer, batches):
-    """Returns the step, and how many numbers it trains."""
+def prepare(name, optimizer, batches, low_rank):
+    """Returns the step, and how many numbers it trains. With `low_rank`, PowerSGD of that rank compresses."""
     # Only Adagrad does the same arithmetic on a sparse gradient as on a dense one.
     makers = {"mlp": lambda: _dense(784, 1024, 1024, 10), "recommender": lambda: Recommender(optimizer == "Adagrad")}
     model = {**makers, "transformer": Transformer, "resnet": ResNet}[name]()
-    shared = nn.parallel.DistributedDataParallel(model, broadcast_buffers=False, gradient_as_bucket_view=True)
+    # On Gloo, the hook's later all-reduces of several buckets can start in another order on each worker.
+    options = {"bucket_cap_mb": 1000} if low_rank else {}
+    shared = nn.parallel.DistributedDataParallel(
+        model, broadcast_buffers=False, gradient_as_bucket_view=True, **options
+    )
+    if low_rank:
+        shared.register_comm_hook(PowerSGDState(None, low_rank, start_powerSGD_iter=2), powerSGD_hook)
     optimizers = _optimizers(optimizer, model)
     feed = itertools.cycle([([torch.tensor(x) for x in inputs], torch.tensor(y).long()) for inputs, y in batches])
 

@@ -136,3 +136,9 @@ def test_the_example_runs_with_only_its_import_changed(cluster, tmp_path):
 def test_the_other_engines_builder_gets_one_sentence():
     with pytest.raises(UnsupportedError, match=r"need TensorFlow 2.22 and Keras 3.*from autodist.strategy"):
         TFTrainer(ours.PS(), c11.train_step, c11.Model, c11.data_creator)
+
+
+def test_a_strategy_with_our_additions_is_refused():
+    added = ours.Strategy.deserialize(path=ROOT / "tests/data/strategy-v1-additions")
+    with pytest.raises(UnsupportedError, match="PowerSGDCompressor and factors and xla, which AutoDist does not have"):
+        TFTrainer(added, c11.train_step, c11.Model, c11.data_creator, scaling_config=on_cpus(1))

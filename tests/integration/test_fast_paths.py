@@ -1,4 +1,4 @@
-"""Low-rank gradients, factors and XLA, against NumPy and plain Keras."""
+"""Low-rank gradients, factors, XLA and joined lookups, against NumPy and plain Keras."""
 
 import keras
 import numpy as np
@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 from autodist_ray import TFTrainer
-from autodist_ray.strategy import AllReduce
+from autodist_ray.strategy import PS, AllReduce
 from tests.support.layouts import on_cpus
 
 
@@ -37,6 +37,23 @@ def test_power_sgd_is_that_of_numpy_across_a_checkpoint(shared_runners, tmp_path
         np.testing.assert_allclose(-trainer.get_model().numpy(), power_sgd(gradients, 6), atol=1e-9)
 
 
+def test_a_step_that_loss_scaling_skips_leaves_nothing_behind_in_power_sgd(shared_runners):
+    gradients = np.random.RandomState(1).randn(2, 300, 200).astype("float32")
+    make = lambda: keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(1.0), initial_scale=2.0)
+
+    def data_creator(context):
+        own = gradients[context.rank]
+        return tf.data.Dataset.from_tensor_slices([own * np.inf if context.rank else own, own, own, own])
+
+    step = lambda w, optimizer, g: optimizer.apply([g], [w])
+    creators = lambda: (keras.Variable(tf.zeros([300, 200])), make()), data_creator
+    with TFTrainer(
+        AllReduce(compressor="PowerSGDCompressor"), step, *creators, scaling_config=on_cpus(1, 1)
+    ) as trainer:
+        trainer.train(4)
+        np.testing.assert_allclose(-trainer.get_model()[0].numpy(), power_sgd(gradients, 3), atol=1e-3)
+
+
 class Factored(AllReduce):
     def build(self, graph_item, resource_spec):
         strategy = super().build(graph_item, resource_spec)
@@ -47,27 +64,51 @@ class Factored(AllReduce):
 
 def mlp(jit_compile):
     dense = lambda units, seed: keras.layers.Dense(units, "tanh", kernel_initializer=keras.initializers.HeNormal(seed))
-    model = keras.Sequential([keras.Input([300]), dense(400, 1), dense(100, 2)])
+    model = keras.Sequential([keras.Input([2, 300]), dense(400, 1), dense(100, 2)])
     model.compile(keras.optimizers.SGD(0.1, 0.9), "mse", jit_compile=jit_compile)
     return model
 
 
 @pytest.mark.parametrize("jit_compile", [False, True])
 def test_factors_give_the_weights_of_keras_in_fewer_bytes(shared_runners, jit_compile):
+    """The replicas' batches differ in size, and one of them runs out first."""
     random = np.random.RandomState(0)
-    x, y = random.randn(8, 300).astype("float32"), random.randn(8, 100).astype("float32")
+    x, y = random.randn(13, 2, 300).astype("float32"), random.randn(13, 2, 100).astype("float32")
     alone = mlp(False)
-    for _ in range(4):
-        alone.train_on_batch(x, y)
+    for rows in [[0, 1, 2, 3, 4, 10, 11, 12], [5, 6, 7, 8, 9]] * 2:
+        alone.train_on_batch(x[rows], y[rows])
 
     def data_creator(context):
-        own = slice(0, 5) if context.rank == 0 else slice(5, 8)
-        return tf.data.Dataset.from_tensors((x[own], y[own])).repeat()
+        own = slice(0, 10) if context.rank == 0 else slice(10, 13)
+        return tf.data.Dataset.from_tensor_slices((x[own], y[own])).batch(5)
 
     creators = lambda: mlp(jit_compile), data_creator
     with TFTrainer(Factored(), None, *creators, scaling_config=on_cpus(1, 1)) as trainer:
-        trainer.train(4)
+        trainer.fit(epochs=2, verbose=False)
         for own, wanted in zip(trainer.get_model().get_weights(), alone.get_weights(), strict=True):
             np.testing.assert_allclose(own, wanted, atol=1e-5)
         assert ("XLA" in str(trainer.explain())) == jit_compile
         assert max(trainer.profile(5).bytes_sent.values()) < 4 * alone.count_params() / 5
+
+
+def test_tables_on_owners_share_a_round_unless_one_leads_to_the_other(shared_runners):
+    def model_creator():
+        tables = [tf.Variable(np.random.RandomState(seed).rand(9, 2)) for seed in range(4)]
+        return tables, keras.optimizers.SGD(0.01)
+
+    def step(tables, optimizer, ids):
+        with tf.GradientTape() as tape:
+            rows = [tf.gather(table, ids + shift) for shift, table in enumerate(tables[:3])]
+            rows.append(tf.gather(tables[3], tf.cast(8 * rows[0][:, 0], "int64")))
+            loss = tf.reduce_sum(tf.reduce_prod(rows, 0))
+        optimizer.apply(tape.gradient(loss, tables), tables)
+        return sum(
+            op.type == "PyFunc" and "rows" in op.name for op in tf.compat.v1.get_default_graph().get_operations()
+        )
+
+    ids, alone = np.array([0, 5, 5, 2]), model_creator()
+    for _ in range(3):
+        step(*alone, ids)
+    with TFTrainer(PS(), step, model_creator, lambda: ids, scaling_config=on_cpus(1, 1)) as trainer:
+        assert set(trainer.train(3).values()) == {2}
+        np.testing.assert_allclose(trainer.get_model()[0], alone[0], atol=1e-9)

@@ -2,6 +2,7 @@
 
 import functools
 import random
+import re
 
 import pytest
 
@@ -22,15 +23,15 @@ def reference(optimizer, size):
 def check(builder, optimizers, counts):
     with zoo.trainer(builder, optimizers, on_cpus(*counts)) as trainer:
         trainer.train(STEPS)
-        nets = trainer.get_model()
+        nets, explained = trainer.get_model(), trainer.explain()
         replicas.assert_all_hold(trainer, zoo.variables_of(nets))
     zoo.assert_same(nets, [reference(name, sum(counts)) for name in optimizers])
-    return nets
+    return nets, explained
 
 
 @pytest.mark.parametrize("builder", ["AllReduce", "UnevenPartitionedPS", "PartitionedAR"])
 def test_every_optimizer(builder):
-    nets = check(getattr(strategy, builder)(), list(zoo.OPTIMIZERS), [1, 1])
+    nets, _ = check(getattr(strategy, builder)(), list(zoo.OPTIMIZERS), [1, 1])
     for net, name in zip(nets, zoo.OPTIMIZERS):
         for ours, theirs in zip(net.optimizer.variables, reference(name, 2).optimizer.variables, strict=True):
             assert ours.numpy() == pytest.approx(theirs.numpy(), abs=1e-4), (name, ours.name)
@@ -74,11 +75,16 @@ class Drawn(StrategyBuilder):
         return result
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_drawn_strategy(seed):
-    draw = random.Random(seed)
-    counts = draw.choice([[2], [1, 1], [1, 1, 0], [2, 1], [1, 1, 1], [2, 1, 0]])
-    check(Drawn(seed), [draw.choice(["sgd", "adagrad"]), *draw.sample(sorted(zoo.OPTIMIZERS), 2)], counts)
+def test_drawn_strategies():
+    explained = []
+    for seed in range(10):
+        draw = random.Random(seed)
+        counts = draw.choice([[2], [1, 1], [1, 1, 0], [2, 1], [1, 1, 1], [2, 1, 0]])
+        print("seed", seed)
+        optimizers = [draw.choice(["sgd", "adagrad"]), *draw.sample(sorted(zoo.OPTIMIZERS), 2)]
+        explained.append(check(Drawn(seed), optimizers, counts)[1])
+    for path in ("XLA has compiled", "split update", r"kernel\S* .* dense +1 +all-reduce .*factors", "PS on", "RING"):
+        assert re.search(path, "\n".join(explained)), path
 
 
 def test_auto():

@@ -45,6 +45,21 @@ def test_every_element_of_every_gradient_goes_one_way(builder, variables):
     assert all(len(b.parts) == 1 for b in call.buckets if any(p.shard.nbytes > 1e6 for p in b.parts))
 
 
+def test_buckets_go_in_the_order_of_the_backward_pass():
+    variables = [((6,), Form.DENSE), ((700, 400), Form.DENSE), ((700, 400), Form.DENSE), ((6,), Form.DENSE)]
+    (call,) = plan_for(strategy.AllReduce(), variables).calls
+    assert [[part.index for part in bucket.parts] for bucket in call.buckets] == [[2], [1], [3, 0]]
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "rows"),
+    [({}, [4, 3]), ({"needs_whole": {1: "its constraint"}}, [8, 3]), ({"stays_home": "it wraps others"}, [8, 6])],
+)
+def test_a_replica_updates_its_slice_of_what_the_optimizer_lets_it_split(optimizer, rows):
+    plan = plan_for(strategy.PartitionedAR(), **optimizer)
+    assert [shard.shape[0] for _, shard in plan.held(0, 1)] == [100, *rows]
+
+
 def test_a_table_leaves_the_replicas_unless_the_step_reads_it_whole():
     reply = lambda plan: next(p.reply for c in plan.calls[0].channels for p in c.parts if p.position == 0)
     assert plan_for(strategy.PS()).remote == {0}

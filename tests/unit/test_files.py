@@ -65,7 +65,8 @@ def mutations(valid):
 def test_files_read_the_same_however_they_are_saved(tmp_path, way):
     (tmp_path / "hosts").write_bytes(SAVED_AS[way](YAML))
     assert ResourceSpec(tmp_path / "hosts").replicas == ["10.0.0.1:GPU:0", "10.0.0.1:GPU:1", "10.0.0.2:CPU:0"]
-    assert Strategy.from_bytes(SAVED_AS[way](str(STRATEGY))) == STRATEGY
+    for strategy in (STRATEGY, Strategy.deserialize(path=DATA / "strategy-v1-additions")):
+        assert Strategy.from_bytes(SAVED_AS[way](str(strategy))) == strategy
 
 
 @pytest.mark.parametrize(
@@ -116,6 +117,17 @@ def test_strategy_format_1_still_opens_whole(capsys):
         "variable        parts  kept in step by",
         "table:0         2,1    PS on 10.0.0.1 (proxy, staleness 2) x1; PS on 10.0.0.2 (asynchronous) x1",
         "dense/kernel:0  1      all-reduce (group 3, RING, HorovodCompressorEF)",
+    ]
+
+
+def test_a_strategy_with_our_additions_still_opens_whole(capsys):
+    assert cli.main(["explain", str(DATA / "strategy-v1-additions")]) == 0
+    assert capsys.readouterr().out.splitlines()[1:6] == [
+        "XLA compiles the step.",
+        "",
+        "variable  parts  kept in step by",
+        "W:0       1      all-reduce (group 0, factors)",
+        "V:0       1      all-reduce (group 0, PowerSGDCompressor)",
     ]
 
 

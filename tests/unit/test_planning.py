@@ -118,3 +118,16 @@ def test_auto_minds_memory_optimizers_and_permission_to_lose():
     assert rules(Auto(True, ClusterCosts(**slow)))["kernel:0"] == [Reduce(compressor="PowerSGDCompressor")]
     with pytest.raises(StrategyError, match="no strategy that fits in memory"):
         rules(Auto(cluster=ClusterCosts(memory=1e8)))
+
+
+@pytest.mark.parametrize(("rows", "factors"), [(64, True), (4096, False)])
+def test_auto_sends_factors_only_where_they_are_smaller(rows, factors):
+    item = GraphItem([VariableSpec("w:0", [1024, 1024], "float32")])
+    built = Auto(False, ClusterCosts(bandwidth=1e8), StepCosts(factor_rows={"w:0": rows})).build(item, hosts(2))
+    assert built.node_config[0].AllReduceSynchronizer.factors == factors
+
+
+@pytest.mark.parametrize(("compiled_s", "xla"), [(0.08, True), (0.099, False), (float("inf"), False)])
+def test_auto_takes_xla_only_where_it_was_clearly_faster(compiled_s, xla):
+    item = GraphItem([VariableSpec("w:0", [4, 4], "float32")])
+    assert Auto(step=StepCosts(0.1, compiled_s=compiled_s)).build(item, hosts(2)).graph_config.xla == xla

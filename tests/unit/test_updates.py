@@ -47,7 +47,9 @@ def trained(make, dtype, is_sped_up):
         step(gradient)
     graph = step.get_concrete_function(gradient).graph.as_graph_def()
     ops = {node.op for nodes in (graph.node, *(f.node_def for f in graph.library.function)) for node in nodes}
-    return [variable, *optimizer.variables], {op[len("ResourceApply") :] for op in ops if "ResourceApply" in op}
+    fused = {op[len("ResourceApply") :] for op in ops if "ResourceApply" in op}
+    compiled = {"compiled" for function in graph.library.function if function.attr["_XlaMustCompile"].b}
+    return [variable, *optimizer.variables], fused | compiled
 
 
 @pytest.mark.parametrize(("op", "make"), [(op, make) for op, makers in FUSED.items() for make in makers])
@@ -71,3 +73,12 @@ def test_what_would_be_rounded_differently_is_left_to_keras(dtype, beta):
     (ours, ops), (theirs, _) = trained(make, dtype, True), trained(make, dtype, False)
     assert not ops
     np.testing.assert_allclose(ours[0], theirs[0], rtol=1e-6)
+
+
+@pytest.mark.parametrize("make", [lambda: opt.RMSprop(0.01), lambda: opt.Nadam(0.01), lambda: opt.Ftrl(0.1)])
+def test_a_large_update_with_no_op_of_its_own_is_compiled(make, monkeypatch):
+    monkeypatch.setattr(kernels, "_COMPILED_SIZE", 45)
+    (ours, ops), (theirs, _) = trained(make, "float32", True), trained(make, "float32", False)
+    assert ops == {"compiled"}
+    for own, other in zip(ours, theirs, strict=True):
+        np.testing.assert_allclose(own, other, rtol=1e-5, atol=1e-5, err_msg=own.name)

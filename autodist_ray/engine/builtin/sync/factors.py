@@ -26,7 +26,7 @@ class Factors:
     def start(self, gradients: Gradients, controls: Controls | None) -> Pending:
         gradient, shard = gradients[self._part.index], self._part.shard
         # Another trace than the one that was planned for may have made it in another way.
-        factors = factors_of(gradient) or (tf.eye(shard.shape[0], dtype=shard.variable.dtype), gradient)
+        factors = factors_of(gradient, shard.shape) or (tf.eye(shard.shape[0], dtype=shard.variable.dtype), gradient)
         folded = [tf.reshape(factor, [-1, width]) for factor, width in zip(factors, shard.shape)]
         specs = [tf.TensorSpec([None, width], shard.variable.dtype) for width in shard.shape]
         send = functools.partial(self._peers.joined_factors, self._label)

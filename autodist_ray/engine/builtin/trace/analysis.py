@@ -139,7 +139,9 @@ class StepAnalysis:
         return dataclasses.replace(
             self._call_info(call),
             depths=graph_scan.depths([getattr(gradient, "values", gradient) for gradient in call.gradients]),
-            factor_rows=tuple(products.rows_of(gradient, rows) for gradient in call.gradients),
+            factor_rows=tuple(
+                products.rows_of(g, tuple(v.shape), rows) for g, v in zip(call.gradients, call.variables)
+            ),
         )
 
     def _call_info(self, call: Call) -> CallInfo:
