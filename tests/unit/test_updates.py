@@ -60,23 +60,25 @@ def test_a_fused_update_is_that_of_keras(op, make):
         np.testing.assert_allclose(own, other, rtol=1e-5, atol=1e-5, err_msg=own.name)
 
 
-def test_adam_makes_up_for_how_its_op_rounds_the_default_decay():
-    make = lambda: opt.Adam(0.01, epsilon=1e-3)
+@pytest.mark.parametrize("beta", [0.999, 0.9999])
+def test_adams_velocity_is_that_of_keras_where_its_op_would_round_the_decay(beta):
+    make = lambda: opt.Adam(0.01, beta_2=beta, epsilon=1e-3)
     (ours, ops), (theirs, _) = trained(make, "float32", True), trained(make, "float32", False)
-    assert ops == {"Adam"}
+    assert ops == {"Adam", "GradientDescent"}
     np.testing.assert_allclose(ours[0], theirs[0], rtol=1e-6)
+    np.testing.assert_allclose(ours[-1], theirs[-1], rtol=1e-6)
 
 
 @pytest.mark.parametrize(("dtype", "beta"), [("float32", 0.9999), ("float64", 0.9), ("float16", 0.9)])
 def test_what_would_be_rounded_differently_is_left_to_keras(dtype, beta):
-    make = lambda: opt.Adam(0.01, beta_2=beta, epsilon=1e-3)
+    make = lambda: opt.Adam(0.01, beta_1=beta, epsilon=1e-3)
     (ours, ops), (theirs, _) = trained(make, dtype, True), trained(make, dtype, False)
     assert not ops
     np.testing.assert_allclose(ours[0], theirs[0], rtol=1e-6)
 
 
-@pytest.mark.parametrize("make", [lambda: opt.RMSprop(0.01), lambda: opt.Nadam(0.01), lambda: opt.Ftrl(0.1)])
-def test_a_large_update_with_no_op_of_its_own_is_compiled(make, monkeypatch):
+@pytest.mark.parametrize("make", [opt.Adam, opt.RMSprop, opt.Nadam, opt.Ftrl])
+def test_a_large_update_that_is_not_one_op_is_compiled(make, monkeypatch):
     monkeypatch.setattr(kernels, "_COMPILED_SIZE", 45)
     (ours, ops), (theirs, _) = trained(make, "float32", True), trained(make, "float32", False)
     assert ops == {"compiled"}

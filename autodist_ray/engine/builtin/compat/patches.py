@@ -34,6 +34,14 @@ def applied() -> Iterator[None]:
                 hooks.remove_all()
 
 
+@contextlib.contextmanager
+def making_state() -> Iterator[None]:
+    """Variables made here have no name in TensorFlow's own errors. A kernel for each name is most of their cost."""
+    unnamed = lambda original, **settings: original(**{**settings, "debug_name": ""})
+    with applied(), hooks.handling({"variable_handle": unnamed}):
+        yield
+
+
 def _hook_foreign_optimizers() -> None:
     bases = [tf.compat.v1.train.Optimizer]
     if "tf_keras" in sys.modules:

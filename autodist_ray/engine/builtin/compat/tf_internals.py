@@ -16,7 +16,14 @@ from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import polymorphic_function
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 from tensorflow.python.framework import random_seed
-from tensorflow.python.ops import gen_array_ops, gen_math_ops, gen_random_ops, gradients_util, resource_variable_ops
+from tensorflow.python.ops import (
+    gen_array_ops,
+    gen_math_ops,
+    gen_random_ops,
+    gen_resource_variable_ops,
+    gradients_util,
+    resource_variable_ops,
+)
 
 from autodist_ray.engine.builtin.compat.hooks import intercept
 
@@ -24,6 +31,7 @@ EagerTensor = tf.__internal__.EagerTensor
 FuncGraph = tf.__internal__.FuncGraph
 FlatFunction = Callable[[Sequence[tf.Tensor]], Sequence[tf.Tensor]]
 _LIBRARY_LOCK = threading.Lock()
+_MANY_OPS = 10_000
 RANDOM_OPS = (
     "multinomial",
     "random_shuffle",
@@ -52,6 +60,7 @@ def install_hooks() -> None:
         intercept(gen_math_ops, name, event)
     for module in (tf.summary, tf.compat.v2.summary):
         intercept(module, "write", "summary")
+    intercept(gen_resource_variable_ops, "var_handle_op", "variable_handle")
     intercept(tf.nn, "l2_loss", "l2_loss")
     intercept(tf.GradientTape, "gradient", "tape.gradient")
     intercept(gradients_util, "_GradientsHelper", "gradients")
@@ -122,7 +131,7 @@ def flat_caller(concrete: ConcreteFunction) -> FlatFunction:
     """Call a concrete function on flat tensors. The public call spends longer matching arguments than a
     small step takes."""
     captured = concrete.captured_inputs
-    return _with_executor(lambda tensors: concrete._call_flat(tensors, captured))
+    return _with_executor(lambda tensors: concrete._call_flat(tensors, captured), concrete)
 
 
 def rewritten_caller(concrete: ConcreteFunction, main: FunctionDef, callees: Iterable[FunctionDef]) -> FlatFunction:
@@ -140,12 +149,13 @@ def rewritten_caller(concrete: ConcreteFunction, main: FunctionDef, callees: Ite
         return outputs if is_flat else tf.nest.pack_sequence_as(concrete.structured_outputs, outputs, True)
 
     weakref.finalize(call, own.remove_function, name).atexit = False
-    return _with_executor(call)
+    return _with_executor(call, concrete)
 
 
-def _with_executor(function: FlatFunction) -> FlatFunction:
+def _with_executor(function: FlatFunction, concrete: ConcreteFunction) -> FlatFunction:
     own = context.context()
     options = _in_turn(own.function_call_options) if runs_in_turn() else own.function_call_options
+    options = _in_one_pass(options) if concrete.graph.version > _MANY_OPS else options
 
     def call(tensors: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
         before, own.function_call_options = own.function_call_options, options
@@ -173,6 +183,13 @@ def _in_turn(options: context.FunctionCallOptions) -> context.FunctionCallOption
     # In a large graph it would sum through a reference variable, which this executor refuses too.
     config.graph_options.rewrite_options.memory_optimization = config.graph_options.rewrite_options.NO_MEM_OPT
     return context.FunctionCallOptions(config.experimental.executor_type, config)
+
+
+def _in_one_pass(options: context.FunctionCallOptions) -> context.FunctionCallOptions:
+    """TensorFlow optimizes a graph twice. In a large one, the second time takes seconds and finds little."""
+    config = tf.compat.v1.ConfigProto.FromString(options.config_proto_serialized)
+    config.graph_options.rewrite_options.meta_optimizer_iterations = config.graph_options.rewrite_options.ONE
+    return context.FunctionCallOptions(options.executor_type, config)
 
 
 def join_collectives(addresses: Sequence[str], task: int, devices: Mapping[str, int]) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from autodist_ray.checkpoint.state import Block, replica_key
-from autodist_ray.engine.builtin.compat import keras_internals
+from autodist_ray.engine.builtin.compat import keras_internals, patches
 from autodist_ray.engine.builtin.model import randomness
 from autodist_ray.engine.builtin.model.variables import entry_of
 from autodist_ray.engine.builtin.plan import CallPlan, SyncPlan
@@ -113,7 +113,8 @@ class ReplicaOptimizers:
                 # The user's optimizer then only steers, and needs no state for the variables.
                 trained = [keras_internals.stand_in((1,), self.copies[index].spare.dtype, "spare")]
             if not optimizer.built:
-                optimizer.build(trained)
+                with patches.making_state():
+                    optimizer.build(trained)
                 optimizer.built = True
 
     def first_values(self) -> list[Binding]:

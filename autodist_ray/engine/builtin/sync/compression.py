@@ -41,12 +41,16 @@ class Cast:
         self._wire_dtype = self._shards[0].compression.wire_dtype(self._dtype, is_rows=False)
 
     def compress(self, gradients: Sequence[tf.Tensor]) -> tf.Tensor:
-        return tf.concat([tf.reshape(tf.cast(gradient, self._wire_dtype), [-1]) for gradient in gradients], 0)
+        flat, narrowed = tf.constant([-1]), (tf.cast(gradient, self._wire_dtype) for gradient in gradients)
+        return tf.concat([each if each.shape.rank == 1 else tf.reshape(each, flat) for each in narrowed], 0)
 
     def decompress(self, mean: tf.Tensor, leftover: tf.Tensor | None) -> list[tf.Tensor]:
         sizes = [math.prod(shard.shape) for shard in self._shards]
         pieces = tf.split(mean, sizes) if len(sizes) > 1 else [mean]
-        return [tf.cast(tf.reshape(piece, shard.shape), self._dtype) for piece, shard in zip(pieces, self._shards)]
+        # With many variables, each op that is left out shortens the start.
+        shapes = {shape: tf.constant(shape, tf.int64) for shape in dict.fromkeys(s.shape for s in self._shards)}
+        shaped = (p if len(s.shape) == 1 else tf.reshape(p, shapes[s.shape]) for p, s in zip(pieces, self._shards))
+        return [tf.cast(piece, self._dtype) for piece in shaped]
 
     def state(self) -> Mapping[str, tf.Variable]:
         return {}

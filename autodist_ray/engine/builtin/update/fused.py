@@ -1,4 +1,4 @@
-"""Dense updates as one op of TensorFlow's, where Keras makes up to a dozen passes over the variable.
+"""Dense updates by TensorFlow's fused ops, where Keras makes up to a dozen passes over the variable.
 
 Each is Keras's formula. Settings that an op would round too coarsely are left to Keras.
 """
@@ -16,8 +16,8 @@ from autodist_ray.engine.builtin.compat import keras_internals
 
 Kernel = Callable[[tf.Variable, tf.Tensor, tf.Tensor], object]
 """Takes the variable, the rate and the gradient."""
-# The ops take 1 - beta after rounding beta, and Keras before. Adam makes up for more: its 0.999 is off by 1.3e-5.
-_MAX_ERROR, _MAX_CORRECTED_ERROR = 1e-6, 2e-5
+# The ops take 1 - beta after rounding beta, and Keras before. For Adam's 0.999, they differ by 1.3e-5.
+_MAX_ERROR = 1e-6
 _OPS = tf.raw_ops
 
 
@@ -34,8 +34,13 @@ def kernel_for(optimizer: keras.Optimizer, dtype: tf.DType) -> Kernel | None:
     return make(_Facts(optimizer)) if dtype == tf.float32 and all(map(_survives_rounding, decays)) else None
 
 
-def _survives_rounding(decay: float, error: float = _MAX_ERROR) -> bool:
-    return abs(float(np.float32(decay)) - decay) <= error * (1 - decay)
+def is_one_op(optimizer: keras.Optimizer) -> bool:
+    """Of an optimizer that has a kernel."""
+    return _MAKERS[type(optimizer).update_step] is not _adam or _survives_rounding(optimizer.beta_2)
+
+
+def _survives_rounding(decay: float) -> bool:
+    return abs(float(np.float32(decay)) - decay) <= _MAX_ERROR * (1 - decay)
 
 
 class _Facts:
@@ -69,21 +74,25 @@ def _sgd(facts: _Facts) -> Kernel:
     return facts.kernel(_OPS.ResourceApplyKerasMomentum, {"accum": "sgd momentum"}, **settings)
 
 
-def _adam(facts: _Facts) -> Kernel | None:
-    """The op's velocity is off by the ratio of the two sums of weights, so the rate and epsilon are scaled to match."""
-    beta, step = facts.optimizer.beta_2, tf.cast(facts.optimizer.iterations + 1, tf.float64)
-    if not (beta < 1 and _survives_rounding(beta, _MAX_CORRECTED_ERROR)):
-        return None
-    ours, of_keras = (1 - tf.constant(each, tf.float64) ** step for each in (float(np.float32(beta)), beta))
-    scale = tf.cast(tf.sqrt(ours / of_keras), tf.float32)
-    settings = facts.settings(beta1="beta_1", beta2="beta_2", epsilon="epsilon")
+def _adam(facts: _Facts) -> Kernel:
+    optimizer, settings = facts.optimizer, facts.settings(beta1="beta_1", beta2="beta_2", epsilon="epsilon")
     settings.update(beta1_power=facts.power(settings["beta1"]), beta2_power=facts.power(settings["beta2"]))
-    settings["epsilon"] *= scale
     op, slots = _OPS.ResourceApplyAdam, {"m": "momentum", "v": "velocity"}
-    if facts.optimizer.amsgrad:
+    if optimizer.amsgrad:
         op, slots["vhat"] = _OPS.ResourceApplyAdamWithAmsgrad, "largest velocity"
-    update = facts.kernel(op, slots, **settings)
-    return lambda variable, rate, gradient: update(variable, rate * scale, gradient)
+    if is_one_op(optimizer):
+        return facts.kernel(op, slots, **settings)
+    # With a decay of 1, the op leaves the velocity as it finds it.
+    rest = facts.kernel(op, slots, **{**settings, "beta2": tf.constant(1.0)})
+    weight = tf.constant(optimizer.beta_2 - 1, tf.float32)
+
+    def update(variable: tf.Variable, rate: tf.Tensor, gradient: tf.Tensor) -> object:
+        velocity = keras_internals.slot(optimizer, "velocity", variable).handle
+        change = _OPS.Sub(x=_OPS.Square(x=gradient), y=_OPS.ReadVariableOp(resource=velocity, dtype=tf.float32))
+        _OPS.ResourceApplyGradientDescent(var=velocity, alpha=weight, delta=change)
+        return rest(variable, rate, gradient)
+
+    return update
 
 
 def _adamax(facts: _Facts) -> Kernel:

@@ -33,18 +33,24 @@ def sped_up(optimizer: keras.Optimizer, ids: Mapping[int, tf.Tensor]) -> Context
             _subtract_rows(own, rows, rate * gradient)
         elif rows is not None:
             _adagrad(optimizer, own, rows, rate, gradient)
-        elif kernel := kernel_in(tf.compat.v1.get_default_graph(), own.dtype):
-            kernel(own, rate, tf.cast(gradient, own.dtype))
-        elif _is_worth_compiling(optimizer, own):
-            tf.function(lambda g, r: of_keras(g, variable, r), autograph=False, jit_compile=True)(gradient, rate)
         else:
-            of_keras(gradient, variable, learning_rate)
+            update_whole(tf.cast(gradient, own.dtype), variable, rate)
+
+    def update_whole(gradient: tf.Tensor, variable: tf.Variable, rate: tf.Tensor) -> None:
+        own = keras_internals.raw(variable)
+        kernel = kernel_in(tf.compat.v1.get_default_graph(), own.dtype)
+        if not (kernel and fused.is_one_op(optimizer)) and _is_worth_compiling(optimizer, own):
+            tf.function(lambda g, r: of_keras(g, variable, r), autograph=False, jit_compile=True)(gradient, rate)
+        elif kernel:
+            kernel(own, rate, gradient)
+        else:
+            of_keras(gradient, variable, rate)
 
     return keras_internals.replaced(optimizer, "update_step", update_step)
 
 
 def _is_worth_compiling(optimizer: keras.Optimizer, variable: tf.Variable) -> bool:
-    """For a formula that TensorFlow has no op for. On a GPU, XLA needs tools that a host may lack."""
+    """For a formula that TensorFlow has no one op for. On a GPU, XLA needs tools that a host may lack."""
     is_large = variable.dtype == tf.float32 and variable.shape.num_elements() >= _COMPILED_SIZE
     return is_large and "CPU" in variable.device and introspect.is_elementwise(optimizer)
 

@@ -7,7 +7,7 @@ from typing import Mapping
 
 import tensorflow as tf
 
-from autodist_ray.engine.builtin.compat import keras_internals
+from autodist_ray.engine.builtin.compat import keras_internals, patches
 from autodist_ray.engine.builtin.plan import SyncPlan
 from autodist_ray.engine.builtin.update.introspect import Portable
 from autodist_ray.strategy.plan import Serve, Shard
@@ -33,4 +33,5 @@ class ShardOptimizer:
         self.spare = keras_internals.stand_in((1,), plan.step.variables[info.positions[0]].dtype, "spare")
         settings = {**portable.settings, "loss_scale_factor": None}
         variables = [self.spare, *self.variables.values()]
-        self.optimizer = keras_internals.clone(portable.kind, settings, variables, undecayed)
+        with patches.making_state():
+            self.optimizer = keras_internals.clone(portable.kind, settings, variables, undecayed)
