@@ -24,6 +24,7 @@ EVENTS = {
     "loss.reduce": lambda: keras.losses.Huber()([1.0], [1.0]),
     "moments": lambda: keras.ops.moments(tf.ones(2), [0], synchronized=True),
     "layer.moments": lambda: keras.layers.BatchNormalization()(tf.ones([2, 1]), training=True),
+    "normalization": lambda: keras.layers.BatchNormalization()(tf.ones([2, 1])),
     "tracker.update_state": lambda: keras.metrics.MeanSquaredError().update_state([1.0], [1.0]),
     "tf.distribute": lambda: tf.distribute.get_replica_context().all_gather(tf.ones(1), 0),
     "op_seed": lambda: tf.random.uniform([1]),

@@ -25,6 +25,7 @@ from autodist_ray.engine.builtin.data.sources import types_of
 from autodist_ray.engine.builtin.graph import rewrite
 from autodist_ray.engine.builtin.metrics import preserved
 from autodist_ray.engine.builtin.sync.lookups import read_and_indexed
+from autodist_ray.engine.builtin.trace import normalization
 from autodist_ray.engine.builtin.trace.analysis import StepAnalysis
 from autodist_ray.engine.builtin.trace.step_info import StepInfo
 from autodist_ray.engine.builtin.trace.tracer import Call, Traced
@@ -115,7 +116,8 @@ class GradientsOnly:
 
         swept = {id(analysis.model.members[position].variable) for position in analysis.info.swept}
         types = types_of(self._batches[0].inputs)
-        return analysis.tracer.trace(gradients_only, types, keep, functools.partial(read_and_indexed, swept))
+        look_up, fused = functools.partial(read_and_indexed, swept), normalization.handlers
+        return analysis.tracer.trace(gradients_only, types, keep, look_up, lambda: fused(analysis.tracer.device))
 
 
 def held_bytes(analysis: StepAnalysis) -> int:

@@ -17,6 +17,7 @@ from autodist_ray.engine.builtin.plan import SyncPlan
 from autodist_ray.engine.builtin.summaries import Summaries
 from autodist_ray.engine.builtin.sync.build import Links
 from autodist_ray.engine.builtin.sync.step import SyncedStep
+from autodist_ray.engine.builtin.trace import normalization
 from autodist_ray.engine.builtin.trace.analysis import DryStep, StepAnalysis
 from autodist_ray.engine.builtin.trace.cache import TraceCache
 from autodist_ray.engine.builtin.trace.tracer import Traced
@@ -112,7 +113,9 @@ class Traces:
         if types != dry.first_types:
             dry = self._analysis.again(dry, types, self._plan.remote)
         own = dry.study.handlers(self._links.across(dry.study.size), self.in_lockstep)
-        handlers = lambda: {**own(), **more}
+        # XLA fuses for itself.
+        fused = dict if dry.jit_compile else functools.partial(normalization.handlers, self._analysis.tracer.device)
+        handlers = lambda: {**own(), **fused(), **more}
         traced = self._analysis.tracer.trace(
             dry.step, dry.study.types, self._synced.apply, self._synced.lookup, handlers
         )

@@ -45,6 +45,7 @@ def install_hooks() -> None:
     backend_ops = getattr(keras_backend, "ops", keras_backend)
     intercept(sys.modules[backend_ops.nn.moments.__module__], "_compute_moments_sync", "moments")
     intercept(keras.layers.BatchNormalization, "_moments", "layer.moments")
+    intercept(keras.layers.BatchNormalization, "call", "normalization")
     for kind in family(keras.Metric):
         is_tracker = kind in (keras.metrics.Mean, keras.metrics.Sum)
         intercept(kind, "update_state", "tracker.update_state" if is_tracker else "metric.update_state")
