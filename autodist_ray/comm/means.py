@@ -7,6 +7,9 @@ from typing import Sequence
 import numpy as np
 import numpy.typing as npt
 
+# So much of a sum stays in the processor's cache between its passes.
+_BLOCK_BYTES = 256 << 10
+
 
 def aligned_empty(shape: Sequence[int], dtype: npt.DTypeLike) -> np.ndarray:
     """An array that TensorFlow can adopt without copying."""
@@ -30,6 +33,12 @@ def sum_dtype(dtype: np.dtype) -> np.dtype:
 
 def weighted_mean(arrays: Sequence[np.ndarray], weights: Sequence[float], out: np.ndarray) -> np.ndarray:
     """Sum in the order given, so that every host gets the same bits. A weight of 0 adds nothing."""
+    rows = max(_BLOCK_BYTES * len(out) // out.nbytes, 1) if out.nbytes > _BLOCK_BYTES else 0
+    if rows and rows < len(out):
+        for start in range(0, len(out), rows):
+            block = slice(start, start + rows)
+            weighted_mean([array[block] for array in arrays], weights, out[block])
+        return out
     terms = [(array, weight) for array, weight in zip(arrays, weights) if weight]
     total = sum(weights)
     with np.errstate(all="ignore"):  # Loss scaling makes infinities on purpose.

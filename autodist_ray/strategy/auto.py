@@ -24,8 +24,8 @@ _POWER_SGD = COMPRESSIONS["PowerSGDCompressor"]
 # Smaller variables are moved together: alone, none outweighs the fixed cost of a message.
 _SMALL_BYTES = 256 << 10
 _GROUP_BYTES = 4 << 20
-# All-reduce is the simplest, so anything else must be predicted to win by this much.
-_MARGIN = 0.95
+# All-reduce is the simplest, so anything else must be predicted to win by this much; by less if it has no owners.
+_MARGIN, _MARGIN_AMONG_REPLICAS = 0.95, 0.98
 # Unmeasured, a table is taken to have this many rows looked up by each replica.
 _ASSUMED_ROWS = 1000
 
@@ -109,7 +109,8 @@ class _Search:
                 f"Auto found no strategy that fits in memory: at best, {self.model.hosts[host]} would hold "
                 f"{total[MEMORY, host] / 2**20:,.0f} MiB, and has {self.model.limits[host] / 2**20:,.0f} MiB free."
             )
-        return best if self._cost(total) < _MARGIN * self._cost(self._total(plain)) else plain
+        margin = _MARGIN if any(choice.owners for choice in best) else _MARGIN_AMONG_REPLICAS
+        return best if self._cost(total) < margin * self._cost(self._total(plain)) else plain
 
     def reasons(self, choices: Sequence[_Choice]) -> list[str]:
         model, total = self.model, self._total(choices)

@@ -182,7 +182,7 @@ class CostModel:
         load[MEMORY] = self.local * (variable.nbytes + share * (1 + self.step.slots.get(variable.name, 0)))
         load[UP_OUT : DOWN_IN + 1] = self.local * self._away * share
         load[SCATTERED], load[EARLY] = 1, load[UP_OUT] * (variable.nbytes > EARLY_BYTES)
-        work = share * self.step.update_s_per_byte + 3 * variable.nbytes * self.cluster.add_s_per_byte
+        work = share * self.step.update_s_per_byte + 2 * variable.nbytes * self.cluster.add_s_per_byte
         load[REPLICA_S] = (self.local > 0) * work
         return load
 
@@ -223,7 +223,7 @@ class CostModel:
         own, union, width = self.rows_of(variable)
         merging = self.size * own * width * self.cluster.add_s_per_byte * _ROWS_FACTOR
         if variable.name in self.step.updated_whole:
-            return merging + variable.nbytes * (self.step.update_s_per_byte + 4 * self.cluster.add_s_per_byte)
+            return merging + variable.nbytes * self.step.update_s_per_byte
         return merging + union * width * self.step.update_s_per_byte * _ROW_UPDATE_FACTOR
 
     def seconds(self, load: np.ndarray) -> float:

@@ -84,3 +84,32 @@ def test_a_large_update_that_is_not_one_op_is_compiled(make, monkeypatch):
     assert ops == {"compiled"}
     for own, other in zip(ours, theirs, strict=True):
         np.testing.assert_allclose(own, other, rtol=1e-5, atol=1e-5, err_msg=own.name)
+
+
+@pytest.mark.parametrize(
+    ("make", "steps"),
+    [
+        (lambda: opt.Adam(0.01), 1500),
+        (lambda: opt.AdamW(0.01, 0.1, amsgrad=True, beta_2=0.99), 20),
+        (lambda: opt.Adam(0.01, beta_1=0.0), 20),
+    ],
+)
+def test_adam_on_rows_is_that_of_keras_on_the_whole_table(make, steps):
+    """Most rows only decay after the first step, which is where a rounded decay would show."""
+    random, shape = np.random.RandomState(0), (4200, 16)
+    start, ours, theirs = random.randn(*shape), make(), make()
+    table, dense = keras.Variable(start, dtype="float32"), keras.Variable(start, dtype="float32")
+    ours.build([table])
+    theirs.build([dense])
+
+    @tf.function(autograph=False)
+    def step(ids, gradient):
+        theirs.apply([tf.scatter_nd(ids[:, None], gradient, shape)], [dense])
+        with kernels.sped_up(ours, {id(table.value): ids}):
+            ours.apply([gradient], [table])
+
+    for number in range(steps):
+        step(random.permutation(20 if number else 4200)[:9].astype("int32"), random.randn(9, 16).astype("float32"))
+    np.testing.assert_allclose(table, dense, atol=1e-5)
+    np.testing.assert_allclose(ours.variables[2], theirs.variables[2], atol=1e-6)
+    np.testing.assert_allclose(ours.variables[3], theirs.variables[3], rtol=5e-6)

@@ -43,7 +43,8 @@ class OwnerState:
         position, shard = self._variables.plan.served[served]
         variable = self._variables.shards[shard]
         if position in self._variables.plan.step.swept:
-            return bridge.view(variable.value()).take(ids, axis=0)
+            whole = tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
+            return bridge.view(whole).take(ids, axis=0)
         return bridge.view(tf.raw_ops.ResourceGather(resource=variable.handle, indices=ids, dtype=variable.dtype))
 
     def values(self, shard: Shard) -> np.ndarray:

@@ -74,16 +74,23 @@ def _sgd(facts: _Facts) -> Kernel:
     return facts.kernel(_OPS.ResourceApplyKerasMomentum, {"accum": "sgd momentum"}, **settings)
 
 
-def _adam(facts: _Facts) -> Kernel:
-    optimizer, settings = facts.optimizer, facts.settings(beta1="beta_1", beta2="beta_2", epsilon="epsilon")
+def adam_op(optimizer: keras.Optimizer, decay: tf.Tensor | None = None) -> Kernel:
+    """`decay` replaces `beta_2`, but not in the bias correction."""
+    facts = _Facts(optimizer)
+    settings = facts.settings(beta1="beta_1", beta2="beta_2", epsilon="epsilon")
     settings.update(beta1_power=facts.power(settings["beta1"]), beta2_power=facts.power(settings["beta2"]))
     op, slots = _OPS.ResourceApplyAdam, {"m": "momentum", "v": "velocity"}
     if optimizer.amsgrad:
         op, slots["vhat"] = _OPS.ResourceApplyAdamWithAmsgrad, "largest velocity"
+    return facts.kernel(op, slots, **{**settings, **({} if decay is None else {"beta2": decay})})
+
+
+def _adam(facts: _Facts) -> Kernel:
+    optimizer = facts.optimizer
     if is_one_op(optimizer):
-        return facts.kernel(op, slots, **settings)
+        return adam_op(optimizer)
     # With a decay of 1, the op leaves the velocity as it finds it.
-    rest = facts.kernel(op, slots, **{**settings, "beta2": tf.constant(1.0)})
+    rest = adam_op(optimizer, tf.constant(1.0))
     weight = tf.constant(optimizer.beta_2 - 1, tf.float32)
 
     def update(variable: tf.Variable, rate: tf.Tensor, gradient: tf.Tensor) -> object:

@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from autodist_ray.engine.builtin.compat import keras_internals
-from autodist_ray.engine.builtin.update import fused, introspect
+from autodist_ray.engine.builtin.update import fused, introspect, rows
 
 # Below this many numbers, the passes that Keras makes stay in the cache, and compiling would not pay.
 _COMPILED_SIZE = 1 << 19
@@ -23,18 +23,20 @@ def sped_up(optimizer: keras.Optimizer, ids: Mapping[int, tf.Tensor]) -> Context
     def kernel_in(graph: tf.Graph, dtype: tf.DType) -> fused.Kernel | None:
         return fused.kernel_for(optimizer, dtype)
 
+    @functools.lru_cache(maxsize=None)
+    def row_kernel_in(graph: tf.Graph, dtype: tf.DType) -> rows.RowKernel | None:
+        return rows.kernel_for(optimizer, dtype)
+
     def update_step(gradient: tf.Tensor, variable: tf.Variable, learning_rate: tf.Tensor) -> None:
         own = keras_internals.raw(variable)
-        rate, rows = tf.cast(learning_rate, own.dtype), ids.get(id(own))
-        if rows is not None and isinstance(optimizer, keras.optimizers.Adam):
-            # Every row moves.
-            gradient, rows = tf.scatter_nd(rows[:, None], gradient, tf.constant(list(own.shape), rows.dtype)), None
-        if rows is not None and isinstance(optimizer, keras.optimizers.SGD):
-            _subtract_rows(own, rows, rate * gradient)
-        elif rows is not None:
-            _adagrad(optimizer, own, rows, rate, gradient)
-        else:
+        rate, touched = tf.cast(learning_rate, own.dtype), ids.get(id(own))
+        if touched is None:
             update_whole(tf.cast(gradient, own.dtype), variable, rate)
+        elif kernel := row_kernel_in(tf.compat.v1.get_default_graph(), own.dtype):
+            kernel(own, rate, touched, gradient)
+        else:
+            shape = tf.constant(list(own.shape), touched.dtype)
+            update_whole(tf.scatter_nd(touched[:, None], gradient, shape), variable, rate)
 
     def update_whole(gradient: tf.Tensor, variable: tf.Variable, rate: tf.Tensor) -> None:
         own = keras_internals.raw(variable)
@@ -53,17 +55,3 @@ def _is_worth_compiling(optimizer: keras.Optimizer, variable: tf.Variable) -> bo
     """For a formula that TensorFlow has no one op for. On a GPU, XLA needs tools that a host may lack."""
     is_large = variable.dtype == tf.float32 and variable.shape.num_elements() >= _COMPILED_SIZE
     return is_large and "CPU" in variable.device and introspect.is_elementwise(optimizer)
-
-
-def _subtract_rows(table: tf.Variable, rows: tf.Tensor, change: tf.Tensor) -> None:
-    """Three times as fast as `scatter_sub` on a CPU."""
-    table.scatter_update(tf.IndexedSlices(table.sparse_read(rows) - change, rows))
-
-
-def _adagrad(
-    optimizer: keras.Optimizer, table: tf.Variable, rows: tf.Tensor, rate: tf.Tensor, gradient: tf.Tensor
-) -> None:
-    sums = keras_internals.slot(optimizer, "sums", table)
-    new_sums = sums.sparse_read(rows) + tf.square(gradient)
-    sums.scatter_update(tf.IndexedSlices(new_sums, rows))
-    _subtract_rows(table, rows, rate * gradient / tf.sqrt(new_sums + optimizer.epsilon))
