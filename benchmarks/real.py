@@ -1,21 +1,24 @@
 """Models that people train, against PyTorch's DistributedDataParallel and tf.distribute."""
 
+import contextlib
 import importlib.util
 import os
 import re
 import statistics
+from concurrent.futures import ThreadPoolExecutor
 
 import keras
 import ray
 
 from autodist_ray.engine.process import free_address
-from autodist_ray.strategy import AllReduce, Auto
+from autodist_ray.strategy import Auto
 from autodist_ray.strategy.compression import COMPRESSIONS
 from benchmarks.models import TASKS
 from benchmarks.peers import Peers
 from benchmarks.timing import rates_in_turns
 
 _ALSO_SHAPED = ("mlp", "transformer")
+_TURNS = 11
 
 
 @ray.remote(num_cpus=0)
@@ -63,6 +66,15 @@ def _row(name, link, rates):
     return {"model": name, "link": link or "unshaped", "steps/s": statistics.median(rates["ours"]), **ratios}
 
 
+@contextlib.contextmanager
+def _ceilings(task):
+    """One replica with the machine to itself, and with another at work beside it, as each of two hosts is."""
+    with task.trainer(Auto(), {"num_hosts": 1}) as first, task.trainer(Auto(), {"num_hosts": 1}) as second:
+        with ThreadPoolExecutor(2) as pool:
+            both = lambda count: list(pool.map(lambda trainer: trainer.train(count), (first, second)))
+            yield {"one replica": first.train, "two apart": both}
+
+
 def real_models(testbed):
     """Without PyTorch, its column is left out. BENCH_MODELS, a regular expression, picks among the models."""
     peers, ddp = Peers(testbed.hosts), DDP(testbed.hosts) if importlib.util.find_spec("torch") else None
@@ -73,12 +85,9 @@ def real_models(testbed):
         others["tf.distribute"] = peers.contenders("mirrored", task)
         for link in testbed.rates[: 1 + (task.model.__name__ in _ALSO_SHAPED)]:
             testbed.shape(link)
-            with task.trainer(Auto(), {"num_hosts": 2}) as trainer:
-                if link:
-                    rates = rates_in_turns({"ours": trainer.train, **others}, 5, 1)
-                else:
-                    with task.trainer(AllReduce(), {"num_hosts": 1}) as alone:
-                        rates = rates_in_turns({"ours": trainer.train, **others, "one replica": alone.train}, 5, 1)
+            ceilings = contextlib.nullcontext({}) if link else _ceilings(task)
+            with task.trainer(Auto(), {"num_hosts": 2}) as trainer, ceilings as alone:
+                rates = rates_in_turns({"ours": trainer.train, **others, **alone}, _TURNS, 0.7)
             testbed.shape(None)
             yield _row(name, link, rates)
 

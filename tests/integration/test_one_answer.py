@@ -83,7 +83,7 @@ def test_drawn_strategies():
         print("seed", seed)
         optimizers = [draw.choice(["sgd", "adagrad"]), *draw.sample(sorted(zoo.OPTIMIZERS), 2)]
         explained.append(check(Drawn(seed), optimizers, counts)[1])
-    for path in ("XLA has compiled", "split update", r"kernel\S* .* dense +1 +all-reduce .*factors", "PS on", "RING"):
+    for path in ("XLA has compiled", "split update", r"kernel\S* .* dense +1 +all-reduce .*factors", "PS on", "NCCL"):
         assert re.search(path, "\n".join(explained)), path
 
 
