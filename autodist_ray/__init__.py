@@ -12,6 +12,7 @@ from autodist_ray.engine.autodist import importing
 from autodist_ray.ops import all_gather, all_reduce
 
 if TYPE_CHECKING:
+    from autodist_ray import layers
     from autodist_ray.keras_calls.block import distribute
     from autodist_ray.launch import run
     from autodist_ray.predictor import Predictor
@@ -30,6 +31,7 @@ __all__ = [
     "all_reduce",
     "distribute",
     "is_chief",
+    "layers",
     "run",
     "to_tune_trainable",
 ]
@@ -49,6 +51,8 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "layers":
+        return importlib.import_module(f"{__name__}.layers")
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

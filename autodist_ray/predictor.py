@@ -8,7 +8,7 @@ from typing import Any, Mapping, Sequence
 import numpy as np
 
 from autodist_ray import checks
-from autodist_ray.checkpoint import files, state
+from autodist_ray.checkpoint import files
 from autodist_ray.driver import arguments
 from autodist_ray.errors import ConfigError
 from autodist_ray.job import Context, as_arguments, call_creator
@@ -19,7 +19,8 @@ _BUILD_LOCK = threading.Lock()
 class Predictor:
     """A trained model for `Dataset.map_batches`, Ray Serve, or local calls.
 
-    The checkpoint is read here, so the predictor can be sent to hosts that cannot see it.
+    The checkpoint is read here, so the predictor can be sent to hosts that cannot see it. A large `ShardedEmbedding` is
+    the exception: each process maps its rows from the checkpoint.
 
     Args:
         checkpoint: A path, a storage URI or a Ray `Checkpoint`.
@@ -43,8 +44,9 @@ class Predictor:
         reader = files.Reader(checkpoint)
         if reader.header.engine != "builtin":
             raise reader.refusal("a Predictor needs a checkpoint of the built-in engine.")
-        entries = {entry.key: entry for entry in reader.header.entries if entry.key.startswith("model/")}
-        self._weights = state.whole_tensors(reader.stream(entries), entries)
+        self._weights = reader.tensors({entry.key for entry in reader.header.entries if entry.key.startswith("model/")})
+        self._mapped = {key for key, values in self._weights.items() if isinstance(values, np.memmap)}
+        self._reader = reader if self._mapped else None
         self._assets = reader.header.assets
         self._model_creator, self._config = creator, config
         self._input_columns, self._output_column = input_columns, output_column
@@ -75,7 +77,8 @@ class Predictor:
         return {**batch, **{f"{name}_{key}": values for key, values in named}}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_models": (), "_forward": None}
+        weights = {key: values for key, values in self._weights.items() if key not in self._mapped}
+        return {**vars(self), "_weights": weights, "_models": (), "_forward": None}
 
     def _inputs_of(self, batch: Mapping[str, Any]) -> Any:
         wanted, model = self._input_columns, self._model()
@@ -98,11 +101,13 @@ class Predictor:
         return column(wanted) if isinstance(wanted, str) else [column(name) for name in wanted]
 
     def _model(self) -> Any:
+        from autodist_ray.engine.builtin.compat import tables
         from autodist_ray.engine.builtin.model import assets
 
         with _BUILD_LOCK:
             if not self._models:
-                models = as_arguments(call_creator(self._model_creator, self._config, Context(0, 1)))
+                with tables.made_hollow(tables.Phase.CREATING):
+                    models = as_arguments(call_creator(self._model_creator, self._config, Context(0, 1)))
                 if not callable(models[0]):
                     raise ConfigError(
                         f"A Predictor calls the model on its inputs, but {checks.brief(models[0])} is not callable."
@@ -114,11 +119,15 @@ class Predictor:
     def _build(self, example: Any) -> Any:
         import tensorflow as tf
 
+        from autodist_ray.engine.builtin.compat import tables
         from autodist_ray.engine.builtin.export import load_weights
         from autodist_ray.engine.builtin.model.variables import ModelVariables
 
         models = self._models
+        if self._reader and self._mapped.isdisjoint(self._weights):
+            self._weights.update(self._reader.tensors(self._mapped))
         if len(ModelVariables(models).members) < len(self._weights):
-            models[0](example)
+            with tables.made_hollow(tables.Phase.CREATING):
+                models[0](example)
         load_weights(ModelVariables(models), self._weights)
         return tf.function(lambda inputs: models[0](inputs), reduce_retracing=True)

@@ -12,13 +12,15 @@ import numpy as np
 import safetensors.numpy
 
 from autodist_ray import checks
-from autodist_ray.checkpoint import manifest
+from autodist_ray.checkpoint import manifest, mapped
 from autodist_ray.checkpoint.manifest import Header, Manifest, Part
 from autodist_ray.checkpoint.state import Block, Span, numpy_dtype
 from autodist_ray.checkpoint.storage import STORAGE_ERRORS, Folder
 from autodist_ray.errors import CheckpointError, ConfigError
 
 DEFAULT_PREFIX = "checkpoint"
+# A multiple of the usual sizes of a page of memory.
+_PAGE_BYTES = 16 << 10
 _ABANDONED_NS = 24 * 3600 * 10**9
 # safetensors' NumPy side lacks these, so their bits are stored under a type that it has.
 _STORED_AS = {"bfloat16": "uint16", "complex64": "float32", "complex128": "float64"}
@@ -39,7 +41,7 @@ def write(folder: Folder, header: Header, stream: Iterable[list[Block]]) -> None
     try:
         folder.create()
         for blocks in stream:
-            data = safetensors.numpy.save({f"{block.key}@{block.start}": _stored(block.values) for block in blocks})
+            data = _encoded(blocks, header.tables)
             names.append(f"part-{token}-{len(names):05}.safetensors")
             folder.write(names[-1], data)
             rows = [(b.key, b.start, b.start + (len(b.values) if b.values.ndim else 1)) for b in blocks]
@@ -80,6 +82,16 @@ def _abandoned_parts(folder: Folder) -> list[str]:
     return [name for name in others if time.time_ns() - (folder.info(name).mtime_ns or time.time_ns()) > _ABANDONED_NS]
 
 
+def _encoded(blocks: list[Block], tables: Collection[str]) -> bytes:
+    data = safetensors.numpy.save({f"{block.key}@{block.start}": _stored(block.values) for block in blocks})
+    if len(blocks) != 1 or blocks[0].key not in tables:
+        return data
+    # Spaces after the header put the rows at the same place in a page as in the whole table, so they can be mapped.
+    ((_, start, values),), end = blocks, 8 + int.from_bytes(data[:8], "little")
+    spaces = (start * values[:1].nbytes - end) % _PAGE_BYTES
+    return b"".join([(end - 8 + spaces).to_bytes(8, "little"), data[8:end], b" " * spaces, memoryview(data)[end:]])
+
+
 def _stored(values: np.ndarray) -> np.ndarray:
     values = np.require(values, requirements="C")
     return values.reshape(-1).view(_STORED_AS[values.dtype.name]) if values.dtype.name in _STORED_AS else values
@@ -116,6 +128,19 @@ class Reader:
             spans = [Span(entries[key], start, stop) for key, start, stop in part.blocks if key in keys]
             if spans:
                 yield self._blocks(part, spans)
+
+    def tensors(self, keys: Collection[str]) -> dict[str, np.ndarray]:
+        """Whole ones. Large tables are mapped, from the parts themselves if those are on this machine."""
+        entries = {entry.key: entry for entry in self.header.entries if entry.key in keys}
+        alone = {part.blocks[0][:2]: part for part in self._manifest.parts if len(part.blocks) == 1}
+
+        def find(block: Block) -> mapped.Stored | None:
+            part = alone.get((block.key, block.start))
+            return part and mapped.Stored(self.folder.child(part.name).path, part.size - block.values.nbytes)
+
+        return mapped.whole_tensors(
+            self.stream(entries), entries, self.header.tables, find if self.folder.is_local else None
+        )
 
     def _blocks(self, part: Part, spans: list[Span]) -> list[Block]:
         data = self._read(part)

@@ -47,6 +47,8 @@ class Header:
     assets: Sequence[Asset] = ()
     epoch_steps: int = 0
     """Those of an epoch that is under way, if `fit` wrote it then."""
+    tables: Sequence[str] = ()
+    """The keys of the tensors of `ShardedEmbedding`s, and of their optimizer state."""
 
 
 class Part(NamedTuple):
@@ -82,6 +84,8 @@ def encode(manifest: Manifest) -> bytes:
         content["assets"] = [asset._asdict() for asset in header.assets]
     if header.epoch_steps:
         content["epoch_steps"] = header.epoch_steps
+    if header.tables:
+        content["tables"] = list(header.tables)
     document = {"format": FORMAT, "version": VERSION, "sha256": _digest(content), "content": content}
     return json.dumps(document, indent=1).encode()
 
@@ -127,7 +131,10 @@ def _checked(content: Mapping[str, Any]) -> Manifest:
     assets = [Asset(**asset) for asset in content.get("assets", ())]
     step = _count(content["step"], "the step")
     epoch_steps = _count(content.get("epoch_steps", 0), "the step in the epoch")
-    header = Header(content["engine"], step, entries, content["replicas"], content["history"], assets, epoch_steps)
+    tables = list(map(str, content.get("tables", ())))
+    header = Header(
+        content["engine"], step, entries, content["replicas"], content["history"], assets, epoch_steps, tables
+    )
     return Manifest(header, parts, _count(content["written_ns"], "the time"))
 
 

@@ -75,6 +75,12 @@ def split_replica(key: str) -> tuple[int | None, str]:
     return (int(match[1]), match[2]) if match else (None, key)
 
 
+def position_of(key: str) -> int | None:
+    """Of the model's variable that a tensor is, or is an optimizer's state for."""
+    match = re.fullmatch(r"(?:model|optimizer/\d+/slot/\d+)/(\d+)", key)
+    return int(match[1]) if match else None
+
+
 def batches(entries: Iterable[Entry], limit: int = BATCH_BYTES) -> Iterator[list[Span]]:
     """Cover the tensors with batches of at most `limit` bytes, or of one row if a row is larger."""
     batch: list[Span] = []

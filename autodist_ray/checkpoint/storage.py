@@ -49,6 +49,10 @@ class Folder:
     def name(self) -> str:
         return posixpath.basename(self.path)
 
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.filesystem, pyarrow.fs.LocalFileSystem)
+
     def child(self, name: str) -> Folder:
         base, mark, query = self.shown.partition("?") if "://" in self.shown else (self.shown, "", "")
         return Folder(self.filesystem, self._inside(name), f"{base.rstrip('/')}/{name}{mark}{query}")
@@ -99,7 +103,7 @@ class Folder:
         return posixpath.join(self.path, name)
 
     def _flush(self, path: str) -> None:
-        if isinstance(self.filesystem, pyarrow.fs.LocalFileSystem):
+        if self.is_local:
             descriptor = os.open(path, os.O_RDONLY)
             try:
                 os.fsync(descriptor)

@@ -36,8 +36,9 @@ def known_of_step(description: Description) -> StepCosts:
         factor_rows={names[at]: rows for at, rows in products if calls_of[at] == 1},
         unsplittable={names[at] for at in whole},
         unservable={names[at] for at in (*step.assigned, *at_home)},
-        updated_whole={names[at] for each in optimizers if not each.touches_only_rows for at in each.positions},
+        updated_whole={names[at] for each in optimizers for at in each.positions if not each.leaves_other_rows(at)},
         read_whole={names[at] for at in step.read_whole},
+        sharded={names[at] for at in step.sharded},
         constant={name for at, name in enumerate(names) if at not in step.forms},
     )
 

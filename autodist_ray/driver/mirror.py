@@ -11,6 +11,7 @@ import tensorflow as tf
 from autodist_ray.driver import interrupts, state_io
 from autodist_ray.driver.supervisor import Supervisor
 from autodist_ray.engine.builtin.compat import watching
+from autodist_ray.engine.builtin.state import memory
 from autodist_ray.engine.builtin.sync.bridge import view
 from autodist_ray.engine.builtin.trace.step_info import StepInfo
 
@@ -81,11 +82,12 @@ class Mirror:
             for key in changed.keys() - self._state_keys:
                 self._metric_state[int(key[len(_METRIC) :])] = changed.pop(key)
             self._known.update(now)
-            if changed:
-                try:
-                    self._supervisor.change(lambda run: state_io.write_tensors(run, changed))
-                finally:
-                    self._version = self._supervisor.version
+            self._write(changed)
+
+    def send(self, keys: Iterable[str]) -> None:
+        """For variables that the hosts were sent without their values."""
+        with self._own_turn():
+            self._write({key: view(self._known[key]) for key in keys})
 
     def take_metric_state(self) -> dict[int, np.ndarray]:
         taken, self._metric_state = self._metric_state, {}
@@ -95,6 +97,13 @@ class Mirror:
         """Bring every variable up to date."""
         with self._own_turn(), interrupts.deferred():
             self._fetch(set(self._stale))
+
+    def _write(self, tensors: Mapping[str, np.ndarray]) -> None:
+        if tensors:
+            try:
+                self._supervisor.change(lambda run: state_io.write_tensors(run, tensors))
+            finally:
+                self._version = self._supervisor.version
 
     def _on_use(self, key: str) -> None:
         with self._supervisor.lock:
@@ -117,7 +126,7 @@ class Mirror:
         remote = {key for key in keys if key not in self._arrived}
         values = self._supervisor.tensors(remote.__contains__) if remote else {}
         for key in keys:
-            self._variables[key].assign(np.array(values.pop(key) if key in remote else self._arrived.pop(key)))
+            memory.assign(self._variables[key], values.pop(key) if key in remote else self._arrived.pop(key))
             self._known[key] = self._variables[key].value()
             self._stale.discard(key)
 

@@ -17,7 +17,7 @@ from autodist_ray.cluster.pool import Pool
 from autodist_ray.cluster.team import Call, Team
 from autodist_ray.driver import measuring
 from autodist_ray.driver.recovery import Hosts
-from autodist_ray.engine.protocol import Description, Engine, HostEngine, HostInfo, Measurements, Stage
+from autodist_ray.engine.protocol import Description, Engine, FullEngine, HostEngine, HostInfo, Measurements, Stage
 from autodist_ray.errors import ConfigError, PlacementError, UnsupportedError
 from autodist_ray.job import Job
 from autodist_ray.strategy.message import Strategy, rename_hosts
@@ -98,6 +98,8 @@ def start(placement: Placement, setup: Setup, strategy: Strategy | None) -> Run:
         run = _plan(team, setup, strategy)
         contacts = team.everywhere(Engine.listen, ray.put(run.strategy.to_bytes()), run.description)
         team.everywhere(Engine.connect, {number: contact for own in contacts for number, contact in own.items()})
+        while run.description.step.first_rows and any(team.everywhere(FullEngine.make_rows)):
+            pass
         for stage in Stage:
             for spans in batches(team.on(run.lead, Engine.initial_entries, stage)):
                 team.everywhere(Engine.write, team.submit(run.lead, Engine.read_initial, spans).ref)

@@ -58,10 +58,9 @@ def capture(
     own = [entry for entry in entries(run) if keep is None or keep(state.split_replica(entry.key)[1])]
     # A replica that never had data has only its initial statistics.
     counted = [rank for rank, mark in marks.items() if mark["has_trained"]] or list(marks)
-    header = Header(
-        engine, step, own + state.shared_entries(own), [marks[rank] for rank in sorted(marks)], assets=run.assets
-    )
-    step_info = run.description.step
+    step_info, by_rank = run.description.step, [marks[rank] for rank in sorted(marks)]
+    tables = [entry.key for entry in own if state.position_of(entry.key) in step_info.sharded]
+    header = Header(engine, step, own + state.shared_entries(own), by_rank, assets=run.assets, tables=tables)
     return header, state.with_shared(
         read(run, own), counted, {step_info.variables[at].key for at in step_info.row_states}
     )

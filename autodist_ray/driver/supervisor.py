@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Callable, Sequence, TypeVar
 
 import numpy as np
 
-from autodist_ray.checkpoint import state
+from autodist_ray.checkpoint import mapped
 from autodist_ray.checkpoint.manifest import Asset
 from autodist_ray.cluster import placement
 from autodist_ray.cluster.connection import Connection
@@ -140,11 +140,12 @@ class Supervisor:
 
         def fetch(run: Run) -> dict[str, np.ndarray]:
             header, stream = state_io.capture(run, self.engine, 0, keep)
-            return state.whole_tensors(stream, {entry.key: entry for entry in header.entries if keep(entry.key)})
+            wanted = {entry.key: entry for entry in header.entries if keep(entry.key)}
+            return mapped.whole_tensors(stream, wanted, header.tables)
 
         if self._is_parked and self._snapshot and not self._journal:
             wanted = {entry.key: entry for entry in self._snapshot.header.entries if keep(entry.key)}
-            return state.whole_tensors(self._snapshot.stream(wanted), wanted)
+            return mapped.whole_tensors(self._snapshot.stream(wanted), wanted, self._snapshot.header.tables)
         return self.guarded(fetch)
 
     def restore(self, source: state_io.Source) -> None:

@@ -323,6 +323,9 @@ class FullEngine(Engine, Protocol):
     def measure_host(self, contacts: Mapping[int, Contact], description: Description) -> HostCosts:
         """`contacts` are all hosts' gauges."""
 
+    def make_rows(self) -> bool:
+        """After `listen`: make the rows of hollow tables for about a second. Returns whether any are left."""
+
     def validate(self, steps: Steps, keeps_row_states: bool) -> Outcome | AutodistRayError | None:
         """An error of a step is returned, and training can go on. None if it was elsewhere, or there is no replica."""
 

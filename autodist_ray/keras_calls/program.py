@@ -21,11 +21,13 @@ from autodist_ray.driver.training import Training
 from autodist_ray.engine.builtin import export, summaries
 from autodist_ray.engine.builtin.batch.study import dry_trace
 from autodist_ray.engine.builtin.compat import watching
+from autodist_ray.engine.builtin.compat.keras_internals import raw
 from autodist_ray.engine.builtin.data.sent import Given, SentBatch
 from autodist_ray.engine.builtin.data.sources import types_of
 from autodist_ray.engine.builtin.model import randomness, sending
 from autodist_ray.engine.builtin.model.variables import ModelVariables
 from autodist_ray.engine.builtin.trace.tracer import Tracer
+from autodist_ray.engine.builtin.update import introspect
 from autodist_ray.engine.protocol import Added, Dealing, FullEngine, Logs, Outcome, Steps, joined
 from autodist_ray.errors import UnsupportedError
 from autodist_ray.job import Code, Context
@@ -55,7 +57,8 @@ class Program:
         self._dealing = Dealing.BY_ROWS if can_split(model) else Dealing.ONE_REPLICA
         code: dict[str, object] = {"train_step": lambda *_: None, "data_creator": lambda: 0}
         used = build(model.train_step, batch) if function else []
-        sent, reached = sending.send(model)
+        large = _of_sharded_tables(model)
+        sent, reached = sending.send(model, valueless=large)
         _check_all_were_sent(used, reached.variables)
         if function:
             example = Given(batch.load())
@@ -70,6 +73,7 @@ class Program:
             inventory, export.held_optimizers(inventory, description.step), description.step
         )
         self.mirror = Mirror(self.supervisor, by_key, inventory.metric_variables())
+        self.mirror.send(key for key, variable in by_key.items() if id(variable) in large)
         self._trained = changed_by_training(description.step, by_key)
         self._steps: list[_Step] = []
 
@@ -171,6 +175,14 @@ def build(step: Callable[..., object], batch: SentBatch) -> list[tf.Variable]:
             call.optimizer.build(call.variables)
             call.optimizer.built = True
     return list(traced.concrete.graph.variables)
+
+
+def _of_sharded_tables(model: keras.Model) -> set[int]:
+    """The `id`s of those variables and their optimizer state, whose rows go only to the hosts that hold them."""
+    found = ModelVariables([model])
+    tables = {id(raw(table)) for table in found.sharded.values()}
+    slots = (each for optimizer in found.optimizers for each in introspect.slot_state(optimizer))
+    return tables | {id(slot) for _, variable, slot in slots if id(variable) in tables and slot.shape.rank == 2}
 
 
 def _check_all_were_sent(used: Sequence[tf.Variable], sent: Sequence[tf.Variable]) -> None:

@@ -26,6 +26,8 @@ _SMALL_BYTES = 256 << 10
 _GROUP_BYTES = 4 << 20
 # All-reduce is the simplest, so anything else must be predicted to win by this much; by less if it has no owners.
 _MARGIN, _MARGIN_AMONG_REPLICAS = 0.95, 0.98
+# A larger `ShardedEmbedding` is split, so that a host's memory goes with its share.
+_ONE_OWNER_BYTES = 64 << 20
 # Unmeasured, a table is taken to have this many rows looked up by each replica.
 _ASSUMED_ROWS = 1000
 
@@ -65,6 +67,7 @@ def choose(
             auto._step,
             unservable={*auto._step.unservable, *step.unservable},
             unsplittable={*auto._step.unsplittable, *step.unsplittable},
+            sharded={*auto._step.sharded, *step.sharded},
         )
     cluster = auto._cluster or cluster
     size = len(resources.replicas)
@@ -104,10 +107,12 @@ class _Search:
         best = min(map(self._improved, [plain, ranked[0]]), key=lambda choices: self._cost(self._total(choices)))
         total = self._total(best)
         if np.any(total[MEMORY] > self.model.limits):
-            host = int(np.argmax(total[MEMORY] - self.model.limits))
+            host, needed = int(np.argmax(total[MEMORY] - self.model.limits)), total[MEMORY].sum()
             raise StrategyError(
                 f"Auto found no strategy that fits in memory: at best, {self.model.hosts[host]} would hold "
-                f"{total[MEMORY, host] / 2**20:,.0f} MiB, and has {self.model.limits[host] / 2**20:,.0f} MiB free."
+                f"{total[MEMORY, host] / 2**20:,.0f} MiB, and has {self.model.limits[host] / 2**20:,.0f} MiB free. "
+                f"All hosts together need {needed / 2**20:,.0f} MiB for the variables and the optimizers' state. "
+                "Add hosts or memory, or use an optimizer with less state."
             )
         margin = _MARGIN if any(choice.owners for choice in best) else _MARGIN_AMONG_REPLICAS
         return best if self._cost(total) < margin * self._cost(self._total(plain)) else plain
@@ -148,7 +153,10 @@ class _Search:
             return ways
         splits = len(group) == 1 and first.name not in step.unsplittable and length > 1
         ways += [SLICES] * (is_large and splits and length >= self.model.size)
-        return [*ways, OWN] + [SPLIT] * (splits and len(self.model.hosts) > 1)
+        served = [OWN] + [SPLIT] * (splits and len(self.model.hosts) > 1)
+        if first.sparse and first.name in step.sharded and first.name not in step.read_whole:
+            return served[-1:] if first.nbytes > _ONE_OWNER_BYTES else served
+        return ways + served
 
     def _choice(self, index: int, way: str, rest: np.ndarray) -> _Choice:
         model, group = self.model, self.groups[index]
@@ -177,7 +185,7 @@ class _Search:
         choices, total = [], self.model.empty()
         for index, group in enumerate(self.groups):
             wanted, ways = sparse if group[0].sparse else dense, self._ways(group)
-            nearest = ways[-1] if OWN in ways and wanted != SLICES else REDUCE
+            nearest = ways[-1] if REDUCE not in ways or (OWN in ways and wanted != SLICES) else REDUCE
             choices.append(self._choice(index, wanted if wanted in ways else nearest, total))
             total += choices[-1].load
         return choices

@@ -81,6 +81,7 @@ class StepCosts:
         constant: Variables that get no gradient.
         factor_rows: For each matrix whose gradient is a product of two, as a Dense kernel's is, the rows of those.
         compiled_s: As `compute_s`, with XLA. Infinite if that is unknown.
+        sharded: Tables that `Auto` keeps on owners even where copies would be faster: those of `ShardedEmbedding`s.
     """
 
     compute_s: float = 0.0
@@ -94,6 +95,7 @@ class StepCosts:
     constant: Collection[str] = ()
     factor_rows: Mapping[str, int] = field(default_factory=dict)
     compiled_s: float = math.inf
+    sharded: Collection[str] = ()
 
     def __post_init__(self) -> None:
         for name, rows in self.rows.items():

@@ -122,7 +122,15 @@ class Shard:
 
     def variable_rows(self, rows: np.ndarray) -> np.ndarray:
         """The inverse of `locate`."""
-        return self.indices[rows] if self.runs and not self.axis else rows
+        if not self.runs or self.axis:
+            return rows
+        _, stops, offsets = self._row_table
+        return rows - offsets[np.searchsorted(stops + offsets, rows, side="right")]
+
+    def rows_before(self, row: int) -> int:
+        """How many of the variable's first rows it holds, if it is cut by rows."""
+        starts, stops, _ = self._row_table
+        return int((np.clip(row, starts, stops) - starts).sum())
 
     @cached_property
     def _row_table(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -19,22 +19,24 @@ from autodist_ray.comm.means import weighted_mean
 from autodist_ray.comm.tcp import Endpoint
 from autodist_ray.comm.wire import Kind, Tag
 from autodist_ray.engine import process
-from autodist_ray.engine.builtin.compat import hooks, keras_internals, tf_internals
+from autodist_ray.engine.builtin.compat import hooks, keras_internals, tables, tf_internals
 from autodist_ray.engine.builtin.data.inputs import Inputs
 from autodist_ray.engine.builtin.data.sources import types_of
 from autodist_ray.engine.builtin.graph import rewrite
 from autodist_ray.engine.builtin.metrics import preserved
-from autodist_ray.engine.builtin.sync.lookups import read_and_indexed
+from autodist_ray.engine.builtin.sync.bridge import static_bytes
+from autodist_ray.engine.builtin.sync.lookups import as_rows_of, read_and_indexed
 from autodist_ray.engine.builtin.trace import normalization
 from autodist_ray.engine.builtin.trace.analysis import StepAnalysis
 from autodist_ray.engine.builtin.trace.step_info import StepInfo
-from autodist_ray.engine.builtin.trace.tracer import Call, Traced
+from autodist_ray.engine.builtin.trace.tracer import Call, OnLookup, Traced
 from autodist_ray.engine.builtin.update import introspect
 from autodist_ray.engine.builtin.update.apply import with_means
 from autodist_ray.engine.protocol import HostCosts, TableRows
 
 _BATCHES = 4
 _TURNS, _XLA_TURNS = 5, 9
+_STAND_IN_ROWS = 1024
 _SAMPLE_SHAPE = (1024, 1024)
 
 
@@ -114,17 +116,36 @@ class GradientsOnly:
             tf_internals.call_converted(analysis.training.step, *batch)
             return list(self._ids.values()), gradients
 
-        swept = {id(analysis.model.members[position].variable) for position in analysis.info.swept}
-        types = types_of(self._batches[0].inputs)
-        look_up, fused = functools.partial(read_and_indexed, swept), normalization.handlers
-        return analysis.tracer.trace(gradients_only, types, keep, look_up, lambda: fused(analysis.tracer.device))
+        types, fused = types_of(self._batches[0].inputs), normalization.handlers
+        return analysis.tracer.trace(
+            gradients_only, types, keep, _lookups(analysis), lambda: fused(analysis.tracer.device)
+        )
+
+
+def _lookups(analysis: StepAnalysis) -> OnLookup:
+    """A few rows stand in for a hollow table, unless every replica will need a copy of it anyway."""
+    info, members, stand_ins = analysis.info, analysis.model.members, {}
+    for position, first_rows in info.first_rows.items():
+        if info.is_table(position) and position not in info.read_whole:
+            stand_ins[id(members[position].variable)] = tf.constant(first_rows.between(0, _STAND_IN_ROWS))
+        else:
+            analysis.model.sharded[position].fill_if_hollow()
+    swept = {id(members[position].variable) for position in info.swept}
+
+    def look_up(variable: tf.Variable, ids: tf.Tensor) -> tf.Tensor | None:
+        if id(variable) in stand_ins:
+            return as_rows_of(variable, ids, tf.gather(stand_ins[id(variable)], ids % _STAND_IN_ROWS))
+        return read_and_indexed(swept, variable, ids)
+
+    return look_up
 
 
 def held_bytes(analysis: StepAnalysis) -> int:
     """Of the variables and optimizer state that the cost model counts, what this replica has already made."""
     slots = [slot for optimizer in analysis.optimizers for _, _, slot in introspect.slot_state(optimizer)]
-    trained = sum(analysis.info.variables[position].nbytes for position in analysis.trained)
-    return trained + sum(slot.shape.num_elements() * slot.dtype.size for slot in slots)
+    made = [*slots, *(analysis.model.members[position].variable for position in analysis.trained)]
+    shapes = {tuple(table.shape) for table in analysis.model.sharded.values()}
+    return sum(static_bytes(each) for each in made if not (tuple(each.shape) in shapes and tables.is_hollow(each)))
 
 
 def host(gauge: Endpoint, step: StepInfo, held: int) -> HostCosts:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pickle
 import time
-from typing import TYPE_CHECKING, Callable, Mapping, Sequence, TypeVar
+from typing import TYPE_CHECKING, Callable, Iterator, Mapping, Sequence, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -87,6 +87,7 @@ class BuiltinEngine:
         self._replicas: list[Replica] = []
         self._added: dict[int, list[AddedStep]] = {}
         self._bindings, self._first_values = Bindings(), Bindings()
+        self._rows_to_make: Iterator[None] = iter(())
 
     def create_models(self, replicas: Sequence[DeviceSpec]) -> int | None:
         job, name = self._job, self._host.name
@@ -196,11 +197,16 @@ class BuiltinEngine:
             self._owner = variables, self._endpoint(plan.owner_number(host), f"the owner on {host}")
             found += variables.bindings()
         self._bindings = Bindings(found)
+        self._rows_to_make = self._bindings.make_rows(plan.step)
         return {endpoint.number: endpoint.contact for endpoint in self._endpoints}
 
     def connect(self, contacts: Mapping[int, Contact]) -> None:
         for endpoint in self._endpoints:
             endpoint.contacts = contacts
+
+    def make_rows(self) -> bool:
+        until = time.monotonic() + 1
+        return any(time.monotonic() > until for _ in self._rows_to_make)
 
     def initial_entries(self, stage: Stage) -> list[Entry]:
         holder = self._placed[0].variables if stage is Stage.MODEL else self._replicas[0].optimizers

@@ -13,12 +13,13 @@ import tensorflow as tf
 
 from autodist_ray.checkpoint.manifest import Asset
 from autodist_ray.engine.builtin.batch.study import dry_trace
-from autodist_ray.engine.builtin.compat import tf_internals
+from autodist_ray.engine.builtin.compat import tables, tf_internals
+from autodist_ray.engine.builtin.compat.keras_internals import raw
 from autodist_ray.engine.builtin.model import assets
 from autodist_ray.engine.builtin.model.randomness import StepRandomness
 from autodist_ray.engine.builtin.model.user_code import UserCode
 from autodist_ray.engine.builtin.model.variables import ModelVariables
-from autodist_ray.engine.builtin.state import bindings
+from autodist_ray.engine.builtin.state import bindings, memory
 from autodist_ray.engine.builtin.trace.step_info import StepInfo
 from autodist_ray.engine.builtin.trace.tracer import Tracer
 from autodist_ray.engine.builtin.update import introspect
@@ -53,7 +54,8 @@ def make_copy(
         # Variables, and a compiled model's metrics, may be built by the first step.
         if program.is_compiled or is_hidden or len(ModelVariables(program.models).members) != len(step_info.variables):
             types = pickle.loads(description.batch_types)
-            made = dry_trace(Tracer("", StepRandomness(0, 0)), program.train_step, types).calls
+            with tables.made_hollow(tables.Phase.TRACING):
+                made = dry_trace(Tracer("", StepRandomness(0, 0)), program.train_step, types).calls
     inventory = ModelVariables(program.models)
     _check_shapes(inventory, [entry.shape for entry in step_info.variables])
     optimizers = held_optimizers(inventory, step_info)
@@ -73,9 +75,11 @@ def variables_by_key(
     """The variable that holds each tensor of the state. It builds the optimizers."""
     found = {member.entry.key: member.variable for member in inventory.members}
     positions = {id(member.variable): (member.position, None) for member in inventory.members}
+    hollow = {tuple(table.shape) for table in inventory.sharded.values() if tables.is_hollow(raw(table))}
     for index, optimizer in optimizers.items():
         if not optimizer.built:
-            optimizer.build([inventory.members[at].wrapper for at in step_info.optimizers[index].positions])
+            with tables.hollow_if_shaped(hollow):
+                optimizer.build([inventory.members[at].wrapper for at in step_info.optimizers[index].positions])
             optimizer.built = True
         state = {**introspect.control_state(optimizer), **introspect.other_state(optimizer)}
         own = bindings.of_variables(step_info, index, state, False)
@@ -95,7 +99,7 @@ def materialize(
     program, inventory, optimizers = make_copy(code, seed, size, description, saved_assets)
     tensors = fetch("model/", *(f"optimizer/{index}/" for index in optimizers))
     for key, variable in variables_by_key(inventory, optimizers, description.step).items():
-        variable.assign(np.array(tensors[key]))
+        memory.assign(variable, tensors[key])
     return program.created
 
 
@@ -103,7 +107,7 @@ def load_weights(inventory: ModelVariables, tensors: Mapping[str, np.ndarray]) -
     trained = [tensors[f"model/{i}"] for i in range(sum(key.startswith("model/") for key in tensors))]
     _check_shapes(inventory, [values.shape for values in trained])
     for member, values in zip(inventory.members, trained):
-        member.variable.assign(np.array(values))
+        memory.assign(member.variable, values)
 
 
 def _check_shapes(inventory: ModelVariables, trained: Sequence[tuple[int, ...]]) -> None:

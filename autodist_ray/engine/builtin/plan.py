@@ -191,7 +191,8 @@ class SyncPlan:
         if position in self.remote:
             return Reply.NOTHING
         is_simple = all(shard.owner and shard.rule.exact and not shard.axis for shard in self.shards[position])
-        return Reply.TOUCHED_ROWS if form is Form.ROWS and is_simple and optimizer.touches_only_rows else Reply.VALUES
+        is_by_rows = form is Form.ROWS and optimizer.leaves_other_rows(position)
+        return Reply.TOUCHED_ROWS if is_by_rows and is_simple else Reply.VALUES
 
 
 @dataclass(frozen=True)

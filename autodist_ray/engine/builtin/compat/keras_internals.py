@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from typing import Any, Callable, Iterator, Sequence, Union
+from typing import Any, Callable, Collection, Iterator, Sequence, Union
 
 import keras
 import tensorflow as tf
@@ -46,6 +46,7 @@ def install_hooks() -> None:
     intercept(sys.modules[backend_ops.nn.moments.__module__], "_compute_moments_sync", "moments")
     intercept(keras.layers.BatchNormalization, "_moments", "layer.moments")
     intercept(keras.layers.BatchNormalization, "call", "normalization")
+    intercept(keras.initializers.Constant, "__call__", "constant")
     for kind in family(keras.Metric):
         is_tracker = kind in (keras.metrics.Mean, keras.metrics.Sum)
         intercept(kind, "update_state", "tracker.update_state" if is_tracker else "metric.update_state")
@@ -207,8 +208,32 @@ def replaced(optimizer: keras.Optimizer, name: str, value: object) -> Iterator[N
     try:
         yield
     finally:
-        del attributes[name]
+        # An attribute keeps its place, as the order of the lists of slots names them in checkpoints.
         attributes.update(before)
+        if not before:
+            del attributes[name]
+
+
+def undecayed(optimizer: keras.Optimizer, skipped: Collection[int]) -> contextlib.AbstractContextManager[None]:
+    """Leave the `tf.Variable`s with these `id`s out of weight decay."""
+    decay = optimizer._apply_weight_decay
+    return replaced(
+        optimizer, "_apply_weight_decay", lambda each: decay([v for v in each if id(raw(v)) not in skipped])
+    )
+
+
+@contextlib.contextmanager
+def with_slots(
+    optimizer: keras.Optimizer, variable: tf.Variable, wrap: Callable[[tf.Variable], object]
+) -> Iterator[None]:
+    """Whatever `update_step` is given, it finds `wrap` of this variable's slots."""
+    index, lists = optimizer._get_variable_index(variable), slot_lists(optimizer)
+    with contextlib.ExitStack() as stack:
+        for name, slots in list(vars(optimizer).items()):
+            if any(slots is each for each in lists) and slots[index] is not None:
+                stack.enter_context(replaced(optimizer, name, [wrap(raw(slots[index]))]))
+        stack.enter_context(replaced(optimizer, "_get_variable_index", lambda _: 0))
+        yield
 
 
 @contextlib.contextmanager

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
-from typing import Iterator
+from typing import Any, Iterator, Sequence
 
+import numpy as np
 import tensorflow as tf
 
 from autodist_ray.engine.builtin.compat import hooks, keras_internals, tf_internals
@@ -38,8 +39,15 @@ def applied() -> Iterator[None]:
 def making_state() -> Iterator[None]:
     """Variables made here have no name in TensorFlow's own errors. A kernel for each name is most of their cost."""
     unnamed = lambda original, **settings: original(**{**settings, "debug_name": ""})
-    with applied(), hooks.handling({"variable_handle": unnamed}):
+    with applied(), hooks.handling({"variable_handle": unnamed, "constant": _filled}):
         yield
+
+
+def _filled(original: hooks.Handler, constant: Any, shape: Sequence[int], dtype: Any = None) -> object:
+    """Keras would multiply a tensor of ones, and so need twice the memory."""
+    return (
+        original(constant, shape, dtype) if np.ndim(constant.value) else tf.fill(shape, original(constant, (), dtype))
+    )
 
 
 def _hook_foreign_optimizers() -> None:

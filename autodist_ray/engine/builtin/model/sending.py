@@ -8,7 +8,7 @@ import io
 import pickle
 import sys
 import weakref
-from typing import Any, Callable, Iterator, NamedTuple, NoReturn, Sequence
+from typing import Any, Callable, Collection, Iterator, NamedTuple, NoReturn, Sequence
 
 import keras
 import numpy as np
@@ -16,7 +16,7 @@ import tensorflow as tf
 from ray import cloudpickle
 
 from autodist_ray.cluster.shipping import Packed, Recorder
-from autodist_ray.engine.builtin.compat import pickling
+from autodist_ray.engine.builtin.compat import pickling, tables
 from autodist_ray.errors import ConfigError, UnsupportedError
 from autodist_ray.tracebacks import is_users
 
@@ -49,10 +49,15 @@ class SentModel(Packed):
         return Reached(variables, parts, model)
 
 
-def send(model: object, known: Sequence[tf.Variable] = ()) -> tuple[SentModel, Reached]:
-    """The `known` variables go by their place in that list, and are not among those reached."""
+def send(
+    model: object, known: Sequence[tf.Variable] = (), valueless: Collection[int] = ()
+) -> tuple[SentModel, Reached]:
+    """The `known` variables go by their place in that list, and are not among those reached.
+
+    Those whose `id` is in `valueless` arrive hollow.
+    """
     buffer = io.BytesIO()
-    writer = _Writer(buffer, known)
+    writer = _Writer(buffer, known, valueless)
     try:
         with _users_modules_by_value():
             writer.dump(model)
@@ -85,8 +90,9 @@ def _users_modules_by_value() -> Iterator[None]:
 
 
 class _Writer(Recorder):
-    def __init__(self, file: io.BytesIO, known: Sequence[tf.Variable]) -> None:
+    def __init__(self, file: io.BytesIO, known: Sequence[tf.Variable], valueless: Collection[int]) -> None:
         super().__init__(file)
+        self._valueless = valueless
         self.hollowed: list[object] = []
         self.variables: list[tf.Variable] = []
         self._known = {id(variable): place for place, variable in enumerate(known)}
@@ -102,6 +108,8 @@ class _Writer(Recorder):
         if isinstance(item, tf.Variable):
             self.variables.append(item)
             name = item.name.rpartition(":")[0]
+            if id(item) in self._valueless:
+                return tables.hollow_variable, (item.shape, item.dtype, name, item.trainable)
             return _variable, (item.numpy(), item.dtype, item.shape, name, item.trainable, item.constraint)
         if pickling.is_bound_to_process(item):
             return _NotSent, (type(item).__name__,)

@@ -7,6 +7,7 @@ from typing import Callable
 
 import keras
 
+from autodist_ray.engine.builtin.compat import tables
 from autodist_ray.engine.builtin.compat.functions import jit_compile_of
 from autodist_ray.engine.builtin.compat.keras_compile import jit_compile_of_model, noting_auto
 from autodist_ray.engine.builtin.model import randomness
@@ -21,7 +22,7 @@ class UserCode:
 
     def __init__(self, given: Code, rank: int, size: int, seed: int | None) -> None:
         self.given, self.rank, self.size = given, rank, size
-        with randomness.CREATOR_LOCK, noting_auto():
+        with randomness.CREATOR_LOCK, noting_auto(), tables.made_hollow(tables.Phase.CREATING):
             if seed is not None:
                 keras.utils.set_random_seed(seed)
             self.created = call_creator(given["model_creator"], given["config"], Context(rank, size))

@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from autodist_ray.checkpoint.state import Entry
 from autodist_ray.engine.builtin.compat.keras_internals import AnyVariable, raw, sublayers
+from autodist_ray.engine.builtin.compat.tables import Table as ShardedTable
 from autodist_ray.engine.builtin.compat.tf_internals import is_trackable
 from autodist_ray.engine.builtin.model.randomness import is_seed
 
@@ -74,6 +75,8 @@ class ModelVariables:
         names = _unique([_stem(wrapper, sequences) for wrapper in wrappers])
         self.members = [ModelVariable(i, names[i], raw(v), v) for i, v in enumerate(wrappers)]
         self._by_id = {id(member.variable): member for member in self.members}
+        self.sharded = {m.position: m.wrapper for m in self.members if isinstance(m.wrapper, ShardedTable)}
+        """The variables of `ShardedEmbedding`s, by position."""
 
     def find(self, variable: AnyVariable) -> ModelVariable | None:
         return self._by_id.get(id(raw(variable)))

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Callable, Iterable, Mapping, Sequence
+from typing import Callable, Iterable, Iterator, Mapping, Sequence
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from autodist_ray.checkpoint.state import Block, Entry, Piece, Span
+from autodist_ray.checkpoint.state import Block, Entry, Piece, Span, batches
 from autodist_ray.engine.builtin.model.variables import entry_of
 from autodist_ray.engine.builtin.sync import bridge
 from autodist_ray.engine.builtin.trace.step_info import StepInfo
@@ -26,6 +26,8 @@ class Binding:
     shard: Shard | None = None
     by_rows: bool = False
     """Gathers and scatters suit only tables: after one, TensorFlow copies a variable at every whole read."""
+    is_table: bool = False
+    """It may be too large for a second copy."""
     adapt: Callable[[np.ndarray], np.ndarray] | None = None
     _staged: np.ndarray | None = None
 
@@ -48,8 +50,11 @@ class Binding:
             if not self.entry.shape or (block.start, end) == (0, self.entry.shape[0]):
                 # A copy: TensorFlow would keep an aligned array, and the object store's memory is not ours.
                 self.variable.assign(np.array(values))
-            elif self.by_rows:
-                self.variable.scatter_update(tf.IndexedSlices(values, tf.range(start, stop, dtype=tf.int64)))
+            elif self.is_table:
+                rows = tf.range(start, stop, dtype=tf.int64)
+                tf.raw_ops.ResourceScatterUpdate(resource=self.variable.handle, indices=rows, updates=values)
+                if not self.by_rows:
+                    tf.raw_ops.DisableCopyOnRead(resource=self.variable.handle)
             else:
                 if self._staged is None:
                     self._staged = np.empty(self.variable.shape, values.dtype)
@@ -57,6 +62,10 @@ class Binding:
                 if end == self.entry.shape[0]:
                     self.variable.assign(self._staged)
                     self._staged = None
+
+    def holds_any_of(self, span: Span) -> bool:
+        start, stop, _ = self._own(span.start, span.stop)
+        return start < stop
 
     @property
     def _axis(self) -> int:
@@ -68,8 +77,8 @@ class Binding:
             return start, stop, None
         if self.shard.axis:
             return start, stop, self.shard.indices
-        low, high = np.searchsorted(self.shard.indices, [start, stop])
-        return int(low), int(high), self.shard.indices[low:high] - start
+        low, high = self.shard.rows_before(start), self.shard.rows_before(stop)
+        return low, high, self.shard.variable_rows(np.arange(low, high)) - start
 
 
 class Bindings:
@@ -96,12 +105,22 @@ class Bindings:
             for binding in self._by_key.get(block.key, ()):
                 binding.write(block)
 
+    def make_rows(self, step_info: StepInfo) -> Iterator[None]:
+        """Give hollow tables' rows that are held here their first values. It yields after each block."""
+        for position, first_rows in step_info.first_rows.items():
+            entry = step_info.variables[position]
+            for (span,) in batches([entry]):
+                if any(binding.holds_any_of(span) for binding in self._by_key.get(entry.key, ())):
+                    self.write([Block(entry.key, span.start, first_rows.between(span.start, span.stop))])
+                    yield
+
 
 def of_model(
     step_info: StepInfo, position: int, variable: tf.Variable, is_source: bool, shard: Shard | None = None
 ) -> Binding:
-    by_rows = step_info.is_table(position) and position not in step_info.swept
-    return Binding(step_info.variables[position], variable, is_source, shard, by_rows)
+    is_table = step_info.is_table(position)
+    by_rows = is_table and position not in step_info.swept
+    return Binding(step_info.variables[position], variable, is_source, shard, by_rows, is_table)
 
 
 def of_variables(step_info: StepInfo, index: int, named: Mapping[str, tf.Variable], is_source: bool) -> list[Binding]:
@@ -129,6 +148,7 @@ def of_slots(
             name = f"{info.name}'s state {kind} for {whole.name}"
             entry = entry_of(f"optimizer/{index}/slot/{kind}/{position}", slot, name)
             entry = entry._replace(shape=whole.shape) if shard and shard.runs else entry
-            by_rows = step_info.is_table(position) and info.touches_only_rows
-            found.append(Binding(entry, slot, is_source, shard, by_rows))
+            is_table = step_info.is_table(position)
+            by_rows = is_table and info.leaves_other_rows(position)
+            found.append(Binding(entry, slot, is_source, shard, by_rows, is_table))
     return found

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 
+import numpy as np
 import tensorflow as tf
 
 from autodist_ray.engine import process
+from autodist_ray.engine.builtin.compat.tables import is_hollow
 from autodist_ray.engine.builtin.sync import bridge
 from autodist_ray.strategy.plan import Shard
 
@@ -17,9 +19,15 @@ def new_variable(shard: Shard) -> tf.Variable:
     return tf.Variable(lambda: tf.zeros(shard.shape, shard.variable.dtype))
 
 
-def release(variable: tf.Variable) -> None:
-    """Free a variable's memory. It keeps its declared shape, so code that only asks for that still traces."""
-    tf.raw_ops.AssignVariableOp(resource=variable.handle, value=tf.zeros([0], variable.dtype), validate_shape=False)
+def zeros_if_hollow(variable: tf.Variable) -> None:
+    if is_hollow(variable):
+        variable.assign(tf.zeros(variable.shape, variable.dtype))
+
+
+def assign(variable: tf.Variable, values: np.ndarray) -> None:
+    """A mapped file stays one: TensorFlow reads rows from it, and copies it only to change it."""
+    is_mapped = isinstance(values, np.memmap) and values.dtype.kind == "f"
+    variable.assign(bridge.adopt(values) if is_mapped else np.array(values))
 
 
 def return_freed_memory() -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from autodist_ray.checkpoint.state import Block, replica_key
-from autodist_ray.engine.builtin.compat import keras_internals, patches
+from autodist_ray.engine.builtin.compat import keras_internals, patches, tables
 from autodist_ray.engine.builtin.model import randomness
 from autodist_ray.engine.builtin.model.variables import entry_of
 from autodist_ray.engine.builtin.plan import CallPlan, SyncPlan
@@ -27,6 +27,8 @@ class ReplicaVariables:
 
     def __init__(self, analysis: StepAnalysis, plan: SyncPlan, rank: int) -> None:
         self._members, self._plan, self._rank = analysis.model.members, plan, rank
+        for position in plan.step.sharded - plan.remote:
+            memory.zeros_if_hollow(self.at(position))
         self._outside = [variable for variable in analysis.changed if analysis.model.find(variable) is None]
         self.shards = {
             shard: memory.new_variable(shard) if shard.runs else self.at(position)
@@ -47,7 +49,7 @@ class ReplicaVariables:
 
     def release_tables(self) -> None:
         for position in self._plan.remote:
-            memory.release(self.at(position))
+            tables.release(self.at(position))
 
     def take(self, call: CallPlan, replies: ByShard) -> None:
         """Trace the writing of whole variables, from the owners' replies and the shards that are updated here."""
@@ -71,7 +73,9 @@ class ReplicaVariables:
         bindings.of_model(self._plan.step, position, variable, False).write(Block("", 0, values))
 
     def first_values(self) -> list[Binding]:
-        return [bindings.of_model(self._plan.step, m.position, m.variable, True) for m in self._members]
+        step = self._plan.step
+        given = [member for member in self._members if member.position not in step.first_rows]
+        return [bindings.of_model(step, member.position, member.variable, True) for member in given]
 
     def bindings(self) -> list[Binding]:
         found, step, leads = [], self._plan.step, self._rank == 0
@@ -116,6 +120,14 @@ class ReplicaOptimizers:
                 with patches.making_state():
                     optimizer.build(trained)
                 optimizer.built = True
+        # An optimizer that `distribute()` sent has no state for its sharded tables yet. The driver writes that later.
+        self._unsent = set()
+        for index, optimizer in enumerate(analysis.optimizers):
+            for _, variable, slot in introspect.slot_state(optimizer):
+                if self._places.get(id(variable), [None])[0] in plan.step.sharded and tables.is_hollow(slot):
+                    self._unsent.add(id(slot))
+                    if index not in sharded:
+                        memory.zeros_if_hollow(slot)
 
     def first_values(self) -> list[Binding]:
         """An optimizer that came built may have been loaded from a file."""
@@ -125,12 +137,12 @@ class ReplicaOptimizers:
             found += bindings.of_variables(self._step, index, state, True)
             if self._was_built[index]:
                 found += bindings.of_slots(self._step, index, optimizer, self._places, True)
-        return found
+        return [binding for binding in found if id(binding.variable) not in self._unsent]
 
     def release_unused_state(self) -> None:
         for index in self.copies:
             for _, _, slot in introspect.slot_state(self._optimizers[index]):
-                memory.release(slot)
+                tables.release(slot)
 
     def bindings(self) -> list[Binding]:
         found = []

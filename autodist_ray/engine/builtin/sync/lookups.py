@@ -23,6 +23,21 @@ def read_and_indexed(swept: Collection[int], variable: tf.Variable, ids: tf.Tens
     return tf.raw_ops.GatherV2(params=variable.value(), indices=ids, axis=0) if id(variable) in swept else None
 
 
+def as_rows_of(variable: tf.Variable, ids: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+    """`rows`, with the gradient that they would have if they had been looked up in a variable that is hollow."""
+
+    @tf.custom_gradient
+    def rows_of(table: tf.Tensor) -> tuple[tf.Tensor, object]:
+        def gradient(upstream: tf.Tensor) -> tf.IndexedSlices:
+            values = tf.reshape(upstream, [-1, *variable.shape[1:]])
+            return tf.IndexedSlices(values, tf.reshape(ids, [-1]), tf.constant(list(variable.shape), tf.int64))
+
+        return rows, gradient
+
+    # Reading it only tells the tape whose gradient this is.
+    return rows_of(variable.read_value())
+
+
 class Tables:
     def __init__(self, plan: SyncPlan, variables: ReplicaVariables, client: Client) -> None:
         self._remote = {position: variables.at(position) for position in sorted(plan.remote)}
@@ -46,17 +61,7 @@ class Tables:
                 self._round = _Round(self._remote, self._client, marks, flat)
             rows = tf.reshape(self._round.take(position, flat), tf.concat([tf.shape(ids), np.int32(tail.as_list())], 0))
             rows.set_shape(ids.shape.concatenate(tail))
-
-        @tf.custom_gradient
-        def rows_of(table: tf.Tensor) -> tuple[tf.Tensor, object]:
-            def gradient(upstream: tf.Tensor) -> tf.IndexedSlices:
-                values = tf.reshape(upstream, [-1, *tail])
-                return tf.IndexedSlices(values, tf.reshape(ids, [-1]), tf.constant(list(variable.shape), tf.int64))
-
-            return rows, gradient
-
-        # The variable is empty here. Reading it only tells the tape whose gradient this is.
-        return rows_of(variable.read_value())
+        return as_rows_of(variable, ids, rows)
 
 
 class _Round:

@@ -43,8 +43,10 @@ class WholeCall:
         means = list(gradients)
         for part, mean in zip(by_shard, marks.computing_after(list(by_shard.values()))):
             means[part.index] = mean
+        info = self.plan.optimizer
+        lazy = {id(raw(each)) for at, each in zip(self.plan.info.positions, call.variables) if at in info.lazy}
         with _after(means):
-            apply.with_means(call.optimizer, self.plan.optimizer, means, call.variables, call.proceed)
+            apply.with_means(call.optimizer, info, means, call.variables, call.proceed, lazy)
 
 
 @dataclass(frozen=True)

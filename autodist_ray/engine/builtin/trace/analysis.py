@@ -10,14 +10,14 @@ import keras
 import tensorflow as tf
 
 from autodist_ray.engine.builtin.batch.study import Study, dry_trace, study
-from autodist_ray.engine.builtin.compat import keras_internals
+from autodist_ray.engine.builtin.compat import keras_internals, tables
 from autodist_ray.engine.builtin.compat.keras_internals import AnyVariable, raw
 from autodist_ray.engine.builtin.data.sources import Types, rows_of_types
 from autodist_ray.engine.builtin.model.randomness import is_seed
 from autodist_ray.engine.builtin.model.user_code import Step, UserCode
 from autodist_ray.engine.builtin.model.variables import ModelVariables, is_state
 from autodist_ray.engine.builtin.trace import drift, graph_scan, products
-from autodist_ray.engine.builtin.trace.step_info import CallInfo, StepInfo
+from autodist_ray.engine.builtin.trace.step_info import CallInfo, Form, StepInfo
 from autodist_ray.engine.builtin.trace.tracer import Call, Tracer
 from autodist_ray.engine.builtin.update import introspect
 from autodist_ray.errors import UnsupportedError
@@ -35,23 +35,31 @@ class DryStep:
         self.usage = graph_scan.scan(self.traced.concrete, self.traced.lookups)
 
 
+def _training_step(code: UserCode, tracer: Tracer, types: Types) -> DryStep:
+    if code.is_compiled and code.size > 1 and not all(layer.built for layer in ModelVariables(code.models).layers):
+        # Layers are built for a batch as it is, as in Keras, and not for one of open size.
+        dry_trace(tracer, code.train_step, types)
+    return DryStep(tracer, code.train_step, types, code.size, code.is_compiled, code.jit_compile(True))
+
+
+def _validation_step(code: UserCode, tracer: Tracer, types: bytes | None) -> DryStep | None:
+    if not (types and code.validation_step):
+        return None
+    joins = code.given["validation_step"] is None
+    step = DryStep(tracer, code.validation_step, pickle.loads(types), code.size, joins, code.jit_compile(False))
+    if step.traced.calls:
+        raise UnsupportedError("The validation step calls an optimizer; it must leave the weights alone.")
+    return step
+
+
 class StepAnalysis:
     """The findings for one replica. Tracing may build the model, so its variables are listed afterwards."""
 
     def __init__(self, code: UserCode, tracer: Tracer, training_types: bytes, validation_types: bytes | None) -> None:
         self.tracer, self._size = tracer, code.size
-        types = pickle.loads(training_types)
-        if code.is_compiled and code.size > 1 and not all(layer.built for layer in ModelVariables(code.models).layers):
-            # Layers are built for a batch as it is, as in Keras, and not for one of open size.
-            dry_trace(tracer, code.train_step, types)
-        self.training = DryStep(tracer, code.train_step, types, code.size, code.is_compiled, code.jit_compile(True))
-        self.validation = None
-        if validation_types and code.validation_step:
-            joins = code.given["validation_step"] is None
-            types, jit = pickle.loads(validation_types), code.jit_compile(False)
-            self.validation = DryStep(tracer, code.validation_step, types, code.size, joins, jit)
-            if self.validation.traced.calls:
-                raise UnsupportedError("The validation step calls an optimizer; it must leave the weights alone.")
+        with tables.made_hollow(tables.Phase.TRACING):
+            self.training = _training_step(code, tracer, pickle.loads(training_types))
+            self.validation = _validation_step(code, tracer, validation_types)
         self.steps = [step for step in (self.training, self.validation) if step]
         self.model = ModelVariables(code.models)
         self.optimizers: list[keras.Optimizer] = []
@@ -65,6 +73,12 @@ class StepAnalysis:
         self.changed = self._changed()
         """Every variable that the steps write, but for trained ones and optimizers', in the order of first use."""
         self.info = self._info()
+        for position in (position for optimizer in self.info.optimizers for position in optimizer.lazy):
+            if Form.DENSE in self.info.forms.get(position, ()):
+                raise UnsupportedError(
+                    f"{self.model.members[position].name} has sparse_updates=True, but gets a gradient for every row, "
+                    "as from a regularizer, or from using the whole table."
+                )
 
     def metrics_of(self, step: DryStep) -> dict[str, keras.Metric]:
         """The Keras metrics that a step updates."""
@@ -113,6 +127,7 @@ class StepAnalysis:
                 *introspect.other_state(optimizer).values(),
             ]
             info = introspect.describe(optimizer, variables, sets_rate, place)
+            info = dataclasses.replace(info, lazy=introspect.lazy_among(optimizer, self.model.sharded, variables))
             optimizers.append(dataclasses.replace(info, step_reads_state=not used.isdisjoint(map(id, state))))
         written = self._positions(training.usage.written)
         by_row = drift.row_states(training.traced.concrete, training.usage, rows_of_types(training.first_types))
@@ -125,6 +140,8 @@ class StepAnalysis:
             row_states=self._positions(by_row) - self.trained,
             assigned=written & self.trained,
             crosses_replicas=training.study.record.crosses,
+            sharded=frozenset(self.model.sharded),
+            first_rows={at: each.first_rows for at, each in self.model.sharded.items() if tables.is_hollow(raw(each))},
         )
 
     def _changed(self) -> list[tf.Variable]:

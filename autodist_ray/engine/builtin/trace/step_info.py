@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Mapping
 
 from autodist_ray.checkpoint.state import Entry
+from autodist_ray.engine.builtin.model.first_rows import FirstRows
 
 
 class Form(enum.Enum):
@@ -45,6 +46,8 @@ class OptimizerInfo:
     """`update/kernels.py` has its update for a gradient that is given as rows."""
     touches_only_rows: bool = False
     """Nor does weight decay, averaging or a constraint reach the other rows."""
+    lazy: frozenset[int] = frozenset()
+    """The tables with `sparse_updates`."""
     needs_whole: Mapping[int, str] = field(default_factory=dict)
     """Why a variable cannot be split, by position."""
     stays_home: str | None = None
@@ -58,6 +61,9 @@ class OptimizerInfo:
     place: int | None = None
     """Its index among the optimizers that `model_creator` returned, if it is one."""
     pickled: bytes = field(default=b"", compare=False, repr=False)
+
+    def leaves_other_rows(self, position: int) -> bool:
+        return self.touches_only_rows or position in self.lazy
 
 
 @dataclass(frozen=True)
@@ -75,6 +81,10 @@ class StepInfo:
     """Trained variables that the step also writes itself, with the same values on every replica."""
     crosses_replicas: bool = False
     """Whether it calls `all_reduce` or `all_gather`."""
+    sharded: frozenset[int] = frozenset()
+    """The tables of `ShardedEmbedding`s."""
+    first_rows: Mapping[int, FirstRows] = field(default_factory=dict)
+    """Those of them that are hollow: whoever holds a row makes it."""
 
     @cached_property
     def forms(self) -> dict[int, set[Form]]:
@@ -95,5 +105,5 @@ class StepInfo:
 
         They are read and then indexed: after one gather from a variable, TensorFlow copies it at each whole update.
         """
-        whole = (at for each in self.optimizers if not each.touches_only_rows for at in each.positions)
+        whole = (at for each in self.optimizers for at in each.positions if not each.leaves_other_rows(at))
         return frozenset(filter(self.is_table, whole))

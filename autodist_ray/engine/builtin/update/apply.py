@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Callable, Sequence
+from typing import Callable, Collection, Sequence
 
 import keras
 import numpy as np
@@ -30,18 +30,23 @@ def with_means(
     means: Gradients,
     variables: Sequence[AnyVariable],
     proceed: Callable[[Sequence[tf.Tensor]], object],
+    lazy: Collection[int] = (),
 ) -> None:
-    """Call `proceed` so that `Rows` count as the dense tensors that they stand for."""
+    """Call `proceed` so that `Rows` count as the dense tensors that they stand for.
+
+    `lazy` has the `id`s of the `tf.Variable`s for which they do not: the other rows of those stay as they are.
+    """
     ids, given = {}, []
     for mean, variable in zip(means, variables):
-        if isinstance(mean, Rows) and info.updates_rows and sum(v is variable for v in variables) == 1:
+        by_rows = id(raw(variable)) in lazy or info.updates_rows
+        if isinstance(mean, Rows) and by_rows and sum(v is variable for v in variables) == 1:
             # Scaling, clipping and the finite check give the same on the rows alone.
             ids[id(raw(variable))], mean = mean.merged()
         elif isinstance(mean, Rows):
             mean = mean.dense(variable.shape[0])
         given.append(mean)
     is_sped_up = info.updates_rows or keras_internals.is_stock(inner(optimizer))
-    with kernels.sped_up(inner(optimizer), ids) if is_sped_up else contextlib.nullcontext():
+    with kernels.sped_up(inner(optimizer), ids, lazy) if is_sped_up else contextlib.nullcontext():
         proceed(given)
 
 
@@ -73,6 +78,7 @@ class ShardUpdate:
     def apply(self, means: Sequence[Gradient], controls: Controls, totals: tf.Tensor | None) -> None:
         copy, optimizer = self._copy, self._copy.optimizer
         variables = [copy.spare, *(copy.variables[part.shard] for part in self._parts)]
+        lazy = {key for key, (position, _) in copy.places.items() if position in self._call.optimizer.lazy}
         clip = self.clipping.at_holder(self._parts, totals)
         clip_all = (lambda gradients: [gradients[0], *clip(gradients[1:])]) if clip else None
 
@@ -86,7 +92,7 @@ class ShardUpdate:
                 optimizer, "weight_decay", decay
             ):
                 proceed = lambda given: optimizer.apply(given, variables)
-                with_means(optimizer, self._call.optimizer, gradients, variables, proceed)
+                with_means(optimizer, self._call.optimizer, gradients, variables, proceed, lazy)
 
         is_finite = self.clipping.is_finite(totals)
         if is_finite is None:

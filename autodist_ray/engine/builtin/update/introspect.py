@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Iterator, Mapping, NamedTuple
+from typing import Container, Iterator, Mapping, NamedTuple
 
 import keras
 import tensorflow as tf
@@ -10,7 +10,9 @@ from ray import cloudpickle
 
 from autodist_ray.engine.builtin.compat import keras_internals
 from autodist_ray.engine.builtin.compat.keras_internals import AnyVariable, inner, raw
+from autodist_ray.engine.builtin.compat.tables import Table
 from autodist_ray.engine.builtin.trace.step_info import OptimizerInfo
+from autodist_ray.errors import UnsupportedError
 
 _ELEMENTWISE = [
     "SGD",
@@ -77,6 +79,22 @@ def describe(
 def is_elementwise(core: keras.Optimizer) -> bool:
     """Whether each number's update needs only that number's gradient and state."""
     return _keras_name(core) in _ELEMENTWISE and not keras_internals.changes_update(core)
+
+
+def lazy_among(optimizer: keras.Optimizer, sharded: Mapping[int, Table], trained: Container[int]) -> frozenset[int]:
+    """The positions of its tables with `sparse_updates`. Raises if it cannot honour that."""
+    core, tables = inner(optimizer), {at: each for at, each in sharded.items() if each.sparse_updates and at in trained}
+    is_plain = is_elementwise(core) and keras_internals.is_stock(core) and not keras_internals.changes_apply(optimizer)
+    for table in tables.values():
+        reasons = {
+            f"{type(core).__name__} cannot update rows by themselves": not is_plain or "Free" in _keras_name(core),
+            "use_ema changes every row": core.use_ema,
+            "gradient_accumulation_steps keeps a gradient for every row": core.gradient_accumulation_steps,
+            "its constraint changes every row": table.constraint is not None,
+        }
+        for reason in filter(reasons.get, reasons):
+            raise UnsupportedError(f"{table.path} has sparse_updates=True, but {reason}.")
+    return frozenset(tables)
 
 
 def _keras_name(core: keras.Optimizer) -> str:

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from typing import ContextManager, Mapping
+from typing import Collection, Iterator, Mapping
 
 import keras
 import tensorflow as tf
 
 from autodist_ray.engine.builtin.compat import keras_internals
-from autodist_ray.engine.builtin.update import fused, introspect, rows
+from autodist_ray.engine.builtin.update import fused, introspect, rows, touched
 
 # Below this many numbers, the passes that Keras makes stay in the cache, and compiling would not pay.
 _COMPILED_SIZE = 1 << 19
 
 
-def sped_up(optimizer: keras.Optimizer, ids: Mapping[int, tf.Tensor]) -> ContextManager[None]:
-    """For one call. `ids` has the distinct rows of each table whose gradient is only those."""
+@contextlib.contextmanager
+def sped_up(optimizer: keras.Optimizer, ids: Mapping[int, tf.Tensor], lazy: Collection[int] = ()) -> Iterator[None]:
+    """For one call. `ids` has the distinct rows of each table whose gradient is only those. See `with_means`."""
     of_keras = optimizer.update_step
 
     @functools.lru_cache(maxsize=None)
@@ -29,14 +31,16 @@ def sped_up(optimizer: keras.Optimizer, ids: Mapping[int, tf.Tensor]) -> Context
 
     def update_step(gradient: tf.Tensor, variable: tf.Variable, learning_rate: tf.Tensor) -> None:
         own = keras_internals.raw(variable)
-        rate, touched = tf.cast(learning_rate, own.dtype), ids.get(id(own))
-        if touched is None:
+        rate, numbers = tf.cast(learning_rate, own.dtype), ids.get(id(own))
+        if numbers is None:
             update_whole(tf.cast(gradient, own.dtype), variable, rate)
+        elif id(own) in lazy:
+            touched.update(optimizer, of_keras, own, rate, numbers, gradient)
         elif kernel := row_kernel_in(tf.compat.v1.get_default_graph(), own.dtype):
-            kernel(own, rate, touched, gradient)
+            kernel(own, rate, numbers, gradient)
         else:
-            shape = tf.constant(list(own.shape), touched.dtype)
-            update_whole(tf.scatter_nd(touched[:, None], gradient, shape), variable, rate)
+            shape = tf.constant(list(own.shape), numbers.dtype)
+            update_whole(tf.scatter_nd(numbers[:, None], gradient, shape), variable, rate)
 
     def update_whole(gradient: tf.Tensor, variable: tf.Variable, rate: tf.Tensor) -> None:
         own = keras_internals.raw(variable)
@@ -48,7 +52,8 @@ def sped_up(optimizer: keras.Optimizer, ids: Mapping[int, tf.Tensor]) -> Context
         else:
             of_keras(gradient, variable, rate)
 
-    return keras_internals.replaced(optimizer, "update_step", update_step)
+    with keras_internals.replaced(optimizer, "update_step", update_step), keras_internals.undecayed(optimizer, lazy):
+        yield
 
 
 def _is_worth_compiling(optimizer: keras.Optimizer, variable: tf.Variable) -> bool:

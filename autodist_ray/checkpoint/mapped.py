@@ -1,0 +1,93 @@
+"""Whole tensors that lie in files, so that only the rows in use take memory."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+import tempfile
+from typing import Callable, Collection, Iterable, Iterator, Mapping, NamedTuple, Optional
+
+import numpy as np
+
+from autodist_ray.checkpoint import state
+from autodist_ray.checkpoint.state import Block, Entry
+from autodist_ray.errors import CheckpointError
+
+MAPPED_FROM_BYTES = 64 << 20
+_MAP_FIXED = 0x10
+
+
+class Stored(NamedTuple):
+    """Where a block's bytes are on this machine's disk."""
+
+    path: str
+    offset: int
+
+
+Finder = Callable[[Block], Optional[Stored]]
+
+
+def whole_tensors(
+    stream: Iterable[list[Block]], entries: Mapping[str, Entry], tables: Collection[str], find: Finder | None = None
+) -> dict[str, np.ndarray]:
+    """As `state.whole_tensors`, but each large one of `tables` is an `np.memmap`.
+
+    Its rows are mapped from where `find` says that they are, or else copied to a temporary file.
+    """
+    large = [entries[key] for key in tables if key in entries and entries[key].nbytes >= MAPPED_FROM_BYTES]
+    files: dict[str, _Stitched] = {}
+
+    def others() -> Iterator[list[Block]]:
+        for blocks in stream:
+            for block in (block for block in blocks if block.key in files):
+                files[block.key].add(block, find(block) if find else None)
+            yield [block for block in blocks if block.key not in files]
+
+    try:
+        for entry in large:
+            files[entry.key] = _Stitched(entry)
+        return {**state.whole_tensors(others(), entries), **{key: each.values for key, each in files.items()}}
+    except OSError as error:
+        raise CheckpointError(f"A table cannot be mapped through {tempfile.gettempdir()}: {error}") from None
+    finally:
+        for each in files.values():
+            each.close()
+
+
+class _Stitched:
+    """One mapping of a sparse temporary file, with pages of other files in place of some of its own."""
+
+    def __init__(self, entry: Entry) -> None:
+        self._file = tempfile.TemporaryFile(prefix="autodist_ray-table-")  # noqa: SIM115
+        self._file.truncate(entry.nbytes)
+        self.values = np.memmap(self._file, state.numpy_dtype(entry.dtype), "r+", shape=entry.shape)
+
+    def add(self, block: Block, stored: Stored | None) -> None:
+        data, start = (
+            np.ascontiguousarray(block.values).reshape(-1).view(np.uint8),
+            block.start * self.values.strides[0],
+        )
+        head = min(-start % mmap.PAGESIZE, len(data))
+        length = (len(data) - head) // mmap.PAGESIZE * mmap.PAGESIZE
+        if not (stored and self._map(start + head, length, stored.path, stored.offset + head)):
+            length = 0
+        # Not through the mapping: those pages would count as in use, and a full disk would end the process.
+        for low, high in (0, head), (head + length, len(data)):
+            self._file.seek(start + low)
+            self._file.write(data[low:high].data)
+        self._file.flush()
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _map(self, start: int, length: int, path: str, offset: int) -> bool:
+        if not length or offset % mmap.PAGESIZE:
+            return False
+        address, call = ctypes.c_void_p(self.values.ctypes.data + start), ctypes.CDLL(None, use_errno=True).mmap
+        call.restype = ctypes.c_void_p
+        with open(path, "rb") as file:
+            modes = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
+            if call(address, ctypes.c_size_t(length), *modes, file.fileno(), ctypes.c_int64(offset)) != address.value:
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), path)
+        return True
