@@ -23,28 +23,34 @@ class Collectives:
     gave another. Means are summed in rank order, so every replica gets the same bits.
     """
 
-    def __init__(self, endpoint: Endpoint, size: int) -> None:
-        self.rank, self.size = endpoint.number, size
+    def __init__(self, endpoint: Endpoint, size: int, members: Sequence[int] | None = None) -> None:
+        self.endpoint, self._members = endpoint, members or range(size)
+        self.rank, self.size = self._members.index(endpoint.number), size
+        # The messages of a group are told from everyone's by the sign of their sequence.
+        self._stride = -1 if members else 1
         self.was_abandoned = False
         """Set when a wait raises because a peer gave up. Whoever handles that clears it."""
-        self._endpoint = endpoint
         # Starting at the next rank spreads the first sends over all links.
         self._others = [(self.rank + i) % size for i in range(1, size)]
         self.sequence = 0
         self._first_rounds: list[Work[None]] = []
 
+    def among(self, ranks: Sequence[int]) -> Collectives:
+        """For the one group of replicas that also meets by itself. In it they count from 0."""
+        return Collectives(self.endpoint, len(ranks), ranks)
+
     def all_gather(self, arrays: Sequence[np.ndarray], label: int = 0) -> Work[list[Sequence[np.ndarray]]]:
         """Every replica's arrays, by rank. Their shapes may differ."""
         tag = Tag(Kind.GATHER, self._next_sequence())
-        self._endpoint.send(self._others, tag, arrays, label)
-        return Work(lambda: [arrays if r == self.rank else self._receive(r, tag, label) for r in range(self.size)])
+        self._send(self._others, tag, arrays, label)
+        return Work(lambda: [arrays if r == self.rank else self.receive(r, tag, label) for r in range(self.size)])
 
     def all_to_all(self, by_rank: Sequence[Sequence[np.ndarray]], label: int = 0) -> Work[list[Sequence[np.ndarray]]]:
         """Sends each replica its own arrays. Gives those that came for this one, by rank."""
         tag = Tag(Kind.SCATTER, self._next_sequence())
         for rank in self._others:
-            self._endpoint.send([rank], tag, by_rank[rank], label)
-        return Work(lambda: [by_rank[r] if r == self.rank else self._receive(r, tag, label) for r in range(self.size)])
+            self._send([rank], tag, by_rank[rank], label)
+        return Work(lambda: [by_rank[r] if r == self.rank else self.receive(r, tag, label) for r in range(self.size)])
 
     def reduce_scatter(
         self, flat: np.ndarray, weights: Sequence[float], label: int = 0, out: np.ndarray | None = None
@@ -53,7 +59,7 @@ class Collectives:
         sequence, pieces = self._next_sequence(), schedule.pieces(flat.size, flat.itemsize, self.size)
         for index, (rank, span) in sorted(enumerate(pieces), key=lambda item: (item[1].rank - self.rank) % self.size):
             if rank != self.rank:
-                self._endpoint.send([rank], Tag(Kind.SCATTER, sequence, index), [flat[span]], label)
+                self._send([rank], Tag(Kind.SCATTER, sequence, index), [flat[span]], label)
 
         def finish() -> np.ndarray:
             mean = aligned_empty(flat.shape, sum_dtype(flat.dtype)) if out is None else out
@@ -81,7 +87,7 @@ class Collectives:
             for index, (rank, span) in pieces:
                 if rank == self.rank:
                     shared = _rounded(mean[span], flat.dtype, None if leftover is None else leftover[span], self.size)
-                    self._endpoint.send(self._others, Tag(Kind.SHARE, sequence, index), [shared], label)
+                    self._send(self._others, Tag(Kind.SHARE, sequence, index), [shared], label)
 
         def finish() -> np.ndarray:
             # All that are under way share their sums first, so that their second rounds overlap.
@@ -89,7 +95,7 @@ class Collectives:
                 self._first_rounds.pop(0).wait()
             for index, (rank, span) in pieces:
                 if rank != self.rank:
-                    (mean[span],) = self._receive(rank, Tag(Kind.SHARE, sequence, index), label)
+                    (mean[span],) = self.receive(rank, Tag(Kind.SHARE, sequence, index), label)
             return mean
 
         self._first_rounds.append(Work(share))
@@ -100,12 +106,12 @@ class Collectives:
 
     def give_up(self) -> None:
         """In place of an `all_gather` that this replica cannot reach. The others' wait for it then raises."""
-        self._endpoint.send(self._others, Tag(Kind.GATHER, self._next_sequence()), (), _GAVE_UP)
+        self._send(self._others, Tag(Kind.GATHER, self._next_sequence()), (), _GAVE_UP)
 
     def _in_one_round(self, flat: np.ndarray, weights: Sequence[float], label: int) -> Work[np.ndarray]:
         sequence, spans = self._next_sequence(), schedule.spans(slice(0, flat.size), flat.itemsize)
         for index, span in enumerate(spans):
-            self._endpoint.send(self._others, Tag(Kind.SCATTER, sequence, index), [flat[span]], label)
+            self._send(self._others, Tag(Kind.SCATTER, sequence, index), [flat[span]], label)
 
         def finish() -> np.ndarray:
             mean = aligned_empty(flat.shape, sum_dtype(flat.dtype))
@@ -116,21 +122,25 @@ class Collectives:
         return Work(finish)
 
     def _next_sequence(self) -> int:
-        self.sequence += 1
+        self.sequence += self._stride
         return self.sequence
 
     def _terms(self, own: np.ndarray, tag: Tag, label: int) -> list[np.ndarray]:
-        return [own if rank == self.rank else self._receive(rank, tag, label)[0] for rank in range(self.size)]
+        return [own if rank == self.rank else self.receive(rank, tag, label)[0] for rank in range(self.size)]
 
-    def _receive(self, rank: int, tag: Tag, label: int) -> Sequence[np.ndarray]:
-        message = self._endpoint.receive(rank, tag)
+    def _send(self, ranks: Sequence[int], tag: Tag, arrays: Sequence[np.ndarray], label: int) -> None:
+        self.endpoint.send([self._members[rank] for rank in ranks], tag, arrays, label)
+
+    def receive(self, rank: int, tag: Tag, label: int) -> Sequence[np.ndarray]:
+        message = self.endpoint.receive(self._members[rank], tag)
         if message.label == _GAVE_UP:
             self.was_abandoned = True
-            raise TrainingError(f"Rank {rank} failed in this step.")
+            raise TrainingError(f"Rank {message.sender} failed in this step.")
         if message.label != label:
             raise TrainingError(
-                f"Ranks {self.rank} and {rank} reached different optimizer calls or operations across replicas. Every "
-                "replica must take the same branch around a call of apply, apply_gradients, all_reduce or all_gather."
+                f"Ranks {self.endpoint.number} and {message.sender} reached different optimizer calls or operations "
+                "across replicas. Every replica must take the same branch around a call of apply, apply_gradients, "
+                "all_reduce or all_gather."
             )
         return message.arrays
 

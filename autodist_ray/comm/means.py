@@ -54,6 +54,23 @@ def weighted_mean(arrays: Sequence[np.ndarray], weights: Sequence[float], out: n
     return out
 
 
+def mean_like(arrays: Sequence[np.ndarray], weights: Sequence[float], widened: bool = False) -> np.ndarray:
+    """A new array of their shape, and of their dtype, or if `widened`, of the one that they are summed in."""
+    mean = weighted_mean(arrays, weights, aligned_empty(arrays[0].shape, sum_dtype(arrays[0].dtype)))
+    return mean if widened else mean.astype(arrays[0].dtype, copy=False)
+
+
+def merged_rows(parts: Sequence[Sequence[np.ndarray]], weights: Sequence[float]) -> list[np.ndarray]:
+    """The weighted mean of (row numbers, rows) pairs, with each row once, as in each of them."""
+    terms = [(ids, rows, weight / sum(weights)) for (ids, rows), weight in zip(parts, weights) if weight]
+    all_ids, dtype = np.unique(np.concatenate([ids for ids, _, _ in terms])), terms[0][1].dtype
+    out = np.zeros((len(all_ids), *terms[0][1].shape[1:]), sum_dtype(dtype))
+    with np.errstate(all="ignore"):
+        for ids, rows, share in terms:
+            out[np.searchsorted(all_ids, ids)] += np.multiply(rows, share, dtype=out.dtype)
+    return [all_ids, out.astype(dtype, copy=False)]
+
+
 def weighted_rows(parts: Sequence[Sequence[np.ndarray]], weights: Sequence[float]) -> list[np.ndarray]:
     """Join (row numbers, rows) pairs, scaled so that summing repeated rows gives the weighted mean."""
     terms = [(ids, rows, weight / sum(weights)) for (ids, rows), weight in zip(parts, weights) if weight]

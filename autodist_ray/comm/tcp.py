@@ -1,27 +1,22 @@
-"""ZeroMQ sockets between the replicas and owners of one job."""
+"""Messages between the replicas and owners of one job, in order and with none lost."""
 
 from __future__ import annotations
 
-import contextlib
-import hmac
-import struct
 import threading
 import time
-import uuid
 from collections import Counter, defaultdict, deque
-from typing import Any, Callable, Mapping, NamedTuple, Sequence
+from typing import Callable, Iterable, Mapping, NamedTuple, Sequence
 
 import numpy as np
 import zmq
 
 from autodist_ray.comm import wire
+from autodist_ray.comm.sockets import Gateway, Network, Pipes, inner_url, take_frames
 from autodist_ray.comm.wire import Kind, Message, Tag
 from autodist_ray.errors import TrainingError
 
 _POLL_MS = 250
 _BEAT_S = 1.0
-_SERIAL = struct.Struct("<Q")
-_COLLECTOR_LOCK = threading.Lock()
 
 
 class Contact(NamedTuple):
@@ -32,54 +27,14 @@ class Contact(NamedTuple):
     process: str
 
 
-def _start_collector() -> None:
-    """Have pyzmq make, now and on one thread, the socket on which zero-copy frames report that they are done.
-
-    It does so with no lock. Of two threads that send their first frames at once, one is left with a socket that is
-    closed or never connected. Its report then blocks for good, holding the mutex that freeing any frame needs.
-    """
-    with _COLLECTOR_LOCK:
-        zmq.Frame(bytes(1), copy=False, copy_threshold=0)
-
-
-class Network:
-    """One process's sockets. It admits only peers that hold the job's secret."""
-
-    def __init__(self, address: str, secret: bytes, timeout_s: float) -> None:
-        self.address, self.secret, self.timeout_s = address, secret, timeout_s
-        _start_collector()
-        self.process = uuid.uuid4().hex
-        self.context: zmq.Context[Any] = zmq.Context()
-        self.context.set(zmq.MAX_SOCKETS, 65_535)
-        self.context.setsockopt(zmq.LINGER, 0)
-        self.context.setsockopt(zmq.IPV6, ":" in address)
-        self.watched_at = time.monotonic()
-        """When the driver last asked for progress. While it does, its deadline rules and not ours."""
-        gate = self.context.socket(zmq.REP)
-        gate.bind("inproc://zeromq.zap.01")
-        threading.Thread(target=self._admit, args=(gate,), name="autodist-admit", daemon=True).start()
-
-    def _admit(self, gate: zmq.Socket[Any]) -> None:
-        """Answer ZeroMQ's authentication requests (ZAP, RFC 27)."""
-        with gate, contextlib.suppress(zmq.ContextTerminated):
-            while True:
-                version, request, *_, password = frames = gate.recv_multipart()
-                welcome = frames[5] == b"PLAIN" and hmac.compare_digest(password, self.secret)
-                gate.send_multipart([version, request, b"200" if welcome else b"400", b"", b"", b""])
-
-    def close(self) -> None:
-        """Waits on its sockets raise `zmq.ContextTerminated`. It is gone once all endpoints are closed."""
-        threading.Thread(target=self.context.term, name="autodist-close", daemon=True).start()
-
-
 class Endpoint:
     """An inbox, and a pipe to each peer. Sending never blocks. For one thread at a time, but for `beat`.
 
-    When a connection is reset, ZeroMQ makes another and drops what was on its way. So each pipe numbers its messages,
-    and a gap is an error.
+    When a connection is reset, ZeroMQ makes another and drops what was on its way. So the messages to each peer are
+    numbered, and a gap is an error.
     """
 
-    def __init__(self, network: Network, number: int, name: str) -> None:
+    def __init__(self, network: Network, number: int, name: str, gateway: Gateway | None = None) -> None:
         self.number = number
         self.bytes_sent = 0
         """To other hosts."""
@@ -87,17 +42,12 @@ class Endpoint:
         self.waits_in_vain: Callable[[], bool] = lambda: False
         """Asked whenever nothing has come for a moment."""
         self._network = network
-        self._inbox = network.context.socket(zmq.PULL)
-        self._inbox.plain_server = True
-        self._inbox.rcvhwm = 0
+        self._inbox = network.inbox()
         self._inbox.rcvtimeo = _POLL_MS
-        self._inbox.maxmsgsize = wire.MAX_FRAME_BYTES
-        host = f"[{network.address}]" if ":" in network.address else network.address
-        self._inbox.bind(f"tcp://{host}:0")
-        self.contact = Contact(name, self._inbox.last_endpoint.decode(), network.process)
-        self._inbox.bind(f"inproc://{self.contact.url}")
+        self.contact = Contact(name, gateway.url if gateway else network.listen(self._inbox), network.process)
+        self._inbox.bind(inner_url(self.contact.url, number))
         self.contacts: Mapping[int, Contact] = {}
-        self._pipes: dict[int, zmq.Socket[Any]] = {}
+        self._pipes, self._shares_pipes = gateway.pipes if gateway else Pipes(network), bool(gateway)
         self._sent: Counter[int] = Counter()
         self._received: Counter[int] = Counter()
         self._sending = threading.Lock()
@@ -105,13 +55,9 @@ class Endpoint:
         self._early: dict[tuple[int, Tag], deque[Message]] = defaultdict(deque)
 
     def send(self, peers: Sequence[int], tag: Tag, arrays: Sequence[np.ndarray] = (), label: int = 0) -> None:
-        frames = wire.encode(Message(self.number, tag, arrays, label))
-        size = _SERIAL.size + sum(map(len, frames))
+        head, *rest = wire.encode(Message(self.number, tag, arrays, label))
         with self._sending:
-            for peer in peers:
-                self._send_frames(peer, *frames)
-                if self.contacts[peer].process != self._network.process:
-                    self.bytes_sent += size
+            self.bytes_sent += self._post(peers, head, rest)
 
     def beat(self) -> None:
         """Call it now and then while peers may be waiting: only a later message shows that the last one was lost."""
@@ -119,9 +65,7 @@ class Endpoint:
             self._beat_at = time.monotonic()
             (head,) = wire.encode(Message(self.number, Tag(Kind.BEAT), ()))
             with self._sending:
-                for peer in self._pipes:
-                    if self.contacts[peer].process != self._network.process:
-                        self._send_frames(peer, head)
+                self._post([peer for peer in self._sent if self.contacts[peer].process != self._network.process], head)
 
     def receive(self, peer: int, tag: Tag) -> Message:
         """Wait for one message, keeping any others that come first."""
@@ -153,16 +97,15 @@ class Endpoint:
     def next_message(self, flags: int = 0) -> Message | None:
         """Whatever comes next, or None after a short wait or a beat."""
         try:
-            frames = [self._inbox.recv(flags, copy=False)]
+            frames = take_frames(self._inbox, flags)
         except zmq.Again:
             return None
-        while frames[-1].more:
-            frames.append(self._inbox.recv(copy=False))
         # Not `frame.buffer`: a frame caches that view, and the cycle would keep its memory until a collection.
         head, *rest = [memoryview(frame) for frame in frames]
-        message = wire.decode([head[_SERIAL.size :], *rest])
+        serials, head = wire.decode_route(head)
+        message = wire.decode([head, *rest])
         self._received[message.sender] += 1
-        if _SERIAL.unpack_from(head)[0] != self._received[message.sender]:
+        if serials.get(self.number) != self._received[message.sender]:
             raise TrainingError(
                 f"The connection from {self.contacts[message.sender].name} to {self.contact.name} was reset, "
                 "and messages were lost."
@@ -171,24 +114,23 @@ class Endpoint:
 
     def close(self) -> None:
         with self._sending:
-            while self._pipes:
-                self._pipes.popitem()[1].close(linger=5000)
+            self._sent.clear()
+            if not self._shares_pipes:
+                self._pipes.close()
         self._inbox.close()
 
-    def _send_frames(self, peer: int, head: bytes, *rest: np.ndarray) -> None:
-        pipe = self._pipes.get(peer) or self._connect(peer)
-        self._sent[peer] += 1
-        pipe.send(_SERIAL.pack(self._sent[peer]) + head, zmq.SNDMORE if rest else 0)
-        for index, frame in enumerate(rest, 1):
-            pipe.send(frame.data, zmq.SNDMORE if index < len(rest) else 0, copy=False)
-
-    def _connect(self, peer: int) -> zmq.Socket[Any]:
-        contact = self.contacts[peer]
-        pipe = self._pipes[peer] = self._network.context.socket(zmq.PUSH)
-        pipe.sndhwm = 0
-        if contact.process == self._network.process:
-            pipe.connect(f"inproc://{contact.url}")
-        else:
-            pipe.plain_username, pipe.plain_password = b"autodist_ray", self._network.secret
-            pipe.connect(contact.url)
-        return pipe
+    def _post(self, peers: Iterable[int], head: bytes, rest: Sequence[np.ndarray] = ()) -> int:
+        """A message travels once to peers that share an inbox. Returns the bytes sent to other hosts."""
+        routes: dict[str, dict[int, int]] = {}
+        for peer in peers:
+            _, url, process = self.contacts[peer]
+            self._sent[peer] += 1
+            routes.setdefault(inner_url(url, peer) if process == self._network.process else url, {})[peer] = self._sent[
+                peer
+            ]
+        nbytes = 0
+        for url, serials in routes.items():
+            routed = wire.encode_route(serials) + head
+            self._pipes.send(url, routed, [frame.data for frame in rest])
+            nbytes += len(routed) + sum(map(len, rest)) if url.startswith("tcp:") else 0
+        return nbytes

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import math
 import struct
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
@@ -18,6 +18,7 @@ INLINE_BYTES = 32 << 10
 
 _HEADER = struct.Struct("<2sHiqqqI")  # magic, kind, sender, sequence, piece, label, array count
 _ARRAY = struct.Struct("<BB")  # dtype, dimensions
+_COUNT, _STOP = struct.Struct("<H"), struct.Struct("<iQ")  # how many receivers; each, and its serial number
 _MAGIC = b"A1"
 _NAMES = ["float32", "float64", "float16", "bfloat16", "int32", "int64", "complex64", "complex128", "uint8"]
 
@@ -39,6 +40,8 @@ class Kind(enum.IntEnum):
     GATHER = 1
     SCATTER = 2
     SHARE = 3
+    # Between a host's leader and its other replicas: `by_host.py`, and with no sequence, `sync/ps/client.py`.
+    WITHIN_HOST = 4
     # Between a replica and an owner: `engine/builtin/sync/ps/protocol.py`.
     PULL = 10
     PUSH = 11
@@ -87,6 +90,20 @@ def encode(message: Message) -> list[Any]:
         else:
             frames.append(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
     return [b"".join(head), *frames]
+
+
+def encode_route(serials: Mapping[int, int]) -> bytes:
+    """It goes before the first frame: the receivers, and which of the sender's messages this is to each."""
+    return b"".join([_COUNT.pack(len(serials)), *(_STOP.pack(*each) for each in serials.items())])
+
+
+def decode_route(head: memoryview) -> tuple[dict[int, int], memoryview]:
+    """Also returns the rest of the frame."""
+    try:
+        end = _COUNT.size + _STOP.size * _COUNT.unpack_from(head)[0]
+        return dict(_STOP.iter_unpack(head[_COUNT.size : end])), head[end:]
+    except struct.error as error:
+        raise MessageError(f"A peer sent a malformed message: {error}.") from None
 
 
 def decode(frames: Sequence[Any]) -> Message:

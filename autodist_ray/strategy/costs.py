@@ -121,7 +121,11 @@ class CostModel:
         self.local = np.array([homes.count(host) for host in self.hosts], float)
         self.size = len(homes)
         self.is_on_gpus = all(device.device_type is DeviceType.GPU for device in in_rank_order(replicas, resources))
-        self._away = self.size - self.local
+        self._away, self._trains = self.size - self.local, self.local > 0
+        self._peers = self._trains * (self._trains.sum() - 1)
+        """For each host with replicas, the number of other such hosts."""
+        self._has_leaders = 1 < self._trains.sum() < self.size
+        self._speakers = int(self._trains.sum()) if self._has_leaders else self.size
         limit = cluster.memory
         self.limits = np.array([limit.get(h, math.inf) if isinstance(limit, Mapping) else limit for h in self.hosts])
 
@@ -133,27 +137,37 @@ class CostModel:
         own, union = self.step.rows.get(variable.name, (0.0, 0.0))
         return own, union, variable.nbytes / max(variable.shape[0], 1)
 
+    def _rows_by_host(self, variable: VariableSpec) -> np.ndarray:
+        """The distinct rows of each host's replicas, taken to grow as a power of their number."""
+        own, union, _ = self.rows_of(variable)
+        power = math.log(max(union / own, 1), self.size) if own and self.size > 1 else 1
+        return self._trains * own * self.local ** min(power, 1)
+
+    def _summing_s(self, nbytes: float) -> np.ndarray:
+        """For each host's leader to take the mean of its replicas'."""
+        return self._has_leaders * (self.local > 1) * self.local * nbytes * self.cluster.add_s_per_byte
+
     def reduced(self, variable: VariableSpec, fraction: float = 1.0, wire: float = 1.0, fused: float = 0) -> np.ndarray:
         """An all-reduce of part of a variable, `wire` times its size, in a bucket of `fused` bytes."""
         load, nbytes, add = self._held(variable, fraction), variable.nbytes * fraction, self.cluster.add_s_per_byte
         if variable.name in self.step.constant:
             return load
-        pairs = self.local * self._away
         if variable.sparse:
-            own, _, width = self.rows_of(variable)
-            load[UP_OUT] = load[UP_IN] = pairs * own * fraction * (width * wire + _ID_BYTES)
+            sent = self._rows_by_host(variable) * fraction * (self.rows_of(variable)[2] * wire + _ID_BYTES)
+            load[UP_OUT], load[UP_IN] = self._peers * sent, self._trains * (sent.sum() - sent)
             load[GATHERED] = 1
             work = self._table_update_s(variable) * fraction
-        elif takes_one_round(max(fused, nbytes) * wire, self.size):
-            load[UP_OUT] = load[UP_IN] = pairs * nbytes * wire
+        elif takes_one_round(max(fused, nbytes) * wire, self._speakers):
+            load[UP_OUT] = load[UP_IN] = self._peers * nbytes * wire
             load[DIRECT] = 1
-            work = nbytes * (self.step.update_s_per_byte + add * self.size * (self.size > 1))
+            work = nbytes * (self.step.update_s_per_byte + add * self._speakers * (self.size > 1))
         else:
-            load[UP_OUT : DOWN_IN + 1] = pairs * nbytes * wire / self.size
+            load[UP_OUT : DOWN_IN + 1] = self._peers * nbytes * wire / self._speakers
             load[SCATTERED] = 1
             work = nbytes * (self.step.update_s_per_byte + 2 * add)
         is_dense = not variable.sparse
         load[REPLICA_S] = (self.local > 0) * (work + (wire < 1) * _HALVING_FACTOR * add * nbytes * is_dense)
+        load[REPLICA_S] += self._summing_s(nbytes * is_dense)
         load[EARLY] = load[UP_OUT] * (is_dense and max(fused, nbytes) * wire > EARLY_BYTES)
         return load
 
@@ -161,7 +175,8 @@ class CostModel:
         """Every replica gets the factors of all, and multiplies them."""
         load, (height, width), rows = self._held(variable), variable.shape, self.step.factor_rows[variable.name]
         nbytes = rows * (height + width) * np.dtype(variable.dtype).itemsize
-        load[UP_OUT] = load[UP_IN] = load[EARLY] = self.local * self._away * nbytes
+        load[UP_OUT] = load[EARLY] = self.local * self._peers * nbytes
+        load[UP_IN] = self._trains * self._away * nbytes
         load[DIRECT] = 1
         more = (self.size - 1) * rows * height * width * self.cluster.multiply_s
         joining = 2 * self.size * nbytes * self.cluster.add_s_per_byte
@@ -172,7 +187,7 @@ class CostModel:
         """Two small all-reduces in place of a part of a variable, which folds into `matrix`."""
         load, nbytes = self._held(variable, fraction), variable.nbytes * fraction
         sent = rank * sum(matrix) * np.dtype(variable.dtype).itemsize
-        load[UP_OUT : DOWN_IN + 1] = self.local * self._away * sent / max(self.size, 2)
+        load[UP_OUT : DOWN_IN + 1] = self._peers * sent / max(self._speakers, 2)
         load[SCATTERED], load[MEMORY] = 1, load[MEMORY] + self.local * nbytes
         per_byte = self.step.update_s_per_byte + _LOW_RANK_FACTOR * self.cluster.add_s_per_byte
         load[REPLICA_S] = (self.local > 0) * nbytes * per_byte
@@ -182,10 +197,11 @@ class CostModel:
         """Each replica updates one slice, and holds the optimizer's state for that alone."""
         load, share = self.empty(), variable.nbytes / self.size
         load[MEMORY] = self.local * (variable.nbytes + share * (1 + self.step.slots.get(variable.name, 0)))
-        load[UP_OUT : DOWN_IN + 1] = self.local * self._away * share
+        load[UP_OUT] = load[DOWN_IN] = self._trains * self._away * share
+        load[UP_IN] = load[DOWN_OUT] = self.local * self._peers * share
         load[SCATTERED], load[EARLY] = 1, load[UP_OUT] * (variable.nbytes > EARLY_BYTES)
         work = share * self.step.update_s_per_byte + 2 * variable.nbytes * self.cluster.add_s_per_byte
-        load[REPLICA_S] = (self.local > 0) * work
+        load[REPLICA_S] = (self.local > 0) * work + self._summing_s(variable.nbytes)
         return load
 
     def _held(self, variable: VariableSpec, fraction: float = 1.0) -> np.ndarray:
@@ -194,25 +210,29 @@ class CostModel:
         load[MEMORY] = self.local * variable.nbytes * fraction * (1 + self.step.slots.get(variable.name, 0))
         return load
 
-    def served(self, variable: VariableSpec, shares: np.ndarray, has_copies: bool = False) -> np.ndarray:
-        """A variable of which each host owns its share."""
+    def served(
+        self, variable: VariableSpec, shares: np.ndarray, has_copies: bool = False, in_step: bool = True
+    ) -> np.ndarray:
+        """A variable of which each host owns its share. `in_step`, one push and one reply travel for each host."""
         load, add, name = self.empty(), self.cluster.add_s_per_byte, variable.name
         if name in self.step.constant:
             return self.reduced(variable, shares.sum())
         is_remote = variable.sparse and not has_copies and name not in self.step.read_whole
         # For each byte that every replica exchanges with the owners: a host's replicas' side, and its owner's.
         as_replica, as_owner = self.local * (shares.sum() - shares), self._away * shares
-        up = down = float(variable.nbytes)
-        work = up * (self.step.update_s_per_byte + add * self.size * _TAKE_FACTOR)
+        pushes, down = self._trains * 1.0 if in_step else self.local, float(variable.nbytes)
+        up = pushes * down
+        work = down * (self.step.update_s_per_byte + add * self.size * _TAKE_FACTOR)
         if variable.sparse:
             own, union, width = self.rows_of(variable)
-            up, work = own * (width + _ID_BYTES), self._table_update_s(variable)
+            up = (self._rows_by_host(variable) if in_step else self.local * own) * (width + _ID_BYTES)
+            work = self._table_update_s(variable)
             down = 0 if is_remote else down if name in self.step.updated_whole else union * (width + _ID_BYTES)
             if is_remote:
                 load[PULL_OUT], load[PULL_IN] = as_owner * own * width, as_replica * own * width
                 load[IDS_OUT], load[PULLED], load[TABLES] = as_replica * own * _ID_BYTES, shares > 0, 1
-        load[UP_OUT], load[UP_IN] = as_replica * up, as_owner * up
-        load[DOWN_OUT], load[DOWN_IN] = as_owner * down, as_replica * down
+        load[UP_OUT], load[UP_IN] = (shares.sum() - shares) * up, shares * (up.sum() - up)
+        load[DOWN_OUT], load[DOWN_IN] = shares * (pushes.sum() - pushes) * down, (shares.sum() - shares) * pushes * down
         load[OWNER_S], load[OWNED] = shares * work, shares > 0
         load[REPLICA_S] = (
             (self.local > 0) * shares.sum() * down * add * (_JOIN_FACTOR if np.count_nonzero(shares) > 1 else 1)
@@ -238,7 +258,7 @@ class CostModel:
         calls = (
             tables + (2 if owners else 0) + (size > 1) * ((most[GATHERED] > 0) + (most[DIRECT] + most[SCATTERED] > 0))
         )
-        messages = rounds * (size - 1) + owners + pulls
+        messages = rounds * (self._speakers - 1 + self._has_leaders * (self.local.max() - 1)) + owners + pulls
         replica_s = _STEP_S + most[REPLICA_S] + calls * _CALL_S + messages * _MESSAGE_S
         owner_s = (
             load[OWNER_S]
@@ -266,7 +286,7 @@ def estimate(
     cluster: ClusterCosts | None = None,
     step: StepCosts | None = None,
 ) -> Estimate:
-    """Predict a step under any strategy. Stale and asynchronous variables count as synchronous."""
+    """Predict a step under any strategy. Stale and asynchronous variables count as if the step waited for them."""
     plan = compile_plan(strategy, graph_item, resource_spec)
     step = with_xla(step or StepCosts()) if plan.xla else step or StepCosts()
     model = CostModel(resource_spec, strategy.graph_config.replicas, cluster or ClusterCosts(), step)
@@ -284,7 +304,7 @@ def estimate(
                 shares[model.hosts.index(shard.rule.owner)] += shard.fraction
             has_copies |= isinstance(shard.rule, Reduce) or shard.rule.proxy
         if shares.any():
-            load += model.served(variable, shares, has_copies)
+            load += model.served(variable, shares, has_copies, all(shard.rule.exact for shard in shards))
     return model.summary(load)
 
 

@@ -38,6 +38,7 @@ def mixed(builder, counts):
         (strategy.AllReduce(compressor="HorovodCompressor"), (2, 1)),
         (strategy.PartitionedPS(), (1, 1, 1)),
         (strategy.PSLoadBalancing(local_proxy_variable=True), (2, 1)),
+        (strategy.PartitionedAR(), (2, 1)),
     ],
 )
 def test_predicted_bytes_match_the_counted_ones(builder, counts):

@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 
 from autodist_ray.comm import wire
 from autodist_ray.comm.collectives import Collectives
-from autodist_ray.comm.tcp import Endpoint, Network
+from autodist_ray.comm.sockets import Network
+from autodist_ray.comm.tcp import Endpoint
 from autodist_ray.errors import TrainingError
 from tests.support.cluster import ROOT, run_python
 
@@ -79,7 +80,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np, zmq
 from zmq.utils.garbage import gc
 from autodist_ray.comm.collectives import Collectives
-from autodist_ray.comm.tcp import Endpoint, Network
+from autodist_ray.comm.sockets import Network
+from autodist_ray.comm.tcp import Endpoint
 
 made, make, connect = itertools.count(), zmq.Context.socket, zmq.Socket.connect
 

@@ -11,7 +11,8 @@ import tensorflow as tf
 
 from autodist_ray.checkpoint.manifest import Asset
 from autodist_ray.checkpoint.state import Block, Entry, Piece, Span
-from autodist_ray.comm.tcp import Contact, Endpoint, Network
+from autodist_ray.comm.sockets import Gateway, Network
+from autodist_ray.comm.tcp import Contact, Endpoint
 from autodist_ray.engine import process
 from autodist_ray.engine.builtin import calibration, loop, validation
 from autodist_ray.engine.builtin.added import AddedStep
@@ -179,7 +180,8 @@ class BuiltinEngine:
 
     def listen(self, strategy: bytes, description: Description) -> Mapping[int, Contact]:
         host, plan, workers = self._host.name, self._plan(strategy, description), self._threads.workers
-        endpoints = [self._endpoint(worker.rank, f"rank {worker.rank} on {host}") for worker in workers]
+        gateway = Gateway(self._network) if len(workers) > 1 else None
+        endpoints = [self._endpoint(worker.rank, f"rank {worker.rank} on {host}", gateway) for worker in workers]
 
         def place(code: UserCode, inputs: Inputs, analysis: StepAnalysis, worker: Worker, endpoint: Endpoint) -> Placed:
             links = Links(plan, endpoint, self._devices.cpu, self._job.timeout_s)
@@ -327,8 +329,8 @@ class BuiltinEngine:
         compiled = compile_plan(Strategy.from_bytes(strategy), description.graph_item, self._host.resources)
         return SyncPlan(compiled, description.step)
 
-    def _endpoint(self, number: int, name: str) -> Endpoint:
-        self._endpoints.append(Endpoint(self._network, number, name))
+    def _endpoint(self, number: int, name: str, gateway: Gateway | None = None) -> Endpoint:
+        self._endpoints.append(Endpoint(self._network, number, name, gateway))
         return self._endpoints[-1]
 
 

@@ -64,6 +64,10 @@ class SyncPlan:
     def __init__(self, strategy: Plan, step: StepInfo) -> None:
         self.strategy, self.step = strategy, step
         self.size = len(strategy.replicas)
+        self.ranks: dict[str, list[int]] = {}
+        """Of each host that has replicas."""
+        for rank, device in enumerate(strategy.replicas):
+            self.ranks.setdefault(device.host_address, []).append(rank)
         self.shards = [self._shards_of(position) for position in range(len(step.variables))]
         """By position."""
         self.remote = frozenset(position for position in step.forms if self._is_remote(position))
@@ -86,6 +90,12 @@ class SyncPlan:
     def owner_number(self, host: str) -> int:
         """Endpoints are numbered by rank, and owners come after."""
         return self.size + self.strategy.hosts.index(host)
+
+    def pushers(self, channel: Channel) -> dict[int, list[int]]:
+        """The ranks that push, and those that each speaks for. In step, one push crosses the network for a host."""
+        joins = lambda host: channel.rule.exact and host != channel.rule.owner
+        groups = ([ranks] if joins(host) else [[rank] for rank in ranks] for host, ranks in self.ranks.items())
+        return {ranks[0]: ranks for own in groups for ranks in own}
 
     def owned_by(self, host: str) -> list[tuple[int, Shard]]:
         return [(position, shard) for position, shard in self.served if shard.owner == host]

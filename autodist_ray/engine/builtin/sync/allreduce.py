@@ -61,7 +61,7 @@ class ZeroMQCarrier:
         shard = bucket.parts[0].shard
         fraction = shard.compression.wire_fraction(shard.variable.dtype, is_rows=False)
         nbytes = fraction * sum(part.shard.nbytes for part in bucket.parts)
-        return not takes_one_round(nbytes, self._peers.size)
+        return self._peers.has_leaders or not takes_one_round(nbytes, self._peers.size)
 
     def start(self, bucket: Bucket, flat: tf.Tensor, with_leftover: bool) -> Pending:
         specs = [tf.TensorSpec(flat.shape, sum_dtype(np.dtype(flat.dtype.as_numpy_dtype)))] * (1 + with_leftover)

@@ -36,7 +36,7 @@ class Links:
         self.cpu, self.endpoint = cpu, endpoint
         self.weights = StepWeights(endpoint.number, plan.size)
         self.collectives = Collectives(endpoint, plan.size)
-        self.peers = Peers(self.collectives, self.weights)
+        self.peers = Peers(self.collectives, self.weights, list(plan.ranks.values()))
         self.client = Client(endpoint, plan, self.weights)
         self.tensorflow = TensorFlowCarrier(plan.size, self.weights, timeout_s) if plan.uses_tf_collectives else None
 

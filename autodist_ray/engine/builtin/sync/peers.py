@@ -6,9 +6,9 @@ from typing import Mapping, Sequence
 
 import numpy as np
 
+from autodist_ray.comm.by_host import ByHost
 from autodist_ray.comm.collectives import Collectives
-from autodist_ray.comm.means import aligned_empty, aligned_join, sum_dtype, weighted_mean, weighted_rows
-from autodist_ray.comm.schedule import segment
+from autodist_ray.comm.means import aligned_join, sum_dtype, weighted_mean, weighted_rows
 from autodist_ray.comm.work import Work
 from autodist_ray.engine.builtin.sync.weights import StepWeights
 from autodist_ray.errors import TrainingError
@@ -16,8 +16,9 @@ from autodist_ray.strategy.plan import Shard
 
 
 class Peers:
-    def __init__(self, collectives: Collectives, weights: StepWeights) -> None:
-        self.size = collectives.size
+    def __init__(self, collectives: Collectives, weights: StepWeights, hosts: Sequence[Sequence[int]]) -> None:
+        self._means = ByHost(collectives, hosts)
+        self.size, self.has_leaders = collectives.size, self._means.has_leaders
         self.idle_state: Mapping[int, np.ndarray] = {}
         """While this replica runs a step on rows that do not count: its variables before that, by `id`."""
         self._collectives, self._weights = collectives, weights
@@ -29,13 +30,12 @@ class Peers:
     def bucket_mean(self, label: int, with_leftover: bool, flat: np.ndarray) -> Work[Sequence[np.ndarray]]:
         """The mean, and if it is asked for, what rounding it has lost."""
         leftover = [np.zeros(flat.size, np.float32)] if with_leftover else []
-        work = self._collectives.all_reduce(flat, self._weights.by_rank, label, *leftover)
-        return Work(lambda: [work.wait(), *leftover])
+        work = self._means.dense(flat, self._weights.by_rank, label, *leftover)
+        return Work(lambda: [*work.wait(), *leftover])
 
     def even_mean(self, label: int, flat: np.ndarray) -> Work[Sequence[np.ndarray]]:
         """In which every replica counts the same, with or without data."""
-        work = self._collectives.all_reduce(flat, [1.0] * self.size, label)
-        return Work(lambda: [work.wait()])
+        return self._means.dense(flat, [1.0] * self.size, label)
 
     def joined_factors(self, label: int, a: np.ndarray, b: np.ndarray) -> Work[Sequence[np.ndarray]]:
         """Two matrices whose product `aᵀb` is the mean of everyone's."""
@@ -44,14 +44,7 @@ class Peers:
 
     def slice_means(self, label: int, *gradients: np.ndarray) -> Work[Sequence[np.ndarray]]:
         """Of this replica's slice of each."""
-        by_rank = [[each[segment(len(each), rank, self.size)] for each in gradients] for rank in range(self.size)]
-        came = self._collectives.all_to_all(by_rank, label)
-
-        def mean(terms: Sequence[np.ndarray]) -> np.ndarray:
-            out = aligned_empty(terms[0].shape, sum_dtype(terms[0].dtype))
-            return weighted_mean(terms, self._weights.by_rank, out).astype(terms[0].dtype, copy=False)
-
-        return Work(lambda: [mean(terms) for terms in zip(*came.wait())])
+        return self._means.slices(gradients, self._weights.by_rank, label)
 
     def joined_slices(self, label: int, *slices: np.ndarray) -> Work[Sequence[np.ndarray]]:
         """The whole of each variable, from this replica's slice of it."""
@@ -61,13 +54,7 @@ class Peers:
     def row_means(self, shards: Sequence[Shard], label: int, *arrays: np.ndarray) -> Work[Sequence[np.ndarray]]:
         """Takes and gives row numbers, then rows, for each shard. Summing repeated rows gives the mean."""
         own = [x for shard, ids, rows in zip(shards, arrays[::2], arrays[1::2]) for x in shard.cut_rows(ids, rows)]
-        gathered = self._collectives.all_gather(own, label)
-
-        def join() -> list[np.ndarray]:
-            by_shard = ([sent[at : at + 2] for sent in gathered.wait()] for at in range(0, len(own), 2))
-            return [x for pairs in by_shard for x in weighted_rows(pairs, self._weights.by_rank)]
-
-        return Work(join)
+        return self._means.rows(own, self._weights.by_rank, label)
 
     def mean(self, label: int, own: np.ndarray) -> np.ndarray:
         out = np.empty(own.shape, sum_dtype(own.dtype))

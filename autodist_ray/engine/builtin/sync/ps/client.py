@@ -24,6 +24,11 @@ class Client:
     def __init__(self, endpoint: Endpoint, plan: SyncPlan, weights: StepWeights) -> None:
         self._endpoint, self._plan, self._weights = endpoint, plan, weights
         self._unanswered: Counter[Channel] = Counter()
+        self._group = {
+            channel: next(ranks for ranks in plan.pushers(channel).values() if endpoint.number in ranks)
+            for call in plan.calls
+            for channel in call.channels
+        }
         self._tables: dict[int, list[tuple[int, int, Shard]]] = {}
         for number, (position, shard) in enumerate(plan.served):
             owner = plan.owner_number(shard.owner)
@@ -66,7 +71,7 @@ class Client:
                     else [part.shard.cut(*gradients[part.index])]
                     for part in channel.parts
                 ]
-                self._send(channel, Kind.PUSH, protocol.Push(controls, self._weights.own, pieces).pack())
+                self._push(channel, protocol.Push(controls, self._weights.own, pieces))
                 self._unanswered[channel] += 1
 
     def add_totals(self, call: CallPlan, own: np.ndarray) -> np.ndarray:
@@ -92,6 +97,14 @@ class Client:
         for host in hosts:
             values = self._endpoint.receive(plan.owner_number(host), Tag(Kind.LEAVE)).arrays
             yield from ((position, shard, value) for (position, shard), value in zip(plan.lagging(host), values))
+
+    def _push(self, channel: Channel, push: protocol.Push) -> None:
+        (leader, *others), tag = self._group[channel], Tag(Kind.WITHIN_HOST, 0, channel.number)
+        if self._endpoint.number != leader:
+            self._endpoint.send([leader], tag, push.pack())
+            return
+        came = [protocol.Push.unpack(channel, self._endpoint.receive(rank, tag).arrays) for rank in others]
+        self._send(channel, Kind.PUSH, (protocol.joined(channel, [push, *came]) if came else push).pack())
 
     def _reply(self, channel: Channel) -> list[np.ndarray]:
         newest, widths = self._newest(channel), protocol.reply_widths(channel)

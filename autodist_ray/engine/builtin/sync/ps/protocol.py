@@ -17,6 +17,7 @@ from typing import NamedTuple, Sequence, TypeVar
 
 import numpy as np
 
+from autodist_ray.comm.means import mean_like, merged_rows
 from autodist_ray.engine.builtin.buckets import Reply
 from autodist_ray.engine.builtin.plan import Channel
 
@@ -37,6 +38,18 @@ class Push(NamedTuple):
     def unpack(cls, channel: Channel, arrays: Sequence[np.ndarray]) -> Push:
         head, *rest = arrays
         return cls(head[:-1], float(head[-1]), by_part(rest, gradient_widths(channel)))
+
+
+def joined(channel: Channel, pushes: Sequence[Push]) -> Push:
+    """One push that counts as all of them."""
+    weights = [push.weight for push in pushes]
+    if not any(weights):
+        return pushes[0]
+    means = [
+        merged_rows(terms, weights) if part.is_rows else [mean_like([term[0] for term in terms], weights)]
+        for part, terms in zip(channel.parts, zip(*(push.gradients for push in pushes)))
+    ]
+    return Push(next(push.controls for push in pushes if push.weight), sum(weights), means)
 
 
 def gradient_widths(channel: Channel) -> list[int]:

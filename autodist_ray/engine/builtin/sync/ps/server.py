@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter, deque
-from typing import Sequence
+from typing import Mapping, Sequence
 
 import numpy as np
 import zmq
 
-from autodist_ray.comm.means import aligned_empty, sum_dtype, weighted_mean, weighted_rows
+from autodist_ray.comm.means import mean_like, weighted_rows
 from autodist_ray.comm.tcp import Endpoint
 from autodist_ray.comm.wire import Kind, Message, Tag
 from autodist_ray.engine.builtin.plan import Channel, SyncPlan
@@ -21,7 +21,9 @@ from autodist_ray.engine.builtin.update.apply import CompiledUpdate
 class ParameterServer:
     def __init__(self, plan: SyncPlan, state: OwnerState, endpoint: Endpoint) -> None:
         self._plan, self._state, self._endpoint = plan, state, endpoint
-        self._queues = {c.number: _ChannelQueue(c, update, endpoint, plan.size) for c, update in state.updates.items()}
+        self._queues = {
+            c.number: _ChannelQueue(c, update, endpoint, plan.pushers(c)) for c, update in state.updates.items()
+        }
         self._left: set[int] = set()
 
     def serve(self) -> None:
@@ -61,9 +63,12 @@ class ParameterServer:
 class _ChannelQueue:
     """The pushes of one channel that wait for their step."""
 
-    def __init__(self, channel: Channel, update: CompiledUpdate, endpoint: Endpoint, size: int) -> None:
+    def __init__(
+        self, channel: Channel, update: CompiledUpdate, endpoint: Endpoint, pushers: Mapping[int, list[int]]
+    ) -> None:
         self._channel, self._update, self._endpoint = channel, update, endpoint
-        self._pushes: list[deque[Push]] = [deque() for _ in range(size)]
+        self._pushers = pushers
+        self._pushes: dict[int, deque[Push]] = {rank: deque() for rank in pushers}
         self._applied: Counter[int] = Counter()
         self._ranks: list[int] = []
         """Those whose step is under way."""
@@ -73,16 +78,17 @@ class _ChannelQueue:
 
     def work(self, left: set[int]) -> None:
         """Take every step for which enough gradients have come."""
-        while ranks := [rank for rank, queue in enumerate(self._pushes) if queue]:
-            if self._channel.rule.sync and len({*ranks, *left}) < len(self._pushes):
+        while ranks := [rank for rank, queue in self._pushes.items() if queue]:
+            if self._channel.rule.sync and not left.union(ranks).issuperset(self._pushes):
                 return
-            self._ranks, pushes = ranks, [self._pushes[rank].popleft() for rank in ranks]
+            self._ranks = [each for rank in ranks for each in self._pushers[rank]]
+            pushes = [self._pushes[rank].popleft() for rank in ranks]
             controls = next(push.controls for push in pushes if push.weight)
             statistics = self._update.begin(controls, self._means(pushes), self._is_new_step(ranks[0]))
             if statistics is None:
                 self.finish(np.zeros(0))
             else:
-                self._endpoint.send(ranks, Tag(Kind.STATISTICS, 0, self._channel.number), [statistics])
+                self._endpoint.send(self._ranks, Tag(Kind.STATISTICS, 0, self._channel.number), [statistics])
 
     def finish(self, totals: np.ndarray) -> None:
         self._endpoint.send(self._ranks, Tag(Kind.REPLY, 0, self._channel.number), self._update.finish(totals))
@@ -106,6 +112,5 @@ class _ChannelQueue:
             if part.is_rows:
                 means += weighted_rows(terms, weights)
             else:
-                out = aligned_empty(part.shard.shape, sum_dtype(terms[0][0].dtype))
-                means.append(weighted_mean([term[0] for term in terms], weights, out))
+                means.append(mean_like([term[0] for term in terms], weights, widened=True))
         return means

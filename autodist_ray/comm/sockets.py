@@ -1,0 +1,124 @@
+"""The ZeroMQ sockets of one process: who may connect, the inboxes, and the pipes that lead to others'."""
+
+from __future__ import annotations
+
+import contextlib
+import hmac
+import threading
+import time
+import uuid
+from typing import Any, Sequence
+
+import zmq
+
+from autodist_ray.comm import wire
+
+_COLLECTOR_LOCK = threading.Lock()
+
+
+def _start_collector() -> None:
+    """Have pyzmq make, now and on one thread, the socket on which zero-copy frames report that they are done.
+
+    It does so with no lock. Of two threads that send their first frames at once, one is left with a socket that is
+    closed or never connected. Its report then blocks for good, holding the mutex that freeing any frame needs.
+    """
+    with _COLLECTOR_LOCK:
+        zmq.Frame(bytes(1), copy=False, copy_threshold=0)
+
+
+class Network:
+    """One process's sockets. It admits only peers that hold the job's secret."""
+
+    def __init__(self, address: str, secret: bytes, timeout_s: float) -> None:
+        self.address, self.secret, self.timeout_s = address, secret, timeout_s
+        _start_collector()
+        self.process = uuid.uuid4().hex
+        self.context: zmq.Context[Any] = zmq.Context()
+        self.context.set(zmq.MAX_SOCKETS, 65_535)
+        self.context.setsockopt(zmq.LINGER, 0)
+        self.context.setsockopt(zmq.IPV6, ":" in address)
+        self.watched_at = time.monotonic()
+        """When the driver last asked for progress. While it does, its deadline rules and not ours."""
+        gate = self.context.socket(zmq.REP)
+        gate.bind("inproc://zeromq.zap.01")
+        threading.Thread(target=self._admit, args=(gate,), name="autodist-admit", daemon=True).start()
+
+    def inbox(self) -> zmq.Socket[Any]:
+        inbox = self.context.socket(zmq.PULL)
+        inbox.plain_server, inbox.rcvhwm, inbox.maxmsgsize = True, 0, wire.MAX_FRAME_BYTES
+        return inbox
+
+    def listen(self, inbox: zmq.Socket[Any]) -> str:
+        """Open it to other hosts, and return its URL."""
+        inbox.bind(f"tcp://[{self.address}]:0" if ":" in self.address else f"tcp://{self.address}:0")
+        return inbox.getsockopt_string(zmq.LAST_ENDPOINT)
+
+    def _admit(self, gate: zmq.Socket[Any]) -> None:
+        """Answer ZeroMQ's authentication requests (ZAP, RFC 27)."""
+        with gate, contextlib.suppress(zmq.ContextTerminated):
+            while True:
+                version, request, *_, password = frames = gate.recv_multipart()
+                welcome = frames[5] == b"PLAIN" and hmac.compare_digest(password, self.secret)
+                gate.send_multipart([version, request, b"200" if welcome else b"400", b"", b"", b""])
+
+    def close(self) -> None:
+        """Waits on its sockets raise `zmq.ContextTerminated`. It is gone once all endpoints are closed."""
+        threading.Thread(target=self.context.term, name="autodist-close", daemon=True).start()
+
+
+def inner_url(url: str, number: int) -> str:
+    """How an endpoint is reached from its own process."""
+    return f"inproc://{url}/{number}"
+
+
+def take_frames(inbox: zmq.Socket[Any], flags: int = 0) -> list[Any]:
+    frames = [inbox.recv(flags, copy=False)]
+    while frames[-1].more:
+        frames.append(inbox.recv(copy=False))
+    return frames
+
+
+class Pipes:
+    """A socket to each inbox that has been sent to. Any thread may send, and that never blocks."""
+
+    def __init__(self, network: Network) -> None:
+        self._network, self._lock = network, threading.Lock()
+        self._by_url: dict[str, zmq.Socket[Any]] = {}
+
+    def send(self, url: str, head: bytes | zmq.Frame, rest: Sequence[Any] = ()) -> None:
+        with self._lock:
+            pipe = self._by_url.get(url) or self._connect(url)
+            pipe.send(head, zmq.SNDMORE if rest else 0)
+            for index, frame in enumerate(rest, 1):
+                pipe.send(frame, zmq.SNDMORE if index < len(rest) else 0, copy=False)
+
+    def close(self) -> None:
+        with self._lock:
+            while self._by_url:
+                self._by_url.popitem()[1].close(linger=5000)
+
+    def _connect(self, url: str) -> zmq.Socket[Any]:
+        pipe = self._by_url[url] = self._network.context.socket(zmq.PUSH)
+        pipe.sndhwm = 0
+        if url.startswith("tcp:"):
+            pipe.plain_username, pipe.plain_password = b"autodist_ray", self._network.secret
+        pipe.connect(url)
+        return pipe
+
+
+class Gateway:
+    """One inbox and one set of pipes for all the replicas of a host. It lasts until the network is closed."""
+
+    def __init__(self, network: Network) -> None:
+        inbox, self.pipes = network.inbox(), Pipes(network)
+        self.url = network.listen(inbox)
+        threading.Thread(target=self._pass_on, args=(inbox,), name="autodist-gateway", daemon=True).start()
+
+    def _pass_on(self, inbox: zmq.Socket[Any]) -> None:
+        with inbox, contextlib.closing(self.pipes), contextlib.suppress(zmq.ContextTerminated):
+            while True:
+                head, *rest = take_frames(inbox)
+                for number in wire.decode_route(memoryview(head))[0]:
+                    self.pipes.send(inner_url(self.url, number), head, rest)
+                # Or the last message would be kept until the next comes.
+                del head, rest
