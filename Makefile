@@ -46,7 +46,7 @@ bench: .venv/.ready
 	$(BIN)/python -m benchmarks $(ARGS)
 
 faults: .venv/.ready
-	$(BIN)/python -m tests.support.faults 50
+	$(BIN)/python -m tests.support.faults 100
 
 sweep: .venv/.ready
 	$(BIN)/python -m tests.support.sweep

@@ -45,6 +45,13 @@ def installed_modules() -> dict[str, Source]:
     return {name: source for importer in importers for name, source in importer.modules.items()}
 
 
+def uninstall_all() -> None:
+    """So that the modules are imported anew, as in a new process."""
+    for name in installed_modules():
+        sys.modules.pop(name, None)
+    sys.meta_path[:] = [finder for finder in sys.meta_path if not isinstance(finder, _Importer)]
+
+
 class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def __init__(self, modules: Mapping[str, Source]) -> None:
         self.modules = modules

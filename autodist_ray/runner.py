@@ -10,6 +10,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Callable, Sequence
 
+from autodist_ray import parcel
 from autodist_ray.chief import WORKER_VARIABLE
 from autodist_ray.engine import process
 from autodist_ray.engine.protocol import HostEngine, HostInfo, Progress
@@ -24,7 +25,7 @@ class TFRunner:
         # One thread for the engine, because TensorFlow keeps graphs and scopes per thread.
         self._thread = ThreadPoolExecutor(1, "autodist-engine")
         self._engine: HostEngine | None = None
-        self._engines: dict[int, HostEngine | None] = {}
+        self._engines: dict[int, Any] = {}
         self._host = ""
 
     def start(self, job: Job, host_info: HostInfo, slot: int = 0) -> None:
@@ -45,6 +46,21 @@ class TFRunner:
     def call(self, method: str, *args: Any) -> Any:
         """Run a method of the engine."""
         return self._run(getattr(self._engine, method), *args)
+
+    def call_and_keep(self, method: str, *args: Any) -> tuple[None, Any]:
+        """As `call`, with two results, so that the driver can wait for one and leave the other here."""
+        return None, self.call(method, *args)
+
+    def reset(self) -> bool:
+        """After a failure elsewhere: drop every engine. Returns whether the runner can `start` again."""
+        if not all(engine.abandon() for engine in self._engines.values()):
+            return False
+        self._engine = None
+        while self._engines:
+            self._run(self._engines.popitem()[1].close)
+        parcel.uninstall_all()
+        gc.collect()
+        return True
 
     def call_aside(self, method: str, *args: Any) -> Any:
         """Run a method of the engine at once, even while a call is running."""

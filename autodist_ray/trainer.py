@@ -97,7 +97,10 @@ class TFTrainer:
         plan.check(self._supervisor)
         record = records.Record(self._supervisor, storage_path, name, checkpoint_frequency, checkpoint_config)
         record.begin(resume_from_checkpoint)
-        loop.fit(self._training, plan, record)
+        try:
+            loop.fit(self._training, plan, record)
+        finally:
+            record.wait()
         return record.result()
 
     def validate(self, steps: int | None = None) -> Logs:

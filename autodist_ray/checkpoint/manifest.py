@@ -148,7 +148,7 @@ def _check_parts(parts: Sequence[Part], entries: Mapping[str, Entry]) -> None:
             if _count(start, "a row") != reached.get(key, 0) or _count(stop, "a row") < start:
                 raise ValueError(f"the rows of {key} are out of order")
             reached[key] = stop
-            room += _BLOCK_HEADER_BYTES + entries[key]._replace(shape=Span(entries[key], start, stop).shape).nbytes
+            room += _BLOCK_HEADER_BYTES + Span(entries[key], start, stop).nbytes
         if part.size > room:
             raise ValueError(f"{part.name} is larger than its tensors")
     for entry in entries.values():

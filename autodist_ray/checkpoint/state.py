@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from typing import Collection, Iterable, Iterator, Mapping, NamedTuple, Sequence
+from typing import Callable, Collection, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
@@ -36,11 +36,19 @@ class Span(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         return (self.stop - self.start, *self.entry.shape[1:]) if self.entry.shape else ()
 
+    @property
+    def nbytes(self) -> int:
+        return self.entry._replace(shape=self.shape).nbytes
+
 
 class Block(NamedTuple):
     key: str
     start: int
     values: np.ndarray
+
+    @property
+    def stop(self) -> int:
+        return self.start + (len(self.values) if self.values.ndim else 1)
 
 
 class Piece(NamedTuple):
@@ -81,16 +89,23 @@ def position_of(key: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def batches(entries: Iterable[Entry], limit: int = BATCH_BYTES) -> Iterator[list[Span]]:
-    """Cover the tensors with batches of at most `limit` bytes, or of one row if a row is larger."""
+def batches(
+    entries: Iterable[Entry], limit: int = BATCH_BYTES, cuts: Callable[[str], Collection[int]] = lambda key: ()
+) -> Iterator[list[Span]]:
+    """Cover the tensors with batches of at most `limit` bytes, or of one row if a row is larger.
+
+    A tensor that needs several is also cut before the rows that `cuts` gives for its key.
+    """
     batch: list[Span] = []
     size = 0
     for entry in entries:
         rows = entry.shape[0] if entry.shape else 1
         row_bytes = entry.nbytes // rows if rows else 0
         step = max(limit // row_bytes, 1) if row_bytes else max(rows, 1)
-        for start in range(0, max(rows, 1), step):
-            span = Span(entry, start, min(start + step, rows))
+        edges = sorted({0, max(rows, 1), *(cuts(entry.key) if rows > step else ())})
+        starts = [start for low, high in zip(edges, edges[1:]) for start in range(low, high, step)]
+        for start, stop in zip(starts, [*starts[1:], rows]):
+            span = Span(entry, start, stop)
             nbytes = (span.stop - start) * row_bytes
             if batch and size + nbytes > limit:
                 yield batch

@@ -53,6 +53,11 @@ class Folder:
     def is_local(self) -> bool:
         return isinstance(self.filesystem, pyarrow.fs.LocalFileSystem)
 
+    @property
+    def is_uri(self) -> bool:
+        """Otherwise it was given as a path on the driver's disk."""
+        return "://" in self.shown or not self.is_local
+
     def child(self, name: str) -> Folder:
         base, mark, query = self.shown.partition("?") if "://" in self.shown else (self.shown, "", "")
         return Folder(self.filesystem, self._inside(name), f"{base.rstrip('/')}/{name}{mark}{query}")

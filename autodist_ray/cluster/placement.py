@@ -8,12 +8,13 @@ import logging
 import socket
 import time
 from dataclasses import dataclass
-from typing import Any, Sequence
+from typing import Any, Collection, Iterable, NamedTuple, Sequence
 
 import ray
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from autodist_ray.cluster.drains import draining_ids
 from autodist_ray.cluster.hosts import Host, Node, Request, choose_hosts, in_address_order, shapes_wanted
 from autodist_ray.errors import PlacementError
 from autodist_ray.strategy.resource_spec import ResourceSpec
@@ -25,11 +26,17 @@ _REFUSAL_S = 0.7
 _ANSWER_S = 10.0
 
 
+class Seat(NamedTuple):
+    group: PlacementGroup
+    bundle: int
+
+
 @dataclass
 class Placement:
+    """At first all seats are in one group. Hosts that replace lost ones are in another."""
+
     hosts: list[Host]
-    group: PlacementGroup
-    bundles: list[int]
+    seats: list[Seat]
     is_ours: bool
 
     def actor_options(self, index: int) -> dict[str, Any]:
@@ -38,25 +45,53 @@ class Placement:
             "num_cpus": host.cpus,
             "num_gpus": host.gpus,
             "resources": {_address_resource(host): 0.001} if self.is_ours else {},
-            "scheduling_strategy": PlacementGroupSchedulingStrategy(self.group, self.bundles[index]),
+            "scheduling_strategy": PlacementGroupSchedulingStrategy(*self.seats[index]),
         }
 
-    def release(self) -> None:
+    def release(self, but_for: Placement | None = None) -> None:
+        kept = {group.id for group, _ in (but_for.seats if but_for else ())}
         if self.is_ours:
-            _remove([self.group])
+            _remove(list({group.id: group for group, _ in self.seats if group.id not in kept}.values()))
 
 
-def reserve(request: Request, wait_s: float, prefer: Sequence[str] = ()) -> Placement:
+class Held:
+    """An earlier placement, whose seats the next may take over. The hosts at `answered` are known to be alive."""
+
+    def __init__(self, placement: Placement | None = None, answered: Collection[int] = ()) -> None:
+        self._placement = placement = placement or Placement([], [], is_ours=False)
+        self._by_node = {host.node.id: (host, seat) for host, seat in zip(placement.hosts, placement.seats)}
+        self._alive = {placement.hosts[index].node.id for index in answered}
+
+    def hosts_among(self, nodes: Iterable[Node]) -> list[Host]:
+        return [self._by_node[node.id][0] for node in nodes if node.id in self._by_node]
+
+    def seat_of(self, host: Host) -> Seat | None:
+        before, seat = self._by_node.get(host.node.id, (host, None))
+        return seat if (before.cpus, before.gpus) == (host.cpus, host.gpus) else None
+
+    def without_the_silent(self, nodes: list[Node]) -> list[Node]:
+        """Ray lists a dead node for a while, but grants nothing on it."""
+        doubted = [host for host in self.hosts_among(nodes) if host.node.id not in self._alive]
+        answers = _are_free(list(map(_for_nothing, doubted)))
+        silent = {host.node.id for host, answers in zip(doubted, answers) if not answers}
+        return [node for node in nodes if node.id not in silent]
+
+    def release(self, but_for: Placement | None = None) -> None:
+        placement, self._placement, self._by_node = self._placement, Placement([], [], is_ours=False), {}
+        placement.release(but_for)
+
+
+def reserve(request: Request, wait_s: float, prefer: Sequence[str] = (), held: Held | None = None) -> Placement:
     """Reserve hosts, waiting up to `wait_s` for nodes to come free or to join."""
-    enclosing = enclosing_group()
+    enclosing, held = enclosing_group(), held or Held()
     if enclosing is not None:
         hosts = choose_hosts(request, _bundle_nodes(enclosing))
-        return Placement(hosts, enclosing, [int(host.node.id) for host in hosts], is_ours=False)
+        return Placement(hosts, [Seat(enclosing, int(host.node.id)) for host in hosts], is_ours=False)
     deadline = time.monotonic() + wait_s
     warned = False
     while True:
         try:
-            return _reserve_now(request, prefer)
+            return _reserve_now(request, prefer, held)
         except PlacementError as error:
             if time.monotonic() >= deadline:
                 free = ray.available_resources()
@@ -67,14 +102,17 @@ def reserve(request: Request, wait_s: float, prefer: Sequence[str] = ()) -> Plac
             if not warned:
                 logger.warning("Waiting up to %g s for hosts. %s", wait_s, error)
                 warned = True
-        _wait_for_change(request, min(deadline, time.monotonic() + 15))
+        _wait_for_change(request, held, min(deadline, time.monotonic() + 15))
 
 
-def _wait_for_change(request: Request, deadline: float) -> None:
+def _wait_for_change(request: Request, held: Held, deadline: float) -> None:
     """Wait until a node joins or leaves, or resources come free."""
-    known = _alive_ids()
+    known, bundles = _alive_ids(), bundles_wanted(request)
+    for host in held.hosts_among(list_nodes()):
+        if _bundle(host.cpus, host.gpus) in bundles:
+            bundles[bundles.index(_bundle(host.cpus, host.gpus))] = {_address_resource(host): 0.001}
     # A pending group is what makes an autoscaler add nodes.
-    demand = ray.util.placement_group(bundles_wanted(request), "STRICT_SPREAD")
+    demand = ray.util.placement_group(bundles, "STRICT_SPREAD")
     try:
         time.sleep(0.2)
         while time.monotonic() < deadline and _alive_ids() == known and _state(demand) != "CREATED":
@@ -111,8 +149,9 @@ def enclosing_group() -> PlacementGroup:
 
 
 def list_nodes(prefer: Sequence[str] = ()) -> list[Node]:
-    """The live nodes: those in `prefer` first, then the driver's, then by address."""
-    alive = [entry for entry in ray.nodes() if entry["Alive"]]
+    """The live nodes that are not being drained: those in `prefer` first, then the driver's, then by address."""
+    leaving = draining_ids()
+    alive = [entry for entry in ray.nodes() if entry["Alive"] and entry["NodeID"] not in leaving]
     own = None if ray.util.client.ray.is_connected() else ray.get_runtime_context().get_node_id()
     own_address = next((entry["NodeManagerAddress"] for entry in alive if entry["NodeID"] == own), None)
     nodes = []
@@ -127,24 +166,29 @@ def list_nodes(prefer: Sequence[str] = ()) -> list[Node]:
     return sorted(in_address_order(nodes), key=lambda n: [*first, n.address].index(n.address))
 
 
-def _reserve_now(request: Request, prefer: Sequence[str]) -> Placement:
+def _reserve_now(request: Request, prefer: Sequence[str], held: Held) -> Placement:
     """Ray does not say what is free on which node, so ask, and learn from each refusal."""
-    nodes = _with_resolved_names(request, list_nodes(prefer))
+    nodes = _with_resolved_names(request, held.without_the_silent(list_nodes(prefer)))
     for _ in range(100):
         hosts = choose_hosts(request, nodes)
-        group = _ask(hosts)
+        new = [host for host in hosts if not held.seat_of(host)]
+        groups = [_ask(new)] if new else []
         try:
-            granted = _granted([group])[0]
+            granted = all(_granted(groups))
         except BaseException:
-            _remove([group])
+            _remove(groups)
             raise
         if granted:
-            return Placement(hosts, group, list(range(len(hosts))), is_ours=True)
-        _remove([group])
-        for host, free in zip(hosts, _are_free(hosts)):
-            if not free:
-                less: dict[str, Any] = {"gpus": host.gpus - 1} if host.gpus else {"busy": True}
-                nodes[nodes.index(host.node)] = dataclasses.replace(host.node, **less)
+            return Placement(hosts, [held.seat_of(h) or Seat(groups[0], new.index(h)) for h in hosts], is_ours=True)
+        _remove(groups)
+        refused = [host for host, free in zip(new, _are_free(new)) if not free]
+        if held.hosts_among(host.node for host in refused if not host.gpus):
+            # What is in the way may be our own seat, of another size.
+            held.release()
+            continue
+        for host in refused:
+            less: dict[str, Any] = {"gpus": host.gpus - 1} if host.gpus else {"busy": True}
+            nodes[nodes.index(host.node)] = dataclasses.replace(host.node, **less)
     raise PlacementError("Ray granted each host alone but never all together; other jobs keep taking them.")
 
 
@@ -159,6 +203,10 @@ def _with_resolved_names(request: Request, nodes: list[Node]) -> list[Node]:
                 continue
             nodes = [dataclasses.replace(n, aliases=(*n.aliases, name)) if n.address == address else n for n in nodes]
     return nodes
+
+
+def _for_nothing(host: Host) -> Host:
+    return Host(dataclasses.replace(host.spec, gpus=()), host.node, 0)
 
 
 def _are_free(hosts: Sequence[Host]) -> list[bool]:
@@ -199,7 +247,7 @@ def _remove(groups: Sequence[PlacementGroup]) -> None:
     for group in groups:
         ray.util.remove_placement_group(group)
     deadline = time.monotonic() + 5
-    while time.monotonic() < deadline:
+    while groups and time.monotonic() < deadline:
         names = " ".join([*ray.cluster_resources(), *ray.available_resources()])
         if not any(group.id.hex() in names for group in groups):
             return

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any, Callable, Sequence
+from typing import Callable, Sequence
 
 from autodist_ray.cluster import placement
 from autodist_ray.cluster.hosts import Request
-from autodist_ray.cluster.placement import Placement
+from autodist_ray.cluster.placement import Held, Placement
+from autodist_ray.cluster.survivors import Survivors
 from autodist_ray.cluster.team import Call, Team
 from autodist_ray.engine.protocol import FullEngine
 
@@ -15,20 +16,22 @@ _SLOTS = itertools.count(1)
 
 
 class Pool:
-    """A failure of any run's team ends the processes, and so every other run."""
+    """A failure of any run's team ends every other run too."""
 
     def __init__(self) -> None:
         self.team: Team | None = None
         self.selected: Guest | None = None
         self.has_servers = False
 
-    def reserve(self, request: Request, wait_s: float, prefer: Sequence[str] = ()) -> Placement:
+    def reserve(
+        self, request: Request, wait_s: float, prefer: Sequence[str] = (), held: Held | None = None
+    ) -> Placement:
         """As `placement.reserve`, but it has the hosts already if its runners live."""
         if self.team and self.has_servers:
             # TensorFlow's servers start once in a process.
             self.team.renew_runners()
             self.has_servers = False
-        return self.team.placement if self.team else placement.reserve(request, wait_s, prefer)
+        return self.team.placement if self.team else placement.reserve(request, wait_s, prefer, held)
 
     def lend(self, make_team: Callable[[], Team]) -> Team:
         self.team = self.team or make_team()
@@ -57,17 +60,23 @@ class Guest(Team):
     def note_servers(self) -> None:
         self._pool.has_servers = True
 
-    def submit(self, index: int, method: Any, *args: Any, **kwargs: Any) -> Call[Any]:
+    def _address(self) -> None:
         if self._pool.selected is not self:
             self.gather([Call(i, runner.select.remote(self.slot)) for i, runner in enumerate(self.runners)])
             self._pool.selected = self
-        return super().submit(index, method, *args, **kwargs)
 
     def leave(self) -> None:
         if self.is_alive:
             self.everywhere(FullEngine.close)
             self.gather([Call(i, runner.forget.remote(self.slot)) for i, runner in enumerate(self.runners)])
             self.runners = []
+
+    def salvage(self, blamed: str | None = None) -> Survivors:
+        if not self.is_alive:
+            return Survivors(Placement([], [], is_ours=False), {})
+        survivors = self._team.salvage(blamed)
+        self._pool.close()
+        return survivors
 
     def close(self) -> None:
         if self.is_alive:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Callable, Generic, Iterator, Mapping, Sequence, TypeVar
@@ -10,6 +11,7 @@ import ray
 
 from autodist_ray.cluster import connection
 from autodist_ray.cluster.placement import Placement
+from autodist_ray.cluster.survivors import Survivors
 from autodist_ray.engine.protocol import HostEngine, Progress
 from autodist_ray.errors import GRACE_S, AutodistRayError, TrainingError, together
 from autodist_ray.runner import TFRunner
@@ -22,7 +24,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 E = TypeVar("E", bound=HostEngine)
-_PING_S = 0.25
+_PING_S, _RESET_S = 0.25, 5.0
 Watcher = Callable[[Sequence[Progress]], None]
 
 
@@ -32,12 +34,14 @@ class Call(Generic[T]):
 
     host: int
     ref: ray.ObjectRef
+    value: Any = None
+    """From `keep`: the reference to its result."""
 
 
 class Team:
     """One runner on each host of a placement, which it owns."""
 
-    def __init__(self, placement: Placement, patience_s: float) -> None:
+    def __init__(self, placement: Placement, patience_s: float, survivors: Survivors | None = None) -> None:
         self.hosts = placement.hosts
         self.patience_s = patience_s
         """How long a call may go without any replica making progress."""
@@ -48,9 +52,11 @@ class Team:
         self.slot = 0
         """Which of the runners' engines is this team's."""
         self.placement, self._session = placement, connection.session()
+        self._unanswered: list[Call[Any]] = []
         try:
+            warm = survivors.claim(placement) if survivors else {}
             for index in range(len(self.hosts)):
-                self.runners.append(self._new_runner(index))
+                self.runners.append(warm[index] if index in warm else self._new_runner(index))
         except BaseException:
             self.close()
             raise
@@ -73,7 +79,17 @@ class Team:
 
     def submit(self, index: int, method: Callable[Concatenate[E, P], T], *args: P.args, **kwargs: P.kwargs) -> Call[T]:
         """Start a method of an engine protocol on one host. Object references among `args` arrive as values."""
+        self._address()
         return Call(index, self.runners[index].call.remote(method.__name__, *args, **kwargs))
+
+    def keep(self, index: int, method: Callable[Concatenate[E, P], T], *args: P.args, **kwargs: P.kwargs) -> Call[None]:
+        """As `submit`, but the result stays in that host's object store."""
+        self._address()
+        call = self.runners[index].call_and_keep.options(num_returns=2)
+        return Call(index, *call.remote(method.__name__, *args, **kwargs))
+
+    def _address(self) -> None:
+        """Have the runners' calls go to this team's engines."""
 
     def submit_everywhere(
         self, method: Callable[Concatenate[E, P], T], *args: P.args, **kwargs: P.kwargs
@@ -96,15 +112,18 @@ class Team:
         pending = {call.ref: call.host for call in calls}
         results = {}
         watch = _Watch(self, watcher)
-        while pending:
-            ready, _ = ray.wait(list(pending), timeout=_PING_S)
-            for ref in ready:
-                try:
-                    results[ref] = self.fetch(pending.pop(ref), ref)
-                except AutodistRayError as error:
-                    raise together([error, *self._errors_of(pending)]) from None
-            if not ready:
-                watch.check(set(pending.values()))
+        try:
+            while pending:
+                ready, _ = ray.wait(list(pending), timeout=_PING_S)
+                for ref in ready:
+                    try:
+                        results[ref] = self.fetch(pending.pop(ref), ref)
+                    except AutodistRayError as error:
+                        raise together([error, *self._errors_of(pending)]) from None
+                if not ready:
+                    watch.check(set(pending.values()))
+        finally:
+            self._unanswered += [call for call in calls if call.ref in pending]
         return [results[call.ref] for call in calls]
 
     def _errors_of(self, pending: Mapping[ray.ObjectRef, int]) -> Iterator[AutodistRayError]:
@@ -133,6 +152,28 @@ class Team:
 
     def leave(self) -> None:
         """Before `close`, if the runners are sound. Shared ones then live on."""
+
+    def salvage(self, blamed: str | None = None) -> Survivors:
+        """In place of `close`. It ends the runner on the host `blamed`, and any that does not soon come to rest."""
+        asked = {
+            index: runner.reset.remote()
+            for index, runner in enumerate(self.runners)
+            if self.hosts[index].name != blamed
+        }
+        # A call that is still out could otherwise reach the runner's next engine.
+        out = [call for call in self._unanswered if call.host in asked]
+        refs = [*asked.values(), *(call.ref for call in out)]
+        ready = set(ray.wait(refs, num_returns=len(refs), timeout=_RESET_S)[0]) if refs else set()
+        sound = {}
+        for index, ref in asked.items():
+            with contextlib.suppress(ray.exceptions.RayError):
+                if ready.issuperset([ref, *(call.ref for call in out if call.host == index)]) and ray.get(ref):
+                    sound[index] = self.runners[index]
+        runners, self.runners = self.runners, []
+        for index in set(range(len(runners))) - set(sound):
+            ray.kill(runners[index])
+        self.placement, placement = Placement(self.hosts, [], is_ours=False), self.placement
+        return Survivors(placement, sound)
 
     def close(self) -> None:
         runners, self.runners = self.runners, []

@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Callable, NamedTuple, Sequence
 
-from autodist_ray.checkpoint import files
+from autodist_ray.checkpoint import files, state
 from autodist_ray.checkpoint.manifest import Header
 from autodist_ray.checkpoint.storage import Folder
-from autodist_ray.driver import averages, state_io
+from autodist_ray.driver import averages, direct, snapshots, state_io
 from autodist_ray.driver.startup import Run
 from autodist_ray.driver.supervisor import Supervisor
 from autodist_ray.engine.protocol import Logs
 from autodist_ray.errors import CheckpointError
+
+
+class Saved(NamedTuple):
+    folder: Folder
+    writing: Future[None] | None = None
+    """If it is still being written. It raises `TrainingError` if a host was lost meanwhile."""
 
 
 def save(
@@ -22,18 +29,51 @@ def save(
     history: Sequence[Logs] = (),
     averaged: bool = False,
     epoch_steps: int = 0,
-) -> Folder:
-    """With `averaged`, the weights are saved as they would be at the end of a `fit`."""
+    may_go_on: bool = False,
+) -> Saved:
+    """With `averaged`, the weights are saved as they would be at the end of a `fit`.
 
-    def write(run: Run) -> Folder:
-        folder = parent.child(f"{prefix}-{supervisor.step_count}")
-        header, stream = state_io.capture(run, supervisor.engine, supervisor.step_count)
-        if averaged:
-            stream = averages.in_place_of_weights(run, stream)
-        files.write(folder, dataclasses.replace(header, history=history, epoch_steps=epoch_steps), stream)
-        return folder
+    With `may_go_on`, a large state that the hosts write is set aside first, and written in the background.
+    """
+
+    def write(run: Run) -> Saved:
+        step, folder = supervisor.step_count, parent.child(f"{prefix}-{supervisor.step_count}")
+        is_replaced = averaged and bool(averages.prefixes(run))
+        by_hosts = not is_replaced and direct.can_write(run, parent)
+        header, bulk, stream = state_io.capture_apart(run, supervisor.engine, step, _stays_on_hosts(by_hosts))
+        header = dataclasses.replace(header, history=list(history), epoch_steps=epoch_steps)
+        if by_hosts and may_go_on and state_io.is_bulky(run):
+            return Saved(folder, _in_background(folder, header, list(stream), direct.SetAside(run, bulk)))
+        with files.writing(folder, header) as writer:
+            direct.write(run, writer, bulk)
+            writer.add(averages.in_place_of_weights(run, stream) if is_replaced else stream)
+        return Saved(folder)
 
     return supervisor.guarded(write)
+
+
+def _stays_on_hosts(by_hosts: bool) -> Callable[[str], bool]:
+    """The driver needs the replicas' moving statistics, to average them."""
+
+    def stays(key: str) -> bool:
+        rank, rest = state.split_replica(key)
+        return by_hosts and (rank is None or not rest.startswith("model/"))
+
+    return stays
+
+
+def _in_background(
+    folder: Folder, header: Header, batches: list[list[state.Block]], set_aside: direct.SetAside
+) -> Future[None]:
+    def write() -> None:
+        with files.writing(folder, header) as writer:
+            set_aside.write(writer)
+            writer.add(batches)
+
+    thread = ThreadPoolExecutor(1, "autodist-save")
+    writing = thread.submit(write)
+    thread.shutdown(wait=False)
+    return writing
 
 
 def restore(supervisor: Supervisor, reader: files.Reader, weights_only: bool = False) -> None:
@@ -45,12 +85,14 @@ def restore(supervisor: Supervisor, reader: files.Reader, weights_only: bool = F
     if weights_only:
         # A copy: after a failure they are written again, when the files may be gone.
         header = dataclasses.replace(reader.header, entries=[e for e in reader.header.entries if e.key in keys])
-        weights = state_io.Snapshot(header, reader.stream(keys))
+        weights = snapshots.OnDriver(header, reader.stream(keys))
         supervisor.use_assets(header.assets)
         supervisor.change(lambda run: state_io.write(run, weights.stream(keys)))
     else:
-        reader.verify()
-        supervisor.restore(reader)
+        stored = direct.Stored(reader)
+        if not supervisor.guarded(stored.verify_on_hosts, needs_state=False):
+            reader.verify()
+        supervisor.restore(stored, reader.stream)
 
 
 def _keys_that_fit(supervisor: Supervisor, header: Header, weights_only: bool) -> set[str]:

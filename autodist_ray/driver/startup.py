@@ -4,25 +4,30 @@ from __future__ import annotations
 
 import logging
 from dataclasses import dataclass, field
-from typing import Any, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Mapping, Sequence
 
 import ray
 
 from autodist_ray import checks
 from autodist_ray.checkpoint.manifest import Asset
-from autodist_ray.checkpoint.state import Entry, batches
+from autodist_ray.checkpoint.state import BATCH_BYTES, Entry
 from autodist_ray.cluster.hosts import Request, resources_of
-from autodist_ray.cluster.placement import Placement, reserve
+from autodist_ray.cluster.placement import Held, Placement, reserve
 from autodist_ray.cluster.pool import Pool
+from autodist_ray.cluster.survivors import Survivors
 from autodist_ray.cluster.team import Call, Team
 from autodist_ray.driver import measuring
 from autodist_ray.driver.recovery import Hosts
+from autodist_ray.driver.routes import Routes
 from autodist_ray.engine.protocol import Description, Engine, FullEngine, HostEngine, HostInfo, Measurements, Stage
-from autodist_ray.errors import ConfigError, PlacementError, UnsupportedError
+from autodist_ray.errors import ConfigError, PlacementError, TrainingError, UnsupportedError
 from autodist_ray.job import Job
 from autodist_ray.strategy.message import Strategy, rename_hosts
 from autodist_ray.strategy.plan import in_rank_order
 from autodist_ray.strategy.resource_spec import DeviceSpec, ResourceSpec
+
+if TYPE_CHECKING:
+    from autodist_ray.driver.snapshots import OnHosts
 
 logger = logging.getLogger("autodist_ray")
 
@@ -41,8 +46,10 @@ class Setup:
     pool: Pool | None = None
     """Default: hosts and runners of the run's own."""
 
-    def reserve(self, request: Request, wait_s: float, prefer: Sequence[str] = ()) -> Placement:
-        return (self.pool.reserve if self.pool else reserve)(request, wait_s, prefer)
+    def reserve(
+        self, request: Request, wait_s: float, prefer: Sequence[str] = (), held: Held | None = None
+    ) -> Placement:
+        return (self.pool.reserve if self.pool else reserve)(request, wait_s, prefer, held)
 
 
 @dataclass
@@ -59,6 +66,10 @@ class Run:
     measurements: Measurements | None = None
     entries: list[Entry] | None = None
     compile_s: Sequence[float] = ()
+    routes: Routes | None = None
+    last_snapshot: OnHosts | None = None
+    """The one from which the owners count their changes."""
+    has_warned_of_storage: bool = False
 
     @property
     def lead(self) -> int:
@@ -70,9 +81,9 @@ def host_index(team: Team, name: str) -> int:
     return [host.name for host in team.hosts].index(name)
 
 
-def start_runners(placement: Placement, job: Job, pool: Pool | None = None) -> Team:
+def start_runners(placement: Placement, job: Job, pool: Pool | None = None, survivors: Survivors | None = None) -> Team:
     """The placement is the team's from here on, and is freed if this fails."""
-    make = lambda: Team(placement, max(job.timeout_s, _IMPORT_S))
+    make = lambda: Team(placement, max(job.timeout_s, _IMPORT_S), survivors)
     team = pool.lend(make) if pool else make()
     try:
         resources, shared = resources_of(team.hosts), ray.put(job)
@@ -91,8 +102,8 @@ def join_servers(team: Team) -> None:
     team.everywhere(HostEngine.join_servers, {host.name: address for host, address in zip(team.hosts, addresses)})
 
 
-def start(placement: Placement, setup: Setup, strategy: Strategy | None) -> Run:
-    team = start_runners(placement, setup.job, setup.pool)
+def start(placement: Placement, setup: Setup, strategy: Strategy | None, survivors: Survivors | None = None) -> Run:
+    team = start_runners(placement, setup.job, setup.pool, survivors)
     try:
         team.patience_s = max(setup.job.timeout_s, _CREATORS_S)
         run = _plan(team, setup, strategy)
@@ -101,8 +112,7 @@ def start(placement: Placement, setup: Setup, strategy: Strategy | None) -> Run:
         while run.description.step.first_rows and any(team.everywhere(FullEngine.make_rows)):
             pass
         for stage in Stage:
-            for spans in batches(team.on(run.lead, Engine.initial_entries, stage)):
-                team.everywhere(Engine.write, team.submit(run.lead, Engine.read_initial, spans).ref)
+            _spread_first_values(run, stage)
             team.everywhere(Engine.finish_stage, stage)
         team.patience_s = setup.job.timeout_s
     except BaseException:
@@ -111,18 +121,46 @@ def start(placement: Placement, setup: Setup, strategy: Strategy | None) -> Run:
     return run
 
 
-def start_again(before: Run, wanted: Hosts, request: Request, setup: Setup) -> Run:
+def _spread_first_values(run: Run, stage: Stage) -> None:
+    """From the host of rank 0 to those that hold them."""
+    team, entries = run.team, run.team.on(run.lead, Engine.initial_entries, stage)
+    is_worth_asking = run.description.step.variables and sum(entry.nbytes for entry in entries) > BATCH_BYTES
+    routes = Routes.ask(team) if is_worth_asking else Routes(team, None)
+    for spans in routes.batches(entries):
+        values = team.submit(run.lead, Engine.read_initial, spans).ref
+        team.gather([team.submit(index, Engine.write, values) for index in routes.holders(spans)])
+
+
+def start_again(before: Run, wanted: Hosts, request: Request, setup: Setup, survivors: Survivors | None) -> Run:
+    """It takes over the survivors, or ends them."""
+    try:
+        return _start_again(before, wanted, request, setup, survivors)
+    except TrainingError as error:
+        if not (survivors and survivors.were_used):
+            raise
+        # Some code cannot be imported twice in a process.
+        logger.warning("Replacing the runners that were kept, as they could not start again. %s", error)
+    finally:
+        if survivors:
+            survivors.close()
+    return _start_again(before, wanted, request, setup, None)
+
+
+def _start_again(before: Run, wanted: Hosts, request: Request, setup: Setup, survivors: Survivors | None) -> Run:
     hosts, wait_s, reserved = tuple(before.team.hosts), setup.job.timeout_s, None
+    held = survivors.held if survivors else None
     try:
         if wanted is not Hosts.ANY:
-            reserved = setup.reserve(hosts, wait_s if wanted is Hosts.SAME else 0)
+            reserved = setup.reserve(hosts, wait_s if wanted is Hosts.SAME else 0, held=held)
     except PlacementError:
         if wanted is Hosts.SAME:
             raise
     if reserved is None:
-        return start(setup.reserve(request, wait_s, [host.node.address for host in hosts]), setup, None)
+        return start(
+            setup.reserve(request, wait_s, [host.node.address for host in hosts], held), setup, None, survivors
+        )
     names = {old.name: new.name for old, new in zip(hosts, reserved.hosts)}
-    run = start(reserved, setup, rename_hosts(before.strategy, names))
+    run = start(reserved, setup, rename_hosts(before.strategy, names), survivors)
     run.reasons = before.reasons
     return run
 

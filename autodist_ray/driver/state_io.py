@@ -2,27 +2,29 @@
 
 from __future__ import annotations
 
-import tempfile
 from typing import Callable, Collection, Iterable, Iterator, Mapping, Protocol, Sequence
 
 import numpy as np
 import ray
 
-from autodist_ray.checkpoint import files, state
+from autodist_ray.checkpoint import state
 from autodist_ray.checkpoint.manifest import Header
-from autodist_ray.checkpoint.state import Block, Entry
-from autodist_ray.checkpoint.storage import Folder
+from autodist_ray.checkpoint.state import Block, Entry, Span
+from autodist_ray.cluster.team import Call
+from autodist_ray.driver.routes import Routes, spans_of
 from autodist_ray.driver.startup import Run
 from autodist_ray.engine.protocol import Engine
+from autodist_ray.engine.transfers import Transfers
 from autodist_ray.errors import CheckpointError
 
-_IN_MEMORY_BYTES = 256 << 20
+# A smaller state is no burden to the driver, and there it outlives any number of hosts.
+BULK_BYTES = 64 << 20
 
 
 class Source(Protocol):
     header: Header
 
-    def stream(self, keys: Collection[str]) -> Iterator[list[Block]]: ...
+    def load_into(self, run: Run, keys: Collection[str]) -> None: ...
 
 
 def entries(run: Run) -> list[Entry]:
@@ -33,14 +35,33 @@ def entries(run: Run) -> list[Entry]:
     return run.entries
 
 
+def routes(run: Run) -> Routes:
+    if run.routes is None:
+        run.routes = Routes.ask(run.team) if run.description.step.variables else Routes(run.team, None)
+    return run.routes
+
+
+def is_bulky(run: Run) -> bool:
+    return sum(entry.nbytes for entry in entries(run)) >= BULK_BYTES and routes(run).are_known
+
+
 def read(run: Run, wanted: Sequence[Entry]) -> Iterator[list[Block]]:
-    for spans in state.batches(wanted):
-        yield state.assemble(spans, (piece for host in run.team.everywhere(Engine.read, spans) for piece in host))
+    team = run.team
+    for spans in routes(run).batches(wanted):
+        calls = [team.submit(index, Engine.read, spans) for index in routes(run).holders(spans, only_sources=True)]
+        yield state.assemble(spans, (piece for host in team.gather(calls) for piece in host))
+
+
+def set_aside(run: Run, spans: Sequence[Span]) -> list[Call]:
+    """The `value` of the last call is their blocks, in the object store of their home."""
+    others = routes(run).from_others(spans)
+    return [*others, run.team.keep(routes(run).home(spans), Transfers.blocks, spans, *(call.value for call in others))]
 
 
 def write(run: Run, stream: Iterable[list[Block]]) -> None:
     for blocks in stream:
-        run.team.everywhere(Engine.write, ray.put(blocks))
+        shared, holders = ray.put(blocks), routes(run).holders(spans_of(blocks))
+        run.team.gather([run.team.submit(index, Engine.write, shared) for index in holders])
 
 
 def write_tensors(run: Run, tensors: Mapping[str, np.ndarray]) -> None:
@@ -54,16 +75,29 @@ def capture(
     run: Run, engine: str, step: int, keep: Callable[[str], bool] | None = None
 ) -> tuple[Header, Iterator[list[Block]]]:
     """The state, or the tensors for whose key `keep` is true. Read the stream before the run goes on."""
-    marks = {rank: mark for host in run.team.everywhere(Engine.metadata) for rank, mark in host.items()}
     own = [entry for entry in entries(run) if keep is None or keep(state.split_replica(entry.key)[1])]
+    return _captured(run, engine, step, own, own)
+
+
+def capture_apart(
+    run: Run, engine: str, step: int, stays: Callable[[str], bool]
+) -> tuple[Header, list[Entry], Iterator[list[Block]]]:
+    """As `capture`, but the tensors for whose key `stays` is true are only listed, and are not in the stream."""
+    header, stream = _captured(run, engine, step, entries(run), [each for each in entries(run) if not stays(each.key)])
+    return header, [entry for entry in entries(run) if stays(entry.key)], stream
+
+
+def _captured(
+    run: Run, engine: str, step: int, own: list[Entry], streamed: Sequence[Entry]
+) -> tuple[Header, Iterator[list[Block]]]:
+    marks = {rank: mark for host in run.team.everywhere(Engine.metadata) for rank, mark in host.items()}
     # A replica that never had data has only its initial statistics.
     counted = [rank for rank, mark in marks.items() if mark["has_trained"]] or list(marks)
     step_info, by_rank = run.description.step, [marks[rank] for rank in sorted(marks)]
     tables = [entry.key for entry in own if state.position_of(entry.key) in step_info.sharded]
     header = Header(engine, step, own + state.shared_entries(own), by_rank, assets=run.assets, tables=tables)
-    return header, state.with_shared(
-        read(run, own), counted, {step_info.variables[at].key for at in step_info.row_states}
-    )
+    unmixed = {step_info.variables[at].key for at in step_info.row_states}
+    return header, state.with_shared(read(run, streamed), counted, unmixed)
 
 
 def keys_to_load(run: Run, header: Header) -> set[str]:
@@ -90,27 +124,4 @@ def _check_assets(run: Run, header: Header) -> None:
 def load(run: Run, source: Source) -> None:
     keys = keys_to_load(run, source.header)
     run.team.everywhere(Engine.resume, source.header.replicas)
-    write(run, source.stream(keys))
-
-
-class Snapshot:
-    """A state that outlives the hosts: in the driver's memory, or on its disk if large."""
-
-    def __init__(self, header: Header, stream: Iterator[list[Block]]) -> None:
-        self.header = header
-        self._batches: list[list[Block]] = []
-        self._spill: tempfile.TemporaryDirectory[str] | None = None
-        if sum(entry.nbytes for entry in header.entries) > _IN_MEMORY_BYTES:
-            try:
-                self._spill = tempfile.TemporaryDirectory(prefix="autodist_ray-snapshot-")
-            except OSError as error:
-                raise CheckpointError(f"A snapshot cannot be written to the temporary folder: {error}") from None
-            files.write(Folder.at(self._spill.name), header, stream)
-        else:
-            self._batches = [[block._replace(values=np.array(block.values)) for block in batch] for batch in stream]
-
-    def stream(self, keys: Collection[str]) -> Iterator[list[Block]]:
-        if self._spill is not None:
-            yield from files.Reader(self._spill.name).stream(keys)
-        for batch in self._batches:
-            yield [block for block in batch if block.key in keys]
+    source.load_into(run, keys)

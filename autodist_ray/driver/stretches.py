@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from typing import TYPE_CHECKING, Sequence
+from typing import TYPE_CHECKING, Callable, Sequence
 
 from ray import cloudpickle
 
@@ -38,15 +38,18 @@ def by_host(run: Run, steps: Steps, batches: Sequence[SentBatch], dealing: Deali
     return [steps._replace(shares={rank: by_rank[rank] for rank in own}, rows=rows) for own in run.team.ranks]
 
 
-def train(run: Run, steps: Sequence[Steps], watcher: Watcher | None) -> dict[str, Outcome]:
-    """`steps` and the result are by host. It ends early if Ctrl-C is being held back."""
+def train(
+    run: Run, steps: Sequence[Steps], watcher: Watcher | None, must_stop: Callable[[], bool]
+) -> dict[str, Outcome]:
+    """`steps` and the result are by host. It ends early if Ctrl-C is being held back, or if it `must_stop`."""
     team, is_stopping = run.team, False
 
     def watch(progress: Sequence[Progress]) -> None:
         nonlocal is_stopping
-        if interrupts.is_pending() and not is_stopping:
+        if not is_stopping and (interrupts.is_pending() or must_stop()):
             is_stopping = True
-            logger.warning("Finishing this step, to keep the weights. Ctrl-C again gives them up.")
+            if interrupts.is_pending():
+                logger.warning("Finishing this step, to keep the weights. Ctrl-C again gives them up.")
             team.aside(FullEngine.release, max(team.aside(FullEngine.hold)))
         if watcher:
             watcher(progress)

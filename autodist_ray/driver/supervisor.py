@@ -7,18 +7,21 @@ import dataclasses
 import enum
 import logging
 import threading
-from typing import TYPE_CHECKING, Callable, Sequence, TypeVar
+from typing import TYPE_CHECKING, Callable, Collection, Iterator, Sequence, TypeVar
 
 import numpy as np
 
 from autodist_ray.checkpoint import mapped
 from autodist_ray.checkpoint.manifest import Asset
+from autodist_ray.checkpoint.state import Block
 from autodist_ray.cluster import placement
 from autodist_ray.cluster.connection import Connection
+from autodist_ray.cluster.drains import Drains
 from autodist_ray.cluster.hosts import Request, shapes_wanted
+from autodist_ray.cluster.survivors import Survivors
 from autodist_ray.cluster.team import Watcher
 from autodist_ray.config import FailureConfig, ScalingConfig
-from autodist_ray.driver import interrupts, recovery, startup, state_io, stretches
+from autodist_ray.driver import interrupts, recovery, snapshots, startup, state_io, stretches
 from autodist_ray.driver.arguments import BUILTIN
 from autodist_ray.driver.recovery import Decision, Hosts
 from autodist_ray.driver.startup import Run, Setup
@@ -61,7 +64,9 @@ class Supervisor:
         self._run: Run | None = None
         self._next_hosts = recovery.hosts_after_failure(self._is_elastic)
         self._why_ended = ""
-        self._snapshot: state_io.Snapshot | None = None
+        self._survivors: Survivors | None = None
+        self._drains = Drains()
+        self._snapshot: state_io.Source | None = None
         self._journal: list[Callable[[Run], object]] = []
         """What has changed the state since the snapshot."""
         self._is_changing = self._is_parked = False
@@ -122,6 +127,7 @@ class Supervisor:
         """By host. Steps, rows and intervals cover the whole stretch. `batches` stand in for the hosts' own data."""
         total: dict[str, Outcome] = {}
         while True:
+            self._leave_draining_nodes()
             protects = self._failure.max_failures > 0
             length = min(steps.length, self._steps_to_snapshot()) if protects else steps.length
             outcomes = self.change(self._stretch(steps._replace(length=length), watcher, batches[:length], dealing))
@@ -130,6 +136,7 @@ class Supervisor:
             if protects and self._steps_to_snapshot() <= 0:
                 self._take_snapshot()
                 self._look_for_hosts()
+            length = max(outcome.steps for outcome in outcomes.values())
             steps = steps._replace(length=steps.length - length, first=steps.first + length)
             steps, batches = steps._replace(fresh=False, metric_state={}), batches[length:]
             if not steps.length or any(outcome.ended for outcome in outcomes.values()):
@@ -143,20 +150,23 @@ class Supervisor:
             wanted = {entry.key: entry for entry in header.entries if keep(entry.key)}
             return mapped.whole_tensors(stream, wanted, header.tables)
 
-        if self._is_parked and self._snapshot and not self._journal:
+        if self._is_parked and isinstance(self._snapshot, snapshots.OnDriver) and not self._journal:
             wanted = {entry.key: entry for entry in self._snapshot.header.entries if keep(entry.key)}
             return mapped.whole_tensors(self._snapshot.stream(wanted), wanted, self._snapshot.header.tables)
         return self.guarded(fetch)
 
-    def restore(self, source: state_io.Source) -> None:
+    def restore(self, source: state_io.Source, stream: Callable[[Collection[str]], Iterator[list[Block]]]) -> None:
         """Check `source` first. If this raises, the state is the old one, or the trainer has ended."""
-        header = source.header
-        if self._failure.max_failures:
-            source = state_io.Snapshot(header, source.stream({entry.key for entry in header.entries}))
+        header, protects = source.header, self._failure.max_failures > 0
+        is_copied = protects and not self.guarded(snapshots.go_on_hosts, needs_state=False)
+        if is_copied:
+            source = snapshots.OnDriver(header, stream({entry.key for entry in header.entries}))
 
         def load(run: Run) -> None:
             self.state, self.version = State.LOADING, self.version + 1
             state_io.load(run, source)
+            kept = source if is_copied else snapshots.take(run, self.engine, header.step) if protects else None
+            self._snapshot, self._journal = kept, []
             self.state, self.step_count, self._is_parked = State.RUNNING, header.step, False
 
         before = self._setup
@@ -169,7 +179,6 @@ class Supervisor:
         except BaseException:
             self._setup = before
             raise
-        self._snapshot, self._journal = source if isinstance(source, state_io.Snapshot) else None, []
 
     def use_assets(self, assets: Sequence[Asset]) -> None:
         """Keep the rest of the state."""
@@ -189,6 +198,8 @@ class Supervisor:
             self._why_ended, self._snapshot, self._journal = why, None, []
             try:
                 self._stop(gently)
+                if self._survivors:
+                    self._survivors.close()
             finally:
                 self.state = State.ENDED
                 self._connection.close()
@@ -202,7 +213,7 @@ class Supervisor:
                 step = self._snapshot.header.step if self._snapshot else 0
                 tries = f"{self.failures} of {self._failure.max_failures}"
                 logger.warning("Failure %s; going back to step %d. %s", tries, step, error)
-                self._stop()
+                self._stop_but_keep_runners(getattr(error, "host", None))
             elif decision is Decision.END or (decision is Decision.KEEP and not self._keeps_state(error)):
                 self.close(recovery.why_ended(error))
         except BaseException:
@@ -237,10 +248,16 @@ class Supervisor:
     def _stretch(
         self, steps: Steps, watcher: Watcher | None, batches: Sequence[SentBatch], dealing: Dealing
     ) -> Callable[[Run], dict[str, Outcome]]:
+        is_repeat = False
+
         def train(run: Run) -> dict[str, Outcome]:
-            self._first = steps.first
-            outcomes = stretches.train(run, stretches.by_host(run, steps, batches, dealing), watcher)
-            self.step_count += outcomes[run.team.hosts[run.lead].name].steps
+            nonlocal steps, is_repeat
+            self._first, by_host = steps.first, stretches.by_host(run, steps, batches[: steps.length], dealing)
+            outcomes = stretches.train(run, by_host, watcher, lambda: not is_repeat and bool(self._leaving()))
+            lead = outcomes[run.team.hosts[run.lead].name]
+            self.step_count += lead.steps
+            # If it was stopped early, a repeat must end at the same step.
+            steps, is_repeat = steps if lead.ended else steps._replace(length=lead.steps), True
             return outcomes
 
         return train
@@ -249,12 +266,30 @@ class Supervisor:
         since = self._snapshot.header.step if self._snapshot else self.step_count
         return max(since + self._failure.snapshot_every - self.step_count, 0)
 
-    def _snapshot_of(self, run: Run) -> state_io.Snapshot:
-        return state_io.Snapshot(*state_io.capture(run, self.engine, self.step_count))
+    def _snapshot_of(self, run: Run) -> state_io.Source:
+        """One that needs no hosts."""
+        return snapshots.on_driver(run, self.engine, self.step_count)
 
-    def _take_snapshot(self) -> None:
-        if self._failure.max_failures:
-            self._snapshot, self._journal = self.guarded(self._snapshot_of), []
+    def _take_snapshot(self, leaving: Collection[str] = ()) -> None:
+        if self._failure.max_failures or leaving:
+            take = lambda run: snapshots.take(run, self.engine, self.step_count, leaving)
+            self._snapshot, self._journal = self.guarded(take), []
+
+    def _leaving(self) -> set[str]:
+        """The run's nodes that Ray is draining, if it can move."""
+        can_move = self.engine == BUILTIN and self.state is State.RUNNING and self.run.team.placement.is_ours
+        return self._drains.ids() & {host.node.id for host in self.run.team.hosts} if can_move else set()
+
+    def _leave_draining_nodes(self) -> None:
+        leaving = self._leaving()
+        if leaving:
+            names = ", ".join(host.name for host in self.run.team.hosts if host.node.id in leaving)
+            logger.warning("Ray is draining %s; going on elsewhere from step %d.", names, self.step_count)
+            self._take_snapshot(leaving)
+            self._stop_but_keep_runners()
+            # If no hosts come, the state is kept for a later call.
+            self._is_parked = True
+            self.guarded(lambda run: None)
 
     def _adopt(self, assets: Sequence[Asset]) -> None:
         if assets and list(assets) != list(self.run.assets):
@@ -265,19 +300,24 @@ class Supervisor:
     def _look_for_hosts(self) -> None:
         if self._is_elastic and placement.has_room_beside(self._request, self.run.team.hosts):
             logger.warning("More hosts have room; going on with them from step %d.", self.step_count)
-            self._stop()
+            self._stop_but_keep_runners()
             self._next_hosts = Hosts.ANY
             self.guarded(lambda run: None)
 
     def _stop(self, gently: bool = False) -> None:
         if self.state in (State.LOADING, State.RUNNING):
-            self.state = State.DOWN
+            self.state, self.run.last_snapshot = State.DOWN, None
             try:
                 with contextlib.suppress(TrainingError):
                     if gently:
                         self.run.team.leave()
             finally:
                 self.run.team.close()
+
+    def _stop_but_keep_runners(self, blamed: str | None = None) -> None:
+        if self.state in (State.LOADING, State.RUNNING) and self.engine == BUILTIN:
+            self._survivors, self.state = self.run.team.salvage(blamed), State.DOWN
+        self._stop()
 
     def _start(self) -> None:
         if self._run is None:
@@ -286,7 +326,8 @@ class Supervisor:
             self._setup = dataclasses.replace(self._setup, assets=self._run.assets)
         else:
             wanted, self._next_hosts = self._next_hosts, recovery.hosts_after_failure(self._is_elastic)
-            self._run = startup.start_again(self._run, wanted, self._request, self._setup)
+            survivors, self._survivors = self._survivors, None
+            self._run = startup.start_again(self._run, wanted, self._request, self._setup, survivors)
         self.state = State.LOADING
 
     def _load(self) -> None:
@@ -298,6 +339,9 @@ class Supervisor:
             self.step_count = self._snapshot.header.step
             for action in self._journal:
                 action(self.run)
+        if self._failure.max_failures and isinstance(self._snapshot, snapshots.OnHosts):
+            # Some of its copies may have gone with a node.
+            self._snapshot, self._journal = snapshots.take(self.run, self.engine, self.step_count), []
         self.state, self._is_parked = State.RUNNING, False
         if not self._failure.max_failures:
             self._snapshot = None

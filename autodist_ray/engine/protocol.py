@@ -277,7 +277,7 @@ class Engine(HostEngine, Protocol):
     def initial_entries(self, stage: Stage) -> list[Entry]:
         """On the host of rank 0: the tensors that all must start from."""
 
-    def read_initial(self, spans: Sequence[Span]) -> list[Piece]:
+    def read_initial(self, spans: Sequence[Span]) -> list[Block]:
         """On the host of rank 0: their values, which `write` then gives to all."""
 
     def finish_stage(self, stage: Stage) -> None:
@@ -352,6 +352,9 @@ class FullEngine(Engine, Protocol):
 
     def roll_back(self, limit: int) -> bool:
         """Then go back to the end of that step. Returns whether the state is whole. It can only be read now."""
+
+    def abandon(self) -> bool:
+        """From another thread: end whatever is running. Returns whether the process is then fit for another engine."""
 
     def close(self) -> None:
         """Free the sockets and threads, in a process that lives on."""

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import datetime
 import json
+import logging
 import math
 import posixpath
 import re
 import uuid
-from typing import Any, Mapping, Sequence
+from typing import Any, Callable, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -19,8 +20,9 @@ from autodist_ray.checkpoint import files
 from autodist_ray.checkpoint.storage import STORAGE_ERRORS, Folder
 from autodist_ray.driver import checkpoints
 from autodist_ray.driver.supervisor import Supervisor
-from autodist_ray.errors import CheckpointError, ConfigError
+from autodist_ray.errors import CheckpointError, ConfigError, TrainingError
 
+logger = logging.getLogger("autodist_ray")
 HISTORY_FILE = "result.json"
 
 
@@ -50,6 +52,7 @@ class Record:
         self._kept: list[tuple[Folder, dict[str, Any]]] = []
         self._within_epoch: Folder | None = None
         """The latest checkpoint, if it was written inside an epoch. The next one replaces it."""
+        self._unfinished: tuple[checkpoints.Saved, Callable[[Folder], None]] | None = None
 
     @property
     def epochs_done(self) -> int:
@@ -90,14 +93,29 @@ class Record:
             self._save()
 
     def save_within_epoch(self, steps: int) -> None:
-        folder = checkpoints.save(self._supervisor, self.folder, files.DEFAULT_PREFIX, self.history, epoch_steps=steps)
-        self._drop_within_epoch(folder)
-        self._within_epoch = folder
+        def note(folder: Folder) -> None:
+            self._drop_within_epoch(folder)
+            self._within_epoch = folder
+
+        self._begin_save(note, steps, may_go_on=True)
 
     def finish(self, weights_changed: bool) -> None:
+        self.wait()
         is_saved = self._kept and self._kept[-1][1].get("step") == self._supervisor.step_count
         if weights_changed or not is_saved:
-            self._save()
+            self._save(may_go_on=False)
+
+    def wait(self) -> None:
+        """For a save that is being written. No older checkpoint goes until it is whole."""
+        if self._unfinished:
+            (saved, note), self._unfinished = self._unfinished, None
+            try:
+                if saved.writing:
+                    saved.writing.result()
+            except TrainingError as error:
+                logger.warning("The checkpoint %s was not written. %s", saved.folder.shown, error)
+            else:
+                note(saved.folder)
 
     def result(self) -> Result:
         kept = [(Checkpoint(folder.path, folder.filesystem), row) for folder, row in self._kept]
@@ -115,10 +133,20 @@ class Record:
             files.remove(self._within_epoch)
         self._within_epoch = None
 
-    def _save(self) -> None:
-        folder = checkpoints.save(self._supervisor, self.folder, files.DEFAULT_PREFIX, self.history)
-        self._drop_within_epoch(folder)
+    def _begin_save(self, note: Callable[[Folder], None], epoch_steps: int, may_go_on: bool) -> None:
+        self.wait()
+        place = self.folder, files.DEFAULT_PREFIX
+        saved = checkpoints.save(self._supervisor, *place, self.history, epoch_steps=epoch_steps, may_go_on=may_go_on)
+        self._unfinished = saved, note
+        if not saved.writing:
+            self.wait()
+
+    def _save(self, may_go_on: bool = True) -> None:
         row = self.history[-1] if self.history else {}
+        self._begin_save(lambda folder: self._note(folder, row), 0, may_go_on)
+
+    def _note(self, folder: Folder, row: dict[str, Any]) -> None:
+        self._drop_within_epoch(folder)
         self._kept = [entry for entry in self._kept if entry[0].path != folder.path] + [(folder, row)]
         metric, limit = self._config.checkpoint_score_attribute, self._config.num_to_keep
         if metric and row and metric not in row:

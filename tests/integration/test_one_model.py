@@ -11,7 +11,7 @@ import tensorflow as tf
 from keras import layers
 
 from autodist_ray import FailureConfig, Predictor, TFTrainer, to_tune_trainable
-from autodist_ray.driver import state_io
+from autodist_ray.driver import snapshots
 from autodist_ray.errors import CheckpointError, ConfigError, UnsupportedError
 from autodist_ray.strategy import AllReduce, Auto
 from tests.support.cluster import ROOT, run_python
@@ -86,7 +86,7 @@ def counting(**options):
 
 
 def test_a_lost_snapshot_and_a_full_disk_never_leave_another_state(tmp_path, monkeypatch):
-    monkeypatch.setattr(state_io, "_IN_MEMORY_BYTES", 0)
+    monkeypatch.setattr(snapshots, "_IN_MEMORY_BYTES", 0)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     with counting(failure_config=FailureConfig(max_failures=2)) as trainer:
         # As after a failure, but without the wait for new processes.

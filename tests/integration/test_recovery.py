@@ -1,5 +1,6 @@
 """Failures: reported promptly when no tries are left, and recovered from exactly when some are."""
 
+import contextlib
 import os
 import time
 from pathlib import Path
@@ -69,14 +70,15 @@ def test_an_exception_uses_up_a_try(cluster, tmp_path):
     assert len(list(tmp_path.iterdir())) == 2
 
 
-@pytest.fixture(scope="module")
-def unbroken(cluster):
-    return faults.unbroken_weights()
+class TestABrokenRun:
+    @pytest.fixture(scope="class")
+    def rounds(self, cluster):
+        with contextlib.closing(faults.Rounds(cluster)) as started:
+            yield started
 
-
-@pytest.mark.parametrize("seed", range(len(faults.FAULTS)))
-def test_a_broken_run_ends_like_an_unbroken_one(cluster, unbroken, seed):
-    faults.run_round(cluster, *faults.draw(seed), unbroken)
+    @pytest.mark.parametrize("seed", range(len(faults.FAULTS)))
+    def test_it_ends_like_an_unbroken_one_and_keeps_its_other_runners(self, rounds, seed):
+        rounds.play(*faults.draw(seed))
 
 
 def test_a_run_shrinks_to_min_hosts_and_grows_back(cluster):
@@ -99,6 +101,7 @@ def test_a_run_shrinks_to_min_hosts_and_grows_back(cluster):
     }
     with TFTrainer(PSLoadBalancing(), step, model_creator, lambda: np.float32(3), **options) as trainer:
         assert len(trainer.train(5)) == 3
+        pids = faults.runner_pids(trainer)
         cluster.remove(cluster.nodes[HOSTS[1]])
         try:
             assert sorted(trainer.train(5)) == [HOSTS[0], HOSTS[2]]
@@ -107,5 +110,6 @@ def test_a_run_shrinks_to_min_hosts_and_grows_back(cluster):
             cluster.nodes[HOSTS[1]] = cluster.add(HOSTS[1])
         assert list(trainer.train(70).values()) == pytest.approx([3] * 3, abs=1e-4)
         assert trainer.step_count == 80
+        assert len(set(pids) & set(faults.runner_pids(trainer))) == 2
         assert_nothing_was_lost()
     assert everything_is_free()

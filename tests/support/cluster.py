@@ -9,7 +9,9 @@ import time
 from pathlib import Path
 
 import ray
+from ray._raylet import GcsClient
 from ray.cluster_utils import Cluster
+from ray.core.generated import autoscaler_pb2
 
 from autodist_ray.cluster.team import Team
 from autodist_ray.runner import TFRunner
@@ -49,6 +51,11 @@ class LoopbackCluster:
             self._cluster.worker_nodes.remove(node)
         else:
             self._cluster.remove_node(node)
+
+    def drain(self, node):
+        """As a cloud does before it takes a spot instance."""
+        reason, deadline_ms = autoscaler_pb2.DRAIN_NODE_REASON_PREEMPTION, int(time.time() + 600) * 1000
+        assert GcsClient(address=self.address).drain_node(node.node_id, reason, "", deadline_ms)[0]
 
     def close(self):
         ray.shutdown()

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from autodist_ray.checkpoint.manifest import Asset
-from autodist_ray.checkpoint.state import Block, Entry, Piece, Span
+from autodist_ray.checkpoint.state import Block, Entry, Piece, Span, assemble
 from autodist_ray.engine.autodist import export, host, internals
 from autodist_ray.engine.autodist.feeds import Feed
 from autodist_ray.engine.autodist.variables import Variables
@@ -159,11 +159,11 @@ class AutoDistEngine(host.Host):
             pieces.append(Piece(entry.key, start, whole[start:stop] if entry.shape else whole))
         return pieces
 
-    def read_initial(self, spans: Sequence[Span]) -> list[Piece]:
-        return self.read(spans)
+    def read_initial(self, spans: Sequence[Span]) -> list[Block]:
+        return assemble(spans, self.read(spans))
 
     def write(self, blocks: Sequence[Block]) -> None:
-        for key, start, values, *_ in blocks:
+        for key, start, values in blocks:
             shape, dtype = self._variables.types[self._names[key]]
             whole = self._staged.setdefault(key, np.empty(shape, dtype))
             whole[slice(start, start + len(values)) if shape else ...] = values

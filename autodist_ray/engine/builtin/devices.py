@@ -42,6 +42,10 @@ class Devices:
     def cpu(self) -> str:
         return f"{self._prefix}/device:CPU:0"
 
+    @property
+    def has_servers(self) -> bool:
+        return bool(self._prefix)
+
     def name_of(self, device: DeviceSpec) -> str:
         """Ray chooses which GPUs a runner gets, so an index counts only for its order."""
         indices = self._node.gpus if device.device_type is DeviceType.GPU else self._node.cpus
@@ -111,6 +115,7 @@ class Threads:
         self.workers, self._host, self._is_halted = workers, host, False
         self._failure: futures.Future[None] = futures.Future()
         """The owner's, or one on another host."""
+        self._owner: threading.Thread | None = None
 
     def map(self, function: Callable[..., T], *lists: Sequence[object], on_device: bool = True) -> list[T]:
         """Call `function` on every replica's thread at once, with that replica's item of each list."""
@@ -129,7 +134,13 @@ class Threads:
             except BaseException as error:
                 self._failure.set_exception(located(error, self._host, None))
 
-        threading.Thread(target=run, name="autodist-owner", daemon=True).start()
+        self._owner = threading.Thread(target=run, name="autodist-owner", daemon=True)
+        self._owner.start()
+
+    def join_owner(self, timeout_s: float) -> None:
+        """Once its network is closed. Until its thread ends, its shards take memory."""
+        if self._owner:
+            self._owner.join(timeout_s)
 
     def halt(self) -> None:
         """Stop waiting for the replicas, which may never return from one of TensorFlow's collectives."""

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from autodist_ray.checkpoint.manifest import Asset
-from autodist_ray.checkpoint.state import Block, Entry, Piece, Span
+from autodist_ray.checkpoint.state import Block, Entry, Span, assemble
 from autodist_ray.comm.sockets import Gateway, Network
 from autodist_ray.comm.tcp import Contact, Endpoint
 from autodist_ray.engine import process
@@ -24,6 +24,7 @@ from autodist_ray.engine.builtin.model.user_code import UserCode, adopt_keras_se
 from autodist_ray.engine.builtin.plan import SyncPlan
 from autodist_ray.engine.builtin.replica import Placed, Replica
 from autodist_ray.engine.builtin.state import memory
+from autodist_ray.engine.builtin.state.access import StateAccess
 from autodist_ray.engine.builtin.state.bindings import Bindings
 from autodist_ray.engine.builtin.state.owner_state import OwnerState, OwnerVariables
 from autodist_ray.engine.builtin.state.replica_state import ReplicaVariables
@@ -61,17 +62,18 @@ if TYPE_CHECKING:
 
 
 T = TypeVar("T")
-_POLL_S = 0.02
+_POLL_S, _ABANDON_S = 0.02, 2.0
 
 
 def create(job: Job, host: HostInfo) -> FullEngine:
     return BuiltinEngine(job, host)
 
 
-class BuiltinEngine:
+class BuiltinEngine(StateAccess):
     """See `FullEngine` for what each method does. Each phase leaves a list with an object for each replica here."""
 
     def __init__(self, job: Job, host: HostInfo) -> None:
+        super().__init__()
         self._job, self._host = job, host
         self._devices = Devices(host)
         self._network = Network(host.address, job.secret, job.timeout_s)
@@ -87,7 +89,7 @@ class BuiltinEngine:
         self._owner: tuple[OwnerVariables, Endpoint] | None = None
         self._replicas: list[Replica] = []
         self._added: dict[int, list[AddedStep]] = {}
-        self._bindings, self._first_values = Bindings(), Bindings()
+        self._first_values = Bindings()
         self._rows_to_make: Iterator[None] = iter(())
 
     def create_models(self, replicas: Sequence[DeviceSpec]) -> int | None:
@@ -215,8 +217,8 @@ class BuiltinEngine:
         self._first_values = Bindings(holder.first_values())
         return self._first_values.entries()
 
-    def read_initial(self, spans: Sequence[Span]) -> list[Piece]:
-        return self._first_values.read(spans)
+    def read_initial(self, spans: Sequence[Span]) -> list[Block]:
+        return assemble(spans, self._first_values.read(spans))
 
     def finish_stage(self, stage: Stage) -> None:
         self._first_values = Bindings()
@@ -232,7 +234,7 @@ class BuiltinEngine:
             with tf.device(self._devices.cpu):
                 state = OwnerState(variables)
             self._threads.serve(ParameterServer(variables.plan, state, endpoint).serve, self._devices.cpu)
-            found += state.bindings()
+            found, self._changes = found + state.bindings(), state.changes
         self._bindings = Bindings(found)
 
     def train(self, steps: Steps) -> Outcome | None:
@@ -275,6 +277,15 @@ class BuiltinEngine:
                 time.sleep(_POLL_S)
         return all(replica.undo.roll_back(replica.gate.done, limit) for replica in self._replicas)
 
+    def abandon(self) -> bool:
+        self.halt(0)
+        until = time.monotonic() + _ABANDON_S
+        while any(worker.is_busy for worker in self._threads.workers):
+            if time.monotonic() > until:
+                return False
+            time.sleep(_POLL_S)
+        return not self._devices.has_servers
+
     def close(self) -> None:
         if self._gauge:
             self._gauge.close()
@@ -283,6 +294,7 @@ class BuiltinEngine:
         for worker in self._threads.workers:
             worker.close()
         self._network.close()
+        self._threads.join_owner(_ABANDON_S)
 
     def prepare_profile(self) -> None:
         self._threads.map(lambda replica: replica.profiling.prepare(), self._replicas)
@@ -291,15 +303,6 @@ class BuiltinEngine:
 
     def bytes_profiled(self) -> int:
         return sum(endpoint.bytes_sent for endpoint in self._endpoints)
-
-    def entries(self) -> list[Entry]:
-        return self._bindings.entries()
-
-    def read(self, spans: Sequence[Span]) -> list[Piece]:
-        return self._bindings.read(spans)
-
-    def write(self, blocks: Sequence[Block]) -> None:
-        self._bindings.write(blocks)
 
     def metadata(self) -> dict[int, Metadata]:
         return {replica.rank: replica.metadata() for replica in self._replicas}

@@ -14,6 +14,7 @@ from autodist_ray.engine.builtin.model.variables import entry_of
 from autodist_ray.engine.builtin.sync import bridge
 from autodist_ray.engine.builtin.trace.step_info import StepInfo
 from autodist_ray.engine.builtin.update import introspect
+from autodist_ray.engine.transfers import Holding
 from autodist_ray.strategy.plan import Shard
 
 
@@ -35,37 +36,57 @@ class Binding:
         start, stop, indices = self._own(span.start, span.stop)
         with tf.device(self.variable.device):
             if self.by_rows:
-                values = self.variable.sparse_read(tf.range(start, stop, dtype=tf.int64))
+                values = self.rows(np.arange(start, stop))
             else:
-                values = self.variable.value()[start:stop] if self.entry.shape else self.variable.value()
-        return Piece(self.entry.key, span.start, bridge.view(values), self._axis, indices)
+                values = bridge.view(self.variable.value()[start:stop] if self.entry.shape else self.variable.value())
+        is_whole = indices is None or (not self._axis and len(indices) == span.stop - span.start)
+        return Piece(self.entry.key, span.start, values, self._axis, None if is_whole else indices)
 
-    def write(self, block: Block | Piece) -> None:
+    def rows(self, ids: np.ndarray) -> np.ndarray:
+        """By their numbers in the variable."""
+        with tf.device(self.variable.device):
+            return bridge.view(self.variable.sparse_read(ids))
+
+    def write_rows(self, ids: np.ndarray, values: np.ndarray) -> None:
+        """By their numbers in the whole tensor."""
+        with tf.device(self.variable.device):
+            self._scatter(*(self.shard.cut_rows(ids, values) if self.shard else (ids, values)))
+
+    @property
+    def holding(self) -> Holding:
+        runs = (not self._axis and self.shard and self.shard.runs) or [(0, (*self.entry.shape, 1)[0])]
+        return Holding(runs[0][0], runs[-1][1], self.is_source)
+
+    def write(self, block: Block) -> None:
         """Blocks of one tensor come in order."""
         values = self.adapt(block.values) if self.adapt else block.values
-        end = block.start + (len(values) if values.ndim else 1)
+        end = block.stop
         start, stop, indices = self._own(block.start, end)
+        if start == stop and block.start < end:
+            return
         values = values if indices is None else values.take(indices, self._axis)
         with tf.device(self.variable.device):
             if not self.entry.shape or (block.start, end) == (0, self.entry.shape[0]):
                 # A copy: TensorFlow would keep an aligned array, and the object store's memory is not ours.
                 self.variable.assign(np.array(values))
             elif self.is_table:
-                rows = tf.range(start, stop, dtype=tf.int64)
-                tf.raw_ops.ResourceScatterUpdate(resource=self.variable.handle, indices=rows, updates=values)
-                if not self.by_rows:
-                    tf.raw_ops.DisableCopyOnRead(resource=self.variable.handle)
+                self._scatter(np.arange(start, stop), values)
             else:
                 if self._staged is None:
                     self._staged = np.empty(self.variable.shape, values.dtype)
                 self._staged[start:stop] = values
-                if end == self.entry.shape[0]:
+                if stop == len(self._staged):
                     self.variable.assign(self._staged)
                     self._staged = None
 
     def holds_any_of(self, span: Span) -> bool:
         start, stop, _ = self._own(span.start, span.stop)
         return start < stop
+
+    def _scatter(self, ids: np.ndarray, values: np.ndarray) -> None:
+        tf.raw_ops.ResourceScatterUpdate(resource=self.variable.handle, indices=ids, updates=values)
+        if not self.by_rows:
+            tf.raw_ops.DisableCopyOnRead(resource=self.variable.handle)
 
     @property
     def _axis(self) -> int:
@@ -97,8 +118,16 @@ class Bindings:
             binding.read(span)
             for span in spans
             for binding in self._by_key.get(span.entry.key, ())
-            if binding.is_source
+            if binding.is_source and (binding.holds_any_of(span) or not span.stop)
         ]
+
+    def holdings(self) -> dict[str, set[Holding]]:
+        return {key: {binding.holding for binding in bindings} for key, bindings in self._by_key.items()}
+
+    def write_rows(self, pieces: Sequence[Piece]) -> None:
+        for piece in pieces:
+            for binding in self._by_key.get(piece.key, ()):
+                binding.write_rows(np.asarray(piece.indices), piece.values)
 
     def write(self, blocks: Sequence[Block]) -> None:
         for block in blocks:

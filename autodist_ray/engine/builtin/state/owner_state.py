@@ -5,9 +5,11 @@ from __future__ import annotations
 import numpy as np
 import tensorflow as tf
 
+from autodist_ray.checkpoint.state import position_of
 from autodist_ray.engine.builtin.plan import Channel, SyncPlan
 from autodist_ray.engine.builtin.state import bindings, memory
 from autodist_ray.engine.builtin.state.bindings import Binding
+from autodist_ray.engine.builtin.state.changes import Changes
 from autodist_ray.engine.builtin.sync import bridge
 from autodist_ray.engine.builtin.update import introspect
 from autodist_ray.engine.builtin.update.apply import CompiledUpdate
@@ -38,6 +40,9 @@ class OwnerState:
                 if key not in self._copies:
                     self._copies[key] = ShardOptimizer(plan, *key, variables.shards)
                 self.updates[channel] = CompiledUpdate(call, channel, self._copies[key])
+        by_rows = lambda at: plan.step.is_table(at) and at not in plan.step.swept
+        followed = {at for at, _ in plan.served if by_rows(at) and all(s.owner and not s.axis for s in plan.shards[at])}
+        self.changes = Changes(each for each in self.bindings() if position_of(each.entry.key) in followed)
 
     def rows(self, served: int, ids: np.ndarray) -> np.ndarray:
         position, shard = self._variables.plan.served[served]

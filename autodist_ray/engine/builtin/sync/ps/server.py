@@ -13,6 +13,7 @@ from autodist_ray.comm.means import mean_like, weighted_rows
 from autodist_ray.comm.tcp import Endpoint
 from autodist_ray.comm.wire import Kind, Message, Tag
 from autodist_ray.engine.builtin.plan import Channel, SyncPlan
+from autodist_ray.engine.builtin.state.changes import Changes
 from autodist_ray.engine.builtin.state.owner_state import OwnerState
 from autodist_ray.engine.builtin.sync.ps.protocol import Push
 from autodist_ray.engine.builtin.update.apply import CompiledUpdate
@@ -41,7 +42,7 @@ class ParameterServer:
             rows = [self._state.rows(int(each), own) for each, own in zip(numbers, ids)]
             self._endpoint.send([message.sender], message.tag, rows)
         elif kind == Kind.PUSH:
-            self._queues[number].add(message.sender, message.arrays)
+            self._queues[number].add(message.sender, message.arrays, self._state.changes)
             self._queues[number].work(self._left)
         elif kind == Kind.TOTALS:
             self._queues[number].finish(message.arrays[0])
@@ -73,8 +74,11 @@ class _ChannelQueue:
         self._ranks: list[int] = []
         """Those whose step is under way."""
 
-    def add(self, rank: int, arrays: Sequence[np.ndarray]) -> None:
-        self._pushes[rank].append(Push.unpack(self._channel, arrays))
+    def add(self, rank: int, arrays: Sequence[np.ndarray], changes: Changes) -> None:
+        self._pushes[rank].append(push := Push.unpack(self._channel, arrays))
+        for part, gradient in zip(self._channel.parts, push.gradients):
+            if part.is_rows:
+                changes.mark(part.shard, gradient[0])
 
     def work(self, left: set[int]) -> None:
         """Take every step for which enough gradients have come."""

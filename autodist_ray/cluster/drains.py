@@ -1,0 +1,28 @@
+"""Nodes that Ray is draining, as it does before a spot instance goes."""
+
+from __future__ import annotations
+
+import time
+
+import ray
+
+_ASKED_EVERY_S = 1.0
+
+
+def draining_ids() -> set[str]:
+    """Ray has no public call for it. Ray Client, and old versions, have none at all."""
+    ask = getattr(ray._private.state.state, "get_draining_nodes", None)
+    return set(ask()) if ask and not ray.util.client.ray.is_connected() else set()
+
+
+class Drains:
+    """For asking at every step."""
+
+    def __init__(self) -> None:
+        self._ids: set[str] = set()
+        self._asked_at = time.monotonic()
+
+    def ids(self) -> set[str]:
+        if time.monotonic() - self._asked_at > _ASKED_EVERY_S:
+            self._ids, self._asked_at = draining_ids(), time.monotonic()
+        return self._ids

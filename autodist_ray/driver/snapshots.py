@@ -1,0 +1,154 @@
+"""A state that outlives the runners: on the driver, or if it is large, in the object stores of the hosts."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import tempfile
+from typing import Callable, Collection, Iterator, Mapping, NamedTuple, Sequence
+
+import numpy as np
+import ray
+
+from autodist_ray.checkpoint import files, state
+from autodist_ray.checkpoint.manifest import Header
+from autodist_ray.checkpoint.state import Block, Entry, Span
+from autodist_ray.checkpoint.storage import Folder
+from autodist_ray.cluster.team import Call
+from autodist_ray.driver import state_io
+from autodist_ray.driver.routes import in_rounds
+from autodist_ray.driver.startup import Run
+from autodist_ray.engine.protocol import Engine
+from autodist_ray.engine.transfers import Transfers
+from autodist_ray.errors import CheckpointError
+
+_IN_MEMORY_BYTES = 256 << 20
+
+
+class OnDriver:
+    """In its memory, or on its disk if large."""
+
+    def __init__(self, header: Header, stream: Iterator[list[Block]]) -> None:
+        self.header = header
+        self._batches: list[list[Block]] = []
+        self._spill: tempfile.TemporaryDirectory[str] | None = None
+        if sum(entry.nbytes for entry in header.entries) > _IN_MEMORY_BYTES:
+            try:
+                self._spill = tempfile.TemporaryDirectory(prefix="autodist_ray-snapshot-")
+            except OSError as error:
+                raise CheckpointError(f"A snapshot cannot be written to the temporary folder: {error}") from None
+            files.write(Folder.at(self._spill.name), header, stream)
+        else:
+            self._batches = [[block._replace(values=np.array(block.values)) for block in batch] for batch in stream]
+
+    def stream(self, keys: Collection[str]) -> Iterator[list[Block]]:
+        if self._spill is not None:
+            yield from files.Reader(self._spill.name).stream(keys)
+        for batch in self._batches:
+            yield [block for block in batch if block.key in keys]
+
+    def load_into(self, run: Run, keys: Collection[str]) -> None:
+        state_io.write(run, self.stream(keys))
+
+
+class _Kept(NamedTuple):
+    """A batch of blocks, or of changed rows."""
+
+    spans: Sequence[Span]
+    are_changes: bool
+    copies: Mapping[str, ray.ObjectRef]
+    """By the id of the node that has it. The driver owns them, so they outlive the runners."""
+
+
+class OnHosts:
+    """Each batch is on two nodes: its own, and the next one that is not among the `leaving`.
+
+    Of a table whose owners know which rows have changed since the run's last snapshot, only those are added.
+    """
+
+    def __init__(self, run: Run, engine: str, step: int, leaving: Collection[str]) -> None:
+        self._nodes = [host.node.id for host in run.team.hosts]
+        self._staying = [index for index, node in enumerate(self._nodes) if node not in leaving]
+        # What belongs to one replica is small, and is not loaded under another layout.
+        self.header, bulk, stream = state_io.capture_apart(
+            run, engine, step, lambda key: not key.startswith("replica/")
+        )
+        keys = {entry.key for entry in bulk}
+        rest = [entry for entry in self.header.entries if entry.key not in keys]
+        self._on_driver = OnDriver(dataclasses.replace(self.header, entries=rest), stream)
+        before, run.last_snapshot = run.last_snapshot, None
+        counts = run.team.everywhere(Transfers.take_changes)
+        tables = {entry.key: entry for entry in bulk if any(entry.key in own for own in counts)}
+        changed = [[_with_rows(tables[key], count or 0) for key, count in own.items()] for own in counts]
+        self._added_bytes: int = sum(entry.nbytes for own in changed for entry in own)
+        self._added_bytes += before._added_bytes if before else 0
+        # Changes are loaded one after another, so they may not pile up.
+        is_small = 2 * self._added_bytes < sum(entry.nbytes for entry in tables.values())
+        if before and is_small and all(None not in own.values() for own in counts):
+            self._tables: list[_Kept] = before._tables + self._keep_changes(run, changed, tables)
+        else:
+            self._tables, self._added_bytes = self._keep_whole(run, list(tables.values())), 0
+        self._others = self._keep_whole(run, [entry for entry in bulk if entry.key not in tables])
+        run.last_snapshot = self
+
+    def load_into(self, run: Run, keys: Collection[str]) -> None:
+        team, jobs = run.team, []
+        # Ray takes a while to find that a node is dead, but those of this run are known to be alive.
+        alive = [*(host.node.id for host in team.hosts), *(node["NodeID"] for node in ray.nodes() if node["Alive"])]
+        for kept in (*self._tables, *self._others):
+            copy = next((kept.copies[node] for node in alive if node in kept.copies), None)
+            if copy is None:
+                raise CheckpointError(f"The hosts that kept {kept.spans[0].entry.name} are all gone.")
+            method = Transfers.write_rows if kept.are_changes else Engine.write
+            start = lambda host, method=method, copy=copy: [team.submit(host, method, copy)]
+            jobs += [(host, functools.partial(start, host)) for host in state_io.routes(run).holders(kept.spans)]
+        in_rounds(team, jobs)
+        self._on_driver.load_into(run, keys)
+
+    def _keep_whole(self, run: Run, entries: Sequence[Entry]) -> list[_Kept]:
+        routes = state_io.routes(run)
+        jobs = [(routes.home(spans), spans, spans) for spans in routes.batches(entries)]
+        return self._keep(run, jobs, lambda _, spans: state_io.set_aside(run, spans), False)
+
+    def _keep_changes(self, run: Run, changed: Sequence[Sequence[Entry]], tables: Mapping[str, Entry]) -> list[_Kept]:
+        whole = lambda spans: [Span(tables[each.entry.key], 0, tables[each.entry.key].shape[0]) for each in spans]
+        jobs = [(home, spans, whole(spans)) for home, own in enumerate(changed) for spans in state.batches(own)]
+        return self._keep(run, jobs, lambda home, spans: [run.team.keep(home, Transfers.changed_rows, spans)], True)
+
+    def _keep(
+        self,
+        run: Run,
+        jobs: Sequence[tuple[int, Sequence[Span], Sequence[Span]]],
+        read: Callable[[int, Sequence[Span]], list[Call]],
+        are_changes: bool,
+    ) -> list[_Kept]:
+        """A job has a host, what `read` is asked for, and where in the tensors that lies."""
+        kept = [_Kept(place, are_changes, {}) for _, _, place in jobs]
+
+        def start(number: int) -> list[Call]:
+            home, spans, _ = jobs[number]
+            calls = read(home, spans)
+            others = sorted(set(self._staying) - {home}, key=lambda index: (index - home) % len(self._nodes))
+            both = [calls[-1], *(run.team.keep(index, Transfers.copy, calls[-1].value) for index in others[:1])]
+            kept[number] = kept[number]._replace(copies={self._nodes[call.host]: call.value for call in both})
+            return calls + both[1:]
+
+        in_rounds(run.team, [(home, functools.partial(start, number)) for number, (home, _, _) in enumerate(jobs)])
+        return kept
+
+
+def _with_rows(entry: Entry, count: int) -> Entry:
+    return entry._replace(shape=(count, *entry.shape[1:]))
+
+
+def go_on_hosts(run: Run, leaving: Collection[str] = ()) -> bool:
+    hosts = run.team.hosts
+    return len(hosts) > 1 and any(host.node.id not in leaving for host in hosts) and state_io.is_bulky(run)
+
+
+def on_driver(run: Run, engine: str, step: int) -> OnDriver:
+    return OnDriver(*state_io.capture(run, engine, step))
+
+
+def take(run: Run, engine: str, step: int, leaving: Collection[str] = ()) -> OnDriver | OnHosts:
+    return OnHosts(run, engine, step, leaving) if go_on_hosts(run, leaving) else on_driver(run, engine, step)
