@@ -11,7 +11,7 @@ from benchmarks import testbed
 testbed.enter_private_network()
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
-from benchmarks import accuracy, choosing, distributing, inputs, overheads, real, report, scale, speed  # noqa: E402
+from benchmarks import accuracy, choosing, distributing, inputs, large, overheads, real, report, scale, speed  # noqa: E402
 from tests.support.cluster import SharedTeam  # noqa: E402
 
 # These have runners of their own, as users do. The others reuse processes, to start sooner.
@@ -20,7 +20,10 @@ COLD = [
     real.low_rank,
     overheads.overheads,
     overheads.many_variables,
+    overheads.fewer_hosts,
     scale.memory,
+    large.large_table,
+    large.larger_table,
     distributing.held_arrays,
 ]
 SECTIONS = [
@@ -28,7 +31,8 @@ SECTIONS = [
     speed.sparse,
     speed.table_read,
     scale.traffic,
-    scale.larger_table,
+    scale.local_replicas,
+    scale.sixty_four_hosts,
     inputs.restoring,
     distributing.distribute,
     distributing.second_fit,

@@ -65,6 +65,25 @@ def overheads(testbed):
     yield _row("steps/s of a compiled fit", fitted, their_rate, "TensorflowTrainer with tf_keras")
 
 
+def fewer_hosts(testbed):
+    """From the death of one of three nodes, with no other to take its place, to the end of the next step."""
+    starts, going_on = [], []
+    testbed.kill(testbed.hosts[3])
+    for _ in range(3):
+        start = time.perf_counter()
+        with MLP.trainer(AllReduce()) as trainer:
+            trainer.train()
+            starts.append(time.perf_counter() - start)
+        with MLP.trainer(AllReduce(), 3, min_hosts=2, failure_config=FailureConfig(max_failures=1)) as trainer:
+            lost = list(trainer.train())[-1]
+            testbed.kill(lost)
+            going_on.append(seconds(trainer.train))
+        testbed.start(lost)
+    testbed.start(testbed.hosts[3])
+    times = map(statistics.median, (going_on, starts))
+    yield _row("seconds to go on with two hosts of three", *times, "our cold start on two")
+
+
 def _processor_s(pid):
     user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
     return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")

@@ -3,9 +3,21 @@
 import re
 from pathlib import Path
 
-from autodist_ray.strategy import AllReduce, Parallax, StrategyBuilder, builders
-from benchmarks.timing import steps_per_s
-from benchmarks.workloads import EMBEDDING, MLP, Workload
+from autodist_ray.strategy import (
+    AllReduce,
+    Auto,
+    GraphItem,
+    Parallax,
+    PartitionedAR,
+    PartitionedPS,
+    ResourceSpec,
+    StepCosts,
+    StrategyBuilder,
+    VariableSpec,
+    builders,
+    estimate,
+)
+from benchmarks.workloads import BATCH, EMBEDDING, MLP, Workload
 from tests.support.faults import runner_pids
 
 
@@ -42,18 +54,37 @@ def traffic(testbed):
         yield row
 
 
-def larger_table(testbed):
-    trainers = {
-        rows: EMBEDDING._replace(tables=((rows, 1),), optimizer="Adagrad").trainer(Spread())
-        for rows in (200_000, 2_000_000)
-    }
-    for rows, rate in steps_per_s({rows: trainer.train for rows, trainer in trainers.items()}).items():
-        with trainers[rows] as trainer:
-            yield {
-                "table rows": rows,
-                "ms a step": 1e3 / rate,
-                "kB sent a step": max(trainer.profile(20).bytes_sent.values()) / 1e3,
-            }
+def local_replicas(testbed):
+    for name, workload, builder in (
+        ("MLP, all-reduce", MLP, AllReduce),
+        ("MLP, split updates", MLP, PartitionedAR),
+        ("MLP, on owners", MLP, PartitionedPS),
+        ("embedding, all-reduce", EMBEDDING, AllReduce),
+        ("embedding, sharded", EMBEDDING, Spread),
+    ):
+        sent = {}
+        for count in (1, 4):
+            with workload._replace(batch=BATCH // count).trainer(builder(), replicas_per_host=count) as trainer:
+                sent[count] = max(trainer.profile(5).bytes_sent.values()) / 1e3
+        yield {"kB a step": name, "1 replica a host": sent[1], "4 replicas": sent[4], "ratio": sent[4] / sent[1]}
+
+
+def sixty_four_hosts(testbed):
+    """Nothing is run: these are the cost model's predictions."""
+    table = VariableSpec("table:0", [2_000_000_000, 64], "float32", sparse=True)
+    variables = GraphItem([table, *(VariableSpec(f"dense_{n}:0", [1024, 1024], "float32") for n in range(6))])
+    for hosts, local in ((16, 1), (64, 1), (64, 8)):
+        nodes = [{"address": f"node{n}", "chief": not n, "cpus": list(range(local))} for n in range(hosts)]
+        resources, rows = ResourceSpec.from_dict({"nodes": nodes}), {table.name: (5000, 5000 * hosts * local)}
+        step = StepCosts(0.05, rows=rows, slots={each.name: 2 for each in variables}, sharded=[table.name])
+        found = estimate(Auto(step=step).build(variables, resources), variables, resources, step=step)
+        yield {
+            "hosts": hosts,
+            "replicas a host": local,
+            "predicted ms a step": found.step_s * 1e3,
+            "MB that a host sends a step": max(found.bytes_sent.values()) / 1e6,
+            "GB on a host": max(found.memory.values()) / 1e9,
+        }
 
 
 def memory(testbed):

@@ -1,5 +1,6 @@
 """Four Ray hosts on this machine: network namespaces with shaped links as root, else loopback addresses."""
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -8,6 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
 import ray
 
 _INSIDE = "AUTODIST_RAY_BENCH_NAMESPACE"
@@ -46,14 +48,26 @@ class Testbed:
         subprocess.run([command, "get-auth-token", "--generate"], capture_output=True)
         head, common = f"{network}.100", [command, "start", "--block", "--object-store-memory=1000000000"]
         options = ["--head", "--port=6399", "--num-cpus=0", "--include-dashboard=false", f"--node-ip-address={head}"]
-        self._nodes = [subprocess.Popen(common + options, stdout=subprocess.DEVNULL)]
-        for index, host in enumerate(self.hosts):
-            inside = ["ip", "netns", "exec", f"host{index}"] if self.can_shape else []
-            ports = [f"--min-worker-port={20_000 + 2000 * index}", f"--max-worker-port={21_999 + 2000 * index}"]
-            options = [f"--address={head}:6399", "--num-cpus=12", f"--node-ip-address={host}", *ports]
-            self._wait_for(f"{head}:6399", head, index)
-            self._nodes.append(subprocess.Popen(inside + common + options, stdout=subprocess.DEVNULL))
-        self._wait_for(f"{head}:6399", head, HOSTS)
+        self._head, self._common = head, common
+        self._nodes = {"head": subprocess.Popen(common + options, stdout=subprocess.DEVNULL)}
+        self._wait_for(0)
+        for host in self.hosts:
+            self.start(host)
+
+    def start(self, host):
+        index = self.hosts.index(host)
+        inside = ["ip", "netns", "exec", f"host{index}"] if self.can_shape else []
+        ports = [f"--min-worker-port={20_000 + 2000 * index}", f"--max-worker-port={21_999 + 2000 * index}"]
+        options = [f"--address={self._head}:6399", "--num-cpus=12", f"--node-ip-address={host}", *ports]
+        self._nodes[host] = subprocess.Popen(inside + self._common + options, stdout=subprocess.DEVNULL)
+        self._wait_for(len(self._nodes) - 1)
+
+    def kill(self, host):
+        """With no warning to Ray."""
+        node = psutil.Process(self._nodes.pop(host).pid)
+        for process in [node, *node.children(recursive=True)]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
 
     @property
     def rates(self):
@@ -70,17 +84,17 @@ class Testbed:
 
     def close(self):
         ray.shutdown()
-        for node in reversed(self._nodes):
+        for node in reversed(self._nodes.values()):
             node.terminate()
-        for node in self._nodes:
+        for node in self._nodes.values():
             node.wait()
 
-    def _wait_for(self, address, head, count):
+    def _wait_for(self, count):
         if not ray.is_initialized():
             time.sleep(4)
-            ray.init(address, _node_ip_address=head, logging_level="ERROR", log_to_driver=False)
+            ray.init(f"{self._head}:6399", _node_ip_address=self._head, logging_level="ERROR", log_to_driver=False)
         deadline = time.monotonic() + 120
-        while len(ray.nodes()) <= count:
+        while sum(node["Alive"] for node in ray.nodes()) != count + 1:
             if time.monotonic() > deadline:
                 raise RuntimeError("A Ray node did not start.")
             time.sleep(0.2)

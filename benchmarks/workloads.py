@@ -18,6 +18,7 @@ class Workload(NamedTuple):
     """Each table's rows, and the exponent of its ids' skew: 1 is uniform."""
     outputs: int = 10
     optimizer: str = "SGD"
+    batch: int = BATCH
 
     def model(self, keras):
         layers = keras.layers
@@ -43,12 +44,12 @@ class Workload(NamedTuple):
 
     def data(self, rank):
         random, count = np.random.RandomState(rank), 50
-        inputs = [np.int32(rows * random.rand(count, BATCH, IDS) ** skew) for rows, skew in self.tables]
-        inputs += [np.float32(random.randn(count, BATCH, self.features))] * bool(self.features)
-        targets = np.float32(random.randn(count, BATCH, self.outputs))
+        inputs = [np.int32(rows * random.rand(count, self.batch, IDS) ** skew) for rows, skew in self.tables]
+        inputs += [np.float32(random.randn(count, self.batch, self.features))] * bool(self.features)
+        targets = np.float32(random.randn(count, self.batch, self.outputs))
         return tf.data.Dataset.from_tensor_slices((tuple(inputs), targets)).repeat()
 
-    def trainer(self, builder, hosts=2, compiled=False, **options):
+    def trainer(self, builder, hosts=2, compiled=False, replicas_per_host=None, min_hosts=None, **options):
         def model_creator():
             import keras
 
@@ -58,7 +59,7 @@ class Workload(NamedTuple):
             return model if compiled else (model, optimizer)
 
         data_creator = lambda context: self.data(context.rank)
-        scaling = {"num_hosts": hosts, "use_gpu": False}
+        scaling = {"num_hosts": hosts, "use_gpu": False, "replicas_per_host": replicas_per_host, "min_hosts": min_hosts}
         return TFTrainer(
             builder, None if compiled else train_step, model_creator, data_creator, scaling_config=scaling, **options
         )

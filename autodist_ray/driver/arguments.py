@@ -11,6 +11,7 @@ from autodist_ray import checks, strategy
 from autodist_ray.cluster.hosts import Replicas, Request
 from autodist_ray.cluster.shipping import pack
 from autodist_ray.config import FailureConfig, ScalingConfig, as_scaling
+from autodist_ray.engine.autodist.faults import refuse_additions
 from autodist_ray.errors import ConfigError, UnsupportedError
 from autodist_ray.job import Code, Job, creator_parameters, takes_context
 from autodist_ray.strategy import Auto, Strategy
@@ -60,6 +61,8 @@ def choose_engine(builder: Any) -> tuple[str, Any, Strategy | None]:
             f"strategy_builder must be a builder such as AllReduce(), or a Strategy, not {checks.brief(builder)}."
         )
     if has_old_tensorflow():
+        if isinstance(builder, Strategy):
+            refuse_additions(builder)
         raise UnsupportedError(
             "Builders from autodist_ray.strategy need TensorFlow 2.22 and Keras 3, so install autodist_ray on a "
             "current Python, or take the builder from autodist.strategy."

@@ -17,6 +17,7 @@ from autodist_ray.strategy.costs import ClusterCosts, StepCosts
 # A shorter step would seldom win back the seconds that compiling takes.
 _COMPILED_FROM_S = 0.02
 _COMPILING_S = 600.0
+_RANGES = 256
 
 
 def known_of_step(description: Description) -> StepCosts:
@@ -64,6 +65,11 @@ def measure(team: Team, description: Description, timeout_s: float) -> Measureme
         compiled_s=compiled_s,
         update_s_per_byte=hosts[0].update_s_per_byte,
         rows={name: _rows([tables[name] for tables in rows]) for name in rows[0]},
+        lookups={
+            table.name: _counts([ids for tables in rows for ids in tables[table.name]], table.shape[0])
+            for table in description.graph_item
+            if table.sparse and table.name in rows[0]
+        },
     )
     return Measurements(cluster, step)
 
@@ -75,6 +81,10 @@ def _compiled_fraction(team: Team, timeout_s: float) -> float:
     fractions = team.everywhere(FullEngine.measure_compiled_step) if compile_s < timeout_s / 4 else [[math.inf]]
     team.patience_s = before
     return statistics.mean(fraction for host in fractions for fraction in host)
+
+
+def _counts(batches: Sequence[np.ndarray], length: int) -> list[float]:
+    return np.histogram(np.concatenate(batches), _RANGES, (0, length))[0].tolist()
 
 
 def _rows(by_replica: Sequence[Sequence[np.ndarray]]) -> tuple[float, float]:

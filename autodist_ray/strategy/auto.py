@@ -160,16 +160,23 @@ class _Search:
 
     def _choice(self, index: int, way: str, rest: np.ndarray) -> _Choice:
         model, group = self.model, self.groups[index]
-        owner = 0
-        if way == OWN:
-            crowded = rest[MEMORY] + 2 * group[0].nbytes > model.limits
+        first, count, owner = group[0], len(model.hosts), 0
+        is_skewed = way == SPLIT and first.name in model.step.lookups
+        if way == OWN or is_skewed:
+            crowded = (rest[MEMORY] + 2 * first.nbytes > model.limits) & (way == OWN)
             owner = int(np.argmin(rest[OWNER_S] + 1e6 * crowded))
         if (index, way, owner) not in self._known:
-            owners = [owner] if way == OWN else range(min(len(model.hosts), group[0].shape[0])) if way == SPLIT else []
-            shares = np.zeros(len(model.hosts))
-            shares[list(owners)] = 1 / max(len(owners), 1)
+            parts = min(count, first.shape[0]) if way == SPLIT else int(way == OWN)
+            traffic = [1 / parts for _ in range(parts)]
+            if is_skewed:
+                edges = np.linspace(0, first.shape[0], parts + 1)
+                traffic = [model.traffic_of(first, [run]) for run in zip(edges, edges[1:])]
+            # The part with the most lookups goes to the owner that has the least to do.
+            owners = [(owner + part - int(np.argmax(traffic))) % count for part in range(parts)]
+            held, shares = np.zeros((2, count))
+            held[owners], shares[owners] = 1 / max(parts, 1), traffic
             fused = self._fused if len(group) > 1 else 0
-            loads = (model.served(v, shares) if owners else self._among_replicas(v, way, fused) for v in group)
+            loads = (model.served(v, held, shares) if owners else self._among_replicas(v, way, fused) for v in group)
             self._known[index, way, owner] = _Choice(way, owners, sum(loads, model.empty()))
         return self._known[index, way, owner]
 

@@ -82,6 +82,7 @@ class StepCosts:
         factor_rows: For each matrix whose gradient is a product of two, as a Dense kernel's is, the rows of those.
         compiled_s: As `compute_s`, with XLA. Infinite if that is unknown.
         sharded: Tables that `Auto` keeps on owners even where copies would be faster: those of `ShardedEmbedding`s.
+        lookups: For each table, how many of the touched rows lie in each of some equal ranges. Default: as many in all.
     """
 
     compute_s: float = 0.0
@@ -96,6 +97,7 @@ class StepCosts:
     factor_rows: Mapping[str, int] = field(default_factory=dict)
     compiled_s: float = math.inf
     sharded: Collection[str] = ()
+    lookups: Mapping[str, Sequence[float]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name, rows in self.rows.items():
@@ -136,6 +138,13 @@ class CostModel:
         """The rows touched by one replica and by all, and the bytes of a row."""
         own, union = self.step.rows.get(variable.name, (0.0, 0.0))
         return own, union, variable.nbytes / max(variable.shape[0], 1)
+
+    def traffic_of(self, variable: VariableSpec, runs: Sequence[tuple[float, float]]) -> float:
+        """The fraction of a table's touched rows that lie in these ranges."""
+        counts = self.step.lookups.get(variable.name, ())
+        before = np.cumsum([0, *counts]) / sum(counts) if any(counts) else np.arange(2)
+        edges = np.interp(runs, np.linspace(0, variable.shape[0], len(before)), before)
+        return float(np.sum(edges[:, 1] - edges[:, 0]))
 
     def _rows_by_host(self, variable: VariableSpec) -> np.ndarray:
         """The distinct rows of each host's replicas, taken to grow as a power of their number."""
@@ -211,12 +220,20 @@ class CostModel:
         return load
 
     def served(
-        self, variable: VariableSpec, shares: np.ndarray, has_copies: bool = False, in_step: bool = True
+        self,
+        variable: VariableSpec,
+        held: np.ndarray,
+        shares: np.ndarray,
+        has_copies: bool = False,
+        in_step: bool = True,
     ) -> np.ndarray:
-        """A variable of which each host owns its share. `in_step`, one push and one reply travel for each host."""
+        """A variable of which each host owns the fraction `held`, which gets `shares` of the traffic.
+
+        `in_step`, one push and one reply travel for each host.
+        """
         load, add, name = self.empty(), self.cluster.add_s_per_byte, variable.name
         if name in self.step.constant:
-            return self.reduced(variable, shares.sum())
+            return self.reduced(variable, held.sum())
         is_remote = variable.sparse and not has_copies and name not in self.step.read_whole
         # For each byte that every replica exchanges with the owners: a host's replicas' side, and its owner's.
         as_replica, as_owner = self.local * (shares.sum() - shares), self._away * shares
@@ -233,12 +250,12 @@ class CostModel:
                 load[IDS_OUT], load[PULLED], load[TABLES] = as_replica * own * _ID_BYTES, shares > 0, 1
         load[UP_OUT], load[UP_IN] = (shares.sum() - shares) * up, shares * (up.sum() - up)
         load[DOWN_OUT], load[DOWN_IN] = shares * (pushes.sum() - pushes) * down, (shares.sum() - shares) * pushes * down
-        load[OWNER_S], load[OWNED] = shares * work, shares > 0
+        load[OWNER_S], load[OWNED] = shares * work, held > 0
         load[REPLICA_S] = (
             (self.local > 0) * shares.sum() * down * add * (_JOIN_FACTOR if np.count_nonzero(shares) > 1 else 1)
         )
-        copies = 0 if is_remote else self.local * shares.sum()
-        load[MEMORY] = variable.nbytes * (shares * (1 + self.step.slots.get(name, 0)) + copies)
+        copies = 0 if is_remote else self.local * held.sum()
+        load[MEMORY] = variable.nbytes * (held * (1 + self.step.slots.get(name, 0)) + copies)
         return load
 
     def _table_update_s(self, variable: VariableSpec) -> float:
@@ -296,15 +313,17 @@ def estimate(
             fused[shard.group] = fused.get(shard.group, 0) + shard.variable.nbytes * shard.fraction
     load = model.empty()
     for shards in plan.shards.values():
-        variable, shares, has_copies = shards[0].variable, np.zeros(len(model.hosts)), False
+        variable, (held, shares), has_copies = shards[0].variable, np.zeros((2, len(model.hosts))), False
         for shard in shards:
             if isinstance(shard.rule, Reduce):
                 load += _among_replicas(model, plan, shard, fused.get(shard.group, 0))
             else:
-                shares[model.hosts.index(shard.rule.owner)] += shard.fraction
+                owner, is_by_rows = model.hosts.index(shard.rule.owner), shard.runs and not shard.axis
+                held[owner] += shard.fraction
+                shares[owner] += model.traffic_of(variable, shard.runs) if is_by_rows else shard.fraction
             has_copies |= isinstance(shard.rule, Reduce) or shard.rule.proxy
-        if shares.any():
-            load += model.served(variable, shares, has_copies, all(shard.rule.exact for shard in shards))
+        if held.any():
+            load += model.served(variable, held, shares, has_copies, all(shard.rule.exact for shard in shards))
     return model.summary(load)
 
 

@@ -74,6 +74,11 @@ def test_recommender(example):
     assert number_after("error after", output) < number_after("error before", output) / 10
 
 
+def test_click_model(example):
+    output = example("click_model.py", "--largest", 5000, "--files", 2)
+    assert number_after("served AUC", output) == number_after("validated AUC", output) > 0.8
+
+
 def test_train_score_serve(example, data_dir):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

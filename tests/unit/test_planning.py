@@ -131,3 +131,18 @@ def test_auto_sends_factors_only_where_they_are_smaller(rows, factors):
 def test_auto_takes_xla_only_where_it_was_clearly_faster(compiled_s, xla):
     item = GraphItem([VariableSpec("w:0", [4, 4], "float32")])
     assert Auto(step=StepCosts(0.1, compiled_s=compiled_s)).build(item, hosts(2)).graph_config.xla == xla
+
+
+def test_auto_spreads_the_busy_rows_of_sharded_tables_over_the_hosts():
+    """Nine in ten lookups are of each table's first rows."""
+    tables = GraphItem(VariableSpec(f"table_{n}:0", [4_000_000, 16], "float32", sparse=True) for n in range(8))
+    names = [table.name for table in tables]
+    hosts = ResourceSpec.from_dict({"nodes": [{"address": f"node{n}", "chief": not n} for n in range(4)]})
+    skewed = dict.fromkeys(names, (270, 10, 10, 10))
+    step = StepCosts(rows=dict.fromkeys(names, (1000, 3000)), sharded=names, lookups=skewed)
+    chosen = Auto(step=step).build(tables, hosts)
+    firsts = [node.part_config[0].PSSynchronizer.reduction_destination for node in chosen.node_config]
+    assert sorted(firsts) == [f"node{n // 2}:CPU:0" for n in range(8)]
+    found = estimate(chosen, tables, hosts, step=step)
+    assert max(found.bytes_sent.values()) == pytest.approx(min(found.bytes_sent.values()))
+    assert set(found.memory.values()) == {512_000_000}
