@@ -59,6 +59,7 @@ class Testbed:
         inside = ["ip", "netns", "exec", f"host{index}"] if self.can_shape else []
         ports = [f"--min-worker-port={20_000 + 2000 * index}", f"--max-worker-port={21_999 + 2000 * index}"]
         options = [f"--address={self._head}:6399", "--num-cpus=12", f"--node-ip-address={host}", *ports]
+        self._wait_for(len(self._nodes) - 1)  # For Ray to notice those that were killed.
         self._nodes[host] = subprocess.Popen(inside + self._common + options, stdout=subprocess.DEVNULL)
         self._wait_for(len(self._nodes) - 1)
 

@@ -60,7 +60,7 @@ class Held:
     def __init__(self, placement: Placement | None = None, answered: Collection[int] = ()) -> None:
         self._placement = placement = placement or Placement([], [], is_ours=False)
         self._by_node = {host.node.id: (host, seat) for host, seat in zip(placement.hosts, placement.seats)}
-        self._alive = {placement.hosts[index].node.id for index in answered}
+        self._answers = {placement.hosts[index].node.id: True for index in answered}
 
     def hosts_among(self, nodes: Iterable[Node]) -> list[Host]:
         return [self._by_node[node.id][0] for node in nodes if node.id in self._by_node]
@@ -71,10 +71,13 @@ class Held:
 
     def without_the_silent(self, nodes: list[Node]) -> list[Node]:
         """Ray lists a dead node for a while, but grants nothing on it."""
-        doubted = [host for host in self.hosts_among(nodes) if host.node.id not in self._alive]
-        answers = _are_free(list(map(_for_nothing, doubted)))
-        silent = {host.node.id for host, answers in zip(doubted, answers) if not answers}
-        return [node for node in nodes if node.id not in silent]
+        doubted = [host for host in self.hosts_among(nodes) if host.node.id not in self._answers]
+        self._answers.update(zip((host.node.id for host in doubted), _are_free(list(map(_for_nothing, doubted)))))
+        return [node for node in nodes if self._answers.get(node.id, True)]
+
+    def doubt_again(self) -> None:
+        """A silent node may only have been slow."""
+        self._answers = {node: True for node, has_answered in self._answers.items() if has_answered}
 
     def release(self, but_for: Placement | None = None) -> None:
         placement, self._placement, self._by_node = self._placement, Placement([], [], is_ours=False), {}
@@ -103,6 +106,7 @@ def reserve(request: Request, wait_s: float, prefer: Sequence[str] = (), held: H
                 logger.warning("Waiting up to %g s for hosts. %s", wait_s, error)
                 warned = True
         _wait_for_change(request, held, min(deadline, time.monotonic() + 15))
+        held.doubt_again()
 
 
 def _wait_for_change(request: Request, held: Held, deadline: float) -> None:
