@@ -84,7 +84,8 @@ def prepare(name, optimizer, batches, low_rank):
     # Only Adagrad does the same arithmetic on a sparse gradient as on a dense one.
     makers = {"mlp": lambda: _dense(784, 1024, 1024, 10), "recommender": lambda: Recommender(optimizer == "Adagrad")}
     model = {**makers, "transformer": Transformer, "resnet": ResNet}[name]()
-    options = {}
+    # With the default, several buckets, a worker crashes on Gloo once the hook starts.
+    options = {"bucket_cap_mb": 1000} if low_rank else {}
     shared = nn.parallel.DistributedDataParallel(
         model, broadcast_buffers=False, gradient_as_bucket_view=True, **options
     )
