@@ -62,6 +62,7 @@ class ShardedEmbedding(keras.layers.Layer):
                 self.variable_dtype,
             )
             self.embeddings = Table(self.input_dim, first_rows, self.sparse_updates)
+            self.embeddings.trainable = self.trainable
 
     def call(self, inputs: Any) -> tf.Tensor | tf.RaggedTensor:
         if isinstance(inputs, tf.RaggedTensor):

@@ -8,6 +8,7 @@ from autodist_ray.checkpoint.state import Block
 from autodist_ray.driver import state_io
 from autodist_ray.driver.startup import Run
 from autodist_ray.driver.supervisor import Supervisor
+from autodist_ray.engine.transfers import Transfers
 
 
 def prefixes(run: Run) -> tuple[str, ...]:
@@ -21,8 +22,12 @@ def adopt(supervisor: Supervisor) -> bool:
     wanted = prefixes(supervisor.run)
 
     def copy(run: Run) -> None:
-        for blocks in state_io.read(run, [entry for entry in state_io.entries(run) if entry.key.startswith(wanted)]):
-            state_io.write(run, [[block._replace(key=_weight_key(block.key)) for block in blocks]])
+        routes = state_io.routes(run)
+        for spans in routes.batches(entry for entry in state_io.entries(run) if entry.key.startswith(wanted)):
+            keys, calls = {s.entry.key: _weight_key(s.entry.key) for s in spans}, state_io.set_aside(run, spans)
+            holders = routes.holders([s._replace(entry=s.entry._replace(key=keys[s.entry.key])) for s in spans])
+            writes = [run.team.submit(index, Transfers.write_as, keys, calls[-1].value) for index in holders]
+            run.team.gather([*calls, *writes])
 
     if wanted:
         supervisor.change(copy)

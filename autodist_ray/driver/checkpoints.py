@@ -43,7 +43,8 @@ def save(
         header, bulk, stream = state_io.capture_apart(run, supervisor.engine, step, _stays_on_hosts(by_hosts))
         header = dataclasses.replace(header, history=list(history), epoch_steps=epoch_steps)
         if by_hosts and may_go_on and state_io.is_bulky(run):
-            return Saved(folder, _in_background(folder, header, list(stream), direct.SetAside(run, bulk)))
+            supervisor.writing = _in_background(folder, header, list(stream), direct.SetAside(run, bulk))
+            return Saved(folder, supervisor.writing)
         with files.writing(folder, header) as writer:
             direct.write(run, writer, bulk)
             writer.add(averages.in_place_of_weights(run, stream) if is_replaced else stream)
@@ -82,17 +83,21 @@ def restore(supervisor: Supervisor, reader: files.Reader, weights_only: bool = F
         keys = _keys_that_fit(supervisor, reader.header, weights_only)
     except CheckpointError as error:
         raise reader.refusal(error) from None
-    if weights_only:
+    stored = direct.Stored(reader)
+    is_verified = supervisor.guarded(stored.verify_on_hosts, needs_state=weights_only)
+    if not weights_only:
+        if not is_verified:
+            reader.verify()
+        supervisor.restore(stored, reader.stream)
+    elif is_verified:
+        supervisor.use_assets(reader.header.assets)
+        supervisor.overwrite(lambda run: stored.load_into(run, keys))
+    else:
         # A copy: after a failure they are written again, when the files may be gone.
         header = dataclasses.replace(reader.header, entries=[e for e in reader.header.entries if e.key in keys])
         weights = snapshots.OnDriver(header, reader.stream(keys))
         supervisor.use_assets(header.assets)
-        supervisor.change(lambda run: state_io.write(run, weights.stream(keys)))
-    else:
-        stored = direct.Stored(reader)
-        if not supervisor.guarded(stored.verify_on_hosts, needs_state=False):
-            reader.verify()
-        supervisor.restore(stored, reader.stream)
+        supervisor.change(lambda run: weights.load_into(run, keys))
 
 
 def _keys_that_fit(supervisor: Supervisor, header: Header, weights_only: bool) -> set[str]:

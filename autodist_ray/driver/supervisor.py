@@ -7,6 +7,7 @@ import dataclasses
 import enum
 import logging
 import threading
+from concurrent import futures
 from typing import TYPE_CHECKING, Callable, Collection, Iterator, Sequence, TypeVar
 
 import numpy as np
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("autodist_ray")
 T = TypeVar("T")
+_CHANGED = "was shut down because a checkpoint changed while it was being restored"
 
 
 class State(enum.Enum):
@@ -59,6 +61,8 @@ class Supervisor:
         """Rises whenever the state may have changed."""
         self.lock = threading.RLock()
         """Held in every call. The thread that reads the data may use the model too."""
+        self.writing: futures.Future[None] | None = None
+        """The latest save in the background. It needs Ray, but no runner."""
         self._setup, self._request, self._strategy, self._failure = setup, request, strategy, failure
         self._is_elastic = isinstance(request, ScalingConfig) and request.min_hosts is not None
         self._run: Run | None = None
@@ -174,11 +178,20 @@ class Supervisor:
             self._adopt(header.assets)
             self.guarded(load, needs_state=False)
         except CheckpointError:
-            self.close("was shut down because a checkpoint changed while it was being restored")
+            self.close(_CHANGED)
             raise
         except BaseException:
             self._setup = before
             raise
+
+    def overwrite(self, load: Callable[[Run], None]) -> None:
+        """`change`, from files that have been checked, and that may be gone later."""
+        try:
+            self.change(load)
+        except CheckpointError:
+            self.close(_CHANGED)
+            raise
+        self._take_snapshot()
 
     def use_assets(self, assets: Sequence[Asset]) -> None:
         """Keep the rest of the state."""
@@ -200,6 +213,7 @@ class Supervisor:
                 self._stop(gently)
                 if self._survivors:
                     self._survivors.close()
+                futures.wait([self.writing] if self.writing else [])
             finally:
                 self.state = State.ENDED
                 self._connection.close()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Collection, NamedTuple, Protocol, Sequence, TypeVar
+from typing import Collection, Mapping, NamedTuple, Protocol, Sequence, TypeVar
 
 from autodist_ray.checkpoint.manifest import Part
 from autodist_ray.checkpoint.state import Block, Piece, Span
@@ -31,6 +31,9 @@ class Transfers(HostEngine, Protocol):
 
     def copy(self, value: T) -> T:
         """So that this host's object store has one of its own."""
+
+    def write_as(self, keys: Mapping[str, str], blocks: Sequence[Block]) -> None:
+        """`write` the blocks to the tensors that `keys` gives for their own."""
 
     def take_changes(self) -> dict[str, int | None]:
         """On all: for each tensor whose changes the owner here follows, how many rows did since the last call.

@@ -135,7 +135,7 @@ class _Search:
                 )
             name = group[0].name if len(group) == 1 else f"{len(group)} small variables"
             touched = f" ({model.rows_of(group[0])[0]:,.0f} rows a step)" if group[0].sparse else ""
-            lines.append(f"{name}{touched}: {choice.way}; " + (", ".join(others) or "nothing else is exact here") + ".")
+            lines.append(f"{name}{touched}: {choice.way}; " + (", ".join(others) or "it has no other way") + ".")
         return lines
 
     def _ways(self, group: Sequence[VariableSpec]) -> list[str]:

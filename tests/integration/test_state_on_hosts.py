@@ -53,6 +53,8 @@ def test_hosts_write_and_read_what_the_driver_would(tmp_path, through_driver, mo
             patch.setattr(parts, "read", None)
             saved = trainer.save(f"file://{tmp_path}/by-hosts")
             trainer.train(2)
+            trainer.restore(saved, weights_only=True)
+            assert trainer.step_count == 5
             trainer.restore(saved)
         assert "model/0" not in through_driver and not any("slot" in key for key in through_driver)
         np.testing.assert_equal(tensors_in(saved), tensors_in(trainer.save(tmp_path / "by-driver")))

@@ -36,6 +36,13 @@ def test_it_gives_what_an_embedding_gives(ids, policy):
     np.testing.assert_equal(dense(ours.compute_mask(ids)), dense(ids) != 0)
 
 
+def test_it_can_be_frozen_before_it_is_built_and_thawed_after():
+    model = keras.Sequential([keras.Input([2], dtype="int32"), ShardedEmbedding(9, 4, trainable=False)])
+    assert model.trainable_weights == []
+    model.trainable = True
+    assert [each.shape for each in model.trainable_weights] == [(9, 4)]
+
+
 def test_it_is_saved_and_loaded_with_a_model(tmp_path):
     model = keras.Sequential([keras.Input([2], dtype="int32"), ShardedEmbedding(9, 4, "he_normal", seed=2)])
     model.compile("adam", "mse")

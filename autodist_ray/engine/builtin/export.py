@@ -78,7 +78,7 @@ def variables_by_key(
     hollow = {tuple(table.shape) for table in inventory.sharded.values() if tables.is_hollow(raw(table))}
     for index, optimizer in optimizers.items():
         if not optimizer.built:
-            with tables.hollow_if_shaped(hollow):
+            with tables.hollow_if_shaped(hollow), tables.made_hollow(tables.Phase.CREATING):
                 optimizer.build([inventory.members[at].wrapper for at in step_info.optimizers[index].positions])
             optimizer.built = True
         state = {**introspect.control_state(optimizer), **introspect.other_state(optimizer)}

@@ -113,6 +113,11 @@ def is_decayed(optimizer: keras.Optimizer, variable: AnyVariable) -> bool:
     return optimizer._use_weight_decay(variable)  # Before Keras 3.16.
 
 
+def decays(optimizer: keras.Optimizer, variable: tf.Variable) -> bool:
+    """What a built optimizer does in a step."""
+    return optimizer.weight_decay is not None and optimizer._use_weight_decay(variable)
+
+
 def accumulator(optimizer: keras.Optimizer, variable: AnyVariable) -> keras.Variable:
     return optimizer._accumulated_gradients[optimizer._get_variable_index(variable)]
 

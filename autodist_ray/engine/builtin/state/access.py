@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import pickle
 import uuid
-from typing import Collection, Sequence, TypeVar
+from typing import Collection, Mapping, Sequence, TypeVar
 
 from autodist_ray.checkpoint import parts
 from autodist_ray.checkpoint.manifest import Part
@@ -41,6 +41,9 @@ class StateAccess:
 
     def copy(self, value: T) -> T:
         return value
+
+    def write_as(self, keys: Mapping[str, str], blocks: Sequence[Block]) -> None:
+        self.write([block._replace(key=keys[block.key]) for block in blocks])
 
     def take_changes(self) -> dict[str, int | None]:
         return self._changes.take()

@@ -48,7 +48,7 @@ def update(
         held.append(_Rows(slot, ids))
         return held[-1]
 
-    if optimizer.weight_decay is not None and keras_internals.is_decayed(optimizer, table):
+    if keras_internals.decays(optimizer, table):
         held[0].assign_sub(tf.convert_to_tensor(held[0]) * tf.cast(optimizer.weight_decay, table.dtype) * rate)
     with keras_internals.with_slots(optimizer, table, hold):
         update_step(gradient, held[0], rate)
