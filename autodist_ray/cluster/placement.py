@@ -72,7 +72,9 @@ class Held:
     def without_the_silent(self, nodes: list[Node]) -> list[Node]:
         """Ray lists a dead node for a while, but grants nothing on it."""
         doubted = [host for host in self.hosts_among(nodes) if host.node.id not in self._answers]
-        self._answers.update(zip((host.node.id for host in doubted), _are_free(list(map(_for_nothing, doubted)))))
+        # Nothing is asked for that could still be coming free, so a refusal counts sooner.
+        answers = _are_free(list(map(_for_nothing, doubted)), _REFUSAL_S / 5)
+        self._answers.update(zip((host.node.id for host in doubted), answers))
         return [node for node in nodes if self._answers.get(node.id, True)]
 
     def doubt_again(self) -> None:
@@ -213,10 +215,10 @@ def _for_nothing(host: Host) -> Host:
     return Host(dataclasses.replace(host.spec, gpus=()), host.node, 0)
 
 
-def _are_free(hosts: Sequence[Host]) -> list[bool]:
+def _are_free(hosts: Sequence[Host], refusal_s: float = _REFUSAL_S) -> list[bool]:
     groups = [_ask([host]) for host in hosts]
     try:
-        return _granted(groups)
+        return _granted(groups, refusal_s)
     finally:
         _remove(groups)
 
@@ -230,12 +232,12 @@ def _ask(hosts: Sequence[Host]) -> PlacementGroup:
     return ray.util.placement_group(bundles, "STRICT_SPREAD", **options)
 
 
-def _granted(groups: Sequence[PlacementGroup]) -> list[bool]:
+def _granted(groups: Sequence[PlacementGroup], refusal_s: float = _REFUSAL_S) -> list[bool]:
     start = time.monotonic()
     while True:
         states = [_state(group) for group in groups]
         waited = time.monotonic() - start
-        answers = {"CREATED", "NO_RESOURCES", "INFEASIBLE"} if waited > _REFUSAL_S else {"CREATED"}
+        answers = {"CREATED", "NO_RESOURCES", "INFEASIBLE"} if waited > refusal_s else {"CREATED"}
         if answers.issuperset(states) or waited > _ANSWER_S:
             return [state == "CREATED" for state in states]
         time.sleep(0.01)

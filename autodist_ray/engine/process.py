@@ -46,6 +46,16 @@ def drop_pages(address: int, nbytes: int) -> int:
     return before - psutil.Process().memory_info().rss
 
 
+def in_huge_pages(address: int, nbytes: int) -> memoryview:
+    """A buffer that has not been written yet, to write to. Scattered rows of a large table are then found sooner."""
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -address % mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(
+            ctypes.c_void_p(address + skipped), ctypes.c_size_t(nbytes - skipped), mmap.MADV_HUGEPAGE
+        )
+    return memoryview((ctypes.c_char * nbytes).from_address(address))
+
+
 @contextlib.contextmanager
 def quiet_tensorflow() -> Iterator[None]:
     """Hide what TensorFlow prints as it loads, unless that fails or TF_CPP_MIN_LOG_LEVEL=0 asks for it."""

@@ -46,7 +46,8 @@ def install_hooks() -> None:
     intercept(sys.modules[backend_ops.nn.moments.__module__], "_compute_moments_sync", "moments")
     intercept(keras.layers.BatchNormalization, "_moments", "layer.moments")
     intercept(keras.layers.BatchNormalization, "call", "normalization")
-    intercept(keras.initializers.Constant, "__call__", "constant")
+    for kind in (keras.initializers.Constant, keras.initializers.Zeros):
+        intercept(kind, "__call__", "constant")
     for kind in family(keras.Metric):
         is_tracker = kind in (keras.metrics.Mean, keras.metrics.Sum)
         intercept(kind, "update_state", "tracker.update_state" if is_tracker else "metric.update_state")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import sys
 import threading
 from typing import Any, Iterator, Sequence
@@ -11,7 +12,9 @@ import numpy as np
 import tensorflow as tf
 
 from autodist_ray.engine.builtin.compat import hooks, keras_internals, tf_internals
+from autodist_ray.engine.builtin.state import memory
 
+_SMALL_SIZE = 1 << 20
 _lock = threading.Lock()
 _users = 0
 
@@ -44,10 +47,9 @@ def making_state() -> Iterator[None]:
 
 
 def _filled(original: hooks.Handler, constant: Any, shape: Sequence[int], dtype: Any = None) -> object:
-    """Keras would multiply a tensor of ones, and so need twice the memory."""
-    return (
-        original(constant, shape, dtype) if np.ndim(constant.value) else tf.fill(shape, original(constant, (), dtype))
-    )
+    """For `Constant`, Keras would multiply a tensor of ones, and so need twice the memory."""
+    is_large = math.prod(shape) > _SMALL_SIZE and not np.ndim(getattr(constant, "value", 0))
+    return memory.filled(shape, original(constant, (), dtype)) if is_large else original(constant, shape, dtype)
 
 
 def _hook_foreign_optimizers() -> None:

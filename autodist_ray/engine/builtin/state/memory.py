@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import math
+from typing import Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -12,11 +14,22 @@ from autodist_ray.engine.builtin.compat.tables import is_hollow
 from autodist_ray.engine.builtin.sync import bridge
 from autodist_ray.strategy.plan import Shard
 
-_CHUNK_BYTES = 8 << 20
+_CHUNK_BYTES, _HUGE_BYTES = 8 << 20, 64 << 20
 
 
 def new_variable(shard: Shard) -> tf.Variable:
-    return tf.Variable(lambda: tf.zeros(shard.shape, shard.variable.dtype))
+    return tf.Variable(lambda: filled(shard.shape, tf.zeros((), shard.variable.dtype)))
+
+
+def filled(shape: Sequence[int], value: tf.Tensor) -> tf.Tensor:
+    if value.dtype != tf.float32 or 4 * math.prod(shape) < _HUGE_BYTES or not tf.executing_eagerly():
+        return tf.fill(tf.constant(list(shape), tf.int64), value)
+    tensor = tf.raw_ops.Empty(shape=list(shape), dtype=tf.float32)
+    if "CPU" not in tensor.device:
+        return tf.fill(list(shape), value)
+    own = bridge.view(tensor)
+    np.frombuffer(process.in_huge_pages(own.ctypes.data, own.nbytes), np.float32).fill(value.numpy())
+    return tensor
 
 
 def zeros_if_hollow(variable: tf.Variable) -> None:
