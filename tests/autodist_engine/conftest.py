@@ -2,7 +2,6 @@
 
 import pytest
 
-import autodist_ray  # noqa: F401 (it must come before autodist)
 from tests.support.cluster import HOSTS, LoopbackCluster
 
 

@@ -11,7 +11,7 @@ from autodist.strategy import PS, AllReduce, PartitionedAR, PartitionedPS
 import autodist_ray
 from autodist_ray.errors import TrainingError, UnsupportedError
 from tests.cases import programs
-from tests.support.cluster import HOSTS, everything_is_free, run_python
+from tests.support.cluster import HOSTS, ROOT, everything_is_free, run_python
 from tests.support.layouts import on_cpus
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -42,6 +42,39 @@ def test_function_and_keras_fit(main, builder):
     w = programs.descend([1] * 4)
     expected = [np.mean((x @ w - y) ** 2) for x, y in map(programs.host_rows, (True, False))]
     assert run(main, builder) == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("builder", [PS(), AllReduce()])
+def test_a_metric_counts_every_batch_on_every_host(builder):
+    for reported, true in run(programs.keras_accuracy, builder):
+        assert reported == pytest.approx([true] * 5)
+
+
+def test_the_staleness_case_finds_all_that_a_real_autodist_has(tmp_path):
+    (tmp_path / "hosts.yml").write_text("nodes:\n- address: localhost\n  chief: true\n  cpus: [0]\n")
+    real = run_python("-c", "import autodist; print('HAS', *vars(autodist.AutoDist('hosts.yml')))", cwd=tmp_path)
+    results = autodist_ray.run(programs.running_ahead(tmp_path), PS(staleness=2), on_cpus(1, 1), {"timeout_s": 30})
+    for number, (host, (is_chief, tasks, address, attributes)) in enumerate(results.items()):
+        assert (is_chief, tasks, address) == (number == 0, 2, host)
+        assert set(re.search("HAS (.*)", real)[1].split()) <= set(attributes)
+
+
+IMPORTS_THEIRS_FIRST = """
+import sys
+assert not any(name.startswith("autodist_ray") for name in sys.modules)
+from autodist.strategy import PS
+import autodist_ray
+from tests.cases import programs
+print("RESULT", *autodist_ray.run(programs.function, PS(), {"num_hosts": 1}).values())
+"""
+
+
+def test_a_script_may_import_autodist_first(cluster, tmp_path):
+    (tmp_path / "script.py").write_text(IMPORTS_THEIRS_FIRST)
+    output = run_python("script.py", cwd=tmp_path, env={"RAY_ADDRESS": cluster.address, "PYTHONPATH": str(ROOT)})
+    x, y = programs.host_rows(True)
+    w = programs.descend([1] * 4, rows=lambda *_: (x, y))
+    assert float(re.search("RESULT (.*)", output)[1]) == pytest.approx(np.mean((x @ w - y) ** 2), abs=1e-5)
 
 
 def test_saving_on_the_chief_only(tmp_path):

@@ -1,6 +1,8 @@
 """What AutoDist programs do, each as a `main(autodist)` that returns numbers, beside the right numbers."""
 
 import os
+import time
+from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
@@ -85,6 +87,39 @@ def keras_fit(autodist):
         x, y = host_rows(is_chief())
         model.fit(x, y, batch_size=8, epochs=STEPS, shuffle=False, verbose=0)
         return model.evaluate(x, y, batch_size=8, verbose=0)
+
+
+def keras_accuracy(autodist):
+    """What `evaluate` reports a few times over, and the model's true accuracy."""
+    x = np.random.RandomState(0).randn(96, 4).astype("float32")
+    y = np.float32(x[:, :1] > 0)
+    with tf.Graph().as_default(), autodist.scope():
+        model = tf.keras.Sequential([tf.keras.layers.Dense(1, "sigmoid", kernel_initializer="ones", input_shape=[4])])
+        model.compile(tf.keras.optimizers.SGD(RATE), "binary_crossentropy", metrics=["accuracy"])
+        model.fit(x, y, verbose=0)
+        reported = [model.evaluate(x, y, verbose=0)[1] for _ in range(5)]
+        return reported, np.mean((model.predict(x) > 0.5) == y)
+
+
+def running_ahead(folder):
+    """The slow host takes its first step only once the chief has taken two, which staleness allows."""
+
+    def main(autodist):
+        cluster, signal = autodist._cluster, Path(folder, "ahead")
+        seen = cluster.is_chief(), len(cluster._task_to_address), cluster.get_local_address(), sorted(vars(autodist))
+        with tf.Graph().as_default(), autodist.scope():
+            w = tf.Variable(0.0, name="w")
+            train_op = minimize(-w, [w])
+            session = autodist.create_distributed_session()
+            while not (cluster.is_chief() or signal.exists()):
+                time.sleep(0.05)
+            for step in range(STEPS):
+                session.run(train_op)
+                if step == 1:
+                    signal.touch()
+        return seen
+
+    return main
 
 
 def saving(folder):

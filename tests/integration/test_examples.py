@@ -40,7 +40,7 @@ def number_after(words, output):
 def test_linear_regression_runs_alone_from_a_wheel_and_from_a_git_url(tmp_path):
     source = tmp_path / "source"
     shutil.copytree(ROOT / "autodist_ray", source / "autodist_ray")
-    for name in ("pyproject.toml", "setup.py", "README.md"):
+    for name in ("pyproject.toml", "setup.py", "README.md", "MANIFEST.in", "autodist_ray.pth"):
         shutil.copy(ROOT / name, source)
     for words in ("init -q", "add .", "-c user.name=test -c user.email=test@example.com commit -qm test"):
         subprocess.run(["git", *words.split()], cwd=source, check=True)
@@ -53,6 +53,7 @@ def test_linear_regression_runs_alone_from_a_wheel_and_from_a_git_url(tmp_path):
         for top in (source, tmp_path / "wheel", tmp_path / "git")
     ]
     assert files[0] == files[1] == files[2]
+    assert (tmp_path / "wheel/autodist_ray.pth").exists()
 
     shutil.copy(EXAMPLES / "linear_regression_ray.py", tmp_path)
     with tempfile.TemporaryDirectory() as scratch:  # It starts a Ray, unless it finds the processes of the tests' own.

@@ -14,7 +14,7 @@ from autodist_ray.engine import process
 from autodist_ray.engine.autodist import faults
 from autodist_ray.engine.autodist.internals import RayAutoDist, share_step_ids
 from autodist_ray.engine.protocol import HostInfo, Progress
-from autodist_ray.errors import PlacementError, UnsupportedError
+from autodist_ray.errors import UnseenGpuError, UnsupportedError
 from autodist_ray.strategy.graph_item import GraphItem, VariableSpec
 from autodist_ray.strategy.message import Strategy
 from autodist_ray.strategy.resource_spec import nodes_of
@@ -37,7 +37,7 @@ class Host:
             tf.get_logger().setLevel("ERROR")
         seen = len(tf.config.experimental.list_physical_devices("GPU"))
         if seen < len(self._node.gpus):
-            raise PlacementError(
+            raise UnseenGpuError(
                 f"Ray granted {len(self._node.gpus)} GPUs, but TensorFlow sees {seen}. "
                 "Install CUDA 10.1 on this host, or pass use_gpu=False."
             )

@@ -20,10 +20,15 @@ class _Logger(logging.Logger):
 class _BeforeImport(importlib.abc.MetaPathFinder):
     def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> None:
         if fullname == "autodist":
-            logging.getLogger("autodist").__class__ = _Logger
-            os.environ.setdefault("AUTODIST_MIN_LOG_LEVEL", "ERROR")
-            if sys.argv and os.path.exists(sys.argv[0]):
-                sys.argv[0] = os.path.abspath(sys.argv[0])
+            mend()
+
+
+def mend() -> None:
+    """Just before the import. `autodist_ray.pth` calls it for a program that has not imported us yet."""
+    logging.getLogger("autodist").__class__ = _Logger
+    os.environ.setdefault("AUTODIST_MIN_LOG_LEVEL", "ERROR")
+    if sys.argv and os.path.exists(sys.argv[0]):
+        sys.argv[0] = os.path.abspath(sys.argv[0])
 
 
 def prepare() -> None:

@@ -11,12 +11,14 @@ import autodist.runner
 import tensorflow as tf
 from autodist import resource_spec
 from autodist.cluster import Cluster
+from autodist.patch import PatchTensorFlow
 from autodist.proto import strategy_pb2
 from autodist.strategy import PSLoadBalancing
 from autodist.strategy.base import Strategy
 from autodist.utils import visualization_util
 from tensorflow.python.keras import backend
 from tensorflow.python.keras.engine import training_v1
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from autodist_ray.strategy.resource_spec import ResourceSpec
 
@@ -114,6 +116,7 @@ class RayAutoDist(autodist.AutoDist):
         self._resource_spec = _resources(self.host.resources)
         self._strategy_builder = strategy_builder or PSLoadBalancing()
         self._original_graph_item = self._transformed_graph_item = self._remapper = self._built = None
+        self._cluster = _Cluster(self._resource_spec, self.host)
         self._cache: dict[Any, Any] = {}
         self._ph_feed_index: dict[Any, Any] = {}
 
@@ -140,6 +143,7 @@ class RayAutoDist(autodist.AutoDist):
 
         with super()._scope():
             training_v1.Model.compile = compile_and_tell
+            _read_metrics_anew()
             try:
                 yield
             finally:
@@ -150,6 +154,7 @@ class RayAutoDist(autodist.AutoDist):
         return Strategy(strategy_pb2.Strategy.FromString(self.host.strategy_for(self)))
 
     def _setup(self, strategy: Any) -> None:
+        """A trainer's servers start only after it has made this object."""
         self._cluster = _Cluster(self._resource_spec, self.host)
 
     def _create_distributed_session(self) -> Any:
@@ -160,6 +165,19 @@ class RayAutoDist(autodist.AutoDist):
             session.watching = self.host.watching
             self.host.on_session(session)
         return session
+
+
+def _read_metrics_anew() -> None:
+    """In its scope, AutoDist gives each variable one read a step, in no order with its updates. A metric's result could
+    then miss the last batch in its total, its count, or both. Leaving the scope undoes both patches."""
+    once = ResourceVariable.value
+
+    def value(variable: Any) -> Any:
+        of_metrics = tf.VariableSynchronization.ON_READ, tf.VariableAggregation.SUM
+        is_metric = (variable.synchronization, variable.aggregation) == of_metrics
+        return (PatchTensorFlow._DEFAULT_VAR_READING if is_metric else once)(variable)
+
+    ResourceVariable.value = value
 
 
 def install(host: Host) -> None:
