@@ -1,9 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+OLDEST := $(shell grep -rl --include='*.py' mark.oldest tests)
+
+# An environment, its Python, and pytest's arguments.
+define test_in
+	@if [ -x $(1)/bin/python ]; then \
+		$(1)/bin/python -m pytest $(3); \
+	else \
+		echo "Skipped the tests in $(1): no Python $(2) was found (PATH, pyenv, uv)."; \
+		echo "Install one, delete $(1), and run make setup."; \
+		[ "$$CI" != true ]; \
+	fi
+endef
+
 .PHONY: setup example hub-example test lint bench faults sweep soak proto
 
-setup: .venv/.ready .venv-hub/.ready .venv-autodist/.ready
+setup: .venv/.ready .venv-hub/.ready .venv-autodist/.ready .venv-oldest/.ready
 
 .venv/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -17,8 +30,12 @@ setup: .venv/.ready .venv-hub/.ready .venv-autodist/.ready
 	touch $@
 
 .venv-autodist/.ready: pyproject.toml | .venv/.ready
-	scripts/setup-autodist
+	scripts/setup-old autodist
 	mkdir -p .venv-autodist && touch $@
+
+.venv-oldest/.ready: pyproject.toml tests/oldest.txt | .venv/.ready
+	scripts/setup-old oldest
+	mkdir -p .venv-oldest && touch $@
 
 example: .venv/.ready
 	$(BIN)/python examples/linear_regression_ray.py
@@ -29,13 +46,8 @@ hub-example: .venv-hub/.ready
 test: setup
 	$(BIN)/python -m pytest
 	.venv-hub/bin/python -m pytest tests/hub
-	@if [ -x .venv-autodist/bin/python ]; then \
-		.venv-autodist/bin/python -m pytest tests/autodist_engine; \
-	else \
-		echo "Skipped the AutoDist engine's tests: no Python 3.8 was found (PATH, pyenv, uv)."; \
-		echo "Install one, delete .venv-autodist, and run make setup."; \
-		[ "$$CI" != true ]; \
-	fi
+	$(call test_in,.venv-autodist,3.8,tests/autodist_engine)
+	$(call test_in,.venv-oldest,3.10,-m oldest $(OLDEST))
 
 lint: .venv/.ready
 	$(BIN)/ruff check .

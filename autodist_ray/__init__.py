@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -35,6 +36,9 @@ __all__ = [
     "run",
     "to_tune_trainable",
 ]
+
+# TensorFlow would otherwise take all of a GPU's memory for the driver or a Predictor, and leave none for a runner.
+os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 
 if sys.version_info < (3, 9):
     importing.prepare()

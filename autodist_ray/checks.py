@@ -7,7 +7,7 @@ import json
 import math
 import numbers
 import os
-from typing import Iterable
+from typing import Iterable, Sequence
 
 from autodist_ray.errors import ConfigError
 
@@ -47,8 +47,8 @@ def known_keys(where: str, given: Iterable[object], known: Iterable[str]) -> Non
 def suggestion(word: str, choices: Iterable[str]) -> str:
     options = list(choices)
     close = difflib.get_close_matches(word[:200], options[:5000], n=1)
-    listed = ", ".join(options[:20]) + (", ..." if len(options) > 20 else "")
-    return (f"Did you mean {close[0]!r}? " if close else "") + f"Choose from: {listed}."
+    shown = ", ".join(options[:20]) + (", ..." if len(options) > 20 else "")
+    return (f"Did you mean {close[0]!r}? " if close else "") + f"Choose from: {shown}."
 
 
 def brief(value: object) -> str:
@@ -76,3 +76,7 @@ def decode_text(data: bytes) -> str | None:
     except UnicodeDecodeError:
         return None
     return text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")
+
+
+def listed(names: Sequence[str], most: int = 8) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

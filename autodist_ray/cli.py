@@ -8,10 +8,10 @@ import dataclasses
 import os
 import re
 import sys
-from typing import Sequence
+from typing import Callable, Sequence
 
 from autodist_ray.config import FailureConfig, ScalingConfig, as_scaling
-from autodist_ray.errors import AutodistRayError, ConfigError
+from autodist_ray.errors import AutodistRayError, ConfigError, UnsupportedError
 from autodist_ray.report.explain import explain_file
 from autodist_ray.report.tables import table
 from autodist_ray.strategy import Strategy
@@ -46,12 +46,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--timeout", type=float, help=f"the longest wait, in seconds (default: {FailureConfig.timeout_s})")
     keras = run.add_argument_group("for a Keras script")
     keras.add_argument("--strategy", metavar="NAME_OR_FILE", help="a builder's name or a strategy file (default: Auto)")
-    keras.add_argument("--num-hosts", type=int, metavar="N", help="default: every host with room")
-    keras.add_argument("--min-hosts", type=int, metavar="N", help="start, or go on, with as few as this")
-    keras.add_argument("--replicas-per-host", type=_counts, metavar="N[,N...]", help="for all hosts, or for each")
-    keras.add_argument("--cpus-per-replica", type=float, metavar="N", help="default: 1")
-    keras.add_argument("--use-gpu", action="store_true", default=None, help="default: where there are GPUs")
-    keras.add_argument("--no-gpu", action="store_false", default=None, dest="use_gpu", help="use CPUs alone")
+    _add_scaling(keras.add_argument)
     keras.add_argument("--max-failures", type=int, metavar="N", help="how many times to go back to a snapshot")
     run.add_argument("script")
     run.add_argument("arguments", nargs=argparse.REMAINDER, help="for the script")
@@ -62,10 +57,26 @@ def _parser() -> argparse.ArgumentParser:
     cluster.add_argument("spec", nargs="?", metavar="SPEC", help="an AutoDist resource file")
     cluster.set_defaults(command=_cluster)
 
+    check = commands.add_parser("check", help="train small known cases on the cluster, and say what works")
+    check.add_argument("--address", help=address)
+    check.add_argument("--resource-spec", metavar="SPEC", help="use the hosts of this resource file")
+    check.add_argument("--timeout", type=float, default=60, help="the longest wait, in seconds (default: %(default)s)")
+    _add_scaling(check.add_argument)
+    check.set_defaults(command=_check)
+
     explain = commands.add_parser("explain", help="print where a strategy puts each variable")
     explain.add_argument("file", metavar="STRATEGY_FILE")
     explain.set_defaults(command=lambda options: print(explain_file(Strategy.deserialize(path=options.file))))
     return parser
+
+
+def _add_scaling(add: Callable[..., object]) -> None:
+    add("--num-hosts", type=int, metavar="N", help="default: every host with room")
+    add("--min-hosts", type=int, metavar="N", help="start, or go on, with as few as this")
+    add("--replicas-per-host", type=_counts, metavar="N[,N...]", help="for all hosts, or for each")
+    add("--cpus-per-replica", type=float, metavar="N", help="default: 1")
+    add("--use-gpu", action="store_true", default=None, help="default: where there are GPUs")
+    add("--no-gpu", action="store_false", default=None, dest="use_gpu", help="use CPUs alone")
 
 
 def _counts(text: str) -> int | list[int]:
@@ -76,16 +87,21 @@ def _counts(text: str) -> int | list[int]:
     return counts if len(counts) > 1 else counts[0]
 
 
+def _hosts(options: argparse.Namespace) -> ScalingConfig | str | None:
+    given = {field.name: getattr(options, field.name) for field in dataclasses.fields(ScalingConfig)}
+    scaling = {name: value for name, value in given.items() if value is not None}
+    if scaling and options.resource_spec:
+        raise ConfigError("--resource-spec says which hosts and devices to use, so the other flags for them must go.")
+    return ScalingConfig(**scaling) if scaling else options.resource_spec
+
+
 def _run(options: argparse.Namespace) -> None:
     from autodist_ray import launch, script
     from autodist_ray.driver import arguments
 
     given = {name: value for name, value in vars(options).items() if value is not None}
-    scaling = {field.name: given[field.name] for field in dataclasses.fields(ScalingConfig) if field.name in given}
     failure = FailureConfig(given.get("max_failures", 0), timeout_s=given.get("timeout", FailureConfig.timeout_s))
-    if scaling and options.resource_spec:
-        raise ConfigError("--resource-spec says which hosts and devices to use, so the other flags for them must go.")
-    hosts = ScalingConfig(**scaling) if scaling or options.hosts_from_ray else options.resource_spec
+    hosts = _hosts(options) or (ScalingConfig() if options.hosts_from_ray else None)
     if not arguments.has_old_tensorflow():
         is_file = options.strategy and os.path.isfile(options.strategy)
         builder = Strategy.deserialize(path=options.strategy) if is_file else arguments.as_builder(options.strategy)
@@ -95,6 +111,18 @@ def _run(options: argparse.Namespace) -> None:
         raise ConfigError("--strategy and --max-failures are for Keras scripts. An AutoDist script has its builder.")
     else:
         launch.run_script(options.script, options.arguments, hosts, failure.timeout_s)
+
+
+def _check(options: argparse.Namespace) -> None:
+    from autodist_ray.driver import arguments
+    from autodist_ray.engine import process
+
+    request, failure = as_scaling(_hosts(options)), FailureConfig(timeout_s=options.timeout)
+    if arguments.has_old_tensorflow():
+        raise UnsupportedError("check needs the built-in engine, and so TensorFlow 2.19 or later.")
+    with process.quiet_tensorflow():
+        from autodist_ray.checkup import command
+    command.run(request, failure)
 
 
 def _cluster(options: argparse.Namespace) -> None:

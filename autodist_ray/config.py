@@ -22,7 +22,7 @@ class ScalingConfig:
         num_hosts: Default: every host with free CPUs, or with free GPUs if they are used.
         replicas_per_host: One number, or one for each host. A host with 0 only owns variables.
             Default: one for each GPU, else one.
-        use_gpu: Default: whether the cluster has GPUs.
+        use_gpu: Default: whether the cluster has enough GPUs, and TensorFlow sees them.
         cpus_per_replica: CPUs reserved, and compute threads started, for each replica.
         min_hosts: Lets the run start or go on with fewer hosts than it asked for.
     """

@@ -51,6 +51,10 @@ class PlacementError(AutodistRayError, RuntimeError):
     """The cluster cannot give the hosts or devices that were asked for."""
 
 
+class UnseenGpuError(PlacementError):
+    """Ray granted GPUs that TensorFlow cannot see."""
+
+
 class TrainingError(AutodistRayError, RuntimeError):
     """A runner raised, died or froze."""
 

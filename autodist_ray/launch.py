@@ -11,7 +11,7 @@ from typing import Any, Callable, Sequence
 import ray
 
 from autodist_ray import checks
-from autodist_ray.cluster import placement
+from autodist_ray.cluster import devices, placement
 from autodist_ray.cluster.connection import Connection
 from autodist_ray.cluster.hosts import resources_of, shapes_wanted
 from autodist_ray.cluster.team import Team
@@ -75,10 +75,9 @@ def _on_every_host(
         connection = stack.enter_context(
             contextlib.closing(Connection(sum(cpus for cpus, _ in shapes_wanted(request))))
         )
-        reserved = placement.reserve(request, 0 if connection.is_local else wait_s)
-        team = stack.enter_context(
-            contextlib.closing(startup.start_runners(reserved, dataclasses.replace(job, entry="program")))
-        )
+        wait_s, job = 0 if connection.is_local else wait_s, dataclasses.replace(job, entry="program")
+        start = lambda settled: startup.start_runners(placement.reserve(settled, wait_s), job)
+        team = stack.enter_context(contextlib.closing(devices.start_on_usable(request, start)[1]))
         startup.join_servers(team)
         team.patience_s, team.times_only_waits = job.timeout_s, True
         relay = _Relay(team)

@@ -12,6 +12,7 @@ from typing import Any, Callable, Sequence
 
 from autodist_ray import parcel
 from autodist_ray.chief import WORKER_VARIABLE
+from autodist_ray.cluster import versions
 from autodist_ray.engine import process
 from autodist_ray.engine.protocol import HostEngine, HostInfo, Progress
 from autodist_ray.errors import located
@@ -27,6 +28,10 @@ class TFRunner:
         self._engine: HostEngine | None = None
         self._engines: dict[int, Any] = {}
         self._host = ""
+
+    def versions(self) -> dict[str, str]:
+        """Of Python and the libraries on this host."""
+        return versions.installed()
 
     def start(self, job: Job, host_info: HostInfo, slot: int = 0) -> None:
         """Take the user's code, and load an engine. Those in other slots wait to be selected."""

@@ -9,7 +9,7 @@ from ray import tune
 from autodist_ray import checks
 from autodist_ray.checkpoint import files
 from autodist_ray.checkpoint.storage import Folder
-from autodist_ray.cluster import tune_storage
+from autodist_ray.cluster import devices, tune_storage
 from autodist_ray.cluster.hosts import Replicas, Request
 from autodist_ray.cluster.placement import bundles_wanted
 from autodist_ray.cluster.shipping import pack
@@ -37,7 +37,8 @@ class _Trial(tune.Trainable):
     @classmethod
     def default_resource_request(cls, config: Mapping[str, Any]) -> Any:
         # The first bundle is for the trial's own process, which only waits for the runners.
-        request = tune.PlacementGroupFactory([{}, *bundles_wanted(cls._request(config))], strategy="SPREAD")
+        bundles = bundles_wanted(devices.settled(cls._request(config)))
+        request = tune.PlacementGroupFactory([{}, *bundles], strategy="SPREAD")
         tune_storage.note_whether_it_saves(request)
         return request
 

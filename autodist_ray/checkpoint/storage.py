@@ -6,25 +6,33 @@ import contextlib
 import os
 import posixpath
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.fs
 
 from autodist_ray import checks
+from autodist_ray.checkpoint import uris
 from autodist_ray.errors import CheckpointError
 
 # pyarrow reports some storage faults as its own exceptions.
 STORAGE_ERRORS = (OSError, pa.ArrowException)
 
 
+class PathOn(str):
+    """A path as Ray's results give it, which remembers its file system, so that `Folder.at` can find it again."""
+
+    filesystem: pyarrow.fs.FileSystem
+    path: str
+
+
 @dataclass(frozen=True)
 class Folder:
     filesystem: pyarrow.fs.FileSystem
     path: str
-    shown: str
-    """As the user would write it."""
+    given: str = field(repr=False)
+    """The path or URI that opens it again, with any secret."""
 
     @classmethod
     def at(cls, place: Any) -> Folder:
@@ -40,10 +48,25 @@ class Folder:
             path = os.path.abspath(os.path.expanduser(text))
             return cls(pyarrow.fs.LocalFileSystem(), path, path)
         try:
-            filesystem, path = pyarrow.fs.FileSystem.from_uri(text)
-        except STORAGE_ERRORS as error:
-            raise CheckpointError(f"{text}: not a storage URI that pyarrow can open: {error}") from None
-        return cls(filesystem, path.rstrip("/") or path, text)
+            uri = uris.escaped(text)
+            filesystem, path = pyarrow.fs.FileSystem.from_uri(uri)
+        except (*STORAGE_ERRORS, UnicodeError) as error:
+            raise CheckpointError(uris.refusal(text, error)) from None
+        return cls(filesystem, path.rstrip("/") or path, uri)
+
+    @property
+    def shown(self) -> str:
+        """For errors and logs."""
+        return uris.without_secrets(self.given) if "://" in self.given else self.given
+
+    @property
+    def located(self) -> str:
+        """`path`, for a `Result`."""
+        if self.is_local:
+            return self.path
+        path = PathOn(self.path)
+        path.filesystem, path.path = self.filesystem, self.path
+        return path
 
     @property
     def name(self) -> str:
@@ -56,11 +79,11 @@ class Folder:
     @property
     def is_uri(self) -> bool:
         """Otherwise it was given as a path on the driver's disk."""
-        return "://" in self.shown or not self.is_local
+        return "://" in self.given or not self.is_local
 
     def child(self, name: str) -> Folder:
-        base, mark, query = self.shown.partition("?") if "://" in self.shown else (self.shown, "", "")
-        return Folder(self.filesystem, self._inside(name), f"{base.rstrip('/')}/{name}{mark}{query}")
+        given = uris.child(self.given, name) if "://" in self.given else f"{self.given.rstrip('/')}/{name}"
+        return Folder(self.filesystem, self._inside(name), given)
 
     def info(self, name: str = "") -> pyarrow.fs.FileInfo:
         return self.filesystem.get_file_info(self._inside(name) if name else self.path)

@@ -8,6 +8,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Callable, Optional, Sequence, Tuple, Union
 
+from autodist_ray import checks
 from autodist_ray.config import ScalingConfig
 from autodist_ray.errors import PlacementError
 from autodist_ray.strategy.resource_file import NodeSpec
@@ -83,11 +84,29 @@ def shapes_wanted(request: Request) -> list[tuple[float, int]]:
     return [(host.cpus, host.gpus) for host in request]
 
 
+def with_devices(config: ScalingConfig, nodes: Sequence[Node]) -> ScalingConfig:
+    """`use_gpu=None` means GPUs if there are any, busy or not, unless the nodes can meet the request on CPUs alone."""
+    if config.use_gpu is not None:
+        return config
+    on_gpus, on_cpus = (dataclasses.replace(config, use_gpu=use_gpu) for use_gpu in (True, False))
+    can_meet = lambda each: any(host.replicas for host in _by_config(each, list(nodes))[0])
+    return on_gpus if any(node.gpus for node in nodes) and (can_meet(on_gpus) or not can_meet(on_cpus)) else on_cpus
+
+
+def layout_of(hosts: Sequence[Host]) -> str:
+    """In one line."""
+    names: dict[str, list[str]] = {}
+    for host in hosts:
+        kind = f"{host.replicas} {'GPU' if host.gpus else 'CPU'} replica{'s' * (host.replicas > 1)}"
+        names.setdefault(kind if host.replicas else "no replica", []).append(host.name)
+    return "; ".join(f"{kind} on {'each of ' * (len(own) > 1)}{checks.listed(own)}" for kind, own in names.items())
+
+
 def choose_hosts(request: Request, nodes: Sequence[Node]) -> list[Host]:
     """Meet the request, preferring nodes that come earlier."""
     free = [node for node in nodes if not node.busy]
     if isinstance(request, ScalingConfig):
-        hosts, asked = _by_config(request, free)
+        hosts, asked = _by_config(with_devices(request, nodes), free)
     elif isinstance(request, Replicas):
         hosts, asked = _by_total(request, free)
     elif isinstance(request, ResourceSpec):
@@ -112,11 +131,9 @@ def _by_config(config: ScalingConfig, nodes: list[Node]) -> tuple[list[Host], st
         needed = config.min_hosts or config.num_hosts or 1
     else:
         counts, needed = list(given), config.min_hosts or len(given)
-    if config.num_hosts and config.use_gpu is None:
-        nodes = sorted(nodes, key=lambda node: not node.gpus)
 
     def fit(count: int | None) -> _Fit:
-        return lambda node: _host(node, count, config.use_gpu, config.cpus_per_replica)
+        return lambda node: _host(node, count, bool(config.use_gpu), config.cpus_per_replica)
 
     hosts = [h for h in _assign([fit(n) for n in counts], [n or 0 for n in counts], nodes) if h]
     each = f"{config.cpus_per_replica:g} CPUs" + (" and 1 GPU" if config.use_gpu else "")
@@ -181,10 +198,10 @@ def _as_before(before: Sequence[Host], nodes: list[Node]) -> tuple[list[Host], s
     return _unique([host for host in hosts if host]) if all(hosts) else [], asked
 
 
-def _host(node: Node, count: int | None, use_gpu: bool | None, cpus_per_replica: float) -> Host | None:
+def _host(node: Node, count: int | None, use_gpu: bool, cpus_per_replica: float) -> Host | None:
     if count == 0:
         return _placed(NodeSpec(node.address, owner_only=True), node, cpus_per_replica)
-    if use_gpu or (use_gpu is None and node.gpus >= (count or 1)):
+    if use_gpu:
         gpus = count or max(node.gpus, 1)
         cpus = gpus * cpus_per_replica
         # A GPU node with few CPUs still trains when nobody asked for more than the default.

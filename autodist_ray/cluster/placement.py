@@ -154,6 +154,11 @@ def enclosing_group() -> PlacementGroup:
     return ray.util.get_current_placement_group()
 
 
+def nodes_in_reach() -> list[Node]:
+    group = enclosing_group()
+    return list_nodes() if group is None else _bundle_nodes(group)
+
+
 def list_nodes(prefer: Sequence[str] = ()) -> list[Node]:
     """The live nodes that are not being drained: those in `prefer` first, then the driver's, then by address."""
     leaving = draining_ids()

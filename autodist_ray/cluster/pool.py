@@ -33,6 +33,11 @@ class Pool:
             self.has_servers = False
         return self.team.placement if self.team else placement.reserve(request, wait_s, prefer, held)
 
+    def hold(self, request: Request, patience_s: float) -> Team:
+        """The runners, before any run has loaded an engine."""
+        self.team = self.team or Team(self.reserve(request, 0), patience_s)
+        return self.team
+
     def lend(self, make_team: Callable[[], Team]) -> Team:
         self.team = self.team or make_team()
         self.selected = Guest(self, self.team)

@@ -64,8 +64,8 @@ def choose_engine(builder: Any) -> tuple[str, Any, Strategy | None]:
         if isinstance(builder, Strategy):
             refuse_additions(builder)
         raise UnsupportedError(
-            "Builders from autodist_ray.strategy need TensorFlow 2.22 and Keras 3, so install autodist_ray on a "
-            "current Python, or take the builder from autodist.strategy."
+            "Builders from autodist_ray.strategy need TensorFlow 2.19 or later and Keras 3, so install "
+            "autodist_ray on a current Python, or take the builder from autodist.strategy."
         )
     return (BUILTIN, None, builder.copy()) if isinstance(builder, Strategy) else (BUILTIN, builder, None)
 

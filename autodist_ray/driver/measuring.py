@@ -12,7 +12,7 @@ import numpy as np
 
 from autodist_ray.cluster.team import Team
 from autodist_ray.engine.protocol import Description, FullEngine, Measurements
-from autodist_ray.strategy.costs import ClusterCosts, StepCosts
+from autodist_ray.strategy.cost_inputs import ClusterCosts, GpuCosts, StepCosts
 
 # A shorter step would seldom win back the seconds that compiling takes.
 _COMPILED_FROM_S = 0.02
@@ -58,6 +58,7 @@ def measure(team: Team, description: Description, timeout_s: float) -> Measureme
         send_s_per_byte=statistics.median(host.send_s_per_byte for host in hosts),
         multiply_s=hosts[0].multiply_s,
         crowding=max(statistics.median(host.crowded_s for host in hosts) / hosts[0].alone_s, 1.0),
+        gpus=_weakest([host.gpus for host in hosts if host.gpus]),
     )
     step = dataclasses.replace(
         known_of_step(description),
@@ -81,6 +82,13 @@ def _compiled_fraction(team: Team, timeout_s: float) -> float:
     fractions = team.everywhere(FullEngine.measure_compiled_step) if compile_s < timeout_s / 4 else [[math.inf]]
     team.patience_s = before
     return statistics.mean(fraction for host in fractions for fraction in host)
+
+
+def _weakest(gpus: Sequence[GpuCosts]) -> GpuCosts:
+    if not gpus:
+        return GpuCosts()
+    memory, update, to_host, to_peer = zip(*map(dataclasses.astuple, gpus))
+    return GpuCosts(min(memory), max(update), min(to_host), min(to_peer))
 
 
 def _counts(batches: Sequence[np.ndarray], length: int) -> list[float]:

@@ -80,14 +80,14 @@ class OnHosts:
         counts = run.team.everywhere(Transfers.take_changes)
         tables = {entry.key: entry for entry in bulk if any(entry.key in own for own in counts)}
         changed = [[_with_rows(tables[key], count or 0) for key, count in own.items()] for own in counts]
-        self._added_bytes: int = sum(entry.nbytes for own in changed for entry in own)
-        self._added_bytes += before._added_bytes if before else 0
+        self.added_bytes: int = sum(entry.nbytes for own in changed for entry in own)
+        self.added_bytes += before.added_bytes if before else 0
         # Changes are loaded one after another, so they may not pile up.
-        is_small = 2 * self._added_bytes < sum(entry.nbytes for entry in tables.values())
+        is_small = 2 * self.added_bytes < sum(entry.nbytes for entry in tables.values())
         if before and is_small and all(None not in own.values() for own in counts):
-            self._tables: list[_Kept] = before._tables + self._keep_changes(run, changed, tables)
+            self.tables: list[_Kept] = before.tables + self._keep_changes(run, changed, tables)
         else:
-            self._tables, self._added_bytes = self._keep_whole(run, list(tables.values())), 0
+            self.tables, self.added_bytes = self._keep_whole(run, list(tables.values())), 0
         self._others = self._keep_whole(run, [entry for entry in bulk if entry.key not in tables])
         run.last_snapshot = self
 
@@ -95,7 +95,7 @@ class OnHosts:
         team, jobs = run.team, []
         # Ray takes a while to find that a node is dead, but those of this run are known to be alive.
         alive = [*(host.node.id for host in team.hosts), *(node["NodeID"] for node in ray.nodes() if node["Alive"])]
-        for kept in (*self._tables, *self._others):
+        for kept in (*self.tables, *self._others):
             copy = next((kept.copies[node] for node in alive if node in kept.copies), None)
             if copy is None:
                 raise CheckpointError(f"The hosts that kept {kept.spans[0].entry.name} are all gone.")

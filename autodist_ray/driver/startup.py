@@ -11,7 +11,8 @@ import ray
 from autodist_ray import checks
 from autodist_ray.checkpoint.manifest import Asset
 from autodist_ray.checkpoint.state import BATCH_BYTES, Entry
-from autodist_ray.cluster.hosts import Request, resources_of
+from autodist_ray.cluster import versions
+from autodist_ray.cluster.hosts import Request, layout_of, resources_of
 from autodist_ray.cluster.placement import Held, Placement, reserve
 from autodist_ray.cluster.pool import Pool
 from autodist_ray.cluster.survivors import Survivors
@@ -86,6 +87,10 @@ def start_runners(placement: Placement, job: Job, pool: Pool | None = None, surv
     make = lambda: Team(placement, max(job.timeout_s, _IMPORT_S), survivors)
     team = pool.lend(make) if pool else make()
     try:
+        logger.info("Layout: %s.", layout_of(team.hosts))
+        differences = versions.differences(versions_of(team))
+        if differences:
+            logger.warning("Versions differ, which can stop a run or change its results: %s.", differences)
         resources, shared = resources_of(team.hosts), ray.put(job)
         host_infos = [HostInfo(host.name, host.node.address, host.cpus, resources) for host in team.hosts]
         starts = [runner.start.remote(shared, info, team.slot) for runner, info in zip(team.runners, host_infos)]
@@ -94,6 +99,12 @@ def start_runners(placement: Placement, job: Job, pool: Pool | None = None, surv
         team.close()
         raise
     return team
+
+
+def versions_of(team: Team) -> dict[str, versions.Versions]:
+    calls: list[Call[Any]] = [Call(index, runner.versions.remote()) for index, runner in enumerate(team.runners)]
+    own = versions.installed()
+    return {"the driver": own, **{host.name: found for host, found in zip(team.hosts, team.gather(calls))}}
 
 
 def join_servers(team: Team) -> None:

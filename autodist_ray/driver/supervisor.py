@@ -15,7 +15,7 @@ import numpy as np
 from autodist_ray.checkpoint import mapped
 from autodist_ray.checkpoint.manifest import Asset
 from autodist_ray.checkpoint.state import Block
-from autodist_ray.cluster import placement
+from autodist_ray.cluster import devices, placement
 from autodist_ray.cluster.connection import Connection
 from autodist_ray.cluster.drains import Drains
 from autodist_ray.cluster.hosts import Request, shapes_wanted
@@ -335,14 +335,16 @@ class Supervisor:
 
     def _start(self) -> None:
         if self._run is None:
-            reserved = self._setup.reserve(self._request, self._first_wait_s)
-            self._run = startup.start(reserved, self._setup, self._strategy)
+            self._request, self._run = devices.start_on_usable(self._request, self._start_first)
             self._setup = dataclasses.replace(self._setup, assets=self._run.assets)
         else:
             wanted, self._next_hosts = self._next_hosts, recovery.hosts_after_failure(self._is_elastic)
             survivors, self._survivors = self._survivors, None
             self._run = startup.start_again(self._run, wanted, self._request, self._setup, survivors)
         self.state = State.LOADING
+
+    def _start_first(self, request: Request) -> Run:
+        return startup.start(self._setup.reserve(request, self._first_wait_s), self._setup, self._strategy)
 
     def _load(self) -> None:
         if self._snapshot:

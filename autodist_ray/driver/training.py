@@ -70,7 +70,7 @@ class Training:
 
     def save(self, directory: str | os.PathLike[str], prefix: str | None = None) -> str:
         prefix = files.checked_prefix(files.DEFAULT_PREFIX if prefix is None else prefix)
-        return checkpoints.save(self.supervisor, Folder.at(directory), prefix).folder.shown
+        return checkpoints.save(self.supervisor, Folder.at(directory), prefix).folder.given
 
     def restore(self, place: object, prefix: str | None = None, weights_only: bool = False) -> None:
         reader = files.Reader(place, None if prefix is None else files.checked_prefix(prefix))

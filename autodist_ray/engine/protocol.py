@@ -12,7 +12,7 @@ from autodist_ray.checkpoint.manifest import Asset
 from autodist_ray.checkpoint.state import Block, Entry, Piece, Span
 from autodist_ray.engine.builtin.trace.step_info import StepInfo
 from autodist_ray.errors import AutodistRayError
-from autodist_ray.strategy.costs import ClusterCosts, StepCosts
+from autodist_ray.strategy.cost_inputs import ClusterCosts, GpuCosts, StepCosts
 from autodist_ray.strategy.graph_item import GraphItem
 from autodist_ray.strategy.resource_spec import DeviceSpec, ResourceSpec
 
@@ -98,7 +98,7 @@ class Description:
 
 
 class HostCosts(NamedTuple):
-    """What one host measured. The last four come from the first host alone."""
+    """What one host measured. Those from `alone_s` to `multiply_s` come from the first host alone."""
 
     free_bytes: float
     latency_s: float
@@ -110,6 +110,7 @@ class HostCosts(NamedTuple):
     update_s_per_byte: float = 0.0
     add_s_per_byte: float = 0.0
     multiply_s: float = 0.0
+    gpus: GpuCosts | None = None
 
 
 class Measurements(NamedTuple):

@@ -123,9 +123,10 @@ class Record:
             metrics=self.history[-1] if self.history else {},
             checkpoint=kept[-1][0],
             error=None,
-            path=self.folder.path,
+            path=self.folder.located,
             metrics_dataframe=pd.DataFrame(self.history),
             best_checkpoints=kept,
+            _storage_filesystem=self.folder.filesystem,
         )
 
     def _drop_within_epoch(self, newer: Folder) -> None:

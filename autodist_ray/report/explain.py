@@ -6,7 +6,8 @@ from collections import Counter
 from typing import Any, Sequence
 
 from autodist_ray.report.tables import size, table
-from autodist_ray.strategy.costs import StepCosts, estimate, is_sliced
+from autodist_ray.strategy.cost_inputs import StepCosts
+from autodist_ray.strategy.costs import estimate, is_sliced
 from autodist_ray.strategy.graph_item import GraphItem
 from autodist_ray.strategy.message import Strategy
 from autodist_ray.strategy.plan import Reduce, Rule, RuleReader, compile_plan, implied_resources

@@ -11,7 +11,8 @@ from autodist_ray.strategy.builders import (
     RandomAxisPartitionAR,
     UnevenPartitionedPS,
 )
-from autodist_ray.strategy.costs import ClusterCosts, StepCosts, estimate
+from autodist_ray.strategy.cost_inputs import ClusterCosts, GpuCosts, StepCosts
+from autodist_ray.strategy.costs import estimate
 from autodist_ray.strategy.graph_item import GraphItem, VariableSpec
 from autodist_ray.strategy.message import Strategy, StrategyBuilder
 from autodist_ray.strategy.resource_spec import ResourceSpec
@@ -21,6 +22,7 @@ __all__ = [
     "AllReduce",
     "Auto",
     "ClusterCosts",
+    "GpuCosts",
     "GraphItem",
     "PSLoadBalancing",
     "Parallax",

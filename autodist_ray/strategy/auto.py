@@ -12,7 +12,8 @@ from autodist_ray import checks
 from autodist_ray.errors import ConfigError, StrategyError
 from autodist_ray.strategy import builders
 from autodist_ray.strategy.compression import COMPRESSIONS
-from autodist_ray.strategy.costs import MEMORY, OWNER_S, ClusterCosts, CostModel, StepCosts, with_xla
+from autodist_ray.strategy.cost_inputs import ClusterCosts, StepCosts
+from autodist_ray.strategy.costs import MEMORY, ON_GPUS, OWNER_S, CostModel, with_xla
 from autodist_ray.strategy.graph_item import GraphItem, VariableSpec
 from autodist_ray.strategy.message import Strategy, StrategyBuilder
 from autodist_ray.strategy.resource_spec import ResourceSpec
@@ -106,14 +107,7 @@ class _Search:
         ranked = sorted(starts, key=lambda choices: self._cost(self._total(choices)))
         best = min(map(self._improved, [plain, ranked[0]]), key=lambda choices: self._cost(self._total(choices)))
         total = self._total(best)
-        if np.any(total[MEMORY] > self.model.limits):
-            host, needed = int(np.argmax(total[MEMORY] - self.model.limits)), total[MEMORY].sum()
-            raise StrategyError(
-                f"Auto found no strategy that fits in memory: at best, {self.model.hosts[host]} would hold "
-                f"{total[MEMORY, host] / 2**20:,.0f} MiB, and has {self.model.limits[host] / 2**20:,.0f} MiB free. "
-                f"All hosts together need {needed / 2**20:,.0f} MiB for the variables and the optimizers' state. "
-                "Add hosts or memory, or use an optimizer with less state."
-            )
+        self._check_fits(total)
         margin = _MARGIN if any(choice.owners for choice in best) else _MARGIN_AMONG_REPLICAS
         return best if self._cost(total) < margin * self._cost(self._total(plain)) else plain
 
@@ -129,7 +123,7 @@ class _Search:
             rest, others = total - choice.load, []
             for way in (way for way in self._ways(group) if way != choice.way):
                 load = rest + self._choice(index, way, rest).load
-                fits = np.all(load[MEMORY] <= model.limits)
+                fits = not model.excess(load).any()
                 others.append(
                     f"{way} " + (f"{(model.seconds(load) - seconds) * 1e3:+.2f} ms" if fits else "would not fit")
                 )
@@ -137,6 +131,20 @@ class _Search:
             touched = f" ({model.rows_of(group[0])[0]:,.0f} rows a step)" if group[0].sparse else ""
             lines.append(f"{name}{touched}: {choice.way}; " + (", ".join(others) or "it has no other way") + ".")
         return lines
+
+    def _check_fits(self, total: np.ndarray) -> None:
+        model, excess = self.model, self.model.excess(total)
+        if excess.any():
+            on_gpus, host = np.unravel_index(np.argmax(excess), excess.shape)
+            where, held, free = model.hosts[host], total[MEMORY, host] - total[ON_GPUS, host], model.limits[host]
+            if on_gpus:
+                where, held = f"each GPU of {where}", total[ON_GPUS, host] / model.local[host]
+                free = model.cluster.gpus.memory
+            raise StrategyError(
+                f"Auto found no strategy that fits in memory: at best, {where} would hold {held / 2**20:,.0f} MiB, "
+                f"and has {free / 2**20:,.0f} MiB free. All hosts together need {total[MEMORY].sum() / 2**20:,.0f} MiB "
+                "for the variables and the optimizers' state. Add hosts or memory, or use an optimizer with less state."
+            )
 
     def _ways(self, group: Sequence[VariableSpec]) -> list[str]:
         step, names = self.model.step, [variable.name for variable in group]
@@ -163,7 +171,7 @@ class _Search:
         first, count, owner = group[0], len(model.hosts), 0
         is_skewed = way == SPLIT and first.name in model.step.lookups
         if way == OWN or is_skewed:
-            crowded = (rest[MEMORY] + 2 * first.nbytes > model.limits) & (way == OWN)
+            crowded = (rest[MEMORY] - rest[ON_GPUS] + 2 * first.nbytes > model.limits) & (way == OWN)
             owner = int(np.argmin(rest[OWNER_S] + 1e6 * crowded))
         if (index, way, owner) not in self._known:
             parts = min(count, first.shape[0]) if way == SPLIT else int(way == OWN)
@@ -214,7 +222,7 @@ class _Search:
 
     def _cost(self, load: np.ndarray) -> float:
         """Seconds, and a second more for every byte that does not fit."""
-        return self.model.seconds(load) + float(np.maximum(load[MEMORY] - self.model.limits, 0).sum())
+        return self.model.seconds(load) + float(self.model.excess(load).sum())
 
 
 def _message(search: _Search, choices: Sequence[_Choice], graph_item: GraphItem, resources: ResourceSpec) -> Strategy:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, replace
-from typing import Collection, Mapping, NamedTuple, Sequence
+from dataclasses import replace
+from typing import Mapping, NamedTuple, Sequence
 
 import numpy as np
 
-from autodist_ray import checks
 from autodist_ray.comm.schedule import EARLY_BYTES, takes_one_round
-from autodist_ray.errors import ConfigError
+from autodist_ray.strategy.cost_inputs import ClusterCosts, StepCosts
 from autodist_ray.strategy.graph_item import GraphItem, VariableSpec
 from autodist_ray.strategy.message import Strategy
 from autodist_ray.strategy.plan import Plan, Reduce, Shard, compile_plan, hosts_in_order, in_rank_order
@@ -31,78 +30,7 @@ _BACKWARD = 0.6
 
 # A load is a matrix with these rows and a column for each host. Loads add up.
 (UP_OUT, UP_IN, DOWN_OUT, DOWN_IN, PULL_OUT, PULL_IN, IDS_OUT) = range(7)
-(OWNER_S, REPLICA_S, MEMORY, OWNED, PULLED, TABLES, EARLY, DIRECT, SCATTERED, GATHERED) = range(7, 17)
-
-
-@dataclass(frozen=True)
-class ClusterCosts:
-    """The hosts and their links. The defaults describe 10 Gbit Ethernet.
-
-    Attributes:
-        latency_s: For a small message to reach another host.
-        bandwidth: Bytes a second that a host can send while it receives as many.
-        memory: Bytes free on each host, or on the hosts named.
-        add_s_per_byte: For adding a received array to a sum.
-        crowding: How many times slower a host computes when all do; above 1 where hosts share cores.
-        send_s_per_byte: The processor's time for sending a byte and receiving one, which computing cannot hide.
-        multiply_s: For each multiplication in a product of matrices.
-    """
-
-    latency_s: float = 1e-4
-    bandwidth: float = 1.2e9
-    memory: float | Mapping[str, float] = math.inf
-    add_s_per_byte: float = 1e-10
-    crowding: float = 1.0
-    send_s_per_byte: float = 4e-10
-    multiply_s: float = 2e-11
-
-    def __post_init__(self) -> None:
-        for name in ("bandwidth", "add_s_per_byte", "crowding", "multiply_s"):
-            if getattr(self, name) != math.inf:
-                checks.positive_number(name, getattr(self, name))
-        for name in ("latency_s", "send_s_per_byte"):
-            if getattr(self, name) != 0:
-                checks.positive_number(name, getattr(self, name))
-
-
-@dataclass(frozen=True)
-class StepCosts:
-    """The step and its optimizer. Variables appear by name.
-
-    Attributes:
-        compute_s: For one replica to compute its gradients, with all replicas at work.
-        update_s_per_byte: For the optimizer to update a variable.
-        rows: For each table, the distinct rows that one replica touches in a step, and that all do together.
-        slots: How many tensors of its own size the optimizer keeps for each variable.
-        updated_whole: Tables whose untouched rows the optimizer changes too, as Adam does.
-        read_whole: Tables that the step also reads whole, so that each replica needs a copy.
-        unsplittable: Variables that the optimizer needs in one piece.
-        unservable: Variables whose optimizer cannot run on a parameter server.
-        constant: Variables that get no gradient.
-        factor_rows: For each matrix whose gradient is a product of two, as a Dense kernel's is, the rows of those.
-        compiled_s: As `compute_s`, with XLA. Infinite if that is unknown.
-        sharded: Tables that `Auto` keeps on owners even where copies would be faster: those of `ShardedEmbedding`s.
-        lookups: For each table, how many of the touched rows lie in each of some equal ranges. Default: as many in all.
-    """
-
-    compute_s: float = 0.0
-    update_s_per_byte: float = 3e-10
-    rows: Mapping[str, tuple[float, float]] = field(default_factory=dict)
-    slots: Mapping[str, int] = field(default_factory=dict)
-    updated_whole: Collection[str] = ()
-    read_whole: Collection[str] = ()
-    unsplittable: Collection[str] = ()
-    unservable: Collection[str] = ()
-    constant: Collection[str] = ()
-    factor_rows: Mapping[str, int] = field(default_factory=dict)
-    compiled_s: float = math.inf
-    sharded: Collection[str] = ()
-    lookups: Mapping[str, Sequence[float]] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        for name, rows in self.rows.items():
-            if not isinstance(rows, (tuple, list)) or len(rows) != 2:
-                raise ConfigError(f"rows[{name!r}] must be two numbers: the rows of one replica, and those of all.")
+(OWNER_S, REPLICA_S, MEMORY, ON_GPUS, OWNED, PULLED, TABLES, EARLY, DIRECT, SCATTERED, GATHERED) = range(7, 18)
 
 
 class Estimate(NamedTuple):
@@ -119,10 +47,16 @@ class CostModel:
     ) -> None:
         self.hosts = hosts_in_order(resources)
         self.cluster, self.step = cluster, step
-        homes = [device.host_address for device in in_rank_order(replicas, resources)]
+        devices = in_rank_order(replicas, resources)
+        homes = [device.host_address for device in devices]
         self.local = np.array([homes.count(host) for host in self.hosts], float)
         self.size = len(homes)
-        self.is_on_gpus = all(device.device_type is DeviceType.GPU for device in in_rank_order(replicas, resources))
+        with_gpus = [device.host_address for device in devices if device.device_type is DeviceType.GPU]
+        self.is_on_gpus, self._has_gpus = len(with_gpus) == self.size, np.isin(self.hosts, with_gpus)
+        self._update_s = np.where(self._has_gpus, cluster.gpus.update_s_per_byte, step.update_s_per_byte)
+        """A byte, for each host's replicas."""
+        self._copy_s = self._has_gpus / cluster.gpus.host_bandwidth
+        """A byte, between those and the host's memory."""
         self._away, self._trains = self.size - self.local, self.local > 0
         self._peers = self._trains * (self._trains.sum() - 1)
         """For each host with replicas, the number of other such hosts."""
@@ -133,6 +67,11 @@ class CostModel:
 
     def empty(self) -> np.ndarray:
         return np.zeros((GATHERED + 1, len(self.hosts)))
+
+    def excess(self, load: np.ndarray) -> np.ndarray:
+        """The bytes that do not fit: a row for the hosts' own memory, and one for that of their GPUs."""
+        room = np.where(self._has_gpus, np.maximum(self.local, 1) * self.cluster.gpus.memory, 0)
+        return np.maximum([load[MEMORY] - load[ON_GPUS] - self.limits, load[ON_GPUS] - room], 0)
 
     def rows_of(self, variable: VariableSpec) -> tuple[float, float, float]:
         """The rows touched by one replica and by all, and the bytes of a row."""
@@ -161,23 +100,42 @@ class CostModel:
         load, nbytes, add = self._held(variable, fraction), variable.nbytes * fraction, self.cluster.add_s_per_byte
         if variable.name in self.step.constant:
             return load
+        if self.is_on_gpus and (fraction == 1 or not variable.sparse):
+            return load + self._by_nccl(variable, fraction)
         if variable.sparse:
             sent = self._rows_by_host(variable) * fraction * (self.rows_of(variable)[2] * wire + _ID_BYTES)
             load[UP_OUT], load[UP_IN] = self._peers * sent, self._trains * (sent.sum() - sent)
             load[GATHERED] = 1
-            work = self._table_update_s(variable) * fraction
+            own, _, width = self.rows_of(variable)
+            work = (
+                self._table_update_s(variable, self._update_s) + (self.size + 1) * own * width * self._copy_s
+            ) * fraction
         elif takes_one_round(max(fused, nbytes) * wire, self._speakers):
             load[UP_OUT] = load[UP_IN] = self._peers * nbytes * wire
             load[DIRECT] = 1
-            work = nbytes * (self.step.update_s_per_byte + add * self._speakers * (self.size > 1))
+            work = nbytes * (self._update_s + (add * self._speakers + 2 * self._copy_s) * (self.size > 1))
         else:
             load[UP_OUT : DOWN_IN + 1] = self._peers * nbytes * wire / self._speakers
             load[SCATTERED] = 1
-            work = nbytes * (self.step.update_s_per_byte + 2 * add)
+            work = nbytes * (self._update_s + 2 * add + 2 * self._copy_s)
         is_dense = not variable.sparse
         load[REPLICA_S] = (self.local > 0) * (work + (wire < 1) * _HALVING_FACTOR * add * nbytes * is_dense)
         load[REPLICA_S] += self._summing_s(nbytes * is_dense)
         load[EARLY] = load[UP_OUT] * (is_dense and max(fused, nbytes) * wire > EARLY_BYTES)
+        return load
+
+    def _by_nccl(self, variable: VariableSpec, fraction: float) -> np.ndarray:
+        """At full width, and with no work for the processor. Of a table, the rows that any replica touched."""
+        load, nbytes = self.empty(), variable.nbytes * fraction
+        updated = nbytes
+        if variable.sparse:
+            _, union, width = self.rows_of(variable)
+            nbytes = union * width
+            updated = updated if variable.name in self.step.updated_whole else nbytes * _ROW_UPDATE_FACTOR
+        load[UP_OUT : DOWN_IN + 1] = self._peers * nbytes / self._trains.sum()
+        within = 2 * nbytes * (1 - 1 / np.maximum(self.local, 1)) / self.cluster.gpus.peer_bandwidth
+        load[REPLICA_S] = self._trains * (updated * self._update_s + within)
+        load[EARLY] = load[UP_OUT] * (not variable.sparse)
         return load
 
     def factored(self, variable: VariableSpec) -> np.ndarray:
@@ -189,7 +147,8 @@ class CostModel:
         load[DIRECT] = 1
         more = (self.size - 1) * rows * height * width * self.cluster.multiply_s
         joining = 2 * self.size * nbytes * self.cluster.add_s_per_byte
-        load[REPLICA_S] = (self.local > 0) * (variable.nbytes * self.step.update_s_per_byte + more + joining + _CALL_S)
+        load[REPLICA_S] = (self.local > 0) * (variable.nbytes * self._update_s + more + joining + _CALL_S)
+        load[REPLICA_S] += (self.size + 1) * nbytes * self._copy_s
         return load
 
     def low_rank(self, variable: VariableSpec, matrix: tuple[int, int], rank: int, fraction: float = 1.0) -> np.ndarray:
@@ -198,7 +157,8 @@ class CostModel:
         sent = rank * sum(matrix) * np.dtype(variable.dtype).itemsize
         load[UP_OUT : DOWN_IN + 1] = self._peers * sent / max(self._speakers, 2)
         load[SCATTERED], load[MEMORY] = 1, load[MEMORY] + self.local * nbytes
-        per_byte = self.step.update_s_per_byte + _LOW_RANK_FACTOR * self.cluster.add_s_per_byte
+        load[ON_GPUS] = self._has_gpus * load[MEMORY]
+        per_byte = self._update_s + _LOW_RANK_FACTOR * self.cluster.add_s_per_byte
         load[REPLICA_S] = (self.local > 0) * nbytes * per_byte
         return load
 
@@ -206,10 +166,11 @@ class CostModel:
         """Each replica updates one slice, and holds the optimizer's state for that alone."""
         load, share = self.empty(), variable.nbytes / self.size
         load[MEMORY] = self.local * (variable.nbytes + share * (1 + self.step.slots.get(variable.name, 0)))
+        load[ON_GPUS] = self._has_gpus * load[MEMORY]
         load[UP_OUT] = load[DOWN_IN] = self._trains * self._away * share
         load[UP_IN] = load[DOWN_OUT] = self.local * self._peers * share
         load[SCATTERED], load[EARLY] = 1, load[UP_OUT] * (variable.nbytes > EARLY_BYTES)
-        work = share * self.step.update_s_per_byte + 2 * variable.nbytes * self.cluster.add_s_per_byte
+        work = share * self._update_s + 2 * variable.nbytes * (self.cluster.add_s_per_byte + self._copy_s)
         load[REPLICA_S] = (self.local > 0) * work + self._summing_s(variable.nbytes)
         return load
 
@@ -217,6 +178,7 @@ class CostModel:
         """By every replica, with the optimizer's state."""
         load = self.empty()
         load[MEMORY] = self.local * variable.nbytes * fraction * (1 + self.step.slots.get(variable.name, 0))
+        load[ON_GPUS] = self._has_gpus * load[MEMORY]
         return load
 
     def served(
@@ -238,13 +200,14 @@ class CostModel:
         # For each byte that every replica exchanges with the owners: a host's replicas' side, and its owner's.
         as_replica, as_owner = self.local * (shares.sum() - shares), self._away * shares
         pushes, down = self._trains * 1.0 if in_step else self.local, float(variable.nbytes)
-        up = pushes * down
-        work = down * (self.step.update_s_per_byte + add * self.size * _TAKE_FACTOR)
+        up, copied = pushes * down, 2 * down
+        work: float | np.ndarray = down * (self.step.update_s_per_byte + add * self.size * _TAKE_FACTOR)
         if variable.sparse:
             own, union, width = self.rows_of(variable)
             up = (self._rows_by_host(variable) if in_step else self.local * own) * (width + _ID_BYTES)
-            work = self._table_update_s(variable)
+            work = self._table_update_s(variable, self.step.update_s_per_byte)
             down = 0 if is_remote else down if name in self.step.updated_whole else union * (width + _ID_BYTES)
+            copied = own * width * (1 + is_remote) + down
             if is_remote:
                 load[PULL_OUT], load[PULL_IN] = as_owner * own * width, as_replica * own * width
                 load[IDS_OUT], load[PULLED], load[TABLES] = as_replica * own * _ID_BYTES, shares > 0, 1
@@ -254,16 +217,18 @@ class CostModel:
         load[REPLICA_S] = (
             (self.local > 0) * shares.sum() * down * add * (_JOIN_FACTOR if np.count_nonzero(shares) > 1 else 1)
         )
+        load[REPLICA_S] += shares.sum() * copied * self._copy_s
         copies = 0 if is_remote else self.local * held.sum()
+        load[ON_GPUS] = variable.nbytes * self._has_gpus * copies
         load[MEMORY] = variable.nbytes * (held * (1 + self.step.slots.get(name, 0)) + copies)
         return load
 
-    def _table_update_s(self, variable: VariableSpec) -> float:
+    def _table_update_s(self, variable: VariableSpec, per_byte: float | np.ndarray) -> float | np.ndarray:
         own, union, width = self.rows_of(variable)
         merging = self.size * own * width * self.cluster.add_s_per_byte * _ROWS_FACTOR
         if variable.name in self.step.updated_whole:
-            return merging + variable.nbytes * self.step.update_s_per_byte
-        return merging + union * width * self.step.update_s_per_byte * _ROW_UPDATE_FACTOR
+            return merging + variable.nbytes * per_byte
+        return merging + union * width * per_byte * _ROW_UPDATE_FACTOR
 
     def seconds(self, load: np.ndarray) -> float:
         """Phases follow one another, and each lasts as long as its busiest host needs."""

@@ -1,5 +1,6 @@
 """A Ray cluster on loopback addresses, which needs no root, and runners that tests can share."""
 
+import contextlib
 import os
 import resource
 import shutil
@@ -60,6 +61,16 @@ class LoopbackCluster:
     def close(self):
         ray.shutdown()
         self._cluster.shutdown()
+
+
+@contextlib.contextmanager
+def with_gpus(cluster, count):
+    """One more node, on which Ray counts GPUs that are not there."""
+    node = cluster.add("127.0.0.9", gpus=count)
+    try:
+        yield node
+    finally:
+        cluster.remove(node)
 
 
 def everything_is_free():

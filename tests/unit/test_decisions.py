@@ -20,13 +20,13 @@ HOSTS = ResourceSpec.from_dict({"nodes": [{"address": "a", "chief": True, "cpus"
 TABLE_AND_DENSE = [((100, 4), Form.ROWS), ((8, 6), Form.DENSE), ((6,), Form.DENSE)]
 
 
-def plan_for(builder, variables=TABLE_AND_DENSE, read_whole=(), **optimizer):
+def plan_for(builder, variables=TABLE_AND_DENSE, read_whole=(), hosts=HOSTS, **optimizer):
     entries = tuple(Entry(f"model/{i}", shape, "float32", f"v{i}:0") for i, (shape, _) in enumerate(variables))
     positions, forms = tuple(range(len(entries))), tuple(form for _, form in variables)
     infos = (OptimizerInfo("Some", positions, **optimizer),)
     step = StepInfo(entries, (CallInfo(0, positions, forms, depths=positions[::-1]),), infos, frozenset(read_whole))
     item = GraphItem(VariableSpec(e.name, e.shape, e.dtype, form is Form.ROWS) for e, form in zip(entries, forms))
-    return SyncPlan(compile_plan(builder.build(item, HOSTS), item, HOSTS), step)
+    return SyncPlan(compile_plan(builder.build(item, hosts), item, hosts), step)
 
 
 @given(

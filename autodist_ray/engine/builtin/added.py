@@ -66,7 +66,7 @@ class AddedStep:
         try:
             for number in range(steps.length):
                 status.begin_step(steps.first + number)
-                batch = feed.next(wrap_around=False)
+                batch = self._replica.prefetch.next(feed, wrap_around=False)
                 if batch and batch.flat:
                     traced, tensors = self._traces.run(batch)
                     values = [tensor.numpy() if isinstance(tensor, tf.Tensor) else tensor for tensor in tensors]

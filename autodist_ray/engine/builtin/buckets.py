@@ -48,7 +48,7 @@ class GradientShard(NamedTuple):
 
 
 class Bucket(NamedTuple):
-    """Dense gradients that travel together."""
+    """Dense gradients that travel together, or the rows of one table."""
 
     parts: tuple[GradientShard, ...]
     way: Way

@@ -5,28 +5,37 @@ from __future__ import annotations
 import math
 import threading
 from concurrent import futures
-from typing import Callable, Sequence, TypeVar
+from typing import Callable, Mapping, Sequence, TypeVar
 
 import tensorflow as tf
 
 from autodist_ray.engine import process
 from autodist_ray.engine.builtin.compat import tf_internals
 from autodist_ray.engine.protocol import HostInfo, Progress
-from autodist_ray.errors import GRACE_S, AutodistRayError, PlacementError, TrainingError, located, together
-from autodist_ray.strategy.resource_spec import DeviceSpec, DeviceType, nodes_of
+from autodist_ray.errors import GRACE_S, AutodistRayError, TrainingError, UnseenGpuError, located, together
+from autodist_ray.strategy.resource_spec import DeviceSpec, DeviceType, ResourceSpec, nodes_of
 
 T = TypeVar("T")
+
+
+def is_gpu(device: str) -> bool:
+    return tf.DeviceSpec.from_string(device).device_type == "GPU"
+
+
+def leader_of(resources: ResourceSpec) -> str:
+    """The host that forms groups for TensorFlow's collectives. One with no GPU would give NCCL no key."""
+    return min(nodes_of(resources), key=lambda node: (not node.gpus, node.owner_only)).address
 
 
 class Devices:
     def __init__(self, host_info: HostInfo) -> None:
         self._node = node = next(node for node in nodes_of(host_info.resources) if node.address == host_info.name)
-        self._prefix = ""
+        self._prefix, self._leader = "", leader_of(host_info.resources)
         gpus = tf.config.list_physical_devices("GPU")
         if len(gpus) < len(node.gpus):
-            raise PlacementError(
-                f"Ray granted {len(node.gpus)} GPUs, but TensorFlow sees {len(gpus)}. Install tensorflow[and-cuda] "
-                "and a driver on this host, or pass use_gpu=False."
+            raise UnseenGpuError(
+                f"Ray granted {len(node.gpus)} GPUs, but TensorFlow sees {len(gpus)}. Install the extra `gpu` and "
+                "NVIDIA's driver on this host, or pass use_gpu=False."
             )
         tf.config.set_visible_devices(gpus[: len(node.gpus)], "GPU")
         for gpu in gpus[: len(node.gpus)]:
@@ -51,9 +60,11 @@ class Devices:
         indices = self._node.gpus if device.device_type is DeviceType.GPU else self._node.cpus
         return f"{self._prefix}/device:{device.device_type.name}:{indices.index(device.device_index)}"
 
-    def join_collectives(self, addresses: Sequence[str], task: int) -> None:
-        """Afterwards, every earlier tensor and variable is unusable."""
-        tf_internals.join_collectives(addresses, task, {"CPU": len(self._node.cpus), "GPU": len(self._node.gpus)})
+    def join_collectives(self, addresses: Mapping[str, str]) -> None:
+        """`addresses` are by host. Afterwards, every earlier tensor and variable is unusable."""
+        task, leader = map(list(addresses).index, (self._node.address, self._leader))
+        counts = {"CPU": len(self._node.cpus), "GPU": len(self._node.gpus)}
+        tf_internals.join_collectives(list(addresses.values()), task, leader, counts)
         self._prefix = f"/job:worker/replica:0/task:{task}"
 
 
@@ -77,8 +88,8 @@ class Status:
 class Worker:
     """A replica's thread. Keras keeps its naming and its scopes for each thread."""
 
-    def __init__(self, rank: int, device: str, host: str) -> None:
-        self.rank, self.device, self.status, self._host = rank, device, Status(), host
+    def __init__(self, rank: int, device: str, cpu: str, host: str) -> None:
+        self.rank, self.device, self.status, self._cpu, self._host = rank, device, Status(), cpu, host
         self._pool = futures.ThreadPoolExecutor(1, f"autodist-replica-{rank}")
         self._busy_thread: int | None = None
 
@@ -86,7 +97,8 @@ class Worker:
         def run() -> T:
             self._busy_thread, self.status.step_number = threading.get_ident(), None
             try:
-                with tf.device(self.device if on_device else None):
+                # With no scope, every replica's data would land on the first GPU.
+                with tf.device(self.device if on_device else self._cpu):
                     return function(*args)
             except BaseException as error:
                 raise located(error, self._host, self.rank, self.status.step_number) from None

@@ -14,11 +14,11 @@ from autodist_ray.checkpoint.state import Block, Entry, Span, assemble
 from autodist_ray.comm.sockets import Gateway, Network
 from autodist_ray.comm.tcp import Contact, Endpoint
 from autodist_ray.engine import process
-from autodist_ray.engine.builtin import calibration, loop, validation
+from autodist_ray.engine.builtin import calibration, gauges, loop, validation
 from autodist_ray.engine.builtin.added import AddedStep
 from autodist_ray.engine.builtin.calibration import GradientsOnly
 from autodist_ray.engine.builtin.data.inputs import Inputs, open_inputs
-from autodist_ray.engine.builtin.devices import Devices, Threads, Worker
+from autodist_ray.engine.builtin.devices import Devices, Threads, Worker, is_gpu
 from autodist_ray.engine.builtin.model import assets, randomness
 from autodist_ray.engine.builtin.model.user_code import UserCode, adopt_keras_settings
 from autodist_ray.engine.builtin.plan import SyncPlan
@@ -95,7 +95,8 @@ class BuiltinEngine(StateAccess):
     def create_models(self, replicas: Sequence[DeviceSpec]) -> int | None:
         job, name = self._job, self._host.name
         own = [(rank, device) for rank, device in enumerate(replicas) if device.host_address == name]
-        self._threads = Threads(name, [Worker(rank, self._devices.name_of(device), name) for rank, device in own])
+        workers = [Worker(rank, self._devices.name_of(device), self._devices.cpu, name) for rank, device in own]
+        self._threads = Threads(name, workers)
 
         def create(worker: Worker) -> tuple[UserCode, int]:
             adopt_keras_settings(job.keras_settings)
@@ -153,7 +154,13 @@ class BuiltinEngine(StateAccess):
     def measure_host(self, contacts: Mapping[int, Contact], description: Description) -> HostCosts:
         assert self._gauge is not None
         self._gauge.contacts = contacts
-        return calibration.host(self._gauge, description.step, sum(map(calibration.held_bytes, self._analyses)))
+        held = list(map(calibration.held_bytes, self._analyses))
+        gpus = [worker.device for worker in self._threads.workers if is_gpu(worker.device)]
+        with tf.device(self._devices.cpu):
+            found = gauges.host(self._gauge, description.step, 0 if gpus else sum(held))
+        return (
+            found._replace(gpus=gauges.devices(gpus, self._devices.cpu, description.step, held[0])) if gpus else found
+        )
 
     def build_strategy(self, description: Description, measurements: Measurements | None) -> tuple[bytes, list[str]]:
         builder = self._job.parcel.load("builder")["strategy_builder"]
@@ -178,7 +185,7 @@ class BuiltinEngine(StateAccess):
 
     def join_servers(self, addresses: Mapping[str, str]) -> None:
         self._code, self._inputs, self._analyses = [], [], []
-        self._devices.join_collectives(list(addresses.values()), list(addresses).index(self._host.name))
+        self._devices.join_collectives(addresses)
 
     def listen(self, strategy: bytes, description: Description) -> Mapping[int, Contact]:
         host, plan, workers = self._host.name, self._plan(strategy, description), self._threads.workers
@@ -186,7 +193,7 @@ class BuiltinEngine(StateAccess):
         endpoints = [self._endpoint(worker.rank, f"rank {worker.rank} on {host}", gateway) for worker in workers]
 
         def place(code: UserCode, inputs: Inputs, analysis: StepAnalysis, worker: Worker, endpoint: Endpoint) -> Placed:
-            links = Links(plan, endpoint, self._devices.cpu, self._job.timeout_s)
+            links = Links(plan, endpoint, self._devices.cpu)
             worker.status.waiting_for = links.waiting_for
             variables = ReplicaVariables(analysis, plan, worker.rank)
             has_empty = self._has_empty_shard and code.shards_itself

@@ -68,7 +68,7 @@ def _run(replica: Replica, feed: Feed | Dealt, steps: Steps) -> object:
         replica.status.begin_step(steps.first + gate.done)
         replica.undo.remember(gate.done)
         mark(Activity.INPUT)
-        batch = feed.next(wrap_around=not steps.to_end and not passes_together)
+        batch = replica.prefetch.next(feed, wrap_around=not steps.to_end and not passes_together)
         most = own = weight_of(batch, by_rows)
         weights: Work[Sequence[float]]
         if compares:

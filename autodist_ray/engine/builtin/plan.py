@@ -48,6 +48,8 @@ class CallPlan:
     """What the replicas update."""
     buckets: tuple[Bucket, ...]
     """The dense ones of `local`, in the order of the backward pass."""
+    tables: tuple[Bucket, ...]
+    """The sparse ones of `local` that stay on their device. The others go through the host."""
     channels: tuple[Channel, ...]
     is_whole: bool
     """The user's own optimizer updates whole variables on every replica."""
@@ -82,7 +84,7 @@ class SyncPlan:
         waits = any(call.local or any(c.rule.exact for c in call.channels) for call in self.calls)
         self.is_lockstep = waits or step.crosses_replicas or bool(step.assigned)
         """Whether every step waits for all replicas."""
-        buckets = [bucket for call in self.calls for bucket in call.buckets]
+        buckets = [bucket for call in self.calls for bucket in (*call.buckets, *call.tables)]
         self.uses_tf_collectives = any(bucket.way.is_tensorflows for bucket in buckets)
         self.multiplied = sorted({p.position for b in buckets if b.way in (Way.FACTORS, Way.LOW_RANK) for p in b.parts})
         """Variables whose mean gradient each replica multiplies out for itself."""
@@ -181,7 +183,10 @@ class SyncPlan:
             if spans_holders or optimizer.scales_dynamically:
                 clip_at = ClipAt.POOL if is_exact else ClipAt.SENDER
         buckets = buckets_of(parts[None], functools.partial(self._way, info), info.depths, number * _LABELS_PER_CALL)
-        return CallPlan(number, info, optimizer, tuple(parts[None]), buckets, channels, is_whole, clip_at)
+        whole_tables = [part for part in parts[None] if part.is_rows and not part.shard.runs]
+        by_table = [Bucket((part,), self._way(info, part), 0) for part in whole_tables]
+        tables = tuple(bucket for bucket in by_table if bucket.way.is_tensorflows)
+        return CallPlan(number, info, optimizer, tuple(parts[None]), buckets, tables, channels, is_whole, clip_at)
 
     def _way(self, call: CallInfo, part: GradientShard) -> Way:
         shard, rule = part.shard, part.shard.rule
@@ -189,9 +194,9 @@ class SyncPlan:
             return Way.ALL_REDUCE
         if part.position in self.split:
             return Way.SLICES
-        if rule.factors and call.factor_rows[part.index] and not shard.runs:
+        if not part.is_rows and rule.factors and call.factor_rows[part.index] and not shard.runs:
             return Way.FACTORS
-        if shard.compression.matrix(shard.shape, shard.variable.dtype):
+        if not part.is_rows and shard.compression.matrix(shard.shape, shard.variable.dtype):
             return Way.LOW_RANK
         if rule.spec == "RING" and len({device.device_type for device in self.strategy.replicas}) == 1:
             return Way.RING

@@ -13,7 +13,8 @@ import tensorflow as tf
 from autodist_ray.engine.builtin.data import position
 from autodist_ray.engine.builtin.data.handout import Handout
 from autodist_ray.engine.builtin.data.inputs import Inputs, open_inputs
-from autodist_ray.engine.builtin.devices import Status
+from autodist_ray.engine.builtin.data.prefetch import Prefetch
+from autodist_ray.engine.builtin.devices import Status, is_gpu
 from autodist_ray.engine.builtin.gate import Gate
 from autodist_ray.engine.builtin.metrics import Metrics
 from autodist_ray.engine.builtin.model.user_code import UserCode
@@ -58,6 +59,8 @@ class Replica:
         self.optimizers = ReplicaOptimizers(self.analysis, self.plan, self.variables, self.rank)
         self.timeline = Timeline(self.links.collectives if self.plan.is_lockstep else None)
         self.gate, self.summaries = Gate(), Summaries()
+        device = self.analysis.tracer.device
+        self.prefetch = Prefetch(device if is_gpu(device) else None)
         self.links.endpoint.waits_in_vain = self.gate.waits_in_vain
         self.synced = synced = build_step(self.plan, self.variables, self.optimizers.copies, self.links)
         self._exchange_state = synced.state()

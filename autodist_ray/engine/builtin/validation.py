@@ -62,7 +62,7 @@ def run_batches(
 def _step(replica: Replica, feed: Feed | Dealt, traces: Traces, metrics: Metrics, number: int) -> bool:
     """Whether there was a batch."""
     replica.status.begin_step(number)
-    batch = feed.next(wrap_around=False)
+    batch = replica.prefetch.next(feed, wrap_around=False)
     own = weight_of(batch, traces.joins)
     in_lockstep = traces.in_lockstep and replica.size > 1
     weights = replica.links.peers.weights_of_all(own).wait() if in_lockstep else [own]

@@ -11,6 +11,7 @@ import tensorflow as tf
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.python.autograph.core import ag_ctx, converter
 from tensorflow.python.autograph.impl import api as autograph
+from tensorflow.python.client import device_lib
 from tensorflow.python.data.util import random_seed as dataset_seed
 from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import polymorphic_function
@@ -192,10 +193,15 @@ def _in_one_pass(options: context.FunctionCallOptions) -> context.FunctionCallOp
     return context.FunctionCallOptions(options.executor_type, config)
 
 
-def join_collectives(addresses: Sequence[str], task: int, devices: Mapping[str, int]) -> None:
+def memory_limits() -> dict[str, int]:
+    """The bytes that TensorFlow may take on each device. No public call tells."""
+    return {device.name: device.memory_limit for device in device_lib.list_local_devices(context.context().config)}
+
+
+def join_collectives(addresses: Sequence[str], task: int, leader: int, devices: Mapping[str, int]) -> None:
     """Start this process's server for collectives. The public way is a whole `tf.distribute` strategy."""
     config = tf.compat.v1.ConfigProto(device_count=devices)
-    config.experimental.collective_group_leader = "/job:worker/replica:0/task:0"
+    config.experimental.collective_group_leader = f"/job:worker/replica:0/task:{leader}"
     server = tf.train.ServerDef(
         cluster=tf.train.ClusterSpec({"worker": list(addresses)}).as_cluster_def(),
         job_name="worker",

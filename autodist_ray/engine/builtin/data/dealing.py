@@ -73,6 +73,10 @@ class Feed:
         self._arrays_used = not self._streams
         return self._batch({number: stream.next(wrap_around) for number, stream in self._streams.items()})
 
+    def coming(self) -> Batch | None:
+        """Batches that rank 0 hands out are not read ahead."""
+        return self._batch({n: each.coming() if isinstance(each, Stream) else END for n, each in self._streams.items()})
+
     def abandon(self) -> None:
         """End a pass on this replica alone. A `rewind` must follow."""
         for stream in self._streams.values():

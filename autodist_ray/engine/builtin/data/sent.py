@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import dataclasses
 from dataclasses import dataclass
 from typing import Any, Callable, Mapping, NamedTuple, Sequence
@@ -158,18 +159,27 @@ class Dealt:
     def __init__(self, shares: Sequence[SentBatch | None]) -> None:
         self._shares = list(reversed(shares))
         self._fetched: dict[ray.ObjectRef, object] = {}
+        self._ahead: Batch | None = None
 
     def next(self, wrap_around: bool) -> Batch | None:
         if not self._shares:
             return None
-        share = self._shares.pop()
-        return Batch((), [], 0) if share is None else as_batch((share.load(self._fetch),))
+        share, ahead, self._ahead = self._shares.pop(), self._ahead, None
+        return ahead or self._load(share)
+
+    def coming(self) -> Batch | None:
+        with contextlib.suppress(Exception):  # `next` will raise it, in the step that it belongs to.
+            self._ahead = self._load(self._shares[-1]) if self._shares else None
+        return self._ahead
 
     def abandon(self) -> None:
         """No other replica reads from this one."""
 
     def rewind(self, collectives: Collectives) -> None:
         """The driver starts the passes."""
+
+    def _load(self, share: SentBatch | None) -> Batch:
+        return Batch((), [], 0) if share is None else as_batch((share.load(self._fetch),))
 
     def _fetch(self, ref: ray.ObjectRef) -> object:
         if ref not in self._fetched:

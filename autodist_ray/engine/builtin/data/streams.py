@@ -83,6 +83,11 @@ def iterate(source: Any) -> Iterator[object]:
         return
 
 
+def _raising(error: Exception) -> Iterator[object]:
+    yield from ()
+    raise error
+
+
 class Stream:
     """Takes every `stride`-th element from `first`, going on across the source's end as if it were repeated."""
 
@@ -105,6 +110,14 @@ class Stream:
             self.index += self._stride
             raise
         return self._ahead[depth]
+
+    def coming(self) -> object:
+        """As `peek`, but an error waits until the element's turn."""
+        try:
+            return self.peek()
+        except Exception as error:
+            self.index, self._elements = self.index - self._stride, _raising(error)
+            return END
 
     def next(self, wrap_around: bool) -> object:
         """With `wrap_around`, only an empty source gives `END`."""

@@ -23,7 +23,7 @@ from autodist_ray.engine.builtin.sync.ps.client import Client
 from autodist_ray.engine.builtin.sync.ps.ops import ServerExchange
 from autodist_ray.engine.builtin.sync.slices import SliceMeans, Slices
 from autodist_ray.engine.builtin.sync.step import ShardedCall, SharedRateCall, SyncedStep, WholeCall
-from autodist_ray.engine.builtin.sync.tf_collectives import TensorFlowCarrier
+from autodist_ray.engine.builtin.sync.tf_collectives import RowsOnDevice, TensorFlowCarrier
 from autodist_ray.engine.builtin.sync.weights import StepWeights
 from autodist_ray.engine.builtin.update.apply import ShardUpdate
 from autodist_ray.engine.builtin.update.shard_optimizer import ShardOptimizer
@@ -32,13 +32,13 @@ from autodist_ray.engine.builtin.update.shard_optimizer import ShardOptimizer
 class Links:
     """One replica's ways to the others and to the owners. Make it under the replica's device scope."""
 
-    def __init__(self, plan: SyncPlan, endpoint: Endpoint, cpu: str, timeout_s: float) -> None:
+    def __init__(self, plan: SyncPlan, endpoint: Endpoint, cpu: str) -> None:
         self.cpu, self.endpoint = cpu, endpoint
         self.weights = StepWeights(endpoint.number, plan.size)
         self.collectives = Collectives(endpoint, plan.size)
         self.peers = Peers(self.collectives, self.weights, list(plan.ranks.values()))
         self.client = Client(endpoint, plan, self.weights)
-        self.tensorflow = TensorFlowCarrier(plan.size, self.weights, timeout_s) if plan.uses_tf_collectives else None
+        self.tensorflow = TensorFlowCarrier(plan.size, self.weights) if plan.uses_tf_collectives else None
 
     def across(self, size: int) -> Across:
         """For one trace of a step that all replicas share, or with a `size` of 1, that each runs for itself."""
@@ -73,11 +73,12 @@ def build_step(
 def _among_replicas(plan: SyncPlan, call: CallPlan, links: Links) -> list[Exchange]:
     if links.peers.size == 1 and call.is_whole:
         return [Alone(call.local)]
-    sparse = [part for part in call.local if part.is_rows]
+    on_device = {part for bucket in call.tables for part in bucket.parts}
+    sparse = [part for part in call.local if part.is_rows and part not in on_device]
     exchanges: list[Exchange] = [RowGather(call, sparse, links.peers)] if sparse else []
     if links.peers.size == 1:
         return [*exchanges, Alone([part for part in call.local if not part.is_rows])]
-    return [*(_for_bucket(plan, call, bucket, links) for bucket in call.buckets), *exchanges]
+    return [*(_for_bucket(plan, call, bucket, links) for bucket in (*call.buckets, *call.tables)), *exchanges]
 
 
 def _for_bucket(plan: SyncPlan, call: CallPlan, bucket: Bucket, links: Links) -> Exchange:
@@ -89,5 +90,6 @@ def _for_bucket(plan: SyncPlan, call: CallPlan, bucket: Bucket, links: Links) ->
         own = [plan.as_updated(part, links.collectives.rank) for part in bucket.parts]
         return SliceMeans(bucket, own, links.peers, links.cpu)
     if links.tensorflow and bucket.way.is_tensorflows:
-        return AllReduce(call, bucket, links.tensorflow)
+        is_rows = bucket.parts[0].is_rows
+        return RowsOnDevice(bucket, links.tensorflow) if is_rows else AllReduce(call, bucket, links.tensorflow)
     return AllReduce(call, bucket, ZeroMQCarrier(links.peers, links.cpu))

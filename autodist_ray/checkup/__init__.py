@@ -1,0 +1,1 @@
+"""`autodist-ray check`: small known cases, trained on the cluster at hand."""

@@ -1,0 +1,47 @@
+"""Settles `use_gpu=None`, once for a run: all replicas are on GPUs, or all on CPUs."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from typing import Callable, TypeVar
+
+import ray
+
+from autodist_ray.cluster import connection, placement
+from autodist_ray.cluster.hosts import Request, with_devices
+from autodist_ray.config import ScalingConfig
+from autodist_ray.errors import UnseenGpuError
+
+logger = logging.getLogger("autodist_ray")
+T = TypeVar("T")
+_with_unseen_gpus: set[str | None] = set()
+"""The Ray sessions in which TensorFlow did not see a GPU that Ray granted."""
+
+
+def settled(request: Request) -> Request:
+    if not isinstance(request, ScalingConfig) or request.use_gpu is not None:
+        return request
+    if not ray.is_initialized() or connection.session() in _with_unseen_gpus:
+        return dataclasses.replace(request, use_gpu=False)
+    nodes = placement.nodes_in_reach()
+    config = with_devices(request, nodes)
+    if not config.use_gpu and any(node.gpus for node in nodes):
+        logger.warning(
+            "The cluster has too few GPUs for the replicas asked for, so all of them use CPUs. "
+            "Ask for fewer, or pass use_gpu=True to wait for more GPUs."
+        )
+    return config
+
+
+def start_on_usable(request: Request, start: Callable[[Request], T]) -> tuple[Request, T]:
+    """The settled request, and what `start` made of it. GPUs that nobody asked for need not work."""
+    chosen = settled(request)
+    try:
+        return chosen, start(chosen)
+    except UnseenGpuError as error:
+        if chosen is request:
+            raise
+        logger.warning("Going on with CPUs. %s", error)
+        _with_unseen_gpus.add(connection.session())
+    return start_on_usable(request, start)
