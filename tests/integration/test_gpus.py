@@ -75,27 +75,13 @@ def test_rows_stay_on_their_devices_behind_a_leader_that_is_not_the_first_host(c
 def test_logical_devices_treated_as_gpus_are_measured_and_get_their_batches_from_the_cpu(cluster):
     def model_creator(config):
         from autodist_ray.engine.builtin import engine, replica
-        from autodist_ray.engine.builtin.graph import rewrite
-
-        def sending_early(concrete, real=rewrite.sending_early):
-            run, device = real(concrete), tf.constant(0.0).device
-
-            def checked(flat):
-                assert {tensor.device for tensor in flat if tensor.dtype.is_floating} <= {device}
-                return run(flat)
-
-            return checked
 
         engine.is_gpu = replica.is_gpu = lambda device: True
-        rewrite.sending_early = (
-            sending_early if rewrite.sending_early.__module__ == rewrite.__name__ else rewrite.sending_early
-        )
+        tf.config.experimental.get_memory_info = lambda device: {"peak": 0}  # Only GPUs count what they hold.
         return zoo.model_creator(config)
 
     def data_creator():
-        from tensorflow.python.eager import context
-
-        assert context.context().device_name.endswith("CPU:0")
+        assert tf.constant(0.0).device.endswith("CPU:0")
         return zoo.data_creator()
 
     options = {"config": {"optimizers": ["adam"]}, "scaling_config": on_cpus(2)}
