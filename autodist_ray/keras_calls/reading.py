@@ -69,9 +69,9 @@ class Reading:
     def num_batches(self) -> int | None:
         return self._epochs.num_batches
 
-    def __iter__(self) -> Iterator[tuple[int, int, object]]:
+    def __iter__(self) -> Iterator[tuple[object, ...]]:
         for begin, end, run in self._in_stretches(self._pace) if self._pace else self._one_by_one():
-            yield begin, end, iter([Ticket(run)]) if self._predicts else Ticket(run)
+            yield self._epochs.for_loop(begin, end, iter([Ticket(run)]) if self._predicts else Ticket(run))
 
     def _one_by_one(self) -> Iterator[tuple[int, int, Callable[[], object]]]:
         def run(batches: Iterator[SentBatch]) -> object:

@@ -134,7 +134,7 @@ def test_the_example_runs_with_only_its_import_changed(cluster, tmp_path):
 
 
 def test_the_other_engines_builder_gets_one_sentence():
-    with pytest.raises(UnsupportedError, match=r"need TensorFlow 2.22 and Keras 3.*from autodist.strategy"):
+    with pytest.raises(UnsupportedError, match=r"need TensorFlow 2.19 or later and Keras 3.*from autodist.strategy"):
         TFTrainer(ours.PS(), c11.train_step, c11.Model, c11.data_creator)
 
 

@@ -89,7 +89,7 @@ class Stage:
         if self.kind is Kind.BATCH:
             return source.batch(self.count, self.drops_remainder)
         if self.kind is Kind.PREFETCH:
-            return source.prefetch(own._buffer_size)
+            return source.prefetch(int(own._buffer_size))
         return {Kind.REPEAT: source.repeat, Kind.TAKE: source.take, Kind.SKIP: source.skip}[self.kind](self.count)
 
     def shuffled_as_in(self, epoch: int | tf.Tensor, source: tf.data.Dataset) -> tf.data.Dataset:

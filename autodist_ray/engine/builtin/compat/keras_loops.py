@@ -21,6 +21,7 @@ EPOCH_ITERATOR = "TFEpochIterator"
 """The name in `LOOPS` by which they make their data."""
 adapter_for = data_adapters.get_data_adapter
 weights_of_classes = data_adapter_utils.class_weight_to_sample_weights
+_TELLS_ENDS = tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 11)
 
 
 class Unsized(DataAdapter):
@@ -40,7 +41,12 @@ class Epochs(EpochIterator):
 
     def executions(self) -> Iterator[tuple[int, int, Iterator[Any]]]:
         """For one epoch: the first and last step of each, and where to take its batches."""
-        return self._enumerate_iterator()
+        for begin, *_, batches in self._enumerate_iterator():
+            yield begin, begin + self.steps_per_execution - 1, batches
+
+    def for_loop(self, begin: int, end: int, given: object) -> tuple[object, ...]:
+        """As Keras's loops unpack it. Before 3.11, they tell callbacks only the step at which an execution begins."""
+        return (begin, end, given) if _TELLS_ENDS else (max(end + 1 - self.steps_per_execution, 0), given)
 
 
 def take_arrays(adapter: DataAdapter) -> object | None:
