@@ -44,12 +44,14 @@ def test_it_can_be_frozen_before_it_is_built_and_thawed_after():
 
 
 def test_it_is_saved_and_loaded_with_a_model(tmp_path):
-    model = keras.Sequential([keras.Input([2], dtype="int32"), ShardedEmbedding(9, 4, "he_normal", seed=2)])
+    settings = {"mask_zero": True, "seed": 2, "sparse_updates": True}
+    model = keras.Sequential([keras.Input([2], dtype="int32"), ShardedEmbedding(9, 4, "he_normal", **settings)])
     model.compile("adam", "mse")
     model.fit(np.int32([[1, 2]]), np.ones([1, 2, 4]), verbose=0)
     model.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
     assert loaded.layers[0].get_config() == model.layers[0].get_config()
+    assert {name: getattr(loaded.layers[0], name) for name in settings} == settings
     np.testing.assert_equal(loaded.get_weights(), model.get_weights())
 
 
