@@ -155,11 +155,12 @@ class Team:
 
     def salvage(self, blamed: str | None = None) -> Survivors:
         """In place of `close`. It ends the runner on the host `blamed`, and any that does not soon come to rest."""
-        asked = {
-            index: runner.reset.remote()
-            for index, runner in enumerate(self.runners)
-            if self.hosts[index].name != blamed
-        }
+        asked = {}
+        for index, runner in enumerate(self.runners):
+            if self.hosts[index].name == blamed:
+                ray.kill(runner)  # At once, as calls to the others may be waiting for its results.
+            else:
+                asked[index] = runner.reset.remote()
         # A call that is still out could otherwise reach the runner's next engine.
         out = [call for call in self._unanswered if call.host in asked]
         refs = [*asked.values(), *(call.ref for call in out)]
@@ -170,7 +171,7 @@ class Team:
                 if ready.issuperset([ref, *(call.ref for call in out if call.host == index)]) and ray.get(ref):
                     sound[index] = self.runners[index]
         runners, self.runners = self.runners, []
-        for index in set(range(len(runners))) - set(sound):
+        for index in asked.keys() - sound.keys():
             ray.kill(runners[index])
         self.placement, placement = Placement(self.hosts, [], is_ours=False), self.placement
         return Survivors(placement, sound)

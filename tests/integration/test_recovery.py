@@ -76,7 +76,8 @@ class TestABrokenRun:
         with contextlib.closing(faults.Rounds(cluster)) as started:
             yield started
 
-    @pytest.mark.parametrize("seed", range(len(faults.FAULTS)))
+    # One for each fault. In 28, a survivor's part of a save waits for the frozen runner.
+    @pytest.mark.parametrize("seed", [0, 1, 2, 3, 28, 5, 6, 7])
     def test_it_ends_like_an_unbroken_one_and_keeps_its_other_runners(self, rounds, seed):
         rounds.play(*faults.draw(seed))
 
