@@ -11,6 +11,7 @@ import os
 import platform
 import re
 import socket
+import subprocess
 import sys
 import tempfile
 import threading
@@ -23,6 +24,8 @@ import psutil
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _COLLECTOR_LOCK = threading.Lock()
+# Once its input closes, it copies the file that is its output to the standard error.
+_LAST_WORDS = "import os; os.read(0, 1); os.lseek(1, 0, 0); os.write(2, os.read(1, os.fstat(1).st_size))"
 
 
 def keep_freed_memory() -> None:
@@ -69,8 +72,11 @@ def quiet_tensorflow() -> Iterator[None]:
 
 @contextlib.contextmanager
 def without_lines(pattern: bytes) -> Iterator[None]:
-    """Hold back the standard error, native code's too, and then drop the lines that match. If it raises, drop none."""
+    """Hold back the standard error, native code's too, and then drop the lines that match. If it fails, drop none."""
     with tempfile.TemporaryFile() as sink:
+        # Native code may end this process on the spot, so another stands by to print what it said.
+        command = [sys.executable, "-ISc", _LAST_WORDS]
+        witness = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=sink, start_new_session=True)
         original, has_failed = os.dup(2), True
         os.dup2(sink.fileno(), 2)
         try:
@@ -79,6 +85,8 @@ def without_lines(pattern: bytes) -> Iterator[None]:
         finally:
             os.dup2(original, 2)
             os.close(original)
+            witness.kill()
+            witness.communicate()
             sink.seek(0)
             os.write(2, b"".join(line for line in sink if has_failed or not re.match(pattern, line)))
 
