@@ -33,7 +33,9 @@ def sent(monkeypatch):
     return found
 
 
-@pytest.mark.parametrize("program", keras_programs.PROGRAMS)
+@pytest.mark.parametrize(
+    "program", [pytest.param(keras_programs.PROGRAMS[0], marks=pytest.mark.oldest), *keras_programs.PROGRAMS[1:]]
+)
 def test_a_program_gives_what_it_gives_alone(program, sent):
     assert_as_alone(program, BUILDERS.get(program.__name__))
     assert all(host.shares[rank][0].rows for host in sent[0] for rank in host.shares)

@@ -3,6 +3,7 @@
 import itertools
 
 import numpy as np
+import pytest
 import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -34,6 +35,7 @@ def build(below, above, repeat, repeats_rows):
     return rows if repeats_rows else rows.repeat(repeat)
 
 
+@pytest.mark.oldest
 @settings(max_examples=60)
 @given(SOME, SOME, st.sampled_from([1, 3, -1]), st.booleans(), st.integers(0, 2), st.integers(0, 30), st.integers(1, 3))
 def test_any_place_of_any_pass(below, above, repeat, repeats_rows, passes, index, stride):
