@@ -25,6 +25,8 @@ _ROWS_FACTOR, _TAKE_FACTOR, _JOIN_FACTOR = 2, 1.5, 7
 _ROW_UPDATE_FACTOR = 2.8
 # Times the cost of adding arrays, a byte: halving a gradient and widening it again, and its way to a low rank and back.
 _HALVING_FACTOR, _LOW_RANK_FACTOR = 12, 16
+# Times the processor's time for sending the gauge's one buffer, which stays in the cache: sending a step's fresh ones.
+_FRESH_FACTOR = 1.4
 # The part of the computing during which gradients are made, and so can travel.
 _BACKWARD = 0.6
 
@@ -250,9 +252,10 @@ class CostModel:
         # Where hosts share cores, what counts is the sum of their work.
         working = max(owner_s.max(), owner_s.mean() * cluster.crowding) + replica_s * cluster.crowding
         hops = rounds + 2 * (owners > 0) + 2 * tables
-        idle_s_per_byte = max(1 / cluster.bandwidth - cluster.send_s_per_byte * cluster.crowding, 0)
-        hidden = min(most[EARLY] * idle_s_per_byte, _BACKWARD * self.step.compute_s)
-        travelling = (up + down + pull) / cluster.bandwidth - hidden + hops * cluster.latency_s / 2
+        link_s, busy_s = 1 / cluster.bandwidth, cluster.send_s_per_byte * cluster.crowding
+        hidden = min(most[EARLY] * max(link_s - busy_s, 0), _BACKWARD * self.step.compute_s)
+        byte_s = link_s if self.is_on_gpus else max(link_s, _FRESH_FACTOR * busy_s)
+        travelling = (up + down + pull) * byte_s - hidden + hops * cluster.latency_s / 2
         return float(self.step.compute_s + working + travelling)
 
     def summary(self, load: np.ndarray) -> Estimate:

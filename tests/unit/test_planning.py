@@ -146,3 +146,11 @@ def test_auto_spreads_the_busy_rows_of_sharded_tables_over_the_hosts():
     found = estimate(chosen, tables, hosts, step=step)
     assert max(found.bytes_sent.values()) == pytest.approx(min(found.bytes_sent.values()))
     assert set(found.memory.values()) == {512_000_000}
+
+
+def test_auto_sends_factors_on_a_link_that_is_as_fast_as_the_processor():
+    """Measured for an MLP with Adam, where factors were a third faster than a split update."""
+    item = GraphItem([VariableSpec("w:0", [1024, 1024], "float32")])
+    cluster = ClusterCosts(1.7e-4, 9.9e8, add_s_per_byte=5e-11, crowding=1.3, send_s_per_byte=8e-10, multiply_s=3.6e-11)
+    step = StepCosts(0.012, update_s_per_byte=4e-10, factor_rows={"w:0": 64})
+    assert Auto(False, cluster, step).build(item, hosts(2)).node_config[0].AllReduceSynchronizer.factors
