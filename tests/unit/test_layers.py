@@ -39,7 +39,7 @@ def test_it_gives_what_an_embedding_gives(ids, policy):
 def test_it_can_be_frozen_before_it_is_built_and_thawed_after():
     model = keras.Sequential([keras.Input([2], dtype="int32"), ShardedEmbedding(9, 4, trainable=False)])
     assert model.trainable_weights == []
-    model.trainable = True
+    model.layers[0].trainable = True
     assert [each.shape for each in model.trainable_weights] == [(9, 4)]
 
 
