@@ -12,7 +12,7 @@ from autodist_ray import FailureConfig
 from autodist_ray.errors import TrainingError
 from autodist_ray.strategy import AllReduce
 from benchmarks.peers import ray_train
-from benchmarks.timing import seconds
+from benchmarks.timing import ratio, seconds
 from benchmarks.workloads import MLP, Workload
 from tests.support.faults import runner_pids
 
@@ -69,7 +69,7 @@ def fewer_hosts(testbed):
     """From the death of one of three nodes, with no other to take its place, to the end of the next step."""
     starts, going_on = [], []
     testbed.kill(testbed.hosts[3])
-    for _ in range(3):
+    for _ in range(9):
         start = time.perf_counter()
         with MLP.trainer(AllReduce()) as trainer:
             trainer.train()
@@ -81,7 +81,8 @@ def fewer_hosts(testbed):
         testbed.start(lost)
     testbed.start(testbed.hosts[3])
     times = map(statistics.median, (going_on, starts))
-    yield _row("seconds to go on with two hosts of three", *times, "our cold start on two")
+    row = _row("seconds to go on with two hosts of three", *times, "our cold start on two")
+    yield {**row, "ratio": ratio(going_on, starts)}
 
 
 def _processor_s(pid):

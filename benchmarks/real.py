@@ -15,7 +15,7 @@ from autodist_ray.strategy import Auto
 from autodist_ray.strategy.compression import COMPRESSIONS
 from benchmarks.models import TASKS
 from benchmarks.peers import Peers
-from benchmarks.timing import rates_in_turns
+from benchmarks.timing import rates_in_turns, ratio
 
 _ALSO_SHAPED = ("mlp", "transformer")
 _TURNS = 11
@@ -56,13 +56,8 @@ class DDP:
         return lambda count: ray.get([worker.run.remote(count) for worker in self._pair])
 
 
-def _ratio(ours, theirs):
-    ratios = [own / other for own, other in zip(ours, theirs)]
-    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-
-
 def _row(name, link, rates):
-    ratios = {f"x {other}": _ratio(rates["ours"], theirs) for other, theirs in rates.items() if other != "ours"}
+    ratios = {f"x {other}": ratio(rates["ours"], theirs) for other, theirs in rates.items() if other != "ours"}
     return {"model": name, "link": link or "unshaped", "steps/s": statistics.median(rates["ours"]), **ratios}
 
 

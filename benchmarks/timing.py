@@ -10,6 +10,12 @@ def seconds(action, *args):
     return time.perf_counter() - start
 
 
+def ratio(ours, theirs):
+    """The median of the turns' ratios, with the lowest and the highest."""
+    ratios = [own / other for own, other in zip(ours, theirs)]
+    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
 def steps_per_s(contenders, rounds=5, each_s=0.6):
     """By name, the median rate."""
     return {name: statistics.median(own) for name, own in rates_in_turns(contenders, rounds, each_s).items()}
