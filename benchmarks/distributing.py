@@ -10,11 +10,12 @@ import tensorflow as tf
 
 import autodist_ray
 from autodist_ray.strategy import AllReduce
-from benchmarks.timing import seconds
+from benchmarks.timing import ratio, seconds
 from benchmarks.workloads import BATCH, EMBEDDING, LINEAR, MLP
 
 QUIET = {"batch_size": 2 * BATCH, "verbose": 0}
 TURN_S = 3
+TURNS = 11
 
 
 def _block():
@@ -44,10 +45,11 @@ def _against_the_trainer(name, workload, steps):
         epochs = max(round(TURN_S / seconds(trainer.train, steps)), 1)
         fit = lambda given, callbacks: model.fit(*given, epochs=epochs, callbacks=callbacks, **QUIET)
         turn = lambda: [seconds(trainer.train, epochs * steps), *(seconds(fit, *kind) for kind in kinds.values())]
-        turns = [turn() for _ in range(6)][1:]
-    theirs, *ours = (epochs * steps / statistics.median(own) for own in zip(*turns))
+        turns = [turn() for _ in range(1 + TURNS)][1:]
+    theirs, *ours = ([epochs * steps / spent for spent in own] for own in zip(*turns))
     for kind, own in zip(kinds, ours):
-        yield {"workload": name, "data": kind, "steps/s": own, "TFTrainer": theirs, "x TFTrainer": own / theirs}
+        rates = {"steps/s": statistics.median(own), "TFTrainer": statistics.median(theirs)}
+        yield {"workload": name, "data": kind, **rates, "x TFTrainer": ratio(own, theirs)}
 
 
 def distribute(testbed):
