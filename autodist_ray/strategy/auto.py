@@ -174,19 +174,26 @@ class _Search:
             crowded = (rest[MEMORY] - rest[ON_GPUS] + 2 * first.nbytes > model.limits) & (way == OWN)
             owner = int(np.argmin(rest[OWNER_S] + 1e6 * crowded))
         if (index, way, owner) not in self._known:
-            parts = min(count, first.shape[0]) if way == SPLIT else int(way == OWN)
-            traffic = [1 / parts for _ in range(parts)]
-            if is_skewed:
-                edges = np.linspace(0, first.shape[0], parts + 1)
-                traffic = [model.traffic_of(first, [run]) for run in zip(edges, edges[1:])]
-            # The part with the most lookups goes to the owner that has the least to do.
-            owners = [(owner + part - int(np.argmax(traffic))) % count for part in range(parts)]
-            held, shares = np.zeros((2, count))
-            held[owners], shares[owners] = 1 / max(parts, 1), traffic
-            fused = self._fused if len(group) > 1 else 0
-            loads = (model.served(v, held, shares) if owners else self._among_replicas(v, way, fused) for v in group)
-            self._known[index, way, owner] = _Choice(way, owners, sum(loads, model.empty()))
+            if way in (OWN, SPLIT):
+                owners, held, shares = self._spread(first, min(count, first.shape[0]) if way == SPLIT else 1, owner)
+                loads = [model.served(variable, held, shares) for variable in group]
+            else:
+                owners, fused = [], self._fused if len(group) > 1 else 0
+                loads = [self._among_replicas(variable, way, fused) for variable in group]
+            self._known[index, way, owner] = _Choice(way, owners, sum(loads[1:], loads[0]))
         return self._known[index, way, owner]
+
+    def _spread(self, variable: VariableSpec, parts: int, idlest: int) -> tuple[list[int], np.ndarray, np.ndarray]:
+        """Each part's owner, and each host's fraction of the rows and of the traffic."""
+        model, traffic = self.model, np.full(parts, 1 / parts)
+        if parts > 1 and variable.name in model.step.lookups:
+            edges = np.linspace(0, variable.shape[0], parts + 1)
+            traffic = np.array([model.traffic_of(variable, [run]) for run in zip(edges, edges[1:])])
+        # The part with the most lookups goes to the owner that has the least to do.
+        owners = (idlest + np.arange(parts) - traffic.argmax()) % len(model.hosts)
+        held, shares = np.zeros((2, len(model.hosts)))
+        held[owners], shares[owners] = 1 / parts, traffic
+        return owners.tolist(), held, shares
 
     def _among_replicas(self, variable: VariableSpec, way: str, fused: float) -> np.ndarray:
         model, matrix = self.model, _POWER_SGD.matrix(variable.shape, variable.dtype) if way == LOW_RANK else None
