@@ -8,7 +8,7 @@ from autodist_ray import strategy
 from autodist_ray.driver import measuring
 from autodist_ray.strategy import Auto, GraphItem, ResourceSpec, VariableSpec, estimate
 from autodist_ray.strategy.plan import Reduce, compile_plan
-from benchmarks.timing import seconds, steps_per_s
+from benchmarks.timing import rates_in_turns, ratio, seconds, steps_per_s
 from benchmarks.workloads import EMBEDDING, MIXED, MLP, Workload
 from tests.support.cluster import SharedTeam
 from tests.support.layouts import BUILDERS
@@ -77,15 +77,15 @@ def auto(testbed):
                 chosen, added_s = _auto(testbed, workload, hosts, link)
                 with chosen, workload.trainer(getattr(strategy, best)(), hosts) as fixed:
                     testbed.shape(link)
-                    rates = steps_per_s({"auto": chosen.train, "fixed": fixed.train}, 7, 0.4)
+                    rates = rates_in_turns({"auto": chosen.train, "fixed": fixed.train}, 11, 0.8)
                     testbed.shape(None)
                 yield {
                     "model": model,
                     "hosts": hosts,
                     "link": link or "unshaped",
-                    "Auto steps/s": rates["auto"],
+                    "Auto steps/s": statistics.median(rates["auto"]),
                     "best fixed": best,
-                    "x best fixed": rates["auto"] / rates["fixed"],
+                    "x best fixed": ratio(rates["auto"], rates["fixed"]),
                     "seconds to measure": added_s,
                 }
 
