@@ -64,6 +64,7 @@ class CostModel:
         """For each host with replicas, the number of other such hosts."""
         self._has_leaders = 1 < self._trains.sum() < self.size
         self._speakers = int(self._trains.sum()) if self._has_leaders else self.size
+        self._round_messages = self._speakers - 1 + self._has_leaders * (self.local.max() - 1)
         limit = cluster.memory
         self.limits = np.array([limit.get(h, math.inf) if isinstance(limit, Mapping) else limit for h in self.hosts])
 
@@ -97,6 +98,10 @@ class CostModel:
         """For each host's leader to take the mean of its replicas'."""
         return self._has_leaders * (self.local > 1) * self.local * nbytes * self.cluster.add_s_per_byte
 
+    def _alone_s(self, nbytes: float, rounds: int) -> float:
+        """A large gradient has a call and messages of its own. `seconds` counts those that the small ones share."""
+        return (self.size > 1 and nbytes > EARLY_BYTES) * (_CALL_S + rounds * self._round_messages * _MESSAGE_S)
+
     def reduced(self, variable: VariableSpec, fraction: float = 1.0, wire: float = 1.0, fused: float = 0) -> np.ndarray:
         """An all-reduce of part of a variable, `wire` times its size, in a bucket of `fused` bytes."""
         load, nbytes, add = self._held(variable, fraction), variable.nbytes * fraction, self.cluster.add_s_per_byte
@@ -116,10 +121,11 @@ class CostModel:
             load[UP_OUT] = load[UP_IN] = self._peers * nbytes * wire
             load[DIRECT] = 1
             work = nbytes * (self._update_s + (add * self._speakers + 2 * self._copy_s) * (self.size > 1))
+            work += self._alone_s(nbytes, 1)
         else:
             load[UP_OUT : DOWN_IN + 1] = self._peers * nbytes * wire / self._speakers
             load[SCATTERED] = 1
-            work = nbytes * (self._update_s + 2 * add + 2 * self._copy_s)
+            work = nbytes * (self._update_s + 2 * add + 2 * self._copy_s) + self._alone_s(nbytes, 2)
         is_dense = not variable.sparse
         load[REPLICA_S] = (self.local > 0) * (work + (wire < 1) * _HALVING_FACTOR * add * nbytes * is_dense)
         load[REPLICA_S] += self._summing_s(nbytes * is_dense)
@@ -149,7 +155,8 @@ class CostModel:
         load[DIRECT] = 1
         more = (self.size - 1) * rows * height * width * self.cluster.multiply_s
         joining = 2 * self.size * nbytes * self.cluster.add_s_per_byte
-        load[REPLICA_S] = (self.local > 0) * (variable.nbytes * self._update_s + more + joining + _CALL_S)
+        sending = _CALL_S + (self.size - 1) * _MESSAGE_S
+        load[REPLICA_S] = (self.local > 0) * (variable.nbytes * self._update_s + more + joining + sending)
         load[REPLICA_S] += (self.size + 1) * nbytes * self._copy_s
         return load
 
@@ -173,6 +180,7 @@ class CostModel:
         load[UP_IN] = load[DOWN_OUT] = self.local * self._peers * share
         load[SCATTERED], load[EARLY] = 1, load[UP_OUT] * (variable.nbytes > EARLY_BYTES)
         work = share * self._update_s + 2 * variable.nbytes * (self.cluster.add_s_per_byte + self._copy_s)
+        work += self._alone_s(variable.nbytes, 2)
         load[REPLICA_S] = (self.local > 0) * work + self._summing_s(variable.nbytes)
         return load
 
@@ -242,7 +250,7 @@ class CostModel:
         calls = (
             tables + (2 if owners else 0) + (size > 1) * ((most[GATHERED] > 0) + (most[DIRECT] + most[SCATTERED] > 0))
         )
-        messages = rounds * (self._speakers - 1 + self._has_leaders * (self.local.max() - 1)) + owners + pulls
+        messages = rounds * self._round_messages + owners + pulls
         replica_s = _STEP_S + most[REPLICA_S] + calls * _CALL_S + messages * _MESSAGE_S
         owner_s = (
             load[OWNER_S]

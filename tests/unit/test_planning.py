@@ -154,3 +154,13 @@ def test_auto_sends_factors_on_a_link_that_is_as_fast_as_the_processor():
     cluster = ClusterCosts(1.7e-4, 9.9e8, add_s_per_byte=5e-11, crowding=1.3, send_s_per_byte=8e-10, multiply_s=3.6e-11)
     step = StepCosts(0.012, update_s_per_byte=4e-10, factor_rows={"w:0": 64})
     assert Auto(False, cluster, step).build(item, hosts(2)).node_config[0].AllReduceSynchronizer.factors
+
+
+@pytest.mark.parametrize("builder", [strategy.AllReduce, strategy.PartitionedAR])
+def test_the_same_bytes_cost_more_in_gradients_that_each_travel_alone(builder):
+    def step_s(count):
+        item = GraphItem(VariableSpec(f"w{i}:0", [4096 // count, 512], "float32") for i in range(count))
+        return estimate(builder().build(item, hosts(4)), item, hosts(4)).step_s
+
+    assert step_s(1) + 1e-3 < step_s(4) < step_s(16) - 1e-3
+    assert step_s(64) == pytest.approx(step_s(128))  # These are small enough to be fused.
