@@ -14,7 +14,7 @@ from tests.support.cluster import SharedTeam
 from tests.support.layouts import BUILDERS
 
 MODELS = {"dense": MLP, "sparse": EMBEDDING._replace(optimizer="Adagrad"), "mixed": MIXED}
-# The cost model's constants were set without looking at these.
+# The cost model's constants were not fitted to these.
 UNSEEN = {
     "deep MLP": Workload((384,) * 5, 300, optimizer="Adam"),
     "three tables": Workload((256,), 40, ((50_000, 1), (5_000, 2), (100_000, 4))),
