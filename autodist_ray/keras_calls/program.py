@@ -169,7 +169,9 @@ def can_split(model: keras.Model) -> bool:
 
 def build(step: Callable[..., object], batch: SentBatch) -> list[tf.Variable]:
     """Make what Keras makes when it first traces a step: layers, metrics and optimizer state. Returns all it uses."""
-    traced = dry_trace(Tracer("", randomness.StepRandomness(0, 0)), step, types_of((batch.load(),)))
+    # A graph refers to its variables weakly, and only the tracer holds the state of `tf.random`.
+    tracer = Tracer("", randomness.StepRandomness(0, 0))
+    traced = dry_trace(tracer, step, types_of((batch.load(),)))
     for call in traced.calls:
         if not call.optimizer.built:
             call.optimizer.build(call.variables)
