@@ -1,0 +1,97 @@
+"""Fused batch normalization, with one small message forward and one backward."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Sequence
+
+import tensorflow as tf
+
+from autodist_ray.compiler import ir
+from autodist_ray.compiler.exchanges import Collect, Request
+from autodist_ray.compiler.placements import REPLICATED, SUMMED, Placement, Reduction, Rows
+from autodist_ray.compiler.rules.registry import Choice, Site, rule
+from autodist_ray.compiler.sizes import product
+
+if TYPE_CHECKING:
+    from autodist_ray.compiler.lower import Scope
+
+LOCAL = "autodist_local"
+"""The name scope of a normalization that sees one replica's rows. Its statistics pass for replicated, but differ."""
+
+
+def _leading(site: Site, *indices: int) -> Rows | None:
+    """How one of those inputs is split, if that is along the batch."""
+    return next((rows for rows in map(site.rows, indices) if rows and rows.axis == 0), None)
+
+
+def _can_pool(site: Site) -> bool:
+    """On a GPU, the op hands other values to its gradient."""
+    is_single = site.node.inputs[0].dtype is tf.float32
+    return is_single and site.attrs["data_format"].s == b"NHWC" and not site.context.on_gpus
+
+
+def _normalized(
+    x: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor, mean: tf.Tensor, variance: tf.Tensor, epsilon: float
+) -> tf.Tensor:
+    return tf.raw_ops.FusedBatchNormV3(
+        x=x, scale=scale, offset=offset, mean=mean, variance=variance, epsilon=epsilon, is_training=False
+    )[0]
+
+
+@rule("FusedBatchNormV3")
+def _forward(site: Site) -> Choice | None:
+    rows, node = _leading(site, 0), site.node
+    if rows is None:
+        return None
+    choice = Choice([rows, *[REPLICATED] * 4], [rows, *[REPLICATED] * 5], dims=[site.dims()], can_repeat=False)
+    if not site.attrs["is_training"].b or LOCAL in node.name:
+        return choice
+    if not _can_pool(site) or site.attrs["exponential_avg_factor"].f != 1:
+        return None
+
+    def emit(scope: Scope, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        _, _, _, mean, variance, spare = scope.op(node, inputs)
+        count = tf.cast(tf.reduce_prod(scope.local_shape(site.dims()[:3], rows)), tf.float32)
+        own = tf.stack([tf.fill(tf.shape(mean), count), mean, variance])
+        (pooled,) = scope.exchanges.exchange([Request(node, own, Collect.MOMENTS, own.shape)])
+        count, mean, variance = tf.unstack(pooled)
+        outputs = _normalized(inputs[0], inputs[1], inputs[2], mean, variance, site.attrs["epsilon"].f)
+        return [outputs, mean, variance * (count / tf.maximum(count - 1, 1)), mean, variance, spare]
+
+    return choice._replace(emit=emit, exchanges=True)
+
+
+@rule("FusedBatchNormGradV3")
+def _backward(site: Site) -> Choice | None:
+    """The gradient with the statistics held fixed, less what flows through the statistics."""
+    rows, node = _leading(site, 1, 0), site.node
+    if rows is None:
+        return None
+    outputs: list[Placement] = [rows, SUMMED, SUMMED, REPLICATED, REPLICATED]
+    choice = Choice([rows, rows, *[REPLICATED] * 4], outputs, dims=[site.dims(1)], can_repeat=False)
+    if not site.attrs["is_training"].b or (LOCAL in node.name and _leading(site, 1)):
+        return choice
+    if not _can_pool(site):
+        return None
+
+    def emit(scope: Scope, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        _, x, scale, mean, variance, _ = inputs
+        epsilon = site.attrs["epsilon"].f
+        direct, of_scale, of_offset, *rest = scope.op(node, inputs, is_training=tf.compat.v1.AttrValue(b=False))
+        own = tf.stack([of_scale, of_offset]) / tf.cast(scope.size(product(site.dims(1)[:3])), tf.float32)
+        (means,) = scope.exchanges.exchange([Request(node, own, Reduction.SUM, own.shape)])
+        slope, shift = tf.unstack(means * (scale * tf.math.rsqrt(variance + epsilon)))
+        return [direct - _normalized(x, slope, shift, mean, variance, epsilon), of_scale, of_offset, *rest]
+
+    return choice._replace(emit=emit, exchanges=True)
+
+
+@rule(ir.OWN_ROWS)
+def _own_rows(site: Site) -> Choice | None:
+    """`number` inputs have rows, and so has the first output. The others are statistics, or in a gradient, sums."""
+    node, rows = site.node, _leading(site, 0)
+    if rows is None:
+        return None
+    inputs = [rows if index < node.number else REPLICATED for index in range(len(node.inputs))]
+    rest = SUMMED if site.attrs["is_gradient"].b else REPLICATED
+    return Choice(inputs, [rows, *[rest] * (len(node.outputs) - 1)], dims=[site.dims()], can_repeat=False)

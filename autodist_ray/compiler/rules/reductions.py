@@ -1,0 +1,149 @@
+"""Ops that reduce axes, or work along them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Sequence
+
+import tensorflow as tf
+
+from autodist_ray.compiler.placements import REPLICATED, SUMMED, Partial, Reduction, Rows
+from autodist_ray.compiler.rules.elementwise import channel_axis
+from autodist_ray.compiler.rules.registry import SCALES, Choice, Signature, Site, linear, rule, signature
+from autodist_ray.compiler.rules.signatures import along_input
+from autodist_ray.compiler.sizes import product
+from autodist_ray.compiler.values import broadcast
+
+if TYPE_CHECKING:
+    from autodist_ray.compiler.lower import Scope
+
+_REDUCTIONS = {
+    "Sum": Reduction.SUM,
+    "Max": Reduction.MAX,
+    "Any": Reduction.MAX,
+    "Min": Reduction.MIN,
+    "All": Reduction.MIN,
+    "Prod": Reduction.PRODUCT,
+}
+
+linear(SCALES, "Sum BiasAddGrad Cumsum", slice(1))
+
+
+@signature("Sum Max Any Min All Prod Mean EuclideanNorm ArgMax ArgMin ReduceJoin")
+def _reduce(site: Site) -> Signature:
+    keeps = "keep_dims" in site.attrs and site.attrs["keep_dims"].b
+    return _over(site, site.ints(1), keeps, _REDUCTIONS.get(site.node.op))
+
+
+def _over(site: Site, axes: Sequence[int], keeps: bool, reduction: Reduction | None) -> Signature:
+    left = site.axes(without=axes)
+    output = left if keeps else [axis for axis in left if axis is not None]
+    return Signature([site.axes()], [output], reduction, dims=[[1 if axis is None else None for axis in output]])
+
+
+@rule("Mean")
+def _mean(site: Site) -> Choice | None:
+    """Each replica divides its sum by the count of the whole."""
+    if site.inputs[0].is_free or not site.node.outputs[0].dtype.is_floating:
+        return None
+    if site.inputs[0].placement == SUMMED:
+        return Choice([SUMMED, REPLICATED], [SUMMED])
+    axes, keeps = site.ints(1), site.attrs["keep_dims"].b
+    choice = along_input(site, _over(site, axes, keeps, Reduction.SUM), 0)
+    if choice is None or not isinstance(choice.outputs[0], Partial):
+        return choice
+    count = product(site.dims()[axis] for axis in {axis % site.rank() for axis in axes})
+
+    def emit(scope: Scope, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        wide = tf.cast(inputs[0], tf.float32) if inputs[0].dtype.size < 4 else inputs[0]
+        return [tf.cast(tf.reduce_sum(wide, axes, keeps) / tf.cast(scope.size(count), wide.dtype), inputs[0].dtype)]
+
+    return choice._replace(emit=emit)
+
+
+@rule("Sum")
+def _undo_broadcast(site: Site) -> Choice | None:
+    """The sum in the gradient of a broadcast, whose axes come from comparing two shapes of whole tensors."""
+    summed, rows = site.inputs[1].axes, site.rows()
+    if summed is None or rows is None or site.inputs[0].is_free:
+        return None
+    # A batched product compares only its leading axes.
+    summed = (*summed, *[False] * (site.rank() - len(summed)))
+    users = site.context.step.consumers.get(site.node.outputs[0], ())
+    is_reshaped = all(user.op == "Reshape" and user.inputs[0] is site.node.outputs[0] for user in users)
+    if len(summed) != site.rank() or summed[rows.axis] is None or not (users and is_reshaped):
+        return None
+    dims = [1 if is_summed else None if is_summed is None else size for is_summed, size in zip(summed, site.dims())]
+
+    def emit(scope: Scope, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        values, axes = inputs
+        if None not in summed:
+            axes = [axis for axis, is_summed in enumerate(summed) if is_summed]
+            return [tf.reduce_sum(values, axes, keepdims=True) if axes else values]
+        if not summed[rows.axis] and any(run.base not in site.context.bases for run in rows.layout.runs):
+            # A mask may have left one row in all, and so an axis that looks broadcast.
+            axes = tf.boolean_mask(axes, tf.not_equal(axes, rows.axis))
+        return [tf.reduce_sum(values, axes, keepdims=True)]
+
+    output = SUMMED if summed[rows.axis] else Rows(rows.axis, rows.layout)
+    return Choice([rows, REPLICATED], [output], emit, [dims])
+
+
+@signature("L2Loss")
+def _l2_loss(site: Site) -> Signature:
+    return Signature([site.axes()], [()])
+
+
+@signature("BiasAddGrad")
+def _bias_gradient(site: Site) -> Signature:
+    return Signature([site.axes()], [[site.axes()[channel_axis(site)]]])
+
+
+@signature("Softmax LogSoftmax")
+def _softmax(site: Site) -> Signature:
+    return Signature([site.axes(without=[-1])], [site.axes(without=[-1])], dims=[site.dims()])
+
+
+@signature("Cumsum Cumprod CumulativeLogsumexp ReverseV2 Roll")
+def _scan(site: Site) -> Signature:
+    axes = site.axes(without=site.ints(len(site.inputs) - 1))
+    return Signature([axes], [axes], dims=[site.dims()])
+
+
+@signature("TopKV2")
+def _top(site: Site) -> Signature:
+    axes = site.axes(without=[-1])
+    return Signature([axes], [axes, axes])
+
+
+@signature("SoftmaxCrossEntropyWithLogits")
+def _cross_entropy(site: Site) -> Signature | None:
+    if (site.rank(0), site.rank(1)) != (2, 2):
+        return None
+    classes = broadcast(site.dims(0)[1], site.dims(1)[1])
+    return Signature([(0, None), (0, None)], [[0], (0, None)], broadcasts=True, dims=[None, (None, classes)])
+
+
+@signature("SparseSoftmaxCrossEntropyWithLogits")
+def _sparse_cross_entropy(site: Site) -> Signature:
+    return Signature([(0, None), [0]], [[0], (0, None)], dims=[None, site.dims()])
+
+
+@signature("InTopKV2")
+def _in_top(site: Site) -> Signature:
+    return Signature([(0, None), [0]], [[0]])
+
+
+@signature("Bincount DenseBincount")
+def _count(site: Site) -> Signature | None:
+    weights = site.axes() if site.dims(2) != (0,) else ()
+    if site.node.op == "DenseBincount" and site.rank() == 2:
+        return Signature([(0, None), (), (0, None) if weights else ()], [(0, None)])
+    is_binary = site.node.op == "DenseBincount" and site.attrs["binary_output"].b
+    if weights and site.rank(2) != site.rank():
+        return None
+    return Signature([site.axes(), (), weights], [[None]], Reduction.MAX if is_binary else Reduction.SUM)
+
+
+@signature("HistogramFixedWidth")
+def _histogram(site: Site) -> Signature:
+    return Signature([site.axes()], [[None]])

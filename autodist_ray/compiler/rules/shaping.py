@@ -1,0 +1,192 @@
+"""Ops that measure tensors, or rearrange them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Sequence
+
+import tensorflow as tf
+
+from autodist_ray.compiler.placements import REPLICATED, Layout, Rows, Run
+from autodist_ray.compiler.rules.registry import ADDS, SCALES, Choice, Signature, Site, linear, rule, signature
+from autodist_ray.compiler.rules.signatures import along_batch, along_input
+from autodist_ray.compiler.sizes import Size, is_not_one, product, quotient
+
+if TYPE_CHECKING:
+    from autodist_ray.compiler.lower import Scope
+
+linear(SCALES, "ExpandDims Reshape Squeeze Transpose Unpack ReverseV2 BroadcastTo Tile", slice(1))
+linear(ADDS, "Pack", slice(None))
+linear(ADDS, "ConcatV2", slice(-1))
+
+
+@rule("Shape ShapeN Size Rank")
+def _measure(site: Site) -> Choice | None:
+    """Shapes are those of the whole tensors, so `tf.shape(x)[0]` counts every replica's rows."""
+    node, placements = site.node, [facts.placement for facts in site.inputs]
+    if node.op == "Rank" or not any(isinstance(placement, Rows) for placement in placements):
+        return Choice(placements, [REPLICATED] * len(node.outputs))
+    every = [site.dims(index) for index in range(len(site.inputs))]
+
+    def emit(scope: Scope, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        if node.op == "Size":
+            return [tf.reduce_prod(scope.shape(every[0], node.outputs[0].dtype))]
+        return [scope.shape(dims, node.outputs[0].dtype) for dims in every]
+
+    return Choice(placements, [REPLICATED] * len(node.outputs), emit)
+
+
+def _target(site: Site) -> list[Size | None]:
+    """A reshape's result, with its -1 worked out."""
+    wanted = site.sizes(1)
+    if -1 not in wanted:
+        return list(wanted)
+    known = product(size for size in wanted if size != -1)
+    rest = None if site.inputs[0].dims is None else quotient(product(site.dims()), known)
+    return [rest if size == -1 else size for size in wanted]
+
+
+@signature("Reshape")
+def _reshape_dims(site: Site) -> Signature:
+    return Signature([], [[None] * len(site.sizes(1))], dims=[_target(site)])
+
+
+@rule("Reshape")
+def _reshape(site: Site) -> Choice | None:
+    """The rows must end up within one axis. Whatever is folded in before them is `outer`, and after them `block`."""
+    rows, dims = site.rows(), [size for size in _target(site) if size is not None]
+    if rows is None or len(dims) != len(site.sizes(1)):
+        return None
+    before = product(site.dims()[: rows.axis])
+    for axis, size in enumerate(dims):
+        layout = _refolded(rows.layout, before, product(dims[:axis]), size)
+        if layout:
+            output = Rows(axis, layout)
+            emit = lambda scope, inputs, output=output: [tf.reshape(inputs[0], scope.local_shape(dims, output))]
+            return Choice([rows, REPLICATED], [output], emit, [dims])
+    return None
+
+
+def _refolded(layout: Layout, before: Size, after: Size, length: Size) -> Layout | None:
+    """`before` and `after` count the elements of the axes in front of the split one, in the input and the output."""
+    if len(layout.runs) == 1:
+        (run,) = layout.runs
+        outer = quotient(before * run.outer, after)
+        block = None if outer is None else quotient(length, outer * run.base.total)
+        return None if outer is None or block is None else Layout.of(run.base, outer, block)
+    factor = quotient(length, layout.total) if before == after else None
+    return None if factor is None else Layout(tuple(run._replace(block=run.block * factor) for run in layout.runs))
+
+
+@signature("Transpose ConjugateTranspose")
+def _transpose(site: Site) -> Signature:
+    return Signature([site.axes()], [[axis % site.rank() for axis in site.ints(1)]])
+
+
+@signature("ExpandDims")
+def _expand(site: Site) -> Signature:
+    at = site.ints(1)[0] % (site.rank() + 1)
+    output = [*site.axes()[:at], None, *site.axes()[at:]]
+    return Signature([site.axes()], [output], dims=[[1 if axis is None else None for axis in output]])
+
+
+def _squeezed(site: Site) -> list[int] | None:
+    given = list(site.attrs["squeeze_dims"].list.i)
+    is_known = all(size == 1 or is_not_one(size) for size in site.dims())
+    return given or ([axis for axis, size in enumerate(site.dims()) if size == 1] if is_known else None)
+
+
+@signature("Squeeze")
+def _squeeze_dims(site: Site) -> Signature | None:
+    axes, rows = _squeezed(site), site.rows()
+    is_of_batch = rows is None or all(run.base in site.context.bases for run in rows.layout.runs)
+    if axes is None or not (site.attrs["squeeze_dims"].list.i or is_of_batch):
+        return None
+    return Signature([site.axes(without=axes)], [[axis for axis in site.axes(without=axes) if axis is not None]])
+
+
+@rule("Squeeze")
+def _squeeze(site: Site) -> Choice | None:
+    """It names its axes, or a replica with one row would lose that one too."""
+    axes, found = _squeezed(site), _squeeze_dims(site)
+    choice = found and along_input(site, found, 0)
+    emit = lambda _, inputs: [tf.squeeze(inputs[0], axes) if axes else inputs[0]]
+    return choice._replace(emit=emit) if choice else None
+
+
+@signature("Pack")
+def _pack(site: Site) -> Signature:
+    at = site.attrs["axis"].i % (site.rank() + 1)
+    output = [*site.axes()[:at], None, *site.axes()[at:]]
+    for index in range(len(site.inputs)):
+        site.dims(index)
+    dims = [len(site.inputs) if axis is None else None for axis in output]
+    return Signature([site.axes()] * len(site.inputs), [output], dims=[dims])
+
+
+@signature("Unpack")
+def _unpack(site: Site) -> Signature:
+    axes = site.axes(without=[site.attrs["axis"].i])
+    return Signature([axes], [[axis for axis in axes if axis is not None]] * len(site.node.outputs))
+
+
+@signature("ConcatV2")
+def _concat(site: Site) -> Signature:
+    count = len(site.inputs) - 1
+    (at,) = site.ints(count)
+    axes, total = site.axes(without=[at]), sum((site.dims(index)[at] for index in range(count)), 0)
+    return Signature([axes] * count, [axes], dims=[[total if axis is None else None for axis in axes]])
+
+
+@rule("ConcatV2")
+def _concat_rows(site: Site) -> Choice | None:
+    """Along the split axis, each replica joins its own slices, and the layout records their order."""
+    count = len(site.inputs) - 1
+    at = site.ints(count)[0] % site.rank()
+    held = [rows.layout for rows in map(site.rows, range(count)) if rows and rows.axis == at]
+    wanted: list[Rows] = []
+    for index in range(count):
+        own = site.rows(index)
+        like = next((layout for layout in held if layout.total == site.dims(index)[at]), None)
+        if own and own.axis == at:
+            wanted.append(own)
+        elif like:
+            wanted.append(Rows(at, like))
+        else:
+            return None
+    output = Rows(at, Layout.joined([rows.layout for rows in wanted]))
+    return Choice([*wanted, REPLICATED], [output], dims=[site.dims()])
+
+
+@signature("BroadcastTo")
+def _broadcast(site: Site) -> Signature:
+    labels = range(-len(site.sizes(1)), 0)
+    return Signature([range(-site.rank(), 0)], [labels], broadcasts=True, shapes={1: labels}, creates=True)
+
+
+@signature("Tile")
+def _tile_dims(site: Site) -> Signature:
+    axes = [axis if times == 1 else None for axis, times in enumerate(site.sizes(1))]
+    return Signature([axes], [axes], dims=[[size * times for size, times in zip(site.dims(), site.sizes(1))]])
+
+
+@rule("Tile")
+def _tile(site: Site) -> Choice | None:
+    """Copies of rows follow each other; and copies of one slice, as many as the batch has rows, are rows."""
+    times, rows, dims = site.sizes(1), site.rows(), _tile_dims(site).dims
+    if rows and times[rows.axis] != 1 and len(rows.layout.runs) == 1:
+        (run,) = rows.layout.runs
+        layout = Layout((Run(run.base, run.outer * times[rows.axis], run.block),))
+        return Choice([rows, REPLICATED], [Rows(rows.axis, layout)], dims=dims)
+    if rows:
+        return None
+    labels = [axis if size == 1 else None for axis, size in enumerate(site.dims())]
+    return along_batch(site, Signature([], [labels], shapes={1: labels}, dims=dims), labels)
+
+
+@signature("OneHot")
+def _one_hot(site: Site) -> Signature:
+    at = site.attrs["axis"].i % (site.rank() + 1)
+    output = [*site.axes()[:at], None, *site.axes()[at:]]
+    depth = site.inputs[1].value
+    dims = [depth.item() if axis is None and depth is not None else None for axis in output]
+    return Signature([site.axes()], [output], dims=[dims])

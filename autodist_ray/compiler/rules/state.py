@@ -1,0 +1,51 @@
+"""Variables, and the optimizer calls that change them.
+
+A variable is written only with replicated values, so its copies cannot drift apart. There are two exceptions, which
+the caller names: a sum that is only added to, and state that belongs to rows.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Sequence
+
+import tensorflow as tf
+
+from autodist_ray.compiler import ir
+from autodist_ray.compiler.placements import REPLICATED, SUMMED, Placement, Rows
+from autodist_ray.compiler.rules.registry import Choice, Site, rule
+
+if TYPE_CHECKING:
+    from autodist_ray.compiler.lower import Scope
+
+
+@rule("ReadVariableOp")
+def _read(site: Site) -> Choice:
+    placement = site.context.placement_of(site.node.inputs[0])
+    if not isinstance(placement, Rows):
+        return Choice([REPLICATED], [placement], can_repeat=False)
+    emit = lambda scope, inputs: [scope.op(site.node, inputs)[0][: scope.extent(placement.layout)]]
+    return Choice([REPLICATED], [placement], emit, can_repeat=False)
+
+
+@rule("AssignVariableOp AssignAddVariableOp AssignSubVariableOp")
+def _write(site: Site) -> Choice:
+    placement = site.context.placement_of(site.node.inputs[0])
+
+    def emit(scope: Scope, inputs: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
+        is_idle = isinstance(placement, Rows) and tf.get_static_value(scope.extent(placement.layout)) == 0
+        return [] if is_idle else scope.op(site.node, inputs)
+
+    return Choice([REPLICATED, placement], [], emit if isinstance(placement, Rows) else None)
+
+
+@rule(ir.APPLY)
+def _apply(site: Site) -> Choice:
+    """Gradients leave as terms of a sum, which the strategy adds up. Slices of a sparse one are such terms already."""
+    wanted: list[Placement] = []
+    for width in site.context.step.calls[site.node.number].widths:
+        if width == 1:
+            wanted.append(SUMMED)
+        elif width == 2:
+            rows = site.rows(len(wanted))
+            wanted += [rows, rows] if rows and rows.axis == 0 else [SUMMED, REPLICATED]
+    return Choice(wanted, [])
