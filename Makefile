@@ -38,7 +38,7 @@ setup: .venv/.ready .venv-hub/.ready .venv-autodist/.ready .venv-oldest/.ready
 	mkdir -p .venv-oldest && touch $@
 
 example: .venv/.ready
-	$(BIN)/python examples/linear_regression_ray.py
+	$(BIN)/python examples/keras_fit.py
 
 hub-example: .venv-hub/.ready
 	.venv-hub/bin/python examples/fine_tune_text.py
@@ -62,6 +62,7 @@ faults: .venv/.ready
 
 sweep: .venv/.ready
 	$(BIN)/python -m tests.support.sweep
+	$(BIN)/python -m tests.support.random_programs 1000
 
 soak: .venv/.ready
 	$(BIN)/python -m tests.support.soak 200 100000

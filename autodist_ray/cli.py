@@ -48,6 +48,9 @@ def _parser() -> argparse.ArgumentParser:
     keras.add_argument("--strategy", metavar="NAME_OR_FILE", help="a builder's name or a strategy file (default: Auto)")
     _add_scaling(keras.add_argument)
     keras.add_argument("--max-failures", type=int, metavar="N", help="how many times to go back to a snapshot")
+    keras.add_argument(
+        "--batch-statistics", choices=["global", "local"], help="whose rows BatchNormalization sees (default: global)"
+    )
     run.add_argument("script")
     run.add_argument("arguments", nargs=argparse.REMAINDER, help="for the script")
     run.set_defaults(command=_run)
@@ -106,9 +109,19 @@ def _run(options: argparse.Namespace) -> None:
         is_file = options.strategy and os.path.isfile(options.strategy)
         builder = Strategy.deserialize(path=options.strategy) if is_file else arguments.as_builder(options.strategy)
         is_set = "timeout" in given or "max_failures" in given
-        script.run(options.script, options.arguments, builder, hosts, failure if is_set else None)
-    elif options.strategy or failure.max_failures:
-        raise ConfigError("--strategy and --max-failures are for Keras scripts. An AutoDist script has its builder.")
+        script.run(
+            options.script,
+            options.arguments,
+            builder,
+            hosts,
+            failure if is_set else None,
+            options.batch_statistics or "global",
+        )
+    elif options.strategy or failure.max_failures or options.batch_statistics:
+        raise ConfigError(
+            "--strategy, --max-failures and --batch-statistics are for Keras scripts. "
+            "An AutoDist script has its builder."
+        )
     else:
         launch.run_script(options.script, options.arguments, hosts, failure.timeout_s)
 

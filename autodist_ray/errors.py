@@ -58,6 +58,9 @@ class UnseenGpuError(PlacementError):
 class TrainingError(AutodistRayError, RuntimeError):
     """A runner raised, died or froze."""
 
+    origin: tuple[int, int] | None = None
+    """The trace and the op that failed, if only the driver knows the user's frames for them."""
+
 
 class MessageError(TrainingError):
     """A message between runners is malformed or too large."""

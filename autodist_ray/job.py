@@ -26,6 +26,7 @@ class Job:
     """The driver's float type and dtype policy."""
     entry: str = "engine"
     """The engine's module that the runner loads."""
+    batch_statistics: str = "global"
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,7 @@ T = TypeVar("T")
 def all_reduce(tensor: T, op: str = "mean") -> T:
     """The mean or the sum of a tensor over the replicas that have data in this step. Differentiable.
 
-    The mean weights replicas as their gradients are: by rows under a compiled model, else equally. Outside a step,
-    it returns its input.
+    It is for a step of your own. Anywhere else it returns its input: a compiled model's step has the whole batch.
     """
     if op not in ("mean", "sum"):
         raise ConfigError(f"op must be 'mean' or 'sum', not {checks.brief(op)}.")
@@ -27,6 +26,6 @@ def all_reduce(tensor: T, op: str = "mean") -> T:
 def all_gather(tensor: T, axis: int = 0) -> T:
     """Every replica's tensor, joined along `axis` in rank order. Their lengths there may differ. Differentiable.
 
-    Outside a step, it returns its input.
+    As `all_reduce`, it returns its input anywhere but in a step of your own.
     """
     return hooks.offer("all_gather", tensor, checks.whole_number("axis", axis, -32, 32))

@@ -26,15 +26,20 @@ def is_users(filename: str) -> bool:
     return not any(Path(root).resolve() in (path, *path.parents) for root in installed)
 
 
+def message(error: BaseException) -> str:
+    """Its type and its message, without the libraries' frames."""
+    return _without_libraries(f"{type(error).__name__}: {error}\n").rstrip()
+
+
 def summary(error: BaseException) -> str:
     """Its type, its message and the user's frames. With no such frame anywhere, the last few of the libraries."""
-    message = _without_libraries(f"{type(error).__name__}: {error}\n")
+    text = message(error) + "\n"
     frames = traceback.format_tb(error.__traceback__)
     own = _without_libraries("".join(frames))
-    if not own and not _FRAME.search(message):
+    if not own and not _FRAME.search(text):
         own = "".join(frames[-3:])
     cause = "" if error.__cause__ is None else f"Caused by {summary(error.__cause__)}"
-    return f"{message}{own}{cause}".rstrip()
+    return f"{text}{own}{cause}".rstrip()
 
 
 def _without_libraries(text: str) -> str:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Callable, Mapping, Sequence
 
 from autodist_ray import checks
 from autodist_ray.config import FailureConfig
-from autodist_ray.driver import arguments, measuring, model
+from autodist_ray.driver import arguments, model
 from autodist_ray.driver.training import Training
 from autodist_ray.engine.protocol import FullEngine, Logs, Steps
 from autodist_ray.errors import UnsupportedError
@@ -40,6 +40,7 @@ class TFTrainer:
         datasets: Mapping[str, Any] | None = None,
         validation_step: Callable[..., object] | None = None,
         validation_data_creator: Callable[..., object] | None = None,
+        batch_statistics: str = "global",
     ) -> None:
         code = {
             "train_step": train_step,
@@ -49,7 +50,9 @@ class TFTrainer:
             "validation_data_creator": validation_data_creator,
             "config": config,
         }
-        self._training = Training(strategy_builder, code, scaling_config, failure_config, seed, datasets)
+        self._training = Training(
+            strategy_builder, code, scaling_config, failure_config, seed, datasets, batch_statistics=batch_statistics
+        )
         self._supervisor = self._training.supervisor
 
     @property
@@ -131,10 +134,8 @@ class TFTrainer:
         self._training.restore(directory, checkpoint_prefix, weights_only)
 
     def explain(self) -> str:
-        """Where each variable lives, the bytes and memory that follow, and `Auto`'s reasons."""
-        run = self._supervisor.run
-        step = run.measurements.step if run.measurements else measuring.known_of_step(run.description)
-        return explain_run(run.strategy, run.description.graph_item, run.resources, step, run.reasons, run.compile_s)
+        """Where each variable lives, the bytes and memory that follow, the step's exchanges, and `Auto`'s reasons."""
+        return explain_run(self._supervisor.run)
 
     def profile(self, steps: int = 20) -> Profile:
         """Train for `steps` steps, and report where each replica's time went."""

@@ -112,6 +112,7 @@ def to_tune_trainable(
         "datasets",
         "validation_step",
         "validation_data_creator",
+        "batch_statistics",
     )
     checks.known_keys("to_tune_trainable", options, known)
     creator = arguments.as_creator(arguments.BUILTIN, model_creator)
@@ -120,6 +121,7 @@ def to_tune_trainable(
     arguments.check_code(arguments.BUILTIN, code, options.get("datasets"))
     if not isinstance(options.get("config") or {}, Mapping):
         raise ConfigError("Under Tune, config must be a dict, so that a trial's keys can be added to it.")
+    statistics = arguments.checked_statistics(options.pop("batch_statistics", "global"))
     scaling = as_scaling(options.pop("scaling_config", None))
     parcel: Parcel = pack({"code": {**code, "strategy_builder": strategy_builder, "callbacks": callbacks}})
 
@@ -136,8 +138,8 @@ def to_tune_trainable(
             own = {key: value for key, value in config.items() if key not in ("strategy_builder", "scaling_config")}
             given = {**parcel.load("code"), "config": {**(options.get("config") or {}), **own}}
             builder = arguments.as_builder(config.get("strategy_builder", given["strategy_builder"]))
-            others = (options.get(name) for name in ("failure_config", "seed", "datasets"))
-            self._training = Training(builder, given, self._request(config), *others)
+            others = {name: options.get(name) for name in ("failure_config", "seed", "datasets")}
+            self._training = Training(builder, given, self._request(config), batch_statistics=statistics, **others)
             # Tune decides how many epochs there are.
             self._plan = loop.FitOptions(_ENDLESS, steps_per_epoch, validation_steps, given["callbacks"], is_last=False)
             self._plan.check(self._training.supervisor)

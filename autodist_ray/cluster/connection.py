@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import math
 import os
+import random
 import sys
 import threading
 from collections import Counter
+from typing import Iterator
 
 import ray
 
@@ -26,7 +29,7 @@ class Connection:
     """Keeps Ray available until closed. A local Ray that we started ends with its last user."""
 
     def __init__(self, cpus_needed: float) -> None:
-        with _lock:
+        with _lock, _random_kept():
             starts = not ray.is_initialized() and not join_running_cluster()
             if starts:
                 with process.without_lines(_RAYS_NOTES):
@@ -42,6 +45,16 @@ class Connection:
                 _users[self._session] -= 1
                 if not _users[self._session] and self._session == session():
                     ray.shutdown()
+
+
+@contextlib.contextmanager
+def _random_kept() -> Iterator[None]:
+    """Ray draws from Python's generator as it connects, and Keras seeds a script's layers from that."""
+    state = random.getstate()
+    try:
+        yield
+    finally:
+        random.setstate(state)
 
 
 def session() -> str | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Callable, Generic, Iterator, Mapping, Sequence, TypeVar
+from typing import TYPE_CHECKING, Any, Callable, Generator, Generic, Iterator, Mapping, Sequence, TypeVar
 
 import ray
 
@@ -38,6 +38,10 @@ class Call(Generic[T]):
     """From `keep`: the reference to its result."""
 
 
+Chat = Generator[Call, Any, None]
+"""Goes on while other calls are out: it yields a call, is sent its result, and yields the next."""
+
+
 class Team:
     """One runner on each host of a placement, which it owns."""
 
@@ -53,6 +57,7 @@ class Team:
         """Which of the runners' engines is this team's."""
         self.placement, self._session = placement, connection.session()
         self._unanswered: list[Call[Any]] = []
+        self._is_beside_a_call = False
         try:
             warm = survivors.claim(placement) if survivors else {}
             for index in range(len(self.hosts)):
@@ -79,8 +84,25 @@ class Team:
 
     def submit(self, index: int, method: Callable[Concatenate[E, P], T], *args: P.args, **kwargs: P.kwargs) -> Call[T]:
         """Start a method of an engine protocol on one host. Object references among `args` arrive as values."""
+        if self._is_beside_a_call:
+            return self.submit_aside(index, method, *args, **kwargs)
         self._address()
         return Call(index, self.runners[index].call.remote(method.__name__, *args, **kwargs))
+
+    def submit_aside(
+        self, index: int, method: Callable[Concatenate[E, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> Call[T]:
+        """As `submit`, for a method that runs while another call is out."""
+        return Call(index, self.runners[index].call_aside.remote(method.__name__, *args, **kwargs))
+
+    @contextlib.contextmanager
+    def beside_a_call(self) -> Iterator[None]:
+        """While the hosts wait for the driver in the middle of a call, all that is submitted goes aside."""
+        self._is_beside_a_call = True
+        try:
+            yield
+        finally:
+            self._is_beside_a_call = False
 
     def keep(self, index: int, method: Callable[Concatenate[E, P], T], *args: P.args, **kwargs: P.kwargs) -> Call[None]:
         """As `submit`, but the result stays in that host's object store."""
@@ -101,20 +123,24 @@ class Team:
 
     def aside(self, method: Callable[Concatenate[E, P], T], *args: P.args, **kwargs: P.kwargs) -> list[T]:
         """As `everywhere`, for a method that runs while another call is out."""
-        refs = [runner.call_aside.remote(method.__name__, *args, **kwargs) for runner in self.runners]
-        return self.gather([Call(index, ref) for index, ref in enumerate(refs)])
+        return self.gather([self.submit_aside(index, method, *args, **kwargs) for index in range(len(self.runners))])
 
     def on(self, index: int, method: Callable[Concatenate[E, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         return self.gather([self.submit(index, method, *args, **kwargs)])[0]
 
-    def gather(self, calls: Sequence[Call[T]], watcher: Watcher | None = None) -> list[T]:
+    def gather(self, calls: Sequence[Call[T]], watcher: Watcher | None = None, chats: Sequence[Chat] = ()) -> list[T]:
         """The results, in order. Raises as soon as any runner fails, dies or stalls, with every error that has come."""
         pending = {call.ref: call.host for call in calls}
         results = {}
         watch = _Watch(self, watcher)
+        talking = {call.ref: (call, chat) for chat in chats for call in [next(chat)]}
         try:
             while pending:
-                ready, _ = ray.wait(list(pending), timeout=_PING_S)
+                ready, _ = ray.wait([*pending, *talking], timeout=_PING_S)
+                if ready and ready[0] in talking:
+                    call, chat = talking.pop(ready.pop())
+                    call = chat.send(self.fetch(call.host, call.ref))
+                    talking[call.ref] = call, chat
                 for ref in ready:
                     try:
                         results[ref] = self.fetch(pending.pop(ref), ref)

@@ -8,7 +8,7 @@ from typing import Callable, Sequence
 import numpy as np
 
 from autodist_ray.comm.collectives import Collectives
-from autodist_ray.comm.means import mean_like, merged_rows, weighted_rows
+from autodist_ray.comm.means import Counts, mean_like, merged_rows, weighted_rows
 from autodist_ray.comm.schedule import segment
 from autodist_ray.comm.wire import Kind, Tag
 from autodist_ray.comm.work import Work
@@ -52,7 +52,9 @@ class ByHost:
             def finish() -> Arrays:
                 mean = work.wait()
                 if leftover is not None and carried is not None and carried is not leftover:
-                    leftover[...] += carried * (self._everyone.size / len(self._hosts))
+                    leftover[...] += carried * (
+                        1 if isinstance(weights, Counts) else self._everyone.size / len(self._hosts)
+                    )
                 return [mean]
 
             return Work(finish)
@@ -99,7 +101,8 @@ class ByHost:
         combine: Callable[[Sequence[Arrays], Weights], Arrays],
         exchange: Callable[[Arrays, Weights], Work[Arrays]],
     ) -> Work[Arrays]:
-        by_host = [sum(weights[rank] for rank in ranks) for ranks in self._hosts]
+        by_host: Weights = [sum(weights[rank] for rank in ranks) for ranks in self._hosts]
+        by_host = Counts(by_host) if isinstance(weights, Counts) else by_host
         if len(self._local) == 1:
             return exchange(arrays, by_host)
         self._sequence += 1

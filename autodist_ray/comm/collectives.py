@@ -7,7 +7,7 @@ from typing import Sequence
 import numpy as np
 
 from autodist_ray.comm import schedule
-from autodist_ray.comm.means import aligned_empty, sum_dtype, weighted_mean
+from autodist_ray.comm.means import Counts, aligned_empty, sum_dtype, weighted_mean
 from autodist_ray.comm.tcp import Endpoint
 from autodist_ray.comm.wire import Kind, Tag
 from autodist_ray.comm.work import Work
@@ -81,12 +81,13 @@ class Collectives:
         mean = aligned_empty(flat.shape, sum_dtype(flat.dtype))
         summed, sequence = self.reduce_scatter(flat, weights, label, mean), self._next_sequence()
         pieces = list(enumerate(schedule.pieces(flat.size, flat.itemsize, self.size)))
+        gain = 1 if isinstance(weights, Counts) else self.size
 
         def share() -> None:
             summed.wait()
             for index, (rank, span) in pieces:
                 if rank == self.rank:
-                    shared = _rounded(mean[span], flat.dtype, None if leftover is None else leftover[span], self.size)
+                    shared = _rounded(mean[span], flat.dtype, None if leftover is None else leftover[span], gain)
                     self._send(self._others, Tag(Kind.SHARE, sequence, index), [shared], label)
 
         def finish() -> np.ndarray:
@@ -145,12 +146,12 @@ class Collectives:
         return message.arrays
 
 
-def _rounded(mean: np.ndarray, dtype: np.dtype, leftover: np.ndarray | None, size: int) -> np.ndarray:
+def _rounded(mean: np.ndarray, dtype: np.dtype, leftover: np.ndarray | None, gain: int) -> np.ndarray:
     """`mean` as it travels. It is rounded in place too, so that its owner has the same bits as the others."""
     shared = mean.astype(dtype, copy=False)
     if shared is not mean:
         if leftover is not None:
             with np.errstate(all="ignore"):
-                leftover[...] = (mean - shared) * size
+                leftover[...] = (mean - shared) * gain
         mean[...] = shared
     return shared

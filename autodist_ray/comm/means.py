@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Sequence
+from typing import TYPE_CHECKING, Sequence, Tuple
 
 import numpy as np
 
@@ -11,6 +11,20 @@ if TYPE_CHECKING:
 
 # So much of a sum stays in the processor's cache between its passes.
 _BLOCK_BYTES = 256 << 10
+
+
+class Counts(Tuple[float, ...]):
+    """Weights that ask for a sum in place of a mean: nothing divides the result."""
+
+
+def divisor(weights: Sequence[float]) -> float:
+    return 1.0 if isinstance(weights, Counts) else sum(weights)
+
+
+def total_of(terms: Sequence[np.ndarray]) -> np.ndarray:
+    """In their dtype."""
+    dtype = terms[0].dtype
+    return np.asarray(np.sum(terms, axis=0, dtype=dtype if dtype.kind in "iub" else sum_dtype(dtype)), dtype)
 
 
 def aligned_empty(shape: Sequence[int], dtype: npt.DTypeLike) -> np.ndarray:
@@ -42,13 +56,14 @@ def weighted_mean(arrays: Sequence[np.ndarray], weights: Sequence[float], out: n
             weighted_mean([array[block] for array in arrays], weights, out[block])
         return out
     terms = [(array, weight) for array, weight in zip(arrays, weights) if weight]
-    total = sum(weights)
+    total = divisor(weights)
     with np.errstate(all="ignore"):  # Loss scaling makes infinities on purpose.
         if len(terms) > 1 and all(weight == terms[0][1] for _, weight in terms):
             np.add(terms[0][0], terms[1][0], out=out, dtype=out.dtype)
             for array, _ in terms[2:]:
                 np.add(out, array, out=out, dtype=out.dtype)
-            out *= 1 / len(terms)
+            if terms[0][1] != total:
+                out *= terms[0][1] / total
         else:
             np.multiply(terms[0][0], terms[0][1] / total, out=out, dtype=out.dtype)
             for array, weight in terms[1:]:
@@ -64,7 +79,7 @@ def mean_like(arrays: Sequence[np.ndarray], weights: Sequence[float], widened: b
 
 def merged_rows(parts: Sequence[Sequence[np.ndarray]], weights: Sequence[float]) -> list[np.ndarray]:
     """The weighted mean of (row numbers, rows) pairs, with each row once, as in each of them."""
-    terms = [(ids, rows, weight / sum(weights)) for (ids, rows), weight in zip(parts, weights) if weight]
+    terms = [(ids, rows, weight / divisor(weights)) for (ids, rows), weight in zip(parts, weights) if weight]
     all_ids, dtype = np.unique(np.concatenate([ids for ids, _, _ in terms])), terms[0][1].dtype
     out = np.zeros((len(all_ids), *terms[0][1].shape[1:]), sum_dtype(dtype))
     with np.errstate(all="ignore"):
@@ -75,7 +90,7 @@ def merged_rows(parts: Sequence[Sequence[np.ndarray]], weights: Sequence[float])
 
 def weighted_rows(parts: Sequence[Sequence[np.ndarray]], weights: Sequence[float]) -> list[np.ndarray]:
     """Join (row numbers, rows) pairs, scaled so that summing repeated rows gives the weighted mean."""
-    terms = [(ids, rows, weight / sum(weights)) for (ids, rows), weight in zip(parts, weights) if weight]
+    terms = [(ids, rows, weight / divisor(weights)) for (ids, rows), weight in zip(parts, weights) if weight]
     all_ids = aligned_join([ids for ids, _, _ in terms])
     out = aligned_empty((len(all_ids), *terms[0][1].shape[1:]), sum_dtype(terms[0][1].dtype))
     start = 0

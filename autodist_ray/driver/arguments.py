@@ -106,10 +106,16 @@ def as_creator(engine: str, given: object) -> Any:
     return sending.send(given)[0]
 
 
+def checked_statistics(value: object) -> str:
+    if not isinstance(value, str) or value not in ("global", "local"):
+        raise ConfigError(f"batch_statistics must be 'global' or 'local', not {checks.brief(value)}.")
+    return value
+
+
 def check_code(engine: str, code: Code, datasets: Any) -> None:
     optional = {"train_step", "validation_step", "validation_data_creator", *(["data_creator"] if datasets else [])}
     for name, value in code.items():
-        if name != "config" and (value is not None or name not in optional):
+        if name not in ("config", "is_shipped") and (value is not None or name not in optional):
             checks.function(name, value)
             if name in _CREATORS:
                 creator_parameters(name, value)

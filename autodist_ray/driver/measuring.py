@@ -11,6 +11,7 @@ from typing import Sequence
 import numpy as np
 
 from autodist_ray.cluster.team import Team
+from autodist_ray.engine.builtin.trace.step_info import Exchanged
 from autodist_ray.engine.protocol import Description, FullEngine, Measurements
 from autodist_ray.strategy.cost_inputs import ClusterCosts, GpuCosts, StepCosts
 
@@ -40,12 +41,20 @@ def known_of_step(description: Description) -> StepCosts:
         updated_whole={names[at] for each in optimizers for at in each.positions if not each.leaves_other_rows(at)},
         read_whole={names[at] for at in step.read_whole},
         sharded={names[at] for at in step.sharded},
+        exchanges=_exchanges(step.exchanges),
         constant={name for at, name in enumerate(names) if at not in step.forms},
     )
 
 
+def _exchanges(exchanges: Sequence[Exchanged]) -> list[float]:
+    by_message: Counter[int] = Counter()
+    for each in exchanges:
+        by_message[each.message] += each.nbytes or 0
+    return list(by_message.values())
+
+
 def measure(team: Team, description: Description, timeout_s: float) -> Measurements:
-    rows = [tables for host in team.everywhere(FullEngine.measure_rows) for tables in host]
+    rows = [tables for host in team.everywhere(FullEngine.measure_rows) for tables in host] or [{}]
     compute_s = max(seconds for host in team.everywhere(FullEngine.measure_step) for seconds in host)
     compiled_s = compute_s * _compiled_fraction(team, timeout_s) if compute_s >= _COMPILED_FROM_S else math.inf
     contacts = team.gather([team.submit(index, FullEngine.open_gauge, index) for index in range(len(team.hosts))])

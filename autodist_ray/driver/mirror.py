@@ -29,7 +29,7 @@ class Mirror:
     ) -> None:
         self._supervisor, self._version = supervisor, supervisor.version
         self._variables = {**variables, **{f"{_METRIC}{n}": variable for n, variable in enumerate(metrics)}}
-        self._state_keys, self._metric_shapes = set(variables), [tuple(variable.shape) for variable in metrics]
+        self._state_keys, self._metric_shapes = set(variables), [variable.shape for variable in metrics]
         self._known = self.values()
         """The hosts' value of each variable that is not stale. It shares the variable's memory until either changes."""
         self._stale: set[str] = set()
@@ -38,7 +38,7 @@ class Mirror:
         self._used: set[str] = set()
         self._read_groups: set[str] = set()
         self._metric_state: dict[int, np.ndarray] = {}
-        self._is_busy = False
+        self._is_busy = self._sends_all_metrics = False
 
     @property
     def is_behind(self) -> bool:
@@ -69,7 +69,8 @@ class Mirror:
     def note(self, changed: Iterable[str], metric_state: Sequence[np.ndarray]) -> None:
         """The hosts have changed those variables, and nothing else since `push`."""
         self.mark_stale(changed)
-        if [values.shape for values in metric_state] == self._metric_shapes:
+        fits = (shape.is_compatible_with(values.shape) for shape, values in zip(self._metric_shapes, metric_state))
+        if len(metric_state) == len(self._metric_shapes) and all(fits):
             self._arrived = {f"{_METRIC}{n}": values for n, values in enumerate(metric_state)}
             self._stale.update(self._arrived)
 
@@ -89,8 +90,17 @@ class Mirror:
         with self._own_turn():
             self._write({key: view(self._known[key]) for key in keys})
 
+    def resend_metrics(self) -> None:
+        """After a failed stretch, the hosts' metrics are not what they last reported."""
+        self._sends_all_metrics = True
+
     def take_metric_state(self) -> dict[int, np.ndarray]:
-        taken, self._metric_state = self._metric_state, {}
+        if self._sends_all_metrics:
+            with self._own_turn():
+                self._fetch(list(self._arrived))
+                keys = (f"{_METRIC}{number}" for number in range(len(self._metric_shapes)))
+                self._metric_state = {number: view(self._variables[key].value()) for number, key in enumerate(keys)}
+        taken, self._metric_state, self._sends_all_metrics = self._metric_state, {}, False
         return taken
 
     def pull(self) -> None:

@@ -71,6 +71,8 @@ class Run:
     last_snapshot: OnHosts | None = None
     """The one from which the owners count their changes."""
     has_warned_of_storage: bool = False
+    joins: bool = False
+    """Whether the replicas compute what one process would on their joined batch."""
 
     @property
     def lead(self) -> int:
@@ -209,7 +211,9 @@ def _plan(team: Team, setup: Setup, strategy: Strategy | None) -> Run:
         join_servers(team)
     if needs.rebuild or tuple(needs.replicas) != replicas:
         description, assets = _describe(team, setup, needs.replicas)
-    return Run(team, resources, needs.replicas, description, strategy, assets, reasons, measurements)
+    for warning in description.warnings:
+        logger.warning(warning)
+    return Run(team, resources, needs.replicas, description, strategy, assets, reasons, measurements, joins=needs.joins)
 
 
 def _describe(team: Team, setup: Setup, replicas: Sequence[DeviceSpec]) -> tuple[Description, Sequence[Asset]]:
@@ -221,12 +225,11 @@ def _describe(team: Team, setup: Setup, replicas: Sequence[DeviceSpec]) -> tuple
         {name for host in team.everywhere(Engine.adopt_assets, ray.put(assets)) for name in host} if assets else ()
     )
     seed = (drawn or 0) if setup.job.seed is None else setup.job.seed
-    firsts = [types for host in team.everywhere(Engine.open_data, seed, _streams(team, setup)) for types in host]
-    training = next((types[0] for types in firsts if types[0]), None)
-    validation = next((types[1] for types in firsts if types[1]), None)
-    if training is None:
+    opened = team.everywhere(Engine.open_data, seed, _streams(team, setup))
+    firsts = dict(pair for ranks, own in zip(team.ranks, opened) for pair in zip(ranks, own))
+    if not any(types[0] for types in firsts.values()):
         raise ConfigError("The training data is empty on every replica.")
-    described = team.everywhere(Engine.describe, training, validation, any(types[0] is None for types in firsts))
+    described = team.everywhere(Engine.describe, [firsts[rank] for rank in sorted(firsts)])
     by_rank = {rank: each for ranks, own in zip(team.ranks, described) for rank, each in zip(ranks, own)}
     for rank, other in by_rank.items():
         for what, value in other.signature.items():
@@ -235,6 +238,12 @@ def _describe(team: Team, setup: Setup, replicas: Sequence[DeviceSpec]) -> tuple
                     f"Ranks 0 and {rank} differ in their {what}, so they would not train the same thing: "
                     f"{checks.brief(by_rank[0].signature[what])} against {checks.brief(value)}."
                     + (f" The replicas also made {', '.join(sorted(replaced))} differently." if replaced else "")
+                )
+        for own, theirs in zip(by_rank[0].digests, other.digests):
+            if own[0] != theirs[0]:
+                raise UnsupportedError(
+                    f"The model's step differs between ranks 0 and {rank}, at {own[1]}, so there is no one model to "
+                    "train. Make every constant in it the same on all replicas: not from the rank, nor unseeded."
                 )
     return by_rank[0], assets
 

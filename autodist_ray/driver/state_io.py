@@ -28,7 +28,7 @@ class Source(Protocol):
 
 
 def entries(run: Run) -> list[Entry]:
-    if run.entries is None:
+    if run.entries is None or run.description.step.open_shapes:
         run.entries = list(
             {entry.key: entry for host in run.team.everywhere(Engine.entries) for entry in host}.values()
         )
@@ -104,13 +104,28 @@ def keys_to_load(run: Run, header: Header) -> set[str]:
     """Raises if the state does not fit the run."""
     _check_assets(run, header)
     same_replicas = len(header.replicas) == sum(map(len, run.team.ranks))
-    return state.keys_to_restore(header.entries, entries(run), same_replicas)
+    keys = state.keys_to_restore(header.entries, _shaped_as_saved(run, header), same_replicas)
+    if run.joins and not same_replicas:
+        # What is no part of the model, such as metrics, is whole on rank 0, which gives it to the others.
+        keys |= {
+            key
+            for key in state.keys_to_restore(header.entries, _shaped_as_saved(run, header), True)
+            if key.startswith("replica/0/step/")
+        }
+    return keys
+
+
+def _shaped_as_saved(run: Run, header: Header) -> list[Entry]:
+    """The run's entries. A variable of open shape can take any."""
+    saved, is_open = {entry.key: entry.shape for entry in header.entries}, run.description.step.open_shapes
+    shape_of = lambda entry: saved.get(entry.key, saved.get(state.split_replica(entry.key)[1], entry.shape))
+    return [e._replace(shape=shape_of(e)) if state.split_replica(e.key)[1] in is_open else e for e in entries(run)]
 
 
 def weight_keys(run: Run, header: Header) -> set[str]:
     """As `keys_to_load`, for the model's variables alone."""
     _check_assets(run, header)
-    own = [entry for entry in entries(run) if state.split_replica(entry.key)[1].startswith("model/")]
+    own = [entry for entry in _shaped_as_saved(run, header) if state.split_replica(entry.key)[1].startswith("model/")]
     return state.keys_to_restore([entry for entry in header.entries if entry.key.startswith("model/")], own, False)
 
 

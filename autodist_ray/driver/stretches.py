@@ -3,43 +3,35 @@
 from __future__ import annotations
 
 import logging
-from typing import TYPE_CHECKING, Callable, Sequence
+from typing import TYPE_CHECKING, Callable, Protocol, Sequence
 
 from ray import cloudpickle
 
-from autodist_ray.cluster.team import Call, Team, Watcher
+from autodist_ray.cluster.team import Call, Chat, Team, Watcher
 from autodist_ray.driver import interrupts
 from autodist_ray.driver.startup import Run
-from autodist_ray.engine.protocol import Dealing, Engine, FullEngine, Outcome, Progress, Steps, joined
+from autodist_ray.engine.protocol import Answer, Engine, FullEngine, Outcome, Progress, Steps, joined
 from autodist_ray.errors import AutodistRayError
 
 if TYPE_CHECKING:
-    from autodist_ray.engine.builtin.data.sent import SentBatch
+    from autodist_ray.keras_calls.remote_step import TracedBatch
 
 logger = logging.getLogger("autodist_ray")
 # Ray sends an argument of over 100 kB through the object store, which costs a batch hook several ms a step.
 _PIECE_BYTES, _MAX_INLINE_BYTES = 90_000, 2 << 20
 
 
-def by_host(run: Run, steps: Steps, batches: Sequence[SentBatch], dealing: Dealing) -> list[Steps]:
-    """Each with the shares of that host's replicas alone."""
-    size = len(run.replicas)
+class Dealer(Protocol):
+    """Gives the hosts the batches that the driver has chosen."""
 
-    def share(place: int, rank: int) -> SentBatch | None:
-        if dealing is Dealing.BY_ROWS:
-            return batches[place].share(rank, size)
-        chosen = (steps.first + place) % size if dealing is Dealing.IN_TURN else 0
-        return batches[place] if rank == chosen else None
+    def by_host(self, run: Run, steps: Steps, batches: Sequence[TracedBatch]) -> list[Steps]: ...
 
-    if not batches:
-        return [steps] * len(run.team.hosts)
-    by_rank = [[share(place, rank) for place in range(len(batches))] for rank in range(size)]
-    rows = [[each.rows if each else 0 for each in of_step] for of_step in zip(*by_rank)]
-    return [steps._replace(shares={rank: by_rank[rank] for rank in own}, rows=rows) for own in run.team.ranks]
+    def chats(self, run: Run, answers: dict[tuple[int, int], Answer]) -> Sequence[Chat]:
+        """What the hosts need of the driver in the middle of their steps."""
 
 
 def train(
-    run: Run, steps: Sequence[Steps], watcher: Watcher | None, must_stop: Callable[[], bool]
+    run: Run, steps: Sequence[Steps], watcher: Watcher | None, must_stop: Callable[[], bool], chats: Sequence[Chat]
 ) -> dict[str, Outcome]:
     """`steps` and the result are by host. It ends early if Ctrl-C is being held back, or if it `must_stop`."""
     team, is_stopping = run.team, False
@@ -54,7 +46,7 @@ def train(
         if watcher:
             watcher(progress)
 
-    results = team.gather([_submit(team, index, own) for index, own in enumerate(steps)], watch)
+    results = team.gather([_submit(team, index, own) for index, own in enumerate(steps)], watch, chats)
     if is_stopping:
         team.aside(FullEngine.release, None)
     return {host.name: result for host, result in zip(team.hosts, results) if result is not None}
@@ -70,9 +62,11 @@ def _submit(team: Team, index: int, steps: Steps) -> Call[Outcome | None]:
     return team.submit(index, FullEngine.train_pickled, *pieces)
 
 
-def answer(run: Run, calls: Sequence[Call[Outcome | AutodistRayError | None]]) -> Outcome | AutodistRayError:
+def answer(
+    run: Run, calls: Sequence[Call[Outcome | AutodistRayError | None]], chats: Sequence[Chat] = ()
+) -> Outcome | AutodistRayError:
     """For steps that do not train: the first error that one raised, or what all hosts did."""
-    results = run.team.gather(calls)
+    results = run.team.gather(calls, chats=chats)
     error = next((result for result in results if isinstance(result, AutodistRayError)), None)
     outcome = error or joined([result for result in results if isinstance(result, Outcome)])
     assert outcome is not None

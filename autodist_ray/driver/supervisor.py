@@ -26,12 +26,12 @@ from autodist_ray.driver import interrupts, recovery, snapshots, startup, state_
 from autodist_ray.driver.arguments import BUILTIN
 from autodist_ray.driver.recovery import Decision, Hosts
 from autodist_ray.driver.startup import Run, Setup
-from autodist_ray.engine.protocol import Dealing, Outcome, Steps
+from autodist_ray.engine.protocol import Answer, Outcome, Steps
 from autodist_ray.errors import AutodistRayError, CheckpointError, TrainingError
 from autodist_ray.strategy.message import Strategy
 
 if TYPE_CHECKING:
-    from autodist_ray.engine.builtin.data.sent import SentBatch
+    from autodist_ray.keras_calls.remote_step import TracedBatch
 
 logger = logging.getLogger("autodist_ray")
 T = TypeVar("T")
@@ -125,8 +125,8 @@ class Supervisor:
         self,
         steps: Steps,
         watcher: Watcher | None = None,
-        batches: Sequence[SentBatch] = (),
-        dealing: Dealing = Dealing.BY_ROWS,
+        batches: Sequence[TracedBatch] = (),
+        dealer: stretches.Dealer | None = None,
     ) -> dict[str, Outcome]:
         """By host. Steps, rows and intervals cover the whole stretch. `batches` stand in for the hosts' own data."""
         total: dict[str, Outcome] = {}
@@ -134,7 +134,7 @@ class Supervisor:
             self._leave_draining_nodes()
             protects = self._failure.max_failures > 0
             length = min(steps.length, self._steps_to_snapshot()) if protects else steps.length
-            outcomes = self.change(self._stretch(steps._replace(length=length), watcher, batches[:length], dealing))
+            outcomes = self.change(self._stretch(steps._replace(length=length), watcher, batches[:length], dealer))
             total = {host: stretches.in_sequence(total.get(host), outcome) for host, outcome in outcomes.items()}
             self.run.compile_s = max((outcome.compile_s for outcome in outcomes.values()), key=sum, default=())
             if protects and self._steps_to_snapshot() <= 0:
@@ -260,14 +260,17 @@ class Supervisor:
         return self._is_parked
 
     def _stretch(
-        self, steps: Steps, watcher: Watcher | None, batches: Sequence[SentBatch], dealing: Dealing
+        self, steps: Steps, watcher: Watcher | None, batches: Sequence[TracedBatch], dealer: stretches.Dealer | None
     ) -> Callable[[Run], dict[str, Outcome]]:
         is_repeat = False
+        answers: dict[tuple[int, int], Answer] = {}
 
         def train(run: Run) -> dict[str, Outcome]:
             nonlocal steps, is_repeat
-            self._first, by_host = steps.first, stretches.by_host(run, steps, batches[: steps.length], dealing)
-            outcomes = stretches.train(run, by_host, watcher, lambda: not is_repeat and bool(self._leaving()))
+            self._first = steps.first
+            by_host = dealer.by_host(run, steps, batches[: steps.length]) if dealer else [steps] * len(run.team.hosts)
+            chats = dealer.chats(run, answers) if dealer else ()
+            outcomes = stretches.train(run, by_host, watcher, lambda: not is_repeat and bool(self._leaving()), chats)
             lead = outcomes[run.team.hosts[run.lead].name]
             self.step_count += lead.steps
             # If it was stopped early, a repeat must end at the same step.

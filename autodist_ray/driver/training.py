@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import weakref
 from typing import TYPE_CHECKING, Any, Mapping
@@ -37,15 +38,17 @@ class Training:
         seed: int | None = None,
         datasets: Mapping[str, Dataset] | None = None,
         pool: Pool | None = None,
+        batch_statistics: str = "global",
     ) -> None:
         engine, builder, ready = arguments.choose_engine(strategy_builder)
-        self._code = {name: code.get(name) for name in _CODE}
+        self._code = {**dict.fromkeys(_CODE), **{name: code[name] for name in (*_CODE, "is_shipped") if name in code}}
         self._code["model_creator"] = arguments.as_creator(engine, self._code["model_creator"])
         arguments.check_code(engine, self._code, datasets)
         request = arguments.as_request(scaling_config, ready)
         failure = as_config("failure_config", failure_config, FailureConfig)
         groups = {"code": self._code, "builder": {"strategy_builder": builder}}
         job = arguments.make_job(engine, groups, failure.timeout_s, seed)
+        job = dataclasses.replace(job, batch_statistics=arguments.checked_statistics(batch_statistics))
         setup = Setup(job, isinstance(builder, Auto), dict(datasets or {}), pool=pool)
         self._seed = job.seed
         self.supervisor = Supervisor(setup, request, ready, failure, arguments.first_wait_s(failure_config, failure))

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
     from autodist_ray.comm.tcp import Contact
     from autodist_ray.engine.builtin.data.sent import SentBatch
+    from autodist_ray.engine.builtin.data.sources import Form
     from autodist_ray.parcel import Parcel
 
 Logs = Dict[str, Any]
@@ -95,6 +96,9 @@ class Description:
     """The positions of the variables that `get_weights` lists."""
     unmergeable: Mapping[str, str] = field(default_factory=dict)
     """For "training" or "validation", why its metrics cannot be reported."""
+    digests: Sequence[tuple[bytes, str]] = ()
+    """For each op of a compiled model's steps: what must be equal on every replica, and the op's name."""
+    warnings: Sequence[str] = ()
 
 
 class HostCosts(NamedTuple):
@@ -127,6 +131,8 @@ class Needs(NamedTuple):
     rebuild: bool = False
     """The models must be made again once the servers are joined."""
     warning: str | None = None
+    joins: bool = False
+    """Whether the replicas' batches are joined."""
 
 
 class Steps(NamedTuple):
@@ -149,6 +155,8 @@ class Steps(NamedTuple):
     """What to set metric variables to first, by their place in `Outcome.metric_state`."""
     shares: Mapping[int, Sequence[SentBatch | None]] = {}
     """By rank, a batch for each step, in place of the replica's own data."""
+    forms: Mapping[int, Sequence[Form | None]] = {}
+    """Likewise, how the step takes each."""
     rows: Sequence[Sequence[int]] = ()
     """With `shares`: for each step, the rows of every rank's, so that replicas need not tell each other."""
 
@@ -164,21 +172,30 @@ class Summary(NamedTuple):
     metadata: bytes | None
 
 
-class Dealing(enum.Enum):
-    """Which replicas get a sent batch."""
+class Adding(NamedTuple):
+    """How an added step runs."""
 
-    BY_ROWS = enum.auto()
-    IN_TURN = enum.auto()
-    ONE_REPLICA = enum.auto()
+    predicts: bool
+    joins: bool
+    """If not, the replicas take whole batches in turn."""
+    jit_compile: bool
 
 
-class Added(NamedTuple):
-    """What tracing an added step revealed."""
+class Question(NamedTuple):
+    """A replica asks the driver to run an op of a step. Tensors are serialized."""
 
-    dealing: Dealing
-    written: frozenset[int]
-    can_run: bool
-    """False if it reads all of a table that only its owners hold."""
+    rank: int
+    serial: int
+    """Counts that replica's questions in the stretch."""
+    trace: int
+    origin: int
+    inputs: Sequence[bytes]
+
+
+class Answer(NamedTuple):
+    rank: int
+    outputs: Sequence[bytes]
+    error: str = ""
 
 
 class Outcome(NamedTuple):
@@ -260,8 +277,8 @@ class Engine(HostEngine, Protocol):
     def open_data(self, seed: int, streams: Mapping[int, Mapping[str, DataIterator]]) -> list[list[bytes | None]]:
         """Call `data_creator`. For each replica, the types of its first training and validation batch."""
 
-    def describe(self, training: bytes, validation: bytes | None, has_empty: bool) -> list[Description]:
-        """Trace the steps on each replica for batches of these types, without running them."""
+    def describe(self, firsts: Sequence[Sequence[bytes | None]]) -> list[Description]:
+        """Trace the steps on each replica without running them. `firsts` has what `open_data` gave, by rank."""
 
     def build_strategy(self, description: Description, measurements: Measurements | None) -> tuple[bytes, list[str]]:
         """On the chief: the serialized strategy, and the builder's reasons if it gives any."""
@@ -327,17 +344,20 @@ class FullEngine(Engine, Protocol):
     def make_rows(self) -> bool:
         """After `listen`: make the rows of hollow tables for about a second. Returns whether any are left."""
 
-    def validate(self, steps: Steps, keeps_row_states: bool) -> Outcome | AutodistRayError | None:
+    def validate(self, steps: Steps, in_fit: bool) -> Outcome | AutodistRayError | None:
         """An error of a step is returned, and training can go on. None if it was elsewhere, or there is no replica."""
 
-    def add_step(self, number: int, parcel: Parcel, predicts: bool, types: bytes, splits: bool) -> Added | None:
-        """Trace the `test_step` or `predict_step` of a model that was sent with this run's variables as known."""
+    def add_trace(self, number: int, parcel: Parcel, how: Adding | None) -> bool:
+        """Take a trace from the driver, for the step that trains (0) or another. Returns whether the plan allows it."""
 
     def train_pickled(self, *pieces: bytes) -> Outcome | None:
         """`train`, for the `Steps` that the pieces are a pickle of."""
 
     def run_added(self, number: int, steps: Steps) -> Outcome | AutodistRayError | None:
         """On `steps.shares`. It answers as `validate` does."""
+
+    def next_question(self, answer: Answer | None) -> Question | None:
+        """From another thread: take the answer to the last question, and wait a moment for another."""
 
     def drop_step(self, number: int) -> None:
         """Free its traces."""

@@ -69,7 +69,7 @@ def train(
 def validate(
     supervisor: Supervisor, limit: int | None, in_fit: bool = False, listeners: Listeners | None = None
 ) -> Logs:
-    """It changes nothing; but in a fit, as in Keras's, stateful layers go on from where it leaves them."""
+    """It changes nothing; but in a fit, as in Keras's, stateful layers and draws go on from where it leaves them."""
     if limit is not None:
         checks.whole_number("The number of validation steps", limit, 1)
     if not supervisor.run.description.has_validation:
@@ -110,12 +110,11 @@ def _validate_by_batch(supervisor: Supervisor, whole: Steps, listeners: Listener
 
 def _validate(supervisor: Supervisor, steps: Steps, in_fit: bool, listeners: Listeners | None) -> Outcome:
     step_info, steps = supervisor.run.description.step, listeners.ask(steps) if listeners else steps
-    kept = [step_info.variables[position].key for position in step_info.row_states if in_fit]
+    changes = in_fit and step_info.validation_writes is not None
+    kept = [step_info.variables[position].key for position in step_info.validation_writes or () if changes]
     # A pass that is under way must be repeated after going back, like any change.
-    perform = supervisor.change if kept or steps.pauses or not steps.fresh else supervisor.guarded
-    outcome = perform(
-        lambda run: stretches.answer(run, run.team.submit_everywhere(FullEngine.validate, steps, bool(kept)))
-    )
+    perform = supervisor.change if changes or steps.pauses or not steps.fresh else supervisor.guarded
+    outcome = perform(lambda run: stretches.answer(run, run.team.submit_everywhere(FullEngine.validate, steps, in_fit)))
     if isinstance(outcome, Exception):
         raise outcome
     if listeners:

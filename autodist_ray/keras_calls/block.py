@@ -34,10 +34,25 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
+class Distribution:
+    """What `distribute()` yields."""
+
+    def __init__(self, programs: Programs) -> None:
+        self._programs = programs
+
+    def explain(self) -> str:
+        """As `TFTrainer.explain`, for the model that trained last. It still answers after the block."""
+        return self._programs.explain()
+
+
 @contextlib.contextmanager
 def distribute(
-    strategy_builder: object = None, *, scaling_config: object = None, failure_config: object = None
-) -> Iterator[None]:
+    strategy_builder: object = None,
+    *,
+    scaling_config: object = None,
+    failure_config: object = None,
+    batch_statistics: str = "global",
+) -> Iterator[Distribution]:
     """Inside the block, Keras's `fit`, `evaluate` and `predict` run on the cluster. docs/keras.md has the rules.
 
     The arguments are `TFTrainer`'s. The first call takes the hosts, and leaving the block frees them.
@@ -47,14 +62,15 @@ def distribute(
             f"distribute() needs Keras's TensorFlow backend, but KERAS_BACKEND is {keras.backend.backend()}."
         )
     with contextlib.ExitStack() as stack:
-        programs = stack.enter_context(contextlib.closing(Programs(strategy_builder, scaling_config, failure_config)))
+        programs = Programs(strategy_builder, scaling_config, failure_config, batch_statistics)
+        stack.callback(programs.close)
         if not _blocks:
             _patch(stack)
         elif _thread.call is None:
             _blocks[-1].close()  # The inner block may need its hosts.
         _blocks.append(programs)
         stack.callback(_blocks.remove, programs)
-        yield
+        yield Distribution(programs)
 
 
 def _patch(stack: contextlib.ExitStack) -> None:

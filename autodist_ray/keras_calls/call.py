@@ -14,10 +14,14 @@ import tensorflow as tf
 from autodist_ray.driver import startup
 from autodist_ray.driver.supervisor import State
 from autodist_ray.engine.builtin.data.sent import SentBatch
+from autodist_ray.engine.builtin.joined.shipping import why_it_cannot_leave
+from autodist_ray.errors import TrainingError
 from autodist_ray.fit.hooks import Phase, needs_batches
-from autodist_ray.keras_calls.program import Program, can_split
+from autodist_ray.keras_calls.program import Program
 from autodist_ray.keras_calls.reading import Reading, Ticket
+from autodist_ray.keras_calls.remote_step import TracedBatch
 from autodist_ray.keras_calls.sources import source_of
+from autodist_ray.keras_calls.tracing import Tracing
 
 if TYPE_CHECKING:
     from autodist_ray.keras_calls.programs import Programs
@@ -73,23 +77,48 @@ class Call:
         setattr(self.model, phase.function, getattr(function, "of_keras", function))
 
     def _run(self, phase: Phase, batches: Sequence[SentBatch]) -> object:
-        function, first = getattr(self.model, phase.function).of_keras, self._steps[phase]
-        program = self._programs.find(function) or self._new(phase, function, batches[0])
-        self._use(program)
-        if phase is not Phase.PREDICT and not all(batch.is_divisible for batch in batches):
-            self._programs.say_once("A batch's tensors differ in length, so it is not split: one replica takes it all.")
-        self._steps[phase] += len(batches)
-        if phase is Phase.TRAIN:
-            return program.train(batches, first)
-        outcome = program.run_step(function, batches, first)
-        if phase is Phase.TEST:
-            return outcome.batch_logs
-        return [tf.nest.map_structure(_as_tensor, outcome.predictions[at]) for at in range(len(batches))]
+        """The last logs, or each batch's predictions."""
+        function = getattr(self.model, phase.function).of_keras
+        tracing = Tracing.of(function, self.model, phase)
+        results: list[object] = []
+        while batches:
+            count, made = self._run_some(function, tracing, batches)
+            self._steps[phase] += count
+            batches, results = batches[count:], results + made
+        return results if phase is Phase.PREDICT else results[-1]
 
-    def _new(self, phase: Phase, function: object, batch: SentBatch) -> Program:
-        if not can_split(self.model):
-            self._programs.say_once(f"{self.model.name} is built for one batch size, so one replica takes all batches.")
-        return self._programs.make(self.model, phase, function, batch, self._leave_latest)
+    def _run_some(
+        self, function: Callable[[object], object], tracing: Tracing, batches: Sequence[SentBatch]
+    ) -> tuple[int, list[object]]:
+        """As many as need no further trace, which Keras too would make only when it came to its batch."""
+        programs = self._programs
+        whole = programs.traced(tracing, batches[0])
+        if why := why_it_cannot_leave(whole):
+            programs.say_once(f"With {why}, a model runs on the driver alone.")
+            self._leave_latest()
+            return 1, [function([batches[0].load()])]
+        found = programs.step_for(tracing, whole, batches[0], self._leave_latest)
+        if found is None:
+            return 0, []
+        program, step = found
+        self._use(program)
+        traced = [TracedBatch(batches[0], whole)]
+        # Python that a step runs may read or change the model, so it sees one step at a time.
+        for batch in () if step.asks_driver else batches[1:]:
+            known = tracing.find(batch, whole.settings)
+            if known is None or known not in step.accepted:
+                break
+            traced.append(TracedBatch(batch, known))
+        try:
+            outcome = program.run(step, traced, self._steps[tracing.phase])
+        except TrainingError as error:
+            if error.origin:
+                trace, op = error.origin
+                error.args, error.origin = ("\n".join([str(error), *tracing.numbered(trace).frames(op)]),), None
+            raise
+        if tracing.phase is not Phase.PREDICT:
+            return len(traced), [outcome.batch_logs]
+        return len(traced), [tf.nest.map_structure(_as_tensor, outcome.predictions[at]) for at in range(len(traced))]
 
     def _leave_latest(self) -> None:
         """Before another program is used, whose failure could end this one."""

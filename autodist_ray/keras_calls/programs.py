@@ -8,6 +8,7 @@ from collections import defaultdict
 from typing import Callable
 
 import keras
+import ray
 
 from autodist_ray.cluster.connection import Connection
 from autodist_ray.cluster.hosts import shapes_wanted
@@ -15,15 +16,20 @@ from autodist_ray.cluster.pool import Pool
 from autodist_ray.config import FailureConfig, as_config
 from autodist_ray.driver import arguments
 from autodist_ray.driver.training import Training
-from autodist_ray.engine.builtin.compat import tf_internals
+from autodist_ray.engine.builtin.compat import watching
+from autodist_ray.engine.builtin.compat.keras_compile import jit_compile_of_model
 from autodist_ray.engine.builtin.data.sent import SentBatch
-from autodist_ray.engine.builtin.model.variables import ModelVariables
+from autodist_ray.engine.builtin.joined.whole import Settings, WholeStep
 from autodist_ray.errors import UnsupportedError
 from autodist_ray.fit.hooks import Phase
 from autodist_ray.job import Code
-from autodist_ray.keras_calls.program import Program, build
+from autodist_ray.keras_calls.program import Program
 from autodist_ray.keras_calls.reading import Pace
+from autodist_ray.keras_calls.remote_step import RemoteStep
+from autodist_ray.keras_calls.tracing import Tracing
+from autodist_ray.report.explain import Explanation
 from autodist_ray.strategy import AllReduce
+from autodist_ray.strategy.resource_spec import DeviceType
 
 logger = logging.getLogger("autodist_ray")
 _MAX_PROGRAMS = 3
@@ -32,12 +38,16 @@ _MAX_PROGRAMS = 3
 class Programs:
     """It checks the arguments at once, and takes hosts at the first call."""
 
-    def __init__(self, builder: object, scaling: object, failure: object) -> None:
+    def __init__(self, builder: object, scaling: object, failure: object, batch_statistics: str) -> None:
         engine, _, ready = arguments.choose_engine(builder)
         if engine != arguments.BUILTIN:
             raise UnsupportedError("distribute() needs Keras 3, and a builder from autodist_ray.strategy.")
         as_config("failure_config", failure, FailureConfig)
         self._builder, self._request, self._failure = builder, arguments.as_request(scaling, ready), failure
+        self._is_local = arguments.checked_statistics(batch_statistics) == "local"
+        self._on_gpus = False
+        """A guess, until a run has started."""
+        self._explained: Callable[[], Explanation] | None = None
         self._pool = Pool()
         self._connection: Connection | None = None
         self._programs: list[Program] = []
@@ -46,7 +56,11 @@ class Programs:
         self._said: set[str] = set()
 
     def connect(self) -> None:
-        self._connection = self._connection or Connection(sum(cpus for cpus, _ in shapes_wanted(self._request)))
+        if self._connection is None:
+            shapes = shapes_wanted(self._request)
+            self._connection = Connection(sum(cpus for cpus, _ in shapes))
+            is_free_to = getattr(self._request, "use_gpu", False) is None and "GPU" in ray.cluster_resources()
+            self._on_gpus = is_free_to or any(gpus for _, gpus in shapes)
 
     def pace(self, model: keras.Model, phase: Phase) -> Pace:
         return self._paces.setdefault(model, defaultdict(Pace))[phase]
@@ -56,36 +70,41 @@ class Programs:
             self._said.add(text)
             logger.warning(text)
 
-    def find(self, function: object) -> Program | None:
-        for program in self._programs:
-            if program.is_alive and (program.function is function or program.has_step(function)):
-                return self._used(program)
-        return None
+    def traced(self, tracing: Tracing, batch: SentBatch) -> WholeStep:
+        return tracing.for_batch(batch, self.settings(tracing.model))
 
-    def make(
-        self, model: keras.Model, phase: Phase, function: object, batch: SentBatch, before_starting: Callable[[], None]
-    ) -> Program:
-        """A step that does not train goes where the model's variables already are, if it can."""
-        predicts = phase is Phase.PREDICT
-        if phase is not Phase.TRAIN:
-            found = ModelVariables([model])
-            parts = found.layers if predicts else [*found.layers, *found.metrics]
-            if not all(getattr(part, "built", True) for part in parts):
-                build(model.predict_step if predicts else model.test_step, batch)
-            own = {id(member.variable) for member in ModelVariables([model]).members}
-            for program in self._programs:
-                if program.is_alive and program.holds(own) and program.add_step(model, function, predicts, batch):
-                    return self._used(program)
+    def settings(self, model: keras.Model) -> Settings:
+        is_compiled = bool(jit_compile_of_model(model, self._on_gpus))
+        return Settings(self._on_gpus, self._is_local, is_compiled, watching.has_summary_writer())
+
+    def step_for(
+        self, tracing: Tracing, whole: WholeStep, batch: SentBatch, before_starting: Callable[[], None]
+    ) -> tuple[Program, RemoteStep] | None:
+        """A step goes where its variables already are, if it can. None if it must be traced again for other devices."""
+        alive, model = [program for program in self._programs if program.is_alive], tracing.model
+        for program in alive:
+            if step := program.step_with(whole):
+                return self._used(program), step
+        jit_compile = jit_compile_of_model(model, self._on_gpus)
+        for program in alive:
+            if step := program.offer(tracing, whole, bool(jit_compile)):
+                return self._used(program), step
         before_starting()
-        is_replaced = lambda old: (
-            not old.is_alive or (old.model is model and (phase is Phase.TRAIN or not old.function))
-        )
-        kept = [program for program in self._programs if not is_replaced(program)][: _MAX_PROGRAMS - 1]
-        self._keep(kept)
-        program = self._used(Program(model, function if phase is Phase.TRAIN else None, batch, self._start))
-        if phase is not Phase.TRAIN:
-            program.add_step(model, function, predicts, batch)
-        return program
+        is_replaced = lambda old: old.model is model and (tracing.phase is Phase.TRAIN or not old.trains)
+        self._keep([program for program in alive if not is_replaced(program)][: _MAX_PROGRAMS - 1])
+        program = self._used(Program(tracing, whole, batch, jit_compile, self._start))
+        on_gpus = all(device.device_type is DeviceType.GPU for device in program.supervisor.run.replicas)
+        if on_gpus != self._on_gpus:
+            self._on_gpus = on_gpus
+            return None
+        step = program.step_with(whole) or program.offer(tracing, whole, bool(jit_compile))
+        if step is None:
+            raise UnsupportedError(f"The {tracing.phase.value}_step of {model.name} cannot run on the hosts.")
+        return program, step
+
+    def explain(self) -> Explanation:
+        """Of the model that trained last."""
+        return self._explained() if self._explained else Explanation("No model has trained on the cluster yet.")
 
     def close(self) -> None:
         """Frees the hosts. A later call takes them again."""
@@ -98,6 +117,7 @@ class Programs:
                 connection.close()
 
     def _used(self, program: Program) -> Program:
+        self._explained = program.explain if program.trains else self._explained
         self._programs = [program, *(other for other in self._programs if other is not program)]
         return program
 
@@ -108,6 +128,5 @@ class Programs:
                 program.close()
 
     def _start(self, code: Code, trains: bool) -> Training:
-        seed = tf_internals.global_seed()
         builder = self._builder if trains else AllReduce()
-        return Training(builder, code, self._request, self._failure, seed and seed % 2**32, pool=self._pool)
+        return Training(builder, code, self._request, self._failure, pool=self._pool)

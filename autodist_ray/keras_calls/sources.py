@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import uuid
 from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 
 import keras
@@ -97,4 +98,5 @@ def _columns(model: keras.Model, names: Sequence[str], arguments: Mapping[str, A
         x = {name: name for name in rest}
     if not x:
         raise ConfigError(f"The Ray dataset has no column for the model's inputs. It has {list(names)}.")
-    return Columns(x, chosen["y"], chosen["sample_weight"], arguments.get("class_weight"))
+    weights = chosen["sample_weight"], arguments.get("class_weight")
+    return Columns(x, chosen["y"], *weights, keras.config.floatx(), uuid.uuid4().hex)

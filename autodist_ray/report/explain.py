@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Callable, Sequence
 
 from autodist_ray.report.tables import size, table
-from autodist_ray.strategy.cost_inputs import StepCosts
 from autodist_ray.strategy.costs import estimate, is_sliced
-from autodist_ray.strategy.graph_item import GraphItem
 from autodist_ray.strategy.message import Strategy
 from autodist_ray.strategy.plan import Reduce, Rule, RuleReader, compile_plan, implied_resources
-from autodist_ray.strategy.resource_spec import ResourceSpec
+
+if TYPE_CHECKING:
+    from autodist_ray.driver.startup import Run
+    from autodist_ray.engine.builtin.trace.step_info import Exchanged
 
 
 class Explanation(str):
@@ -28,15 +30,14 @@ def explain_file(strategy: Strategy) -> Explanation:
     return _joined(_replicas(strategy), table([("variable", "parts", "kept in step by"), *rows]), note)
 
 
-def explain_run(
-    strategy: Strategy,
-    graph_item: GraphItem,
-    resources: ResourceSpec,
-    step: StepCosts,
-    reasons: Sequence[str],
-    compile_s: Sequence[float] = (),
-) -> Explanation:
-    """`compile_s` has the first step's seconds for each shape of batch that XLA has compiled for."""
+def explain_run(run: Run, line_of: Callable[[int], str] = lambda origin: "") -> Explanation:
+    """`line_of` gives the user's line for an op, where only the driver knows it."""
+    # The command that explains a file needs no Ray.
+    from autodist_ray.driver import measuring
+
+    strategy, graph_item, resources, compile_s = run.strategy, run.description.graph_item, run.resources, run.compile_s
+    step = run.measurements.step if run.measurements else measuring.known_of_step(run.description)
+    step, exchanges = (step, run.description.step.exchanges) if run.joins else (replace(step, exchanges=()), ())
     plan = compile_plan(strategy, graph_item, resources)
     rules, nodes = RuleReader(resources), {node.var_name: node for node in strategy.node_config}
     rows: list[Sequence[Any]] = [("variable", "shape", "size", "gradient", "parts", "kept in step by")]
@@ -62,8 +63,22 @@ def explain_run(
         notes.append(
             f"XLA has compiled the step for {shapes} of batch, which took {sum(compile_s):.1f} s with a step of each."
         )
-    why = "\n".join(["Auto's reasons, with what each other choice would add to a step:", *reasons]) if reasons else ""
-    return _joined(_replicas(strategy), table(rows), table(hosts), "\n".join(notes), why)
+    why = (
+        "\n".join(["Auto's reasons, with what each other choice would add to a step:", *run.reasons])
+        if run.reasons
+        else ""
+    )
+    return _joined(
+        _replicas(strategy), table(rows), table(hosts), _exchanges(exchanges, line_of), "\n".join(notes), why
+    )
+
+
+def _exchanges(exchanges: Sequence[Exchanged], line_of: Callable[[int], str]) -> str:
+    rows = [("message", "what", "bytes from a replica", "op", "your line")]
+    for each in exchanges:
+        nbytes = "depends on the data" if each.nbytes is None else size(each.nbytes)
+        rows.append((str(each.message + 1), each.kind, nbytes, each.name, each.line or line_of(each.origin)))
+    return f"Exchanges inside a step, beside the gradients':\n{table(rows)}" if exchanges else ""
 
 
 def _joined(*sections: str) -> Explanation:

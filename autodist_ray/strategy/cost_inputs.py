@@ -85,6 +85,7 @@ class StepCosts:
         compiled_s: As `compute_s`, with XLA. Infinite if that is unknown.
         sharded: Tables that `Auto` keeps on owners even where copies would be faster: those of `ShardedEmbedding`s.
         lookups: For each table, how many of the touched rows lie in each of some equal ranges. Default: as many in all.
+        exchanges: For each exchange inside the step, apart from the gradients', the bytes that a replica sends.
     """
 
     compute_s: float = 0.0
@@ -100,6 +101,7 @@ class StepCosts:
     compiled_s: float = math.inf
     sharded: Collection[str] = ()
     lookups: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    exchanges: Sequence[float] = ()
 
     def __post_init__(self) -> None:
         for name, rows in self.rows.items():

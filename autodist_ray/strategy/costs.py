@@ -264,10 +264,19 @@ class CostModel:
         hidden = min(most[EARLY] * max(link_s - busy_s, 0), _BACKWARD * self.step.compute_s)
         byte_s = link_s if self.is_on_gpus else max(link_s, _FRESH_FACTOR * busy_s)
         travelling = (up + down + pull) * byte_s - hidden + hops * cluster.latency_s / 2
-        return float(self.step.compute_s + working + travelling)
+        return float(self.step.compute_s + working + travelling + self._inside_s())
+
+    def _inside_bytes(self) -> np.ndarray:
+        """What each host sends in the exchanges inside a step: every replica's bytes, to every other host."""
+        return self.local * self._peers * sum(self.step.exchanges)
+
+    def _inside_s(self) -> float:
+        cluster, count = self.cluster, len(self.step.exchanges) * (self.size > 1)
+        each_s = (_CALL_S + (self.size - 1) * _MESSAGE_S) * cluster.crowding + cluster.latency_s / 2
+        return count * each_s + self._inside_bytes().max() / cluster.bandwidth if count else 0.0
 
     def summary(self, load: np.ndarray) -> Estimate:
-        sent = load[[UP_OUT, DOWN_OUT, PULL_OUT, IDS_OUT]].sum(axis=0)
+        sent = load[[UP_OUT, DOWN_OUT, PULL_OUT, IDS_OUT]].sum(axis=0) + self._inside_bytes()
         by_host = lambda values: dict(zip(self.hosts, map(float, values)))
         return Estimate(self.seconds(load), by_host(sent), by_host(load[MEMORY]))
 

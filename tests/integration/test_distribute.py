@@ -14,7 +14,7 @@ import tensorflow as tf
 import autodist_ray
 from autodist_ray.cluster.team import Team
 from autodist_ray.driver import state_io, stretches
-from autodist_ray.errors import ConfigError, TrainingError, UnsupportedError
+from autodist_ray.errors import ConfigError, TrainingError
 from autodist_ray.keras_calls.program import Program
 from autodist_ray.strategy import PS, AllReduce, Auto, Parallax, PartitionedPS
 from tests.cases import keras_programs
@@ -108,7 +108,7 @@ def test_ragged_sparse_stateful_and_undividable_batches(caplog):
         return found, stateful.layers[0].states
 
     assert_as_alone(program, counts=(1, 1))
-    assert "differ in length" in caplog.text and "built for one batch size" in caplog.text
+    assert "driver alone" not in caplog.text
 
 
 def test_batches_arrive_whole_inside_a_call_and_through_the_store(monkeypatch):
@@ -149,7 +149,7 @@ def test_a_ray_dataset_is_its_rows_in_order():
 
 
 def test_the_bar_moves_weights_stay_and_keras_is_left_as_it_was(capsys, monkeypatch, sent):
-    before = dict(vars(keras.Model.__mro__[1])), vars(tf.Variable(0.0).__class__.__mro__[1])["handle"]
+    before = dict(vars(keras.Model.__mro__[1])), dict(vars(type(tf.Variable(0.0)).__mro__[1]))
     moved, read, write = [], state_io.read, state_io.write
     monkeypatch.setattr(state_io, "read", lambda run, wanted: moved.extend(e.key for e in wanted) or read(run, wanted))
     monkeypatch.setattr(state_io, "write", lambda run, stream: write(run, [moved.append("write") or b for b in stream]))
@@ -160,7 +160,7 @@ def test_the_bar_moves_weights_stay_and_keras_is_left_as_it_was(capsys, monkeypa
     assert at_the_end == [] and moved.count("model/0") == 1
     assert len(sent) < 100 and sum(steps[0].length for steps in sent) == int(model.optimizer.iterations) == 540
     assert "  1/270" in capsys.readouterr().out
-    assert before == (dict(vars(keras.Model.__mro__[1])), vars(tf.Variable(0.0).__class__.__mro__[1])["handle"])
+    assert before == (dict(vars(keras.Model.__mro__[1])), dict(vars(type(tf.Variable(0.0)).__mro__[1])))
     assert everything_is_free()
     model.fit(*rows(), verbose=0)
     assert int(model.optimizer.iterations) == 541
@@ -240,7 +240,7 @@ def test_ctrl_c_and_errors_of_the_data_or_a_callback_leave_whole_steps():
     assert_close(*(outcome(lambda _, each=each: each.weights) for each in (model, alone)))
 
 
-def test_what_stays_on_the_driver_says_so_and_what_cannot_be_sent_is_named(caplog):
+def test_what_stays_on_the_driver_says_so_and_nothing_needs_pickling(caplog):
     lock, seen = threading.Lock(), []
 
     class Locking(keras.layers.Layer):
@@ -250,12 +250,12 @@ def test_what_stays_on_the_driver_says_so_and_what_cannot_be_sent_is_named(caplo
             return x
 
     model = keras.Sequential([keras.Input([3]), keras.layers.Dense(1), Locking()])
-    with block(counts=(1,)):
+    with block(counts=(1,)) as distribution:
         model.compile("sgd", "mse", run_eagerly=True)
         model.fit(*rows(), verbose=0), model.fit(*rows(), verbose=0)
         assert seen.pop().numpy().shape == (22, 1) and caplog.text.count("run_eagerly=True") == 1
         model.compile("sgd", "mse")
-        with pytest.raises(UnsupportedError, match="uses a lock"):
-            model.fit(*rows(), verbose=0)
+        model.fit(*rows(), verbose=0)
+        assert tf.is_symbolic_tensor(seen[-1]) and "dense" in distribution.explain()
     with pytest.raises(ConfigError, match="AllReduce\\(\\), with the brackets"), autodist_ray.distribute(AllReduce):
         pass

@@ -66,6 +66,10 @@ def test_linear_regression_runs_alone_from_a_wheel_and_from_a_git_url(tmp_path):
     assert not re.search(r"tensorflow|cuda|oneDNN|\.cc:", output, re.IGNORECASE), output
 
 
+def test_keras_fit(example):
+    assert number_after("differ by at most", example("keras_fit.py")) < 1e-5
+
+
 def test_fashion_mnist(example, data_dir):
     assert number_after("test accuracy", example("fashion_mnist.py", "--data-dir", data_dir, "--epochs", 3)) > 0.95
 

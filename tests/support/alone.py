@@ -1,5 +1,7 @@
 """Runs a Keras program alone and inside `distribute()`, and compares all that it returns."""
 
+import re
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -28,13 +30,13 @@ def outcome(program):
     return plain(program(np.random.RandomState(0)))
 
 
-def assert_close(ours, theirs, place=()):
+def assert_close(ours, theirs, place=(), tolerance=1e-5):
     if isinstance(theirs, dict):
         assert set(ours) == set(theirs), (place, set(ours) ^ set(theirs))
         for key in theirs:
-            assert_close(ours[key], theirs[key], (*place, key))
+            assert_close(ours[key], theirs[key], (*place, key), tolerance)
     elif theirs.dtype.kind == "f":
-        np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-5, err_msg=str(place), strict=True)
+        np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance, err_msg=str(place), strict=True)
     else:
         np.testing.assert_array_equal(ours, theirs, err_msg=str(place), strict=True)
 
@@ -43,6 +45,13 @@ def assert_as_alone(program, *arguments, **options):
     expected = outcome(program)
     with block(*arguments, **options):
         assert_close(outcome(program), expected)
+
+
+def exchanged(explained, kind):
+    """The ops that `explain()` lists as exchanged in that way, each with the bytes that it gives."""
+    table = explained.explain().partition("Exchanges inside a step")[2].partition("\n\n")[0]
+    cells = (re.split(r"\s{2,}", line.strip()) for line in table.splitlines()[2:])
+    return {row[3]: row[2] for row in cells if len(row) > 3 and row[1] == kind}
 
 
 def regression(optimizer="sgd", **options):

@@ -1,35 +1,31 @@
 """Every layer, loss, reduction and metric of Keras, against Keras alone. `python -m tests.support.sweep` runs all.
 
-Several cases share a model, each with its own branch and output. The last step of the epoch has 3 rows, 1 and none.
+Several cases share a model, each with its own branch and output. The last step of the epoch has 1 row, 1 and none.
 """
 
 import functools
 import inspect
 import sys
 from typing import NamedTuple
-from unittest import mock
 
 import keras
 import numpy as np
+import tensorflow as tf
 from keras import layers, losses, metrics, ops
 
-from tests.support import joined
+from tests.support import alone
 
-ROWS, BATCH, STEPS, CLASSES = 13, 3, 5, 4
+ROWS, BATCH, STEPS, CLASSES = 13, 11, 5, 4
 REDUCTIONS = ["sum_over_batch_size", "mean", "mean_with_sample_weight", "sum", None]
-# These train, but not to the weights of one process. docs/training.md lists them.
-DRAW_AT_RANDOM = (
-    "Random",
-    "RandAugment",
-    "AugMix",
+# Only these may gather rows. docs/architecture.md says why the last two do.
+MIX_ROWS = (
+    "Circle",
     "CutMix",
     "MixUp",
     "Mosaic",
-    "Solarization",
-    "Dropout",
-    "GaussianNoise",
+    "RandomElasticTransform",
+    "ContrastLimitedAdaptiveHistogramEqualization",
 )
-LOOK_ACROSS_THE_BATCH = ("BatchNormalization", "Circle")
 # Base classes, and wrappers of what is not Keras.
 NOT_RUN = {"Layer", "Wrapper", "Loss", "Metric", "TFSMLayer", "FlaxLayer", "JaxLayer", "TorchModuleWrapper"}
 ARGUMENTS = {
@@ -83,10 +79,6 @@ class Case(NamedTuple):
     family: str
     name: str
     reduction: object = "mean"
-
-    @property
-    def is_exact(self):
-        return not any(word in self.name for word in DRAW_AT_RANDOM) and self.name not in LOOK_ACROSS_THE_BATCH
 
 
 def names_in(module, base):
@@ -203,41 +195,53 @@ def groups():
     every += [[Case("loss", name, reduction) for name in names_in(losses, keras.Loss)] for reduction in REDUCTIONS]
     found = []
     for cases in every:
-        for is_exact in (True, False):
-            own = [case for case in cases if case.is_exact == is_exact]
-            alone = [case for case in own if case.reduction is None and case.name in ("CTC", "Dice", "Tversky")]
-            own, size = [case for case in own if case not in alone], 12
-            found += [[case] for case in alone] + [own[start : start + size] for start in range(0, len(own), size)]
+        for mixes_rows in (False, True):
+            own = [case for case in cases if (case.name in MIX_ROWS) == mixes_rows]
+            single = [case for case in own if case.reduction is None and case.name in ("CTC", "Dice", "Tversky")]
+            own, size = [case for case in own if case not in single], 12
+            found += [[case] for case in single] + [own[start : start + size] for start in range(0, len(own), size)]
     return found
 
 
 def failures(cases):
-    """What differs from Keras; or for cases that need not equal it, what is not finite."""
-    both = joined.train_both(lambda: build(cases)[0], build(cases)[1], batch=BATCH, epochs=1)
-    if cases[0].is_exact:
-        return joined.differences(*both, tolerance=2e-5)
-    return [variable.path for variable in both[0].weights if not np.isfinite(variable.numpy()).all()]
+    """What differs from Keras, and the ops whose rows are gathered for no reason."""
+
+    def program(random):
+        model, data = build(cases)
+        batches = tf.data.Dataset.from_tensor_slices(data).batch(BATCH)
+        return model, model.fit(batches, shuffle=False, verbose=0).history
+
+    expected = alone.outcome(program)
+    with alone.block() as distribution:
+        found = alone.outcome(program)
+        exchanges = distribution._programs._programs[0].supervisor.run.description.step.exchanges
+    # No other size is a multiple of the batch's.
+    of_rows = [each for each in exchanges if each.kind == "rows" or (each.nbytes or 0) % BATCH == 0]
+    wrong = [] if cases[0].name in MIX_ROWS else [f"exchanges {each.kind} of {each.name}" for each in of_rows]
+    try:
+        alone.assert_close(found, expected, tolerance=2e-5)
+    except AssertionError as error:
+        wrong.append(str(error))
+    return wrong
+
+
+def main(numbers):
+    failed = 0
+    for number, group in enumerate(groups()):
+        if number in numbers or not numbers:
+            try:
+                wrong = failures(group)
+            except Exception as error:
+                wrong = [f"{type(error).__name__}: {error}"]
+            failed += bool(wrong)
+            names = ", ".join(case.name for case in group)
+            print(f"{number}: {group[0].reduction}: {names}: {f'FAILED {wrong}' if wrong else 'equal'}", flush=True)
+    return failed
 
 
 if __name__ == "__main__":
     import tests.conftest  # noqa: F401
-    from tests.support.cluster import LoopbackCluster, SharedTeam
+    from tests.support.threads import in_threads
 
-    cluster, failed = LoopbackCluster(), 0
-    try:
-        with mock.patch("autodist_ray.driver.startup.Team", SharedTeam):
-            for number, group in enumerate(groups()):
-                if str(number) in sys.argv or len(sys.argv) == 1:
-                    try:
-                        wrong = failures(group)
-                    except Exception as error:
-                        wrong = [f"{type(error).__name__}: {error}"]
-                    failed += bool(wrong)
-                    verdict = f"FAILED {wrong}" if wrong else "equal" if group[0].is_exact else "listed, and finite"
-                    print(
-                        f"{number}: {group[0].reduction}: {', '.join(case.name for case in group)}: {verdict}",
-                        flush=True,
-                    )
-    finally:
-        cluster.close()
-    sys.exit(failed)
+    with in_threads():
+        sys.exit(main(list(map(int, sys.argv[1:]))))

@@ -7,12 +7,13 @@ import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from autodist_ray.compiler.draws import Draws
 from autodist_ray.engine.builtin.data.sources import types_of
 from autodist_ray.engine.builtin.graph import names, order, rewrite
 from autodist_ray.engine.builtin.graph.compiled_step import CompiledStep
+from autodist_ray.engine.builtin.joined.whole import Settings, WholeTracer
 from autodist_ray.engine.builtin.sync import bridge
 from autodist_ray.engine.builtin.trace import graph_scan, products
-from autodist_ray.engine.builtin.trace.cache import TraceCache
 
 CPU = "/device:CPU:0"
 RANDOM = np.random.RandomState(0)
@@ -100,12 +101,11 @@ def test_a_send_comes_before_the_computing_that_it_does_not_need():
 def test_bucketed_lengths_take_no_more_traces_than_in_keras():
     batches = [(tf.ones([4, length, 2]),) for length in (3, 5, 8, 13, 21, 34)]
     theirs = tf.function(lambda x: x + 1, reduce_retracing=True)
-    ours = []
-    cache = TraceCache(lambda types: (types, ours.append(types)), is_for_keras=True)
+    ours = WholeTracer(lambda x: x + 1, Draws(0))
     for batch in batches:
         theirs(*batch)
-        cache.for_types(types_of(batch))
-    assert len(ours) == theirs.experimental_get_tracing_count() == 2
+        ours.for_types(types_of(batch), Settings())
+    assert len(ours.traces) == theirs.experimental_get_tracing_count() == 2
 
 
 @settings(max_examples=20)

@@ -22,7 +22,7 @@ def private_names(path):
 
 
 def test_private_names_of_tensorflow_and_keras_are_only_in_compat():
-    paths = [*(PACKAGE / "engine/builtin").rglob("*.py"), *PACKAGE.glob("*.py")]
+    paths = [*(PACKAGE / "engine/builtin").rglob("*.py"), *(PACKAGE / "compiler").rglob("*.py"), *PACKAGE.glob("*.py")]
     paths += [path for folder in ("fit", "driver", "keras_calls") for path in (PACKAGE / folder).glob("*.py")]
     users = {path.parent.name for path in paths if list(private_names(path))}
     assert users == {"compat"}

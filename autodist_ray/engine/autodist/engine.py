@@ -78,7 +78,7 @@ class AutoDistEngine(host.Host):
         self._feeds = [Feed(self._code, self._context(rank), seed) for rank in self._ranks]
         return [[pickle.dumps(feed.types()), None] for feed in self._feeds]
 
-    def describe(self, training: bytes, validation: bytes | None, has_empty: bool) -> list[Description]:
+    def describe(self, firsts: Sequence[Sequence[bytes | None]]) -> list[Description]:
         # Shards may differ in length, and every local replica is fed through the same placeholder.
         types = tf.nest.map_structure(_common, *(feed.types() for feed in self._feeds))
         self._inputs = export.placeholders(types)
@@ -91,7 +91,7 @@ class AutoDistEngine(host.Host):
                 "The step calls no optimizer's apply_gradients, so AutoDist has nothing to synchronise."
             )
         signature = {"variables": [(tuple(variable.shape), variable.dtype.name) for variable in self._made]}
-        return [Description(host.graph_item_of(self._instance), signature, training)] * len(self._ranks)
+        return [Description(host.graph_item_of(self._instance), signature, firsts[0][0] or b"")] * len(self._ranks)
 
     def build_strategy(self, description: Description, measurements: Measurements | None) -> tuple[bytes, list[str]]:
         return self._instance.new_strategy(), []

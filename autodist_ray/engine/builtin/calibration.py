@@ -8,16 +8,19 @@ import math
 import statistics
 import time
 import timeit
+from typing import Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from autodist_ray.engine.builtin.compat import hooks, tables, tf_internals
 from autodist_ray.engine.builtin.data.inputs import Inputs
-from autodist_ray.engine.builtin.data.sources import types_of
+from autodist_ray.engine.builtin.data.sources import Batch, Form, as_batch, types_of
 from autodist_ray.engine.builtin.gauges import finish, seconds_of
 from autodist_ray.engine.builtin.graph import rewrite
+from autodist_ray.engine.builtin.joined.dry import DryJoinedStep
 from autodist_ray.engine.builtin.metrics import preserved
+from autodist_ray.engine.builtin.model.user_code import Step, UserCode
 from autodist_ray.engine.builtin.sync.bridge import static_bytes
 from autodist_ray.engine.builtin.sync.lookups import as_rows_of, read_and_indexed
 from autodist_ray.engine.builtin.trace import normalization
@@ -31,31 +34,51 @@ _XLA_TURNS = 9
 _STAND_IN_ROWS = 1024
 
 
+def first_batches(code: UserCode, inputs: Inputs, analysis: StepAnalysis) -> list[Batch]:
+    """They stay to come."""
+    training = analysis.training
+    if not (code.is_shipped and isinstance(training, DryJoinedStep)):
+        return [batch for batch in map(inputs.training.peek, range(_BATCHES)) if batch is not None]
+    part = code.created.example.part(code.rank, training.split)
+    return [as_batch((part.load(),))._replace(form=Form(training.whole.number, training.split))]
+
+
 class GradientsOnly:
     """One replica's step without its updates, on its first few batches."""
 
-    def __init__(self, inputs: Inputs, analysis: StepAnalysis) -> None:
-        with tf.device("/device:CPU:0"):
-            peeked = [batch for batch in map(inputs.training.peek, range(_BATCHES)) if batch is not None]
-        self._batches = [batch for batch in peeked if types_of(batch.inputs) == types_of(peeked[0].inputs)]
+    def __init__(self, batches: Sequence[Batch], analysis: StepAnalysis) -> None:
+        training = analysis.training
+        self._step: Step
+        if isinstance(training, DryJoinedStep):
+            self._step, self._types = training.lowering.function, training.lowering.types
+            self._batches = [inputs for inputs in map(training.trial_inputs, batches) if inputs is not None]
+        else:
+            self._step, self._types = training.step, types_of(batches[0].inputs) if batches else ()
+            self._batches = [batch.flat for batch in batches if types_of(batch.inputs) == self._types]
         # A pass may end with a smaller batch. Any more shapes would each be compiled for.
-        self._may_compile = analysis.training.jit_compile is None and len(peeked) - len(self._batches) <= 1
+        self._may_compile = training.jit_compile is None and len(batches) - len(self._batches) <= 1
         self._analysis = analysis
         self._ids: dict[str, tf.Tensor] = {}
         self._kept = [*analysis.changed, *(analysis.model.members[at].variable for at in analysis.info.assigned)]
         self._kept += [v for optimizer in analysis.optimizers for v in introspect.control_state(optimizer).values()]
 
     def rows(self) -> TableRows | None:
-        """None if the replica has no data."""
+        """None if the replica has no data that it can try the step on."""
+        try:
+            with preserved(self._kept):
+                found = [self._traced.run(batch) for batch in self._batches]
+        except tf.errors.OpError:
+            if not self._analysis.training.joins:
+                raise
+            # What stands in for the other replicas, or for the user's Python, may not suit the step.
+            self._batches = []
         if not self._batches:
             return None
-        with preserved(self._kept):
-            found = [self._traced.run(batch.flat) for batch in self._batches]
         return {name: [np.unique(outputs[i].numpy()) for outputs in found] for i, name in enumerate(self._ids)}
 
     def seconds(self) -> float:
         with preserved(self._kept):
-            return seconds_of(lambda: self._traced.run(self._batches[0].flat), 0.3) if self._batches else 0.0
+            return seconds_of(lambda: self._traced.run(self._batches[0]), 0.3) if self._batches else 0.0
 
     def compile(self) -> float | None:
         """The seconds that XLA takes, which are infinite if it may not or cannot compile the step."""
@@ -64,7 +87,7 @@ class GradientsOnly:
         start = time.perf_counter()
         with preserved(self._kept), contextlib.suppress(tf.errors.OpError):
             if self._may_compile:
-                self._compiled(self._batches[0].flat)
+                self._compiled(self._batches[0])
                 return time.perf_counter() - start
         return math.inf
 
@@ -72,7 +95,7 @@ class GradientsOnly:
         """After `compile`: the step's time with XLA, over that without. They take turns."""
         if not self._batches:
             return None
-        timed = lambda run: timeit.timeit(lambda: finish(lambda: run(self._batches[0].flat)), number=1)
+        timed = lambda run: timeit.timeit(lambda: finish(lambda: run(self._batches[0])), number=1)
         with preserved(self._kept):
             return statistics.median(timed(self._compiled) / timed(self._traced.run) for _ in range(_XLA_TURNS))
 
@@ -94,13 +117,11 @@ class GradientsOnly:
 
         @hooks.unconverted
         def gradients_only(*batch: object) -> object:
-            tf_internals.call_converted(analysis.training.step, *batch)
+            tf_internals.call_converted(self._step, *batch)
             return list(self._ids.values()), gradients
 
-        types, fused = types_of(self._batches[0].inputs), normalization.handlers
-        return analysis.tracer.trace(
-            gradients_only, types, keep, _lookups(analysis), lambda: fused(analysis.tracer.device)
-        )
+        fused = lambda: normalization.handlers(analysis.tracer.device)
+        return analysis.tracer.trace(gradients_only, self._types, keep, _lookups(analysis), fused)
 
 
 def _lookups(analysis: StepAnalysis) -> OnLookup:

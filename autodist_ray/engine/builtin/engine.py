@@ -18,7 +18,11 @@ from autodist_ray.engine.builtin import calibration, gauges, loop, validation
 from autodist_ray.engine.builtin.added import AddedStep
 from autodist_ray.engine.builtin.calibration import GradientsOnly
 from autodist_ray.engine.builtin.data.inputs import Inputs, open_inputs
+from autodist_ray.engine.builtin.data.sources import Types
 from autodist_ray.engine.builtin.devices import Devices, Threads, Worker, is_gpu
+from autodist_ray.engine.builtin.joined.questions import Questions
+from autodist_ray.engine.builtin.joined.shipping import SentSteps
+from autodist_ray.engine.builtin.joined.whole import WholeStep
 from autodist_ray.engine.builtin.model import assets, randomness
 from autodist_ray.engine.builtin.model.user_code import UserCode, adopt_keras_settings
 from autodist_ray.engine.builtin.plan import SyncPlan
@@ -30,11 +34,13 @@ from autodist_ray.engine.builtin.state.owner_state import OwnerState, OwnerVaria
 from autodist_ray.engine.builtin.state.replica_state import ReplicaVariables
 from autodist_ray.engine.builtin.sync.build import Links
 from autodist_ray.engine.builtin.sync.ps.server import ParameterServer
+from autodist_ray.engine.builtin.trace import steps as dry_steps
 from autodist_ray.engine.builtin.trace.analysis import StepAnalysis
 from autodist_ray.engine.builtin.trace.description import describe
 from autodist_ray.engine.builtin.trace.tracer import Tracer
 from autodist_ray.engine.protocol import (
-    Added,
+    Adding,
+    Answer,
     Description,
     FullEngine,
     HostCosts,
@@ -44,6 +50,7 @@ from autodist_ray.engine.protocol import (
     Needs,
     Outcome,
     Progress,
+    Question,
     Stage,
     Steps,
     TableRows,
@@ -61,6 +68,7 @@ if TYPE_CHECKING:
     from ray.data import DataIterator
 
 
+R = TypeVar("R")
 T = TypeVar("T")
 _POLL_S, _ABANDON_S = 0.02, 2.0
 
@@ -89,6 +97,9 @@ class BuiltinEngine(StateAccess):
         self._owner: tuple[OwnerVariables, Endpoint] | None = None
         self._replicas: list[Replica] = []
         self._added: dict[int, list[AddedStep]] = {}
+        self._questions = Questions()
+        self._sources: dict[tuple[int, int], SentSteps] = {}
+        """By rank and step, where 0 is the one that trains."""
         self._first_values = Bindings()
         self._rows_to_make: Iterator[None] = iter(())
 
@@ -123,18 +134,30 @@ class BuiltinEngine(StateAccess):
         self._inputs = self._threads.map(open_, self._code, self._threads.workers, on_device=False)
         return self._threads.map(Inputs.first_types, self._inputs, on_device=False)
 
-    def describe(self, training: bytes, validation: bytes | None, has_empty: bool) -> list[Description]:
+    def describe(self, firsts: Sequence[Sequence[bytes | None]]) -> list[Description]:
+        def filled(by_rank: Sequence[bytes | None]) -> list[Types]:
+            """A replica that has read nothing yet is taken to be like the first that has."""
+            known = next(filter(None, by_rank), None)
+            return [pickle.loads(each or known) for each in by_rank] if known else []
+
         def analyse(code: UserCode, inputs: Inputs, worker: Worker) -> StepAnalysis:
             tracer = Tracer(worker.device, randomness.StepRandomness(inputs.seed, worker.rank))
-            return StepAnalysis(code, tracer, training, validation)
+            if code.is_shipped:
+                source = self._sources[worker.rank, 0] = SentSteps(self._questions, worker.rank)
+                return StepAnalysis(code, tracer, dry_steps.of_driver(code, tracer, source))
+            types, is_local = list(map(filled, zip(*firsts))), self._job.batch_statistics == "local"
+            return StepAnalysis(code, tracer, dry_steps.of_creators(code, tracer, inputs.seed, is_local, types))
 
-        self._has_empty_shard = has_empty
+        self._has_empty_shard = any(types[0] is None for types in firsts)
         self._analyses = self._threads.map(analyse, self._code, self._inputs, self._threads.workers)
         _check_nothing_is_shared(self._analyses)
-        return [describe(*each, training) for each in zip(self._code, self._inputs, self._analyses)]
+        return [describe(*each) for each in zip(self._code, self._inputs, self._analyses)]
 
     def measure_rows(self) -> list[TableRows]:
-        self._samples = self._threads.map(GradientsOnly, self._inputs, self._analyses)
+        batches = self._threads.map(
+            calibration.first_batches, self._code, self._inputs, self._analyses, on_device=False
+        )
+        self._samples = self._threads.map(GradientsOnly, batches, self._analyses)
         return self._measured(GradientsOnly.rows)
 
     def measure_step(self) -> list[float]:
@@ -178,7 +201,7 @@ class BuiltinEngine(StateAccess):
         plan = self._plan(strategy, description)
         replicas = plan.strategy.replicas
         servers = plan.uses_tf_collectives and len({device.host_address for device in replicas}) > 1
-        return Needs(replicas, servers, rebuild=servers)
+        return Needs(replicas, servers, rebuild=servers, joins=plan.joins)
 
     def reserve_port(self) -> str:
         return process.free_address(self._host.address)
@@ -245,26 +268,36 @@ class BuiltinEngine(StateAccess):
         self._bindings = Bindings(found)
 
     def train(self, steps: Steps) -> Outcome | None:
-        return joined(self._threads.map(lambda replica: loop.train(replica, steps), self._replicas, on_device=False))
+        return joined(self._stretch(lambda replica: loop.train(replica, steps), self._replicas))
 
     def train_pickled(self, *pieces: bytes) -> Outcome | None:
         return self.train(pickle.loads(b"".join(pieces)))
 
-    def validate(self, steps: Steps, keeps_row_states: bool) -> Outcome | AutodistRayError | None:
-        run = lambda replica: validation.validate(replica, steps, keeps_row_states)
-        return self._of_host(self._threads.map(run, self._replicas, on_device=False))
+    def validate(self, steps: Steps, in_fit: bool) -> Outcome | AutodistRayError | None:
+        return self._of_host(self._stretch(lambda replica: validation.validate(replica, steps, in_fit), self._replicas))
 
-    def add_step(self, number: int, parcel: Parcel, predicts: bool, types: bytes, splits: bool) -> Added | None:
+    def add_trace(self, number: int, parcel: Parcel, how: Adding | None) -> bool:
         parcel.install()
-        add = lambda replica: AddedStep(replica, parcel.load("code")["model"], predicts, types, splits)
-        self._added[number] = self._threads.map(add, self._replicas)
-        return next((step.added for step in self._added[number]), None)
+
+        def add(replica: Replica) -> tuple[WholeStep, SentSteps]:
+            source = self._sources.setdefault((replica.rank, number), SentSteps(self._questions, replica.rank))
+            return source.add(parcel.load("code")["trace"].open(replica.code.created.known).model), source
+
+        added = self._threads.map(add, self._replicas)
+        if how and number not in self._added:
+            make = lambda replica, pair: AddedStep(replica, pair[1], pair[0], how)
+            self._added[number] = self._threads.map(make, self._replicas, added)
+        return all(replica.rig.can_run(whole) for replica, (whole, _) in zip(self._replicas, added))
 
     def run_added(self, number: int, steps: Steps) -> Outcome | AutodistRayError | None:
-        return self._of_host(self._threads.map(lambda step: step.run(steps), self._added[number], on_device=False))
+        return self._of_host(self._stretch(lambda step: step.run(steps), self._added[number]))
 
     def drop_step(self, number: int) -> None:
         self._added.pop(number, None)
+        self._sources = {key: source for key, source in self._sources.items() if key[1] != number}
+
+    def next_question(self, answer: Answer | None) -> Question | None:
+        return self._questions.next(answer)
 
     def hold(self) -> int:
         return max((replica.gate.hold() for replica in self._replicas), default=0)
@@ -276,6 +309,7 @@ class BuiltinEngine(StateAccess):
     def halt(self, limit: int) -> None:
         for replica in self._replicas:
             replica.gate.halt(limit)
+        self._questions.halt()
         self._threads.halt()
 
     def roll_back(self, limit: int) -> bool:
@@ -322,6 +356,12 @@ class BuiltinEngine(StateAccess):
         for endpoint in list(self._endpoints):
             endpoint.beat()
         return self._threads.progress()
+
+    def _stretch(self, run: Callable[[R], T], each: Sequence[R]) -> list[T]:
+        try:
+            return self._threads.map(run, each, on_device=False)
+        finally:
+            self._questions.end_stretch()
 
     def _measured(self, measure: Callable[[GradientsOnly], T | None]) -> list[T]:
         return [found for found in self._threads.map(measure, self._samples) if found is not None]

@@ -12,14 +12,13 @@ import numpy as np
 import tensorflow as tf
 
 from autodist_ray.checkpoint.manifest import Asset
-from autodist_ray.engine.builtin.batch.study import dry_trace
 from autodist_ray.engine.builtin.compat import tables, tf_internals
 from autodist_ray.engine.builtin.compat.keras_internals import raw
 from autodist_ray.engine.builtin.model import assets
-from autodist_ray.engine.builtin.model.randomness import StepRandomness
 from autodist_ray.engine.builtin.model.user_code import UserCode
 from autodist_ray.engine.builtin.model.variables import ModelVariables
 from autodist_ray.engine.builtin.state import bindings, memory
+from autodist_ray.engine.builtin.trace.dry import dry_trace
 from autodist_ray.engine.builtin.trace.step_info import StepInfo
 from autodist_ray.engine.builtin.trace.tracer import Tracer
 from autodist_ray.engine.builtin.update import introspect
@@ -55,7 +54,7 @@ def make_copy(
         if program.is_compiled or is_hidden or len(ModelVariables(program.models).members) != len(step_info.variables):
             types = pickle.loads(description.batch_types)
             with tables.made_hollow(tables.Phase.TRACING):
-                made = dry_trace(Tracer("", StepRandomness(0, 0)), program.train_step, types).calls
+                made = dry_trace(Tracer(""), program.train_step, types)[0].calls
     inventory = ModelVariables(program.models)
     _check_shapes(inventory, [entry.shape for entry in step_info.variables])
     optimizers = held_optimizers(inventory, step_info)
@@ -112,7 +111,10 @@ def load_weights(inventory: ModelVariables, tensors: Mapping[str, np.ndarray]) -
 
 def _check_shapes(inventory: ModelVariables, trained: Sequence[tuple[int, ...]]) -> None:
     shapes = [member.entry.shape for member in inventory.members]
-    if shapes != trained:
+    is_open = [not member.variable.shape.is_fully_defined() for member in inventory.members]
+    if len(shapes) != len(trained) or any(
+        a != b and not any_shape for a, b, any_shape in zip(shapes, trained, is_open)
+    ):
         raise ConfigError(
             f"model_creator made variables of shapes {shapes} here, but the trained ones have {trained}. "
             "It must make the same model each time."

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import zlib
 from typing import Sequence
 
 import numpy as np
@@ -13,9 +12,10 @@ from autodist_ray.engine.builtin.compat import keras_internals
 from autodist_ray.engine.builtin.data.dealing import Feed
 from autodist_ray.engine.builtin.data.sent import Dealt
 from autodist_ray.engine.builtin.data.sources import Batch
-from autodist_ray.engine.builtin.replica import Replica
+from autodist_ray.engine.builtin.joined.traces import JoinedTraces
+from autodist_ray.engine.builtin.metrics import Result
+from autodist_ray.engine.builtin.replica import AnyTraces, Replica
 from autodist_ray.engine.builtin.sync.weights import NO_BATCH, weight_of
-from autodist_ray.engine.builtin.trace.tracer import Traced
 from autodist_ray.engine.builtin.traces import Traces
 from autodist_ray.engine.protocol import Activity, Outcome, Steps
 from autodist_ray.errors import ConfigError
@@ -26,7 +26,7 @@ _STEPS_A_COMPARISON = 100
 def train(replica: Replica, steps: Steps) -> Outcome:
     """All replicas call it together."""
     collectives, gate = replica.links.collectives, replica.gate
-    feed = Dealt(steps.shares[replica.rank]) if steps.shares else replica.inputs.training
+    feed = Dealt(steps.shares[replica.rank], steps.forms[replica.rank]) if steps.shares else replica.inputs.training
     replica.end_validation()
     replica.begin(steps, replica.metrics)
     if steps.fresh and (steps.measured or replica.code.is_compiled):
@@ -36,8 +36,9 @@ def train(replica: Replica, steps: Steps) -> Outcome:
     if steps.fresh:
         replica.status.steps = 0
     rows_before = replica.status.rows
+    replica.metrics.open(replica.rank)
     gate.begin()
-    value = _run(replica, feed, steps)
+    last = _run(replica, feed, steps)
     gate.end()
     replica.status.step_number = None
     intervals = replica.timeline.take() if steps.profiled else []
@@ -47,16 +48,20 @@ def train(replica: Replica, steps: Steps) -> Outcome:
     if not replica.plan.is_lockstep:
         done, ended = _catch_up(replica, done, ended)
     else:
-        _take_first_ranks_bits(replica, [*replica.training.assigned, *_multiplied_if_due(replica, done)])
+        replica.take_first_ranks_bits(_to_compare(replica, done))
+    replica.metrics.close(collectives)
+    # Sent batches are Keras's, whose logs are all that it wants.
+    value = last.outputs.join(last.tensors) if last and not steps.shares else None
     if ended:
         feed.rewind(collectives)
     outcome = Outcome(done, value, ended, replica.status.rows - rows_before, intervals={replica.rank: intervals})
     return replica.report(outcome._replace(compile_s=tuple(replica.training.compile_s)), replica.metrics, steps)
 
 
-def _run(replica: Replica, feed: Feed | Dealt, steps: Steps) -> object:
-    links, gate, by_rows = replica.links, replica.gate, replica.code.is_compiled
+def _run(replica: Replica, feed: Feed | Dealt, steps: Steps) -> Result | None:
+    links, gate = replica.links, replica.gate
     traces = replica.profiling if steps.profiled else replica.training
+    by_rows = traces.weighs_rows
     # The shards of a Ray dataset start each pass together, so none can start again by itself.
     passes_together = bool(replica.inputs.datasets)
     may_differ = steps.to_end or by_rows or replica.has_empty_peer
@@ -71,7 +76,10 @@ def _run(replica: Replica, feed: Feed | Dealt, steps: Steps) -> object:
         batch = replica.prefetch.next(feed, wrap_around=not steps.to_end and not passes_together)
         most = own = weight_of(batch, by_rows)
         weights: Work[Sequence[float]]
-        if compares:
+        if isinstance(traces, JoinedTraces) and traces.joins:
+            mark(Activity.WAITING)
+            batch, most = traces.agree(batch)
+        elif compares:
             if steps.rows:
                 own, weights = float(steps.rows[gate.done][replica.rank]), ready(steps.rows[gate.done])
             else:
@@ -88,57 +96,46 @@ def _run(replica: Replica, feed: Feed | Dealt, steps: Steps) -> object:
             feed.rewind(links.collectives)
             restarted = True
         elif most > 0:
-            if compares:
+            if compares and not traces.joins:
                 links.weights.expect(max(own, 0.0), weights)
-            else:
+            elif not traces.joins:
                 links.weights.set_own(own)
             mark(Activity.COMPUTE)
             last = _step(replica, traces, batch, steps.measured) or last
-            if compares:
+            if compares and not traces.joins:
                 weights.wait()
             gate.done, restarted = gate.done + 1, False
-    # Sent batches are Keras's, whose logs are all that it wants.
-    return last[0].outputs.join(last[1]) if last and not steps.shares else None
+    return last
 
 
-def _step(
-    replica: Replica, traces: Traces, batch: Batch | None, measured: bool
-) -> tuple[Traced, Sequence[tf.Tensor]] | None:
+def _step(replica: Replica, traces: AnyTraces, batch: Batch | None, measured: bool) -> Result | None:
     replica.status.steps += 1
     if batch is None or not replica.links.weights.own:
         traces.run_idle()
-        replica.metrics.add_idle_step()
         return None
-    replica.summaries.batch = replica.gate.done, batch.rows
-    traced, outputs = traces.run(batch)
+    replica.summaries.batch = replica.gate.done, batch.form.rows if traces.joins and batch.form else batch.rows
+    result = traces.run(batch)
     replica.status.rows += batch.rows
-    replica.has_trained = True
-    if measured:
-        replica.metrics.add(traced.outputs, outputs, batch.rows)
-    return traced, outputs
+    replica.has_trained |= batch.rows > 0 or not traces.joins
+    if measured or traces.weighs_rows:
+        replica.metrics.add(result, batch.rows)
+    return result
 
 
-def _multiplied_if_due(replica: Replica, done: int) -> list[tf.Variable]:
-    """Comparing them takes about as long as a step, so short stretches share one comparison."""
+def _to_compare(replica: Replica, done: int) -> list[tf.Variable]:
+    """What each replica computes for itself. Comparing all takes as long as a step, so short stretches share that."""
+    plan, training = replica.plan, replica.training
+    always = (
+        training.assigned
+        if isinstance(training, Traces)
+        else list(map(replica.variables.at, sorted(plan.step.assigned)))
+    )
     replica.steps_uncompared += done
     if replica.steps_uncompared < _STEPS_A_COMPARISON:
-        return []
+        return always
     replica.steps_uncompared = 0
-    return [replica.variables.at(at) for at in replica.plan.multiplied if len(replica.plan.shards[at]) == 1]
-
-
-def _take_first_ranks_bits(replica: Replica, variables: Sequence[tf.Variable]) -> None:
-    """Hosts with other processors or numbers of threads round differently, which must not add up."""
-    if not variables:
-        return
-    gather = lambda arrays: replica.links.collectives.all_gather(arrays).wait()
-    own = [np.asarray(variable.numpy()) for variable in variables]
-    sums = np.array([sent[0] for sent in gather([np.array([zlib.crc32(values.tobytes()) for values in own])])])
-    differing = np.flatnonzero((sums != sums[0]).any(axis=0)).tolist()
-    if differing:
-        first = gather([] if replica.rank else [np.frombuffer(own[at].tobytes(), np.uint8) for at in differing])[0]
-        for at, data in zip(differing, first):
-            variables[at].assign(np.array(data.view(own[at].dtype).reshape(own[at].shape)))
+    due = [*(at for at in plan.multiplied if len(plan.shards[at]) == 1), *sorted(plan.step.moving - plan.own_state)]
+    return [*always, *map(replica.variables.at, due)]
 
 
 def _catch_up(replica: Replica, done: int, ended: bool) -> tuple[int, bool]:

@@ -6,7 +6,8 @@ import dataclasses
 import enum
 import functools
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Mapping
 
 from autodist_ray.comm.schedule import segment
 from autodist_ray.engine.builtin.buckets import Bucket, GradientShard, Reply, Way, buckets_of
@@ -54,6 +55,8 @@ class CallPlan:
     is_whole: bool
     """The user's own optimizer updates whole variables on every replica."""
     clip_at: ClipAt
+    summed_in: Mapping[int, str] = field(default_factory=dict)
+    """As in `info`, if the replicas' gradients are terms of one sum."""
 
     @property
     def label(self) -> int:
@@ -77,12 +80,16 @@ class SyncPlan:
         self.served = [(p, shard) for p, shards in enumerate(self.shards) for shard in shards if shard.owner]
         self.split = frozenset(position for position in step.forms if self._is_split(position))
         """Variables of which each replica updates one slice."""
+        self.joins = step.joins and all(shard.rule.exact for _, shard in self.served)
+        """Whether the replicas compute what one process would on their joined batch. Gradients are then summed."""
+        self.own_state = step.own_state if self.joins else step.moving
+        """The variables of which each replica has a value of its own."""
         self._slices: dict[tuple[int, int], Shard] = {}
         self._channel_numbers = itertools.count()
         self.calls = [self._call(number, info) for number, info in enumerate(step.calls)]
         self._check_assigned()
         waits = any(call.local or any(c.rule.exact for c in call.channels) for call in self.calls)
-        self.is_lockstep = waits or step.crosses_replicas or bool(step.assigned)
+        self.is_lockstep = waits or self.joins or step.crosses_replicas or bool(step.assigned)
         """Whether every step waits for all replicas."""
         buckets = [bucket for call in self.calls for bucket in (*call.buckets, *call.tables)]
         self.uses_tf_collectives = any(bucket.way.is_tensorflows for bucket in buckets)
@@ -186,7 +193,8 @@ class SyncPlan:
         whole_tables = [part for part in parts[None] if part.is_rows and not part.shard.runs]
         by_table = [Bucket((part,), self._way(info, part), 0) for part in whole_tables]
         tables = tuple(bucket for bucket in by_table if bucket.way.is_tensorflows)
-        return CallPlan(number, info, optimizer, tuple(parts[None]), buckets, tables, channels, is_whole, clip_at)
+        local, summed_in = tuple(parts[None]), info.summed_in if self.joins else {}
+        return CallPlan(number, info, optimizer, local, buckets, tables, channels, is_whole, clip_at, summed_in)
 
     def _way(self, call: CallInfo, part: GradientShard) -> Way:
         shard, rule = part.shard, part.shard.rule

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import zlib
 from dataclasses import dataclass
-from typing import Sequence
+from typing import Sequence, Union
 
 import numpy as np
 import tensorflow as tf
@@ -16,7 +17,12 @@ from autodist_ray.engine.builtin.data.inputs import Inputs, open_inputs
 from autodist_ray.engine.builtin.data.prefetch import Prefetch
 from autodist_ray.engine.builtin.devices import Status, is_gpu
 from autodist_ray.engine.builtin.gate import Gate
-from autodist_ray.engine.builtin.metrics import Metrics
+from autodist_ray.engine.builtin.joined.dry import DryJoinedStep
+from autodist_ray.engine.builtin.joined.logs import KerasLogs
+from autodist_ray.engine.builtin.joined.sources import TracedHere
+from autodist_ray.engine.builtin.joined.sums import Sums
+from autodist_ray.engine.builtin.joined.traces import JoinedTraces
+from autodist_ray.engine.builtin.metrics import Metrics, get_value
 from autodist_ray.engine.builtin.model.user_code import UserCode
 from autodist_ray.engine.builtin.plan import SyncPlan
 from autodist_ray.engine.builtin.profiling import Timeline
@@ -27,9 +33,13 @@ from autodist_ray.engine.builtin.summaries import Summaries
 from autodist_ray.engine.builtin.sync.build import Links, build_step
 from autodist_ray.engine.builtin.sync.marks import TimelineMarks
 from autodist_ray.engine.builtin.trace.analysis import StepAnalysis
-from autodist_ray.engine.builtin.trace.merging import metrics_for
-from autodist_ray.engine.builtin.traces import Traces
+from autodist_ray.engine.builtin.trace.merging import merges_for
+from autodist_ray.engine.builtin.trace.steps import AnyDryStep
+from autodist_ray.engine.builtin.traces import Rig, Traces
 from autodist_ray.engine.protocol import Metadata, Outcome, Steps
+
+AnyTraces = Union[Traces, JoinedTraces]
+AnyMetrics = Union[Metrics, KerasLogs]
 
 
 @dataclass(frozen=True)
@@ -62,20 +72,25 @@ class Replica:
         device = self.analysis.tracer.device
         self.prefetch = Prefetch(device if is_gpu(device) else None)
         self.links.endpoint.waits_in_vain = self.gate.waits_in_vain
-        self.synced = synced = build_step(self.plan, self.variables, self.optimizers.copies, self.links)
+        synced = build_step(self.plan, self.variables, self.optimizers.copies, self.links)
         self._exchange_state = synced.state()
+        self.rig = rig = Rig(self.analysis, self.plan, synced, self.links, self.summaries)
+        self._metric_variables = self.analysis.model.metric_variables()
         training, validation = self.analysis.training, self.analysis.validation
-        traces = lambda dry, step: Traces(self.analysis, dry, self.plan, step, self.links, self.summaries)
-        self.training = traces(training, synced)
-        self.profiling = traces(training, dataclasses.replace(synced, marks=TimelineMarks(self.timeline)))
-        self.metrics = metrics_for(self.code, self.analysis, training)
+        self.metrics = self._logs_of(training, self.plan.joins)
+        self.training = self._traces_of(rig, training, self.plan.joins)
+        marked = dataclasses.replace(synced, marks=TimelineMarks(self.timeline))
+        self.profiling = self._traces_of(dataclasses.replace(rig, synced=marked), training, self.plan.joins)
         self.validation = None
         if validation:
-            self.validation = traces(validation, synced), metrics_for(self.code, self.analysis, validation)
+            self.validation = (
+                self._traces_of(rig, validation, validation.joins),
+                self._logs_of(validation, validation.joins),
+            )
+        self._has_first_ranks_state = not self.plan.joins
         self.validating: contextlib.ExitStack | None = None
         """Undoes the validation that is under way."""
         self.undo = Undo(self.analysis, self.plan, self.bindings())
-        self._metric_variables = self.analysis.model.metric_variables()
         self._settle_inputs()
 
     @property
@@ -83,24 +98,48 @@ class Replica:
         """In a collective whose peer has failed."""
         return bool(self.links.tensorflow and self.links.tensorflow.is_waiting and self.gate.waits_in_vain())
 
-    def begin(self, steps: Steps, metrics: Metrics) -> None:
+    def begin(self, steps: Steps, metrics: AnyMetrics) -> None:
         """Give the metric variables values that `metrics` will merge to those that the driver has set."""
         self.summaries.is_on = steps.takes_summaries
+        if not self._has_first_ranks_state:
+            # A generator outside the model, for one, starts differently in each process.
+            sums = self.metrics.sums if isinstance(self.metrics, KerasLogs) else None
+            terms = sums.ids if sums and sums.is_open else ()
+            self.take_first_ranks_bits([each for each in self.analysis.outside.values() if id(each) not in terms])
+            self._has_first_ranks_state = True
+        if isinstance(self.metrics, KerasLogs) and len(steps.metric_state) == len(self._metric_variables):
+            self.metrics.sums.is_open = False
         for number, value in steps.metric_state.items():
             variable = self._metric_variables[number]
             variable.assign(np.zeros_like(value) if self.rank and metrics.is_summed(variable) else np.array(value))
 
-    def report(self, outcome: Outcome, metrics: Metrics, steps: Steps) -> Outcome:
+    def report(self, outcome: Outcome, metrics: AnyMetrics, steps: Steps) -> Outcome:
         """Add what `steps` asks for. All replicas call it together."""
         if not steps.measured:
             return outcome
         logs, batch_logs = metrics.merged(self.links.collectives)
         state = []
         if steps.takes_metric_state and not self.rank:
-            merged = metrics.merged_values
-            state = [merged[id(v)] if id(v) in merged else np.asarray(v.numpy()) for v in self._metric_variables]
+            merged = metrics.merged_values if isinstance(metrics, Metrics) else {}
+            state = [
+                merged[id(v)] if id(v) in merged else np.asarray(get_value(v).numpy()) for v in self._metric_variables
+            ]
         summaries = self.summaries.take()
         return outcome._replace(metrics=logs, batch_logs=batch_logs, metric_state=state, summaries=summaries)
+
+    def take_first_ranks_bits(self, variables: Sequence[tf.Variable]) -> None:
+        """Hosts with other processors or numbers of threads round differently, which must not add up."""
+        if not variables or self.size == 1:
+            return
+        gather = lambda arrays: self.links.collectives.all_gather(arrays).wait()
+        own = [np.asarray(variable.numpy()) for variable in variables]
+        sums = np.array([sent[0] for sent in gather([np.array([zlib.crc32(values.tobytes()) for values in own])])])
+        differing = np.flatnonzero((sums != sums[0]).any(axis=0)).tolist()
+        if differing:
+            as_bytes = lambda values: [np.array(values.shape, np.int64), np.frombuffer(values.tobytes(), np.uint8)]
+            first = gather([] if self.rank else [part for at in differing for part in as_bytes(own[at])])[0]
+            for at, shape, data in zip(differing, first[::2], first[1::2]):
+                variables[at].assign(np.array(data.view(own[at].dtype).reshape(shape)))
 
     def end_validation(self) -> None:
         if self.validating:
@@ -110,6 +149,10 @@ class Replica:
     def compile(self) -> None:
         """Once the optimizers have their first values."""
         self.optimizers.release_unused_state()
+        training = self.analysis.training
+        reads_state = any(info.scales_dynamically or info.step_reads_state for info in self.plan.step.optimizers)
+        if reads_state and isinstance(training, DryJoinedStep) and isinstance(training.source, TracedHere):
+            training.source.tracer.forget()  # The step reads what building an optimizer has made.
         self.training.prepare()
 
     def bindings(self) -> list[Binding]:
@@ -129,6 +172,7 @@ class Replica:
         own = saved[self.rank if len(saved) == self.size else 0]
         self.has_trained = own["has_trained"]
         self.metrics.reset()
+        self._has_first_ranks_state = not self.plan.joins
         if len(saved) == self.size:
             self.metrics.load(own)
         for variable in self._exchange_state.values():
@@ -143,6 +187,17 @@ class Replica:
             self.inputs = open_inputs(self.code, own["data_seed"], self.inputs.datasets, self.status.tick)
             self._settle_inputs()
             self.inputs.training.seek(place)
+
+    def _traces_of(self, rig: Rig, dry: AnyDryStep, joins: bool) -> AnyTraces:
+        if isinstance(dry, DryJoinedStep):
+            return JoinedTraces(rig, dry.source, joins, dry.sums, dry.jit_compile, dry)
+        return Traces(rig, dry)
+
+    def _logs_of(self, dry: AnyDryStep, joins: bool) -> AnyMetrics:
+        if isinstance(dry, DryJoinedStep):
+            return KerasLogs(self.code.compiled, dry.whole.outputs, Sums(dry.whole.step, self._metric_variables, joins))
+        merges = merges_for(self.analysis, dry)[0] if self.size > 1 else {}
+        return Metrics(list(dry.traced.outputs.scalars), self.analysis.metrics_of(dry), merges)
 
     def _settle_inputs(self) -> None:
         feeds = self.inputs.training, self.inputs.validation

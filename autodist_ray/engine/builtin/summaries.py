@@ -12,7 +12,7 @@ from autodist_ray.engine.builtin.compat import hooks
 from autodist_ray.engine.builtin.sync import bridge
 from autodist_ray.engine.protocol import Summary
 
-_NO_STEP = -1
+NO_STEP = -1
 
 
 class Summaries:
@@ -44,14 +44,13 @@ class Summaries:
 
         def keep(values: np.ndarray, number: np.ndarray) -> list[np.ndarray]:
             if self.batch[1]:
-                given = None if number == _NO_STEP else int(number)
+                given = None if number == NO_STEP else int(number)
                 self._taken.append(Summary(*self.batch, tag, np.array(values), given, facts))
             return []
 
-        # Its sums are not the step's.
         with hooks.handling({}):
             values = tf.convert_to_tensor(tensor() if callable(tensor) else tensor)
-            bridge.call(keep, [values, tf.cast(_NO_STEP if step is None else step, tf.int64)], [])
+            bridge.call(keep, [values, tf.cast(NO_STEP if step is None else step, tf.int64)], [])
         return tf.constant(True)
 
 

@@ -1,48 +1,87 @@
-"""A step with its communication, traced for each shape of batch."""
+"""A step of the user's own with its communication, traced for each shape of batch."""
 
 from __future__ import annotations
 
 import functools
-from typing import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Mapping, NamedTuple, Sequence
 
 import tensorflow as tf
 
-from autodist_ray.engine.builtin.batch.study import dry_trace
 from autodist_ray.engine.builtin.compat import hooks
+from autodist_ray.engine.builtin.compat.tf_internals import FlatFunction
 from autodist_ray.engine.builtin.data.sources import Batch, Types, emptied, types_of, zeros_of
 from autodist_ray.engine.builtin.graph import rewrite
 from autodist_ray.engine.builtin.graph.compiled_step import CompiledStep
+from autodist_ray.engine.builtin.joined.whole import WholeStep
 from autodist_ray.engine.builtin.metrics import preserved
 from autodist_ray.engine.builtin.plan import SyncPlan
 from autodist_ray.engine.builtin.summaries import Summaries
 from autodist_ray.engine.builtin.sync.build import Links
 from autodist_ray.engine.builtin.sync.step import SyncedStep
 from autodist_ray.engine.builtin.trace import normalization
-from autodist_ray.engine.builtin.trace.analysis import DryStep, StepAnalysis
+from autodist_ray.engine.builtin.trace.analysis import StepAnalysis
 from autodist_ray.engine.builtin.trace.cache import TraceCache
-from autodist_ray.engine.builtin.trace.tracer import Traced
+from autodist_ray.engine.builtin.trace.crossing import Crossing
+from autodist_ray.engine.builtin.trace.dry import DryStep
+from autodist_ray.engine.builtin.trace.outputs import Outputs
+from autodist_ray.engine.builtin.trace.tracer import Call, Traced, Tracer
+
+
+@dataclass(frozen=True)
+class Rig:
+    """What a replica's traces are made with."""
+
+    analysis: StepAnalysis
+    plan: SyncPlan
+    synced: SyncedStep
+    links: Links
+    summaries: Summaries
+
+    @property
+    def tracer(self) -> Tracer:
+        return self.analysis.tracer
+
+    def can_run(self, whole: WholeStep) -> bool:
+        """Not if it needs all of a table that only owners hold, or writes a variable that is updated elsewhere."""
+        step, plan, position = whole.step, self.plan, lambda variable: self.analysis.model.position(variable)
+        lookups = {node for node in step.graph.nodes if node.op == "ResourceGather"}
+        for handle, variable in step.variables.items():
+            if position(variable) in plan.remote and not lookups.issuperset(step.consumers[handle]):
+                return False
+        written = [at for at in map(position, whole.written) if at is not None]
+        return not any(at in plan.split or any(each.owner or each.runs for each in plan.shards[at]) for at in written)
+
+
+class Result(NamedTuple):
+    outputs: Outputs
+    tensors: Sequence[tf.Tensor]
+
+
+def updates_only(rig: Rig, calls: Sequence[Call]) -> FlatFunction:
+    """The step of a replica that has no rows, and need not run the user's code."""
+
+    @hooks.unconverted
+    def idle() -> None:
+        with hooks.handling({}):
+            rig.synced.idle(calls)
+
+    return rig.tracer.trace(idle, (), lambda number, call: None).run
 
 
 class Traces:
-    def __init__(
-        self,
-        analysis: StepAnalysis,
-        dry: DryStep,
-        plan: SyncPlan,
-        synced: SyncedStep,
-        links: Links,
-        summaries: Summaries,
-    ) -> None:
-        self._analysis, self._dry, self._plan, self._synced, self._links = analysis, dry, plan, synced, links
-        self._is_training = is_training = dry is analysis.training
-        self.joins, self._summaries = dry.joins, summaries
-        is_shared = dry.study.size > 1 and (dry.joins or dry.study.communicates)
-        self.in_lockstep = plan.is_lockstep if is_training else is_shared
-        self.assigned = self._assigned_in_step() if is_training and plan.size > 1 else []
+    joins = weighs_rows = False
+
+    def __init__(self, rig: Rig, dry: DryStep) -> None:
+        self._rig, self._analysis, self._dry, self._plan = rig, rig.analysis, dry, rig.plan
+        self._is_training = is_training = dry is rig.analysis.training
+        communicates = dry.marks.crosses and rig.plan.size > 1
+        self.in_lockstep = rig.plan.is_lockstep if is_training else communicates
+        self.assigned = self._assigned_in_step() if is_training and rig.plan.size > 1 else []
         """The model's variables that every replica writes alike, such as a slow copy of the weights, or a counter."""
-        self._runs_when_idle = bool(self.assigned) or (dry.study.communicates and self.in_lockstep and plan.size > 1)
-        self._cache = TraceCache(functools.partial(self._trace, {}), dry.joins)
-        self._with_summaries = TraceCache(functools.partial(self._trace, summaries.handlers()), dry.joins)
+        self._runs_when_idle = bool(self.assigned) or (communicates and self.in_lockstep)
+        self._cache = TraceCache(functools.partial(self._trace, {}))
+        self._with_summaries = TraceCache(functools.partial(self._trace, rig.summaries.handlers()))
         self.compile_s: list[float] = []
         """For each shape of batch that XLA has compiled for, the seconds of its first step."""
         self._last: Batch | None = None
@@ -50,28 +89,24 @@ class Traces:
     def prepare(self) -> None:
         self._cache.for_types(self._dry.first_types)
 
-    def run(self, batch: Batch) -> tuple[Traced, Sequence[tf.Tensor]]:
-        cache = self._with_summaries if self._summaries.is_on else self._cache
+    def run(self, batch: Batch) -> Result:
+        cache = self._with_summaries if self._rig.summaries.is_on else self._cache
         traced, self._last = cache.for_batch(batch), batch
         try:
-            return traced, traced.run(batch.flat) or ()
+            return Result(traced.outputs, traced.run(batch.flat) or ())
         except tf.errors.InvalidArgumentError as error:
             raise self._with_its_op(error, batch) from None
 
     def run_idle(self) -> None:
         """The step of a replica that has no rows: it adds nothing, but stays in step with the others."""
         if not self._runs_when_idle:
-            self._updates_only.run([])
+            self._updates_only([])
             return
         # Steps are seldom written for no rows, so it runs on any, which count for nothing. But those would be gathered.
         batch = self._last or zeros_of(self._dry.first_types)
-        batch = emptied(batch) if self._dry.study.record.gathers else batch
-        with preserved(self._own_variables) as before:
-            self._links.peers.idle_state = before
-            try:
-                self._cache.for_batch(batch).run(batch.flat)
-            finally:
-                self._links.peers.idle_state = {}
+        batch = emptied(batch) if self._dry.marks.gathers else batch
+        with preserved(self._own_variables):
+            self._cache.for_batch(batch).run(batch.flat)
 
     def _with_its_op(self, error: tf.errors.OpError, batch: Batch) -> Exception:
         """Ops that run in turn do not say which of them failed, so the step is tried again without its updates."""
@@ -88,17 +123,12 @@ class Traces:
 
     @functools.cached_property
     def _own_variables(self) -> list[tf.Variable]:
-        in_step = self._analysis.in_step(self._dry) if self._dry.joins else self._model_variables_in_step()
+        in_step = self._model_variables_in_step()
         return [variable for variable in self._analysis.changed if id(variable) not in in_step]
 
     @functools.cached_property
-    def _updates_only(self) -> Traced:
-        @hooks.unconverted
-        def idle() -> None:
-            with hooks.handling({}):
-                self._synced.idle(self._dry.traced.calls)
-
-        return dry_trace(self._analysis.tracer, idle, ())
+    def _updates_only(self) -> FlatFunction:
+        return updates_only(self._rig, self._dry.traced.calls)
 
     def _assigned_in_step(self) -> list[tf.Variable]:
         alike, members = self._model_variables_in_step(), self._analysis.model.members
@@ -108,20 +138,17 @@ class Traces:
         moving = {id(self._analysis.model.members[position].variable) for position in self._plan.step.moving}
         return moving & self._analysis.in_step(self._dry) if moving else moving
 
-    def _trace(self, more: Mapping[str, hooks.Handler], types: Types) -> tuple[Types, Traced]:
-        dry = self._dry
+    def _trace(self, more: Mapping[str, hooks.Handler], types: Types) -> Traced:
+        dry, rig = self._dry, self._rig
         if types != dry.first_types:
             dry = self._analysis.again(dry, types, self._plan.remote)
-        own = dry.study.handlers(self._links.across(dry.study.size), self.in_lockstep)
         # XLA fuses for itself.
-        fused = dict if dry.jit_compile else functools.partial(normalization.handlers, self._analysis.tracer.device)
-        handlers = lambda: {**own(), **fused(), **more}
-        traced = self._analysis.tracer.trace(
-            dry.step, dry.study.types, self._synced.apply, self._synced.lookup, handlers
-        )
+        fused = dict if dry.jit_compile else functools.partial(normalization.handlers, rig.tracer.device)
+        handlers = lambda: {**Crossing(rig.links.across(), self._plan.size).handlers(), **fused(), **more}
+        traced = rig.tracer.trace(dry.step, types, rig.synced.apply, rig.synced.lookup, handlers)
         if dry.jit_compile or (dry.jit_compile is None and self._plan.strategy.xla and self._is_training):
             usual = None if dry.jit_compile else self._dry.first_types
-            traced.run = CompiledStep(traced.concrete, self._analysis.tracer.device, usual, self.compile_s.append)
+            traced.run = CompiledStep(traced.concrete, rig.tracer.device, usual, self.compile_s.append)
         else:
             traced.run = rewrite.sending_early(traced.concrete)
-        return dry.study.types, traced
+        return traced

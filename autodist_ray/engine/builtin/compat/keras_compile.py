@@ -9,6 +9,7 @@ import threading
 from typing import Any, Iterator
 
 import keras
+from keras.src.trainers.trainer import model_supports_jit
 
 _TRAINER = next(kind for kind in keras.Model.__mro__ if "compile" in vars(kind))
 _lock = threading.Lock()
@@ -39,7 +40,8 @@ def noting_auto() -> Iterator[None]:
                 _TRAINER.compile = _plain
 
 
-def jit_compile_of_model(model: keras.Model) -> bool | None:
-    """None if it was left to `"auto"`, and Keras has not turned it on."""
-    was_auto = getattr(getattr(model, "_compile_config", None), "was_auto", False)
-    return bool(model.jit_compile) or (None if was_auto else False)
+def jit_compile_of_model(model: keras.Model, on_gpus: bool) -> bool | None:
+    """`"auto"` follows the replicas' devices, and not this machine's. None leaves it to the strategy."""
+    if getattr(getattr(model, "_compile_config", None), "was_auto", False):
+        return model_supports_jit(model) if on_gpus else None
+    return bool(model.jit_compile)

@@ -9,9 +9,8 @@ from typing import Any, Callable, Collection, Iterator, Sequence, Union
 import keras
 import tensorflow as tf
 from keras.src.backend import tensorflow as keras_backend
-from keras.src.losses import loss as loss_module
 from keras.src.optimizers.base_optimizer import BaseOptimizer
-from keras.src.trainers.compile_utils import CompileLoss, CompileMetrics, MetricsList
+from keras.src.trainers.compile_utils import CompileMetrics, MetricsList
 
 from autodist_ray.engine.builtin.compat.hooks import family, intercept
 
@@ -37,10 +36,6 @@ def install_hooks() -> None:
     for kind in family(BaseOptimizer):
         for name in ("__init__", "build", "apply", "apply_gradients", "exclude_from_weight_decay"):
             intercept(kind, name, f"optimizer.{name}")
-    intercept(keras.Layer, "__call__", "layer")
-    intercept(keras.Loss, "__call__", "loss")
-    intercept(CompileLoss, "call", "compiled_loss")
-    intercept(loss_module, "reduce_weighted_values", "loss.reduce")
     # Keras 3.16 moved the backend's ops into a package.
     backend_ops = getattr(keras_backend, "ops", keras_backend)
     intercept(sys.modules[backend_ops.nn.moments.__module__], "_compute_moments_sync", "moments")
@@ -48,16 +43,6 @@ def install_hooks() -> None:
     intercept(keras.layers.BatchNormalization, "call", "normalization")
     for kind in (keras.initializers.Constant, keras.initializers.Zeros):
         intercept(kind, "__call__", "constant")
-    for kind in family(keras.Metric):
-        is_tracker = kind in (keras.metrics.Mean, keras.metrics.Sum)
-        intercept(kind, "update_state", "tracker.update_state" if is_tracker else "metric.update_state")
-        if kind not in (CompileMetrics, MetricsList):
-            intercept(kind, "result", "metric.result")
-
-
-def sums_rows(update_state: Callable[..., object]) -> bool:
-    """Whether a metric's method is one of Keras's that add to variables, and not one that calls other code."""
-    return update_state.__module__.startswith("keras.src.metrics.") and "Wrapper" not in update_state.__qualname__
 
 
 def leaves_of(metric: keras.Metric) -> list[keras.Metric]:
@@ -70,8 +55,28 @@ def own_variables(metric: keras.Metric) -> list[keras.Variable]:
     return list(metric._variables)
 
 
-def trackers_in(metric: keras.Metric) -> list[keras.Metric]:
-    return [leaf for leaf in leaves_of(metric) if isinstance(leaf, (keras.metrics.Mean, keras.metrics.Sum))]
+def moments(layer: keras.Layer, inputs: tf.Tensor, mask: tf.Tensor | None) -> tuple[tf.Tensor, tf.Tensor]:
+    """Of a `BatchNormalization`."""
+    return layer._moments(inputs, mask)
+
+
+@contextlib.contextmanager
+def with_rows(
+    variables: Sequence[AnyVariable], layers: Sequence[keras.Layer], rows: int | None
+) -> Iterator[list[tf.Variable]]:
+    """While a step is traced, the variables of these stateful layers seem to have so many rows."""
+    with contextlib.ExitStack() as stack:
+        for variable in variables:
+            own, shape = raw(variable), (rows, *variable.shape[1:])
+            with tf.init_scope():
+                wider = tf.Variable(tf.zeros(shape, own.dtype), trainable=False)
+            for name, value in vars(wider).items():
+                stack.enter_context(replaced(own, name, value))
+            if variable is not own:
+                stack.enter_context(replaced(variable, "_shape", shape))
+        for layer in layers:
+            stack.enter_context(replaced(layer, "_expected_batch_size", None))
+        yield list(map(raw, variables))
 
 
 def raw(variable: AnyVariable) -> tf.Variable:
@@ -160,6 +165,18 @@ def is_stock(optimizer: keras.Optimizer) -> bool:
     return not (is_changed or changes_update(optimizer) or changes_apply(optimizer))
 
 
+def is_plain(optimizer: keras.Optimizer) -> bool:
+    """Whether it is one of Keras's own, and wraps no other."""
+    return type(optimizer).__module__.startswith("keras.") and inner(optimizer) is optimizer
+
+
+def build(optimizer: keras.Optimizer, variables: Sequence[AnyVariable]) -> None:
+    if not optimizer.built:
+        with tf.init_scope():
+            optimizer.build(variables)
+        optimizer.built = True
+
+
 def settings(optimizer: keras.Optimizer) -> dict[str, object]:
     """The attributes that make an optimizer what it is. `get_config` misses those of careless subclasses."""
     lists = slot_lists(optimizer)
@@ -206,9 +223,9 @@ def stand_in(shape: Sequence[int], dtype: str, name: str) -> keras.Variable:
 
 
 @contextlib.contextmanager
-def replaced(optimizer: keras.Optimizer, name: str, value: object) -> Iterator[None]:
+def replaced(holder: keras.Optimizer | keras.Layer | AnyVariable, name: str, value: object) -> Iterator[None]:
     """Shadow an attribute for a while, unseen by Keras's tracking."""
-    attributes = vars(optimizer)
+    attributes = vars(holder)
     before = {name: attributes[name]} if name in attributes else {}
     attributes[name] = value
     try:

@@ -11,7 +11,7 @@ from typing import Any, Iterator, Sequence
 import numpy as np
 import tensorflow as tf
 
-from autodist_ray.engine.builtin.compat import hooks, keras_internals, tf_internals
+from autodist_ray.engine.builtin.compat import devices, hooks, keras_internals, tf_internals
 from autodist_ray.engine.builtin.state import memory
 
 _SMALL_SIZE = 1 << 20
@@ -29,6 +29,7 @@ def applied() -> Iterator[None]:
         with _lock:
             tf_internals.install_hooks()
             keras_internals.install_hooks()
+            devices.install_hooks()
             _hook_foreign_optimizers()
         yield
     finally:

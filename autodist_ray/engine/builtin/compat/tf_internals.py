@@ -22,7 +22,6 @@ from tensorflow.python.ops import (
     gen_math_ops,
     gen_random_ops,
     gen_resource_variable_ops,
-    gradients_util,
     resource_variable_ops,
 )
 
@@ -56,15 +55,11 @@ def install_hooks() -> None:
     # An unseeded shuffle must agree between replicas, and the global seed would change seeded ones too.
     intercept(random_seed, "get_seed", "op_seed")
     intercept(dataset_seed, "get_seed", "dataset_seed")
-    # Every public reduction and cast ends in one of these, and `tf.gradients` in the helper.
-    for name, event in {"_sum": "sum", "mean": "mean", "_max": "max", "_min": "min", "cast": "cast"}.items():
-        intercept(gen_math_ops, name, event)
+    # Every public sum ends in this one, those of a synchronized BatchNormalization too.
+    intercept(gen_math_ops, "_sum", "sum")
     for module in (tf.summary, tf.compat.v2.summary):
         intercept(module, "write", "summary")
     intercept(gen_resource_variable_ops, "var_handle_op", "variable_handle")
-    intercept(tf.nn, "l2_loss", "l2_loss")
-    intercept(tf.GradientTape, "gradient", "tape.gradient")
-    intercept(gradients_util, "_GradientsHelper", "gradients")
     for kind in tf.distribute.ReplicaContext.__mro__[:-1]:
         for name in ("all_reduce", "all_gather", "merge_call"):
             intercept(kind, name, "tf.distribute")
@@ -133,6 +128,20 @@ def flat_caller(concrete: ConcreteFunction) -> FlatFunction:
     small step takes."""
     captured = concrete.captured_inputs
     return _with_executor(lambda tensors: concrete._call_flat(tensors, captured), concrete)
+
+
+def split_off(finish: Callable[[], list[tf.Tensor]]) -> tuple[FlatFunction, list[tf.Tensor]]:
+    """Trace the last part of a function as one of its own. Returns that, and the tensors to call it with."""
+    concrete = tf.function(finish, autograph=False).get_concrete_function()
+    captured = concrete.captured_inputs
+    needed = [at for at, tensor in enumerate(captured) if tf.is_symbolic_tensor(tensor)]
+    others = [None if tf.is_symbolic_tensor(tensor) else tensor for tensor in captured]
+
+    def call(tensors: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
+        given = dict(zip(needed, tensors))
+        return concrete._call_flat([], [given.get(at, tensor) for at, tensor in enumerate(others)])
+
+    return _with_executor(call, concrete), [captured[at] for at in needed]
 
 
 def rewritten_caller(concrete: ConcreteFunction, main: FunctionDef, callees: Iterable[FunctionDef]) -> FlatFunction:

@@ -17,36 +17,55 @@ Listener = Callable[[str], None]
 # Collecting a trainer ends its watch, which can happen while another begins.
 _lock = threading.RLock()
 _watches: list[tuple[Mapping[int, str], Listener]] = []
-_HANDLE, _CALL = BaseResourceVariable.handle, ConcreteFunction._call_flat
+_thread = threading.local()
+_CALL = ConcreteFunction._call_flat
 
 
 @contextlib.contextmanager
 def watched(variables: Mapping[str, tf.Variable], listener: Listener) -> Iterator[None]:
     """`listener` gets the key, on the thread that is about to read or write."""
-    watch = {id(variable._handle): key for key, variable in variables.items()}, listener
+    watch = {id(vars(variable)["_handle"]): key for key, variable in variables.items()}, listener
     with _lock:
         _watches.append(watch)
-        BaseResourceVariable.handle, ConcreteFunction._call_flat = property(_handle), _call
+        BaseResourceVariable._handle, ConcreteFunction._call_flat = property(_handle, _set_handle), _call
     try:
         yield
     finally:
         with _lock:
             _watches.remove(watch)
             if not _watches:
-                BaseResourceVariable.handle, ConcreteFunction._call_flat = _HANDLE, _CALL
+                del BaseResourceVariable._handle
+                ConcreteFunction._call_flat = _CALL
+
+
+@contextlib.contextmanager
+def only_values() -> Iterator[None]:
+    """While this thread traces: an op that is only added to a graph needs no value yet."""
+    before, _thread.is_tracing = getattr(_thread, "is_tracing", False), True
+    try:
+        yield
+    finally:
+        _thread.is_tracing = before
 
 
 def announce(handles: Sequence[tf.Tensor]) -> None:
-    for keys, listener in tuple(_watches):
+    is_muted = getattr(_thread, "is_tracing", False) and not tf.executing_eagerly()
+    for keys, listener in () if is_muted else tuple(_watches):
         for handle in handles:
             if id(handle) in keys:
                 listener(keys[id(handle)])
 
 
 def _handle(variable: tf.Variable) -> tf.Tensor:
-    """Every op on a variable asks for this."""
-    announce([variable._handle])
-    return variable._handle
+    """Every op on a variable asks for this, an eager op's C++ included, which passes the public `handle` by."""
+    if "_handle" not in vars(variable):
+        raise AttributeError("_handle")
+    announce([vars(variable)["_handle"]])
+    return vars(variable)["_handle"]
+
+
+def _set_handle(variable: tf.Variable, handle: tf.Tensor) -> None:
+    vars(variable)["_handle"] = handle
 
 
 def _call(function: ConcreteFunction, tensor_inputs: Sequence[tf.Tensor], captured_inputs: list[tf.Tensor]) -> object:
@@ -61,5 +80,10 @@ def handles_in(dataset: tf.data.Dataset) -> list[tf.Tensor]:
     return [tensor for function in functions for tensor in function.captured_inputs]
 
 
+def summary_writer() -> tf.summary.SummaryWriter | None:
+    """This thread's default."""
+    return summary_ops_v2._summary_state.writer
+
+
 def has_summary_writer() -> bool:
-    return summary_ops_v2.has_default_writer()
+    return summary_writer() is not None

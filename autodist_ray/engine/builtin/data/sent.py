@@ -5,8 +5,9 @@ from __future__ import annotations
 import abc
 import contextlib
 import dataclasses
+import functools
 from dataclasses import dataclass
-from typing import Any, Callable, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Hashable, Mapping, NamedTuple, Sequence
 
 import keras
 import numpy as np
@@ -15,8 +16,9 @@ import tensorflow as tf
 
 from autodist_ray.comm import schedule
 from autodist_ray.comm.collectives import Collectives
+from autodist_ray.compiler.split import Part, Role, Split
 from autodist_ray.engine.builtin.compat.keras_loops import weights_of_classes
-from autodist_ray.engine.builtin.data.sources import Batch, as_batch, first_rows
+from autodist_ray.engine.builtin.data.sources import Batch, Form, as_batch, first_rows, parts_of, types_of
 
 Fetch = Callable[[ray.ObjectRef], Any]
 
@@ -35,15 +37,42 @@ class SentBatch(abc.ABC):
         """Those rows alone."""
 
     @abc.abstractmethod
-    def load(self, fetch: Fetch = ray.get) -> object:
+    def load(self, fetch: Fetch | None = None) -> object:
         """What Keras would hand to the step."""
 
+    @property
+    @abc.abstractmethod
+    def outline(self) -> Hashable:
+        """Equal for batches of the same types, and quicker to find than those."""
+
     def share(self, rank: int, size: int) -> SentBatch | None:
-        """None for a replica that gets no row. Rank 0 always gets one."""
+        """A replica's rows as a batch of their own. None if it gets no row, which is never so for rank 0."""
         if size == 1 or not self.is_divisible:
             return None if rank else self
-        span = schedule.segment(self.rows, rank, size) if self.rows >= size else slice(rank, min(rank + 1, self.rows))
+        span = _span(self.rows, rank, size)
         return self.cut(span) if span.stop > span.start else None
+
+    def split(self, size: int, tensors: int) -> Split:
+        """How the replicas hold it as one joined batch. One row is given to all."""
+        return _split((Part(Role.ROWS),) * tensors, (self.rows,), size)
+
+    def part(self, rank: int, split: Split) -> SentBatch:
+        """A replica's tensors under that split. They may have no rows."""
+        return self.cut(_span(self.rows, rank, len(split.lengths[0]))) if split.lengths else self
+
+
+def _span(length: int, rank: int, size: int) -> slice:
+    return schedule.segment(length, rank, size) if length >= size else slice(min(rank, length), min(rank + 1, length))
+
+
+@functools.lru_cache(maxsize=1024)
+def _split(parts: tuple[Part, ...], totals: tuple[int, ...], size: int) -> Split:
+    """Each group is cut evenly, unless it is shorter than two."""
+    numbers = {group: number for number, group in enumerate(at for at, total in enumerate(totals) if total > 1)}
+    is_cut = lambda part: part.group in numbers and part.role not in (Role.WHOLE, Role.INNER_SPLITS)
+    parts = tuple(Part(part.role, numbers[part.group]) if is_cut(part) else Part(Role.WHOLE) for part in parts)
+    spans = [[_span(totals[group], rank, size) for rank in range(size)] for group in numbers]
+    return Split(parts, tuple(tuple(span.stop - span.start for span in each) for each in spans))
 
 
 class Picked(SentBatch):
@@ -55,8 +84,12 @@ class Picked(SentBatch):
     def cut(self, rows: slice) -> SentBatch:
         return Picked(self._arrays, self._numbers[rows])
 
-    def load(self, fetch: Fetch = ray.get) -> object:
-        return _mapped(lambda array: tf.constant(array[self._numbers]), fetch(self._arrays))
+    @property
+    def outline(self) -> Hashable:
+        return self._arrays.binary(), self.rows
+
+    def load(self, fetch: Fetch | None = None) -> object:
+        return _mapped(lambda array: tf.constant(array[self._numbers]), (fetch or ray.get)(self._arrays))
 
 
 class Given(SentBatch):
@@ -80,7 +113,34 @@ class Given(SentBatch):
 
         return Given(_mapped(of, self._data))
 
-    def load(self, fetch: Fetch = ray.get) -> object:
+    @property
+    def outline(self) -> Hashable:
+        of = lambda leaf: (leaf.dtype, leaf.shape) if isinstance(leaf, np.ndarray) else tf.type_spec_from_value(leaf)
+        return repr(_mapped(of, self._data))
+
+    def split(self, size: int, tensors: int) -> Split:
+        if self.is_divisible and all(isinstance(leaf, np.ndarray) and leaf.ndim for leaf in self._leaves()):
+            return super().split(size, tensors)
+        types = types_of((self.load(),))
+        rows = list(dict.fromkeys(spec.shape[0] for spec in tf.nest.flatten(types) if spec and spec.shape.rank))
+        parts = parts_of(types, rows.index, len(rows))
+        entries = {part.group: len(x) for part, x in zip(parts, self._flat()) if part.group >= len(rows)}
+        return _split(parts, (*rows, *entries.values()), size)
+
+    def part(self, rank: int, split: Split) -> SentBatch:
+        def of(values: np.ndarray, part: Part) -> np.ndarray:
+            return values[_span(len(values), rank, len(split.lengths[0]))] if part.role is Role.ROWS else values
+
+        return Given(tuple(map(of, self._flat(), split.parts)))
+
+    def _leaves(self) -> list[np.ndarray | tf.RaggedTensor | tf.SparseTensor]:
+        return [leaf for leaf in tf.nest.flatten(self._data) if leaf is not None]
+
+    def _flat(self) -> list[np.ndarray]:
+        flat = tf.nest.flatten(self._leaves(), expand_composites=True)
+        return [np.asarray(_for_travel(each)) for each in flat]
+
+    def load(self, fetch: Fetch | None = None) -> object:
         # A copy: TensorFlow would keep an aligned array, and the object store's memory is not ours.
         return _mapped(lambda leaf: tf.constant(leaf.copy()) if isinstance(leaf, np.ndarray) else leaf, self._data)
 
@@ -100,6 +160,10 @@ class Columns(NamedTuple):
     y: object
     sample_weight: object
     class_weight: Mapping[int, float] | None
+    floats: str
+    """The driver's float type."""
+    token: str
+    """Tells one dataset from another."""
 
 
 class Slice(NamedTuple):
@@ -115,9 +179,15 @@ class OfBlocks(SentBatch):
     slices: Sequence[Slice]
     columns: Columns
     nbytes: int = 0
+    is_empty: bool = False
+    """Then its one row only shows the columns' shapes."""
 
     def __post_init__(self) -> None:
-        self.rows = sum(each.stop - each.start for each in self.slices)
+        self.rows = 0 if self.is_empty else sum(each.stop - each.start for each in self.slices)
+
+    @property
+    def outline(self) -> Hashable:
+        return self.columns.token, self.rows
 
     def cut(self, rows: slice) -> SentBatch:
         kept, before = [], 0
@@ -126,23 +196,28 @@ class OfBlocks(SentBatch):
             if high > low:
                 kept.append(Slice(block, low, high))
             before += stop - start
-        return dataclasses.replace(self, slices=kept)
+        first = self.slices[0]._replace(stop=self.slices[0].start + 1)
+        return dataclasses.replace(self, slices=kept or [first], is_empty=not kept)
 
-    def load(self, fetch: Fetch = ray.get) -> object:
+    def load(self, fetch: Fetch | None = None) -> object:
         from ray.data.block import BlockAccessor
 
-        cuts = [BlockAccessor.for_block(fetch(block)).slice(start, stop, False) for block, start, stop in self.slices]
+        cuts = [
+            BlockAccessor.for_block((fetch or ray.get)(block)).slice(start, stop, False)
+            for block, start, stop in self.slices
+        ]
         tables = [BlockAccessor.for_block(cut).to_numpy() for cut in cuts]
 
         def column(name: str) -> tf.Tensor:
             values = np.concatenate([table[name] for table in tables])
             values = np.stack(list(values)) if isinstance(values[0], np.ndarray) and values.ndim == 1 else values
-            return tf.constant(values.astype(keras.config.floatx()) if values.dtype.kind == "f" else values)
+            return tf.constant(values.astype(self.columns.floats) if values.dtype.kind == "f" else values)
 
         x, y, weights = _mapped(column, self.columns[:3])
         if self.columns.class_weight:
             weights = tf.convert_to_tensor(weights_of_classes(y, self.columns.class_weight))
-        return keras.utils.pack_x_y_sample_weight(x, y, weights)
+        batch = keras.utils.pack_x_y_sample_weight(x, y, weights)
+        return _mapped(lambda tensor: tensor[:0], batch) if self.is_empty else batch
 
 
 def _mapped(function: Callable[[Any], object], structure: object) -> Any:
@@ -156,8 +231,8 @@ def _mapped(function: Callable[[Any], object], structure: object) -> Any:
 class Dealt:
     """A feed of one replica's shares in a stretch."""
 
-    def __init__(self, shares: Sequence[SentBatch | None]) -> None:
-        self._shares = list(reversed(shares))
+    def __init__(self, shares: Sequence[SentBatch | None], forms: Sequence[Form | None]) -> None:
+        self._shares = list(zip(shares, forms))[::-1]
         self._fetched: dict[ray.ObjectRef, object] = {}
         self._ahead: Batch | None = None
 
@@ -165,11 +240,11 @@ class Dealt:
         if not self._shares:
             return None
         share, ahead, self._ahead = self._shares.pop(), self._ahead, None
-        return ahead or self._load(share)
+        return ahead or self._load(*share)
 
     def coming(self) -> Batch | None:
         with contextlib.suppress(Exception):  # `next` will raise it, in the step that it belongs to.
-            self._ahead = self._load(self._shares[-1]) if self._shares else None
+            self._ahead = self._load(*self._shares[-1]) if self._shares else None
         return self._ahead
 
     def abandon(self) -> None:
@@ -178,8 +253,8 @@ class Dealt:
     def rewind(self, collectives: Collectives) -> None:
         """The driver starts the passes."""
 
-    def _load(self, share: SentBatch | None) -> Batch:
-        return Batch((), [], 0) if share is None else as_batch((share.load(self._fetch),))
+    def _load(self, share: SentBatch | None, form: Form | None) -> Batch:
+        return Batch((), [], 0) if share is None else as_batch((share.load(self._fetch),))._replace(form=form)
 
     def _fetch(self, ref: ray.ObjectRef) -> object:
         if ref not in self._fetched:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from typing import Any, Iterable, NamedTuple, Tuple
+from typing import Any, Callable, Iterable, NamedTuple, Tuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from autodist_ray import checks
+from autodist_ray.compiler.split import Part, Role, Split
 from autodist_ray.engine.builtin.compat.tf_internals import EagerTensor, eager_type
 from autodist_ray.errors import ConfigError
 
@@ -17,10 +19,22 @@ Types = Tuple[object, ...]
 """The step's inputs, with a `tf.TypeSpec` for each tensor."""
 
 
+class Form(NamedTuple):
+    """How a compiled model's step takes a batch."""
+
+    trace: int
+    """The number of the whole step that was traced for it."""
+    split: Split | None
+    """None if a replica's rows are the batch."""
+    rows: int = 0
+    """Of the joined batch."""
+
+
 class Batch(NamedTuple):
     inputs: tuple[object, ...]
     flat: list[tf.Tensor]
     rows: int
+    form: Form | None = None
 
 
 def is_stream(source: Any) -> bool:
@@ -73,18 +87,18 @@ def rows_of_types(types: Types) -> int | None:
     return next((spec.shape[0] for spec in tf.nest.flatten(types) if spec is not None and spec.shape.rank), 0)
 
 
-def with_open_rows(types: Types) -> Types:
-    rows = rows_of_types(types)
-
-    def opened(spec: tf.TypeSpec) -> tf.TypeSpec:
-        if spec is None or not spec.shape.rank or spec.shape[0] != rows:
-            return spec
-        shape = [None, *spec.shape[1:]]
+def parts_of(types: Types, group_of: Callable[[int], int], first_free: int) -> tuple[Part, ...]:
+    """For each tensor of a batch. `group_of` takes a number of rows, and each composite's entries get a new group."""
+    parts, free = [], itertools.count(first_free)
+    for spec in (spec for spec in tf.nest.flatten(types) if spec is not None):
         if isinstance(spec, tf.RaggedTensorSpec):
-            return tf.RaggedTensorSpec(shape, spec.dtype, spec.ragged_rank, spec.row_splits_dtype)
-        return type(spec)(shape, spec.dtype)
-
-    return tf.nest.map_structure(opened, types)
+            parts += [Part(Role.ROWS, next(free)), Part(Role.ROW_SPLITS, group_of(spec.shape[0]))]
+            parts += [Part(Role.INNER_SPLITS)] * (spec.ragged_rank - 1)
+        elif isinstance(spec, tf.SparseTensorSpec):
+            parts += [*[Part(Role.ROWS, next(free))] * 2, Part(Role.DENSE_SHAPE, group_of(spec.shape[0]))]
+        else:
+            parts.append(Part(Role.ROWS, group_of(spec.shape[0])) if spec.shape.rank else Part(Role.WHOLE))
+    return tuple(parts)
 
 
 def zeros_of(types: Types) -> Batch:

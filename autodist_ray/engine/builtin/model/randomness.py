@@ -16,19 +16,19 @@ from autodist_ray.engine.builtin.compat import hooks, patches, tf_internals
 
 # Python's, NumPy's and TensorFlow's global seeds belong to the process, so local replicas take turns.
 CREATOR_LOCK = threading.RLock()
-_SEED_NAMES = ("seed_generator_state", "StateVar")
+_SEED_NAMES = ("seed_generator_state", "StateVar", "state_of_draws")
 
 
 def is_seed(variable: tf.Variable) -> bool:
-    """Whether it is the state of a Keras `SeedGenerator` or a `tf.random.Generator`."""
+    """Whether it is the state of a Keras `SeedGenerator`, a `tf.random.Generator`, or a compiled step's draws."""
     return variable.dtype.is_integer and any(name in variable.name for name in _SEED_NAMES)
 
 
 def for_rank(state: np.ndarray, rank: int) -> np.ndarray:
     """A generator's state, moved to a stream of its own. Rank 0 keeps the stream of one process."""
     moved = np.array(state)
-    # Keras's state is (seed, counter); TensorFlow's ends with its key.
-    moved.reshape(-1)[0 if moved.size == 2 else -1] ^= rank * 104_729 % (1 << 30)
+    # Keras's state is (seed, counter), and ours a row for each op that starts with its key. TensorFlow's ends with it.
+    moved[..., 0 if moved.size == 2 or moved.ndim == 2 else -1] ^= rank * 104_729 % (1 << 30)
     return moved
 
 

@@ -8,7 +8,7 @@ import io
 import pickle
 import sys
 import weakref
-from typing import Any, Callable, Collection, Iterator, NamedTuple, NoReturn, Sequence
+from typing import Any, Callable, Collection, Container, Iterator, NamedTuple, NoReturn, Sequence
 
 import keras
 import numpy as np
@@ -31,6 +31,11 @@ class Reached(NamedTuple):
     """Keras's variables, optimizers and metrics."""
     model: Any
 
+    @property
+    def known(self) -> list[object]:
+        """For a later `send`, and for opening what that sends."""
+        return [*self.variables, *self.parts]
+
 
 class SentModel(Packed):
     """Called, it is a `model_creator`."""
@@ -38,8 +43,8 @@ class SentModel(Packed):
     def __call__(self) -> object:
         return self.open().model
 
-    def open(self, known: Sequence[tf.Variable] = ()) -> Reached:
-        """A new copy. `known` stands for the variables that `send` was told of."""
+    def open(self, known: Sequence[object] = ()) -> Reached:
+        """A new copy. `known` stands for what `send` was told of."""
         reader = _Reader(self.pickled, known)
         model, entries = reader.load(), list(iter(reader.load, None))
         variables, parts, by_old_key = reader.load()
@@ -49,10 +54,8 @@ class SentModel(Packed):
         return Reached(variables, parts, model)
 
 
-def send(
-    model: object, known: Sequence[tf.Variable] = (), valueless: Collection[int] = ()
-) -> tuple[SentModel, Reached]:
-    """The `known` variables go by their place in that list, and are not among those reached.
+def send(model: object, known: Sequence[object] = (), valueless: Collection[int] = ()) -> tuple[SentModel, Reached]:
+    """The `known` variables and parts go by their place in that list, and are not among those reached.
 
     Those whose `id` is in `valueless` arrive hollow.
     """
@@ -65,10 +68,28 @@ def send(
                 writer.dump((id(item), item, pickling.contents(item)))
             writer.dump(None)
             parts = [item for item in writer.hollowed if isinstance(item, _PARTS)]
-            writer.dump((writer.variables, parts, {pickling.key_of(v): v for v in (*known, *writer.variables)}))
+            variables = [item for item in (*known, *writer.variables) if isinstance(item, tf.Variable)]
+            writer.dump((writer.variables, parts, {pickling.key_of(each): each for each in variables}))
     except (pickle.PickleError, TypeError, ValueError, AttributeError) as error:
         raise ConfigError(f"The model cannot be sent to the hosts: {type(error).__name__}: {error}") from error
     return SentModel(buffer.getvalue(), writer.modules, writer.filenames), Reached(writer.variables, parts, model)
+
+
+def can_send(optimizer: keras.Optimizer) -> bool:
+    """Whether all that it refers to can leave this process."""
+    writer = _Writer(io.BytesIO(), (), _Everything())
+    try:
+        writer.dump(optimizer)
+        for item in writer.hollowed:  # It grows.
+            writer.dump(pickling.contents(item))
+    except (pickle.PickleError, TypeError, ValueError, AttributeError):
+        return False
+    return not writer.has_left_out
+
+
+class _Everything:
+    def __contains__(self, item: object) -> bool:
+        return True
 
 
 @contextlib.contextmanager
@@ -90,9 +111,9 @@ def _users_modules_by_value() -> Iterator[None]:
 
 
 class _Writer(Recorder):
-    def __init__(self, file: io.BytesIO, known: Sequence[tf.Variable], valueless: Collection[int]) -> None:
+    def __init__(self, file: io.BytesIO, known: Sequence[object], valueless: Container[int]) -> None:
         super().__init__(file)
-        self._valueless = valueless
+        self._valueless, self.has_left_out = valueless, False
         self.hollowed: list[object] = []
         self.variables: list[tf.Variable] = []
         self._known = {id(variable): place for place, variable in enumerate(known)}
@@ -100,11 +121,11 @@ class _Writer(Recorder):
     def reducer_override(self, item: Any) -> Any:
         if isinstance(item, type):
             return pickling.as_a_new_class(super().reducer_override(item))
+        if id(item) in self._known:
+            return _known_variable, (self._known[id(item)],)
         if pickling.is_hollowed(item):
             self.hollowed.append(item)
             return pickling.hollow, (type(item), pickling.is_functional(item))
-        if id(item) in self._known:
-            return _known_variable, (self._known[id(item)],)
         if isinstance(item, tf.Variable):
             self.variables.append(item)
             name = item.name.rpartition(":")[0]
@@ -112,7 +133,7 @@ class _Writer(Recorder):
                 return tables.hollow_variable, (item.shape, item.dtype, name, item.trainable)
             return _variable, (item.numpy(), item.dtype, item.shape, name, item.trainable, item.constraint)
         if pickling.is_bound_to_process(item):
-            return _NotSent, (type(item).__name__,)
+            return self._left_out(item)
         reduced = _of_tensorflow(item) or super().reducer_override(item)
         if reduced is not NotImplemented or type(item) in self.dispatch_table or (callable(item) and _is_plain(item)):
             return reduced
@@ -120,7 +141,11 @@ class _Writer(Recorder):
             return item.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         except Exception:
             # Such as a lock or an open file. Most are never used by the step.
-            return _NotSent, (type(item).__name__,)
+            return self._left_out(item)
+
+    def _left_out(self, item: object) -> tuple[type, tuple[str]]:
+        self.has_left_out = True
+        return _NotSent, (type(item).__name__,)
 
 
 def _is_plain(function: object) -> bool:
@@ -142,7 +167,7 @@ def _of_tensorflow(item: Any) -> tuple[Callable[..., object], tuple[object, ...]
 
 
 class _Reader(pickle.Unpickler):
-    def __init__(self, pickled: bytes, known: Sequence[tf.Variable]) -> None:
+    def __init__(self, pickled: bytes, known: Sequence[object]) -> None:
         super().__init__(io.BytesIO(pickled))
         self._known = known
 

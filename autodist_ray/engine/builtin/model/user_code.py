@@ -28,7 +28,9 @@ class UserCode:
             self.created = call_creator(given["model_creator"], given["config"], Context(rank, size))
         if self.created is None:
             raise ConfigError("model_creator returned None. Return the model.")
-        self.models = as_arguments(self.created)
+        self.is_shipped = given.get("is_shipped", False)
+        """Whether `distribute()` has sent variables and traced steps, in place of a model."""
+        self.models = as_arguments(self.created.state if self.is_shipped else self.created)
         self.is_compiled = given["train_step"] is None
         self.compiled = compiled = next((m for m in self.models if isinstance(m, keras.Model) and m.compiled), None)
         can_train = compiled and (compiled.optimizer or type(compiled).train_step is not keras.Model.train_step)
@@ -46,10 +48,10 @@ class UserCode:
         creator = self.given["data_creator"]
         return creator is None or takes_context(creator)
 
-    def jit_compile(self, is_training: bool) -> bool | None:
+    def jit_compile(self, is_training: bool, on_gpus: bool) -> bool | None:
         """What a step says of XLA. None leaves it to the strategy."""
         own = self.given["train_step" if is_training else "validation_step"]
-        return jit_compile_of_model(self.compiled) if own is None and self.compiled else jit_compile_of(own)
+        return jit_compile_of_model(self.compiled, on_gpus) if own is None and self.compiled else jit_compile_of(own)
 
     def _step(self, given: Step | None, of_model: Step | None) -> Step | None:
         if given is not None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import types
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any, Iterable, Mapping, Sequence, Union
+from typing import Any, Collection, Iterable, Mapping, Sequence, Union
 
 import keras
 import numpy as np
@@ -49,6 +49,16 @@ class ModelVariable:
         return entry_of(f"model/{self.position}", self.variable, self.name)
 
 
+@dataclass(frozen=True)
+class StandIn:
+    """Stands for the metrics and layers of a model whose objects are elsewhere."""
+
+    variables: Sequence[tf.Variable]
+    """Of the metrics."""
+    sequences: Collection[str]
+    """The names of the `Sequential`s."""
+
+
 def entry_of(key: str, variable: AnyVariable, name: str) -> Entry:
     shape = variable.shape if variable.shape.is_fully_defined() else variable.numpy().shape
     return Entry(key, tuple(shape), variable.dtype.name, name)
@@ -64,15 +74,19 @@ class ModelVariables:
     def __init__(self, models: Iterable[object]) -> None:
         self.optimizers: list[keras.Optimizer] = []
         self.metrics: list[keras.Metric] = []
+        self._metric_holders: list[keras.Metric | StandIn] = []
         self.layers: list[keras.Layer] = []
         self.tables: list[Table] = []
         self._found: dict[int, AnyVariable] = {}
         self._seen: dict[int, object] = {}
         self._walk(list(models))
-        owned = {id(raw(v)) for holder in (*self.optimizers, *self.metrics) for v in holder.variables}
+        owned = {id(raw(v)) for holder in (*self.optimizers, *self._metric_holders) for v in holder.variables}
         wrappers = [v for key, v in self._found.items() if key not in owned and is_state(raw(v))]
-        sequences = {layer.name for layer in self.layers if isinstance(layer, keras.Sequential)}
-        names = _unique([_stem(wrapper, sequences) for wrapper in wrappers])
+        self.sequences = {layer.name for layer in self.layers if isinstance(layer, keras.Sequential)}
+        self.sequences.update(
+            name for each in self._metric_holders if isinstance(each, StandIn) for name in each.sequences
+        )
+        names = _unique([_stem(wrapper, self.sequences) for wrapper in wrappers])
         self.members = [ModelVariable(i, names[i], raw(v), v) for i, v in enumerate(wrappers)]
         self._by_id = {id(member.variable): member for member in self.members}
         self.sharded = {m.position: m.wrapper for m in self.members if isinstance(m.wrapper, ShardedTable)}
@@ -80,6 +94,10 @@ class ModelVariables:
 
     def find(self, variable: AnyVariable) -> ModelVariable | None:
         return self._by_id.get(id(raw(variable)))
+
+    def position(self, variable: AnyVariable) -> int | None:
+        member = self.find(variable)
+        return None if member is None else member.position
 
     def weights(self, models: Sequence[object]) -> list[int]:
         """The positions of what `get_weights` lists: Keras's order for one layer or model, else all but seeds."""
@@ -91,7 +109,7 @@ class ModelVariables:
         return [member.position for member in map(self.find, layers[0].weights) if member]
 
     def metric_variables(self) -> list[tf.Variable]:
-        return list({id(raw(v)): raw(v) for metric in self.metrics for v in metric.variables}.values())
+        return list({id(raw(v)): raw(v) for metric in self._metric_holders for v in metric.variables}.values())
 
     def _walk(self, root: object) -> None:
         stack = [root]
@@ -109,6 +127,9 @@ class ModelVariables:
             self.optimizers.append(item)
         elif isinstance(item, keras.metrics.Metric):
             self.metrics.append(item)
+            self._metric_holders.append(item)
+        elif isinstance(item, StandIn):
+            self._metric_holders.append(item)
         elif isinstance(item, _TABLES):
             self.tables.append(item)
         elif isinstance(item, keras.Layer):

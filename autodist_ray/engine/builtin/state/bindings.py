@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass
 from typing import Callable, Iterable, Iterator, Mapping, Sequence
 
@@ -32,13 +33,21 @@ class Binding:
     adapt: Callable[[np.ndarray], np.ndarray] | None = None
     _staged: np.ndarray | None = None
 
+    @property
+    def is_open(self) -> bool:
+        """Whether the variable's shape can change."""
+        return not self.variable.shape.is_fully_defined()
+
+    def current_entry(self) -> Entry:
+        return entry_of(self.entry.key, self.variable, self.entry.name) if self.is_open else self.entry
+
     def read(self, span: Span) -> Piece:
         start, stop, indices = self._own(span.start, span.stop)
         with tf.device(self.variable.device):
             if self.by_rows:
                 values = self.rows(np.arange(start, stop))
             else:
-                values = bridge.view(self.variable.value()[start:stop] if self.entry.shape else self.variable.value())
+                values = bridge.view(self.variable.value()[start:stop] if span.entry.shape else self.variable.value())
         is_whole = indices is None or (not self._axis and len(indices) == span.stop - span.start)
         return Piece(self.entry.key, span.start, values, self._axis, None if is_whole else indices)
 
@@ -55,11 +64,15 @@ class Binding:
     @property
     def holding(self) -> Holding:
         runs = (not self._axis and self.shard and self.shard.runs) or [(0, (*self.entry.shape, 1)[0])]
+        runs = [(0, sys.maxsize)] if self.is_open else runs
         return Holding(runs[0][0], runs[-1][1], self.is_source)
 
     def write(self, block: Block) -> None:
         """Blocks of one tensor come in order."""
         values = self.adapt(block.values) if self.adapt else block.values
+        if self.is_open:
+            self.variable.assign(np.concatenate([self.variable.numpy(), values]) if block.start else np.array(values))
+            return
         end = block.stop
         start, stop, indices = self._own(block.start, end)
         if start == stop and block.start < end:
@@ -110,7 +123,9 @@ class Bindings:
 
     def entries(self) -> list[Entry]:
         return [
-            bindings[0].entry for bindings in self._by_key.values() if any(binding.is_source for binding in bindings)
+            bindings[0].current_entry()
+            for bindings in self._by_key.values()
+            if any(binding.is_source for binding in bindings)
         ]
 
     def read(self, spans: Sequence[Span]) -> list[Piece]:

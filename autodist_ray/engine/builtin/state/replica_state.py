@@ -29,7 +29,7 @@ class ReplicaVariables:
         self._members, self._plan, self._rank = analysis.model.members, plan, rank
         for position in plan.step.sharded - plan.remote:
             memory.zeros_if_hollow(self.at(position))
-        self._outside = [variable for variable in analysis.changed if analysis.model.find(variable) is None]
+        self._outside = analysis.outside
         self.shards = {
             shard: memory.new_variable(shard) if shard.runs else self.at(position)
             for position, every in enumerate(plan.shards)
@@ -39,7 +39,7 @@ class ReplicaVariables:
         """The variable behind each all-reduced shard, and behind this replica's slices."""
         self.slices = {position: memory.new_variable(plan.slice_of(position, rank)) for position in plan.split}
         self.shards.update((plan.slice_of(position, rank), variable) for position, variable in self.slices.items())
-        for variable in filter(randomness.is_seed, self._outside):
+        for variable in () if plan.joins else filter(randomness.is_seed, self._outside.values()):
             variable.assign(randomness.for_rank(variable.numpy(), rank))
         if rank:
             self.release_tables()
@@ -81,7 +81,7 @@ class ReplicaVariables:
         found, step, leads = [], self._plan.step, self._rank == 0
         for member in self._members:
             position, every = member.position, self._plan.shards[member.position]
-            moves = position in step.moving
+            moves = position in self._plan.own_state
             if position not in self._plan.remote:
                 is_source = leads and not moves and self.shards.get(every[0]) is member.variable
                 found.append(bindings.of_model(step, position, member.variable, is_source))
@@ -95,7 +95,7 @@ class ReplicaVariables:
             for shard in every:
                 if shard.runs and shard in self.shards:
                     found.append(bindings.of_model(step, position, self.shards[shard], leads, shard))
-        return found + [self.own_binding(f"step/{i}", v, v.name) for i, v in enumerate(self._outside)]
+        return found + [self.own_binding(key, each, each.name) for key, each in self._outside.items()]
 
     def own_binding(self, key: str, variable: tf.Variable, name: str) -> Binding:
         return Binding(entry_of(replica_key(self._rank, key), variable, name), variable, True)

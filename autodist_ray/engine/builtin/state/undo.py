@@ -16,7 +16,8 @@ from autodist_ray.engine.builtin.compat import keras_internals, tf_internals
 from autodist_ray.engine.builtin.model.randomness import is_seed
 from autodist_ray.engine.builtin.plan import SyncPlan
 from autodist_ray.engine.builtin.state.bindings import Binding
-from autodist_ray.engine.builtin.trace.analysis import DryStep, StepAnalysis
+from autodist_ray.engine.builtin.trace.analysis import StepAnalysis
+from autodist_ray.engine.builtin.trace.steps import AnyDryStep
 
 _MAX_TABLE_BYTES = 16 << 20
 
@@ -28,7 +29,7 @@ class Undo:
         is_in_parts = fails_late or len(step.calls) > 1 or bool(step.assigned)
         table_bytes = sum(entry.nbytes for at, entry in enumerate(step.variables) if step.is_table(at))
         self._is_full = is_in_parts and not plan.served and table_bytes <= _MAX_TABLE_BYTES
-        kept = [members[at].variable for at in sorted(step.moving) if not is_seed(members[at].variable)]
+        kept = [members[at].variable for at in sorted(step.moving) if plan.joins or not is_seed(members[at].variable)]
         self._counters: list[tf.Variable] = []
         if self._is_full:
             kept = list({id(binding.variable): binding.variable for binding in bindings}.values())
@@ -63,7 +64,7 @@ class Undo:
         return True
 
 
-def _checks_beside_the_gradients(step: DryStep) -> bool:
+def _checks_beside_the_gradients(step: AnyDryStep) -> bool:
     """Whether an op that rejects bad data, such as an assertion in a metric, could run during the update."""
     given: list[tf.Tensor] = [
         getattr(gradient, "values", gradient) for call in step.traced.calls for gradient in call.gradients

@@ -13,13 +13,13 @@ from typing import Callable
 import numpy as np
 import tensorflow as tf
 
-from autodist_ray.engine.builtin.batch.crossing import open_along
 from autodist_ray.engine.builtin.sync import bridge
 from autodist_ray.engine.builtin.sync.peers import Peers
 from autodist_ray.engine.builtin.sync.weights import StepWeights
+from autodist_ray.engine.builtin.trace.crossing import open_along
 
 # Below the labels of optimizer calls.
-_FIRST_LABEL = -2
+FIRST_LABEL = -2
 
 
 class OverPeers:
@@ -27,13 +27,14 @@ class OverPeers:
 
     def __init__(self, peers: Peers, weights: StepWeights) -> None:
         self._peers, self._weights = peers, weights
-        self._labels = itertools.count(_FIRST_LABEL, -1)
+        self._labels = itertools.count(FIRST_LABEL, -1)
         self._shares: dict[tf.Graph, tf.Tensor] = {}
 
-    def share(self, after: tf.Tensor | None = None) -> tf.Tensor:
+    def _share(self) -> tf.Tensor:
+        """This replica's fraction of the step's weight, in float64; 1 if it has none."""
         graph = tf.compat.v1.get_default_graph()
         if graph not in self._shares:
-            share = self._weights.traced_share(after)
+            share = self._weights.traced_share()
             self._shares[graph] = tf.where(share > 0, share, tf.ones_like(share))
         return self._shares[graph]
 
@@ -46,20 +47,15 @@ class OverPeers:
 
             return self._call(self._peers.mean if op == "mean" else self._peers.total, own), gradient
 
-        share = self.share()
+        share = self._share()
         return reduced(tensor)
 
-    def total_state(self, variable: tf.Variable) -> tf.Tensor:
-        return self._call(functools.partial(self._peers.total_of_all, id(variable)), variable.value())
-
-    def gather(self, tensor: tf.Tensor, axis: int, skips_idle: bool = False) -> tf.Tensor:
+    def gather(self, tensor: tf.Tensor, axis: int) -> tf.Tensor:
         specs = [tf.TensorSpec(open_along(tensor, axis), tensor.dtype), tf.TensorSpec((), tf.int32)]
 
         @tf.custom_gradient
         def gathered(own: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
-            joined, start = bridge.call(
-                functools.partial(self._peers.join, next(self._labels), axis, skips_idle), [own], specs
-            )
+            joined, start = bridge.call(functools.partial(self._peers.join, next(self._labels), axis), [own], specs)
 
             def gradient(upstream: tf.Tensor) -> tf.Tensor:
                 mean = self.reduce(tf.convert_to_tensor(upstream), "mean")
@@ -69,7 +65,7 @@ class OverPeers:
 
             return joined, gradient
 
-        share = self.share()
+        share = self._share()
         return gathered(tensor)
 
     def _call(self, function: Callable[[int, np.ndarray], np.ndarray], tensor: tf.Tensor) -> tf.Tensor:

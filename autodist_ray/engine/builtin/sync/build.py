@@ -6,8 +6,6 @@ from typing import Mapping
 
 from autodist_ray.comm.collectives import Collectives
 from autodist_ray.comm.tcp import Endpoint
-from autodist_ray.engine.builtin.batch.crossing import Across, Marking
-from autodist_ray.engine.builtin.batch.sites import Record
 from autodist_ray.engine.builtin.buckets import Bucket, Way
 from autodist_ray.engine.builtin.plan import CallPlan, SyncPlan
 from autodist_ray.engine.builtin.state.replica_state import ReplicaVariables
@@ -25,6 +23,7 @@ from autodist_ray.engine.builtin.sync.slices import SliceMeans, Slices
 from autodist_ray.engine.builtin.sync.step import ShardedCall, SharedRateCall, SyncedStep, WholeCall
 from autodist_ray.engine.builtin.sync.tf_collectives import RowsOnDevice, TensorFlowCarrier
 from autodist_ray.engine.builtin.sync.weights import StepWeights
+from autodist_ray.engine.builtin.trace.crossing import Across, Marking
 from autodist_ray.engine.builtin.update.apply import ShardUpdate
 from autodist_ray.engine.builtin.update.shard_optimizer import ShardOptimizer
 
@@ -40,9 +39,9 @@ class Links:
         self.client = Client(endpoint, plan, self.weights)
         self.tensorflow = TensorFlowCarrier(plan.size, self.weights) if plan.uses_tf_collectives else None
 
-    def across(self, size: int) -> Across:
-        """For one trace of a step that all replicas share, or with a `size` of 1, that each runs for itself."""
-        return OverPeers(self.peers, self.weights) if size > 1 else Marking(Record())
+    def across(self) -> Across:
+        """For one trace of a step of the user's own."""
+        return OverPeers(self.peers, self.weights) if self.peers.size > 1 else Marking()
 
     def waiting_for(self) -> str | None:
         """Called from another thread."""
@@ -65,7 +64,7 @@ def build_step(
             servers = ServerExchange(call, links.client, variables, links.cpu)
             slices = Slices(plan, call, variables, links.peers, links.cpu)
             built = ShardedCall(call, exchanges, servers, slices, update, variables)
-        shares_rate = call.optimizer.step_sets_rate and plan.size > 1 and plan.is_lockstep
+        shares_rate = call.optimizer.step_sets_rate and plan.size > 1 and plan.is_lockstep and not plan.joins
         calls.append(SharedRateCall(call, exchanges, built, links.peers) if shares_rate else built)
     return SyncedStep(calls, Tables(plan, variables, links.client), Marks())
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Mapping, Sequence
+from typing import Sequence
 
 import numpy as np
 
 from autodist_ray.comm.by_host import ByHost
 from autodist_ray.comm.collectives import Collectives
-from autodist_ray.comm.means import aligned_join, sum_dtype, weighted_mean, weighted_rows
+from autodist_ray.comm.means import aligned_join, sum_dtype, total_of, weighted_mean, weighted_rows
 from autodist_ray.comm.work import Work
 from autodist_ray.engine.builtin.sync.weights import StepWeights
 from autodist_ray.errors import TrainingError
@@ -19,8 +19,6 @@ class Peers:
     def __init__(self, collectives: Collectives, weights: StepWeights, hosts: Sequence[Sequence[int]]) -> None:
         self._means = ByHost(collectives, hosts)
         self.size, self.has_leaders = collectives.size, self._means.has_leaders
-        self.idle_state: Mapping[int, np.ndarray] = {}
-        """While this replica runs a step on rows that do not count: its variables before that, by `id`."""
         self._collectives, self._weights = collectives, weights
 
     def weights_of_all(self, own: float) -> Work[Sequence[float]]:
@@ -63,16 +61,16 @@ class Peers:
 
     def total(self, label: int, own: np.ndarray) -> np.ndarray:
         """Over the replicas that have data."""
-        return _total([term for term, weight in zip(self._alike(label, own), self._weights.by_rank) if weight])
+        return total_of([term for term, weight in zip(self._alike(label, own), self._weights.by_rank) if weight])
 
-    def total_of_all(self, key: int, label: int, own: np.ndarray) -> np.ndarray:
-        """With or without data. `key` is the `id` of the variable that `own` was read from, or 0."""
-        return _total(self._alike(label, np.asarray(self.idle_state.get(key, own))))
+    def total_of_all(self, label: int, own: np.ndarray) -> np.ndarray:
+        """With or without data."""
+        return total_of(self._alike(label, own))
 
-    def join(self, label: int, axis: int, skips_idle: bool, own: np.ndarray) -> list[np.ndarray]:
+    def join(self, label: int, axis: int, own: np.ndarray) -> list[np.ndarray]:
         """All replicas' arrays as one, and where this one's starts in it."""
         terms, weights = self._everyones(label, own), self._weights.by_rank
-        kept = {rank: term for rank, term in enumerate(terms) if weights[rank] or (term.size and not skips_idle)}
+        kept = {rank: term for rank, term in enumerate(terms) if weights[rank] or term.size}
         if len({tuple(np.delete(term.shape, axis)) for term in kept.values()}) > 1:
             raise TrainingError(f"all_gather got the shapes {[x.shape for x in terms]}, which differ off axis {axis}.")
         start = sum(term.shape[axis] for rank, term in kept.items() if rank < self._collectives.rank)
@@ -92,8 +90,3 @@ class Peers:
     def of_first_with_data(self, *arrays: np.ndarray) -> Sequence[np.ndarray]:
         everyone = self._collectives.all_gather(arrays).wait()
         return next(sent for sent, weight in zip(everyone, self._weights.by_rank) if weight)
-
-
-def _total(terms: Sequence[np.ndarray]) -> np.ndarray:
-    dtype = terms[0].dtype
-    return np.asarray(np.sum(terms, axis=0, dtype=dtype if dtype.kind in "iub" else sum_dtype(dtype)), dtype)

@@ -51,7 +51,7 @@ class Slices:
         """Of all replicas' statistics of their slices."""
         if not self.positions:
             return own
-        add = lambda sums: [self._peers.total_of_all(0, self._label, sums)]
+        add = lambda sums: [self._peers.total_of_all(self._label, sums)]
         return bridge.call(add, [own], [tf.TensorSpec.from_tensor(own)])[0]
 
     def start_sharing(self) -> Pending:

@@ -42,7 +42,7 @@ class WholeCall:
         by_shard = _finished(self.exchanges, [exchange.start(gradients, None) for exchange in self.exchanges])
         means = list(gradients)
         for part, mean in zip(by_shard, marks.computing_after(list(by_shard.values()))):
-            means[part.index] = mean
+            means[part.index] = apply.rounded(self.plan, part, mean)
         info = self.plan.optimizer
         lazy = {id(raw(each)) for at, each in zip(self.plan.info.positions, call.variables) if at in info.lazy}
         with _after(means):

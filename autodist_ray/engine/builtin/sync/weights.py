@@ -7,6 +7,7 @@ from typing import Sequence
 import numpy as np
 import tensorflow as tf
 
+from autodist_ray.comm.means import divisor
 from autodist_ray.comm.work import Work, ready
 from autodist_ray.engine.builtin.data.sources import Batch
 from autodist_ray.engine.builtin.sync import bridge
@@ -32,13 +33,13 @@ class StepWeights:
 
     def traced_share(self, after: object = None) -> tf.Tensor:
         """This replica's fraction of all, in float64. Asked for `after` a tensor is made, it seldom has to wait."""
-        share = lambda: [np.array(self.by_rank[self._rank] / sum(self.by_rank))]
+        share = lambda: [np.array(self.by_rank[self._rank] / divisor(self.by_rank))]
         is_here = tf.is_symbolic_tensor(after) and getattr(after, "graph", None) is tf.compat.v1.get_default_graph()
         with tf.control_dependencies([after] if is_here else []):
             return bridge.call(share, [], [tf.TensorSpec((), tf.float64)])[0]
 
     def set_all(self, by_rank: Sequence[float]) -> None:
-        self.expect(by_rank[self._rank], ready(by_rank))
+        self.own, self._by_rank = by_rank[self._rank], ready(by_rank)
 
     def expect(self, own: float, coming: Work[Sequence[float]]) -> None:
         """For a step that starts while the others' weights are on their way."""

@@ -3,75 +3,48 @@
 from __future__ import annotations
 
 import dataclasses
-import pickle
 from typing import Container, Sequence
 
 import keras
 import tensorflow as tf
 
-from autodist_ray.engine.builtin.batch.study import Study, dry_trace, study
 from autodist_ray.engine.builtin.compat import keras_internals, tables
 from autodist_ray.engine.builtin.compat.keras_internals import AnyVariable, raw
 from autodist_ray.engine.builtin.data.sources import Types, rows_of_types
+from autodist_ray.engine.builtin.joined.dry import DryJoinedStep
 from autodist_ray.engine.builtin.model.randomness import is_seed
-from autodist_ray.engine.builtin.model.user_code import Step, UserCode
+from autodist_ray.engine.builtin.model.user_code import UserCode
 from autodist_ray.engine.builtin.model.variables import ModelVariables, is_state
 from autodist_ray.engine.builtin.trace import drift, graph_scan, products
+from autodist_ray.engine.builtin.trace.dry import DryStep
 from autodist_ray.engine.builtin.trace.step_info import CallInfo, Form, StepInfo
+from autodist_ray.engine.builtin.trace.steps import AnyDryStep, DrySteps
 from autodist_ray.engine.builtin.trace.tracer import Call, Tracer
 from autodist_ray.engine.builtin.update import introspect
 from autodist_ray.errors import UnsupportedError
 
 
-class DryStep:
-    """The training or the validation step, traced for one shape of batch."""
-
-    def __init__(self, tracer: Tracer, step: Step, types: Types, size: int, joins: bool, jit: bool | None) -> None:
-        self.step, self.first_types, self.joins = step, types, joins
-        self.study: Study = study(tracer, step, types, size, joins)
-        self.traced = self.study.traced
-        self.jit_compile = self.traced.asks_for_xla or jit
-        """None leaves it to the strategy."""
-        self.usage = graph_scan.scan(self.traced.concrete, self.traced.lookups)
-
-
-def _training_step(code: UserCode, tracer: Tracer, types: Types) -> DryStep:
-    if code.is_compiled and code.size > 1 and not all(layer.built for layer in ModelVariables(code.models).layers):
-        # Layers are built for a batch as it is, as in Keras, and not for one of open size.
-        dry_trace(tracer, code.train_step, types)
-    return DryStep(tracer, code.train_step, types, code.size, code.is_compiled, code.jit_compile(True))
-
-
-def _validation_step(code: UserCode, tracer: Tracer, types: bytes | None) -> DryStep | None:
-    if not (types and code.validation_step):
-        return None
-    joins = code.given["validation_step"] is None
-    step = DryStep(tracer, code.validation_step, pickle.loads(types), code.size, joins, code.jit_compile(False))
-    if step.traced.calls:
-        raise UnsupportedError("The validation step calls an optimizer; it must leave the weights alone.")
-    return step
-
-
 class StepAnalysis:
     """The findings for one replica. Tracing may build the model, so its variables are listed afterwards."""
 
-    def __init__(self, code: UserCode, tracer: Tracer, training_types: bytes, validation_types: bytes | None) -> None:
+    def __init__(self, code: UserCode, tracer: Tracer, steps: DrySteps) -> None:
         self.tracer, self._size = tracer, code.size
-        with tables.made_hollow(tables.Phase.TRACING):
-            self.training = _training_step(code, tracer, pickle.loads(training_types))
-            self.validation = _validation_step(code, tracer, validation_types)
+        self.training, self.validation = steps
         self.steps = [step for step in (self.training, self.validation) if step]
         self.model = ModelVariables(code.models)
         self.optimizers: list[keras.Optimizer] = []
         self.variables_of: list[dict[int, AnyVariable]] = []
         """For each optimizer, its variables as it knows them, by position."""
-        self._calls = tuple(map(self._call_with_costs, self.training.traced.calls))
+        self._calls = tuple(self._call_with_costs(*each) for each in enumerate(self.training.traced.calls))
         self.trained = {member.position for member in self.model.members if member.trainable}
         self.trained.update(position for variables in self.variables_of for position in variables)
         for step in self.steps:
             self._check_writes(step, step is self.training)
         self.changed = self._changed()
         """Every variable that the steps write, but for trained ones and optimizers', in the order of first use."""
+        outside = (variable for variable in self.changed if self.model.find(variable) is None)
+        self.outside = {f"step/{number}": variable for number, variable in enumerate(outside)}
+        """Those of them that are no part of the model, such as metrics, by their key in the state."""
         self.info = self._info()
         for position in (position for optimizer in self.info.optimizers for position in optimizer.lazy):
             if Form.DENSE in self.info.forms.get(position, ()):
@@ -80,32 +53,27 @@ class StepAnalysis:
                     "as from a regularizer, or from using the whole table."
                 )
 
-    def metrics_of(self, step: DryStep) -> dict[str, keras.Metric]:
+    def metrics_of(self, step: AnyDryStep) -> dict[str, keras.Metric]:
         """The Keras metrics that a step updates."""
         returned = step.traced.outputs.metrics
-        known = {id(m): m for m in (*self.model.metrics, *(metric for metric, _ in step.study.record.results.values()))}
-        found = [metric for metric in known.values() if all(metric is not m for m in returned.values())]
+        found = [metric for metric in self.model.metrics if all(metric is not m for m in returned.values())]
         updated = [m for m in found if any(id(raw(variable)) in step.usage.written for variable in m.variables)]
-        # Names may repeat, and a compiled model reports by its own.
-        named = {f"{m.name}/{id(m)}" if step.joins else m.name: m for m in updated}
-        return {**named, **returned}
+        return {**{metric.name: metric for metric in updated}, **returned}
 
-    def in_step(self, step: DryStep) -> set[int]:
-        """The `id`s of the variables that a step writes with the same values on every replica."""
+    def in_step(self, step: AnyDryStep) -> set[int]:
+        """The `id`s of the variables that a step writes with the same values on every replica, whatever their rows."""
         alike = {id(member.variable) for member in self.model.members if not is_seed(member.variable)}
         alike.update(
             id(raw(v)) for holder in (*self.optimizers, *self.metrics_of(step).values()) for v in holder.variables
         )
-        if step.joins:
-            # Each replica adds only its share to these.
-            shared = [m for m in self.metrics_of(step).values() for m in keras_internals.trackers_in(m)]
-            alike.difference_update(id(raw(variable)) for metric in shared for variable in metric.variables)
-        differing = drift.drifting(step.traced.concrete, step.usage, lambda v: id(v) in alike, step.study.agreed_ops())
-        return set(step.usage.written) - differing
+        agreed = step.marks.ops if isinstance(step, DryStep) else ()
+        return set(step.usage.written) - drift.drifting(
+            step.traced.concrete, step.usage, lambda v: id(v) in alike, agreed
+        )
 
     def again(self, first: DryStep, types: Types, remote: frozenset[int]) -> DryStep:
         """For a batch of another shape, for which Python code may take another path."""
-        step = DryStep(self.tracer, first.step, types, self._size, first.joins, first.jit_compile)
+        step = DryStep(self.tracer, first.step, types, self._size, first.jit_compile)
         is_training = first is self.training
         self._check_writes(step, is_training)
         calls = tuple(map(self._call_info, step.traced.calls))
@@ -126,35 +94,58 @@ class StepAnalysis:
                 *(slot for _, _, slot in introspect.slot_state(optimizer)),
                 *introspect.other_state(optimizer).values(),
             ]
-            info = introspect.describe(optimizer, variables, sets_rate, place)
-            info = dataclasses.replace(info, lazy=introspect.lazy_among(optimizer, self.model.sharded, variables))
-            optimizers.append(dataclasses.replace(info, step_reads_state=not used.isdisjoint(map(id, state))))
+            own = introspect.describe(optimizer, variables, sets_rate, place)
+            own = dataclasses.replace(own, lazy=introspect.lazy_among(optimizer, self.model.sharded, variables))
+            optimizers.append(dataclasses.replace(own, step_reads_state=not used.isdisjoint(map(id, state))))
         written = self._positions(training.usage.written)
-        by_row = drift.row_states(training.traced.concrete, training.usage, rows_of_types(training.first_types))
-        return StepInfo(
+        by_key = {**{f"model/{m.position}": m.variable for m in self.model.members}, **self.outside}
+        info = StepInfo(
             variables=tuple(member.entry for member in self.model.members),
             calls=self._calls,
             optimizers=tuple(optimizers),
             read_whole=self._positions({key for step in self.steps for key in step.usage.read_whole}),
             moving=written - self.trained,
-            row_states=self._positions(by_row) - self.trained,
-            assigned=written & self.trained,
-            crosses_replicas=training.study.record.crosses,
+            row_states=self._row_states() - self.trained,
+            assigned=self._positions({key for step in self.steps for key in step.usage.written}) & self.trained,
+            crosses_replicas=isinstance(training, DryStep) and training.marks.crosses,
+            open_shapes=frozenset(key for key, each in by_key.items() if not each.shape.is_fully_defined()),
             sharded=frozenset(self.model.sharded),
             first_rows={at: each.first_rows for at, each in self.model.sharded.items() if tables.is_hollow(raw(each))},
         )
+        kept = set(map(id, self.kept_by_validation(info.row_states)))
+        info = dataclasses.replace(info, validation_writes=self._positions(kept) if kept else None)
+        if not (isinstance(training, DryJoinedStep) and training.joins):
+            return info
+        own_state = info.row_states | self._positions(set(map(id, training.whole.local_state)))
+        return dataclasses.replace(info, joins=True, own_state=own_state, exchanges=training.exchanges)
+
+    def kept_by_validation(self, row_states: frozenset[int]) -> list[tf.Variable]:
+        """What a validation inside a fit leaves changed, as Keras's does. Its metrics are not among that."""
+        kept = [self.model.members[position].variable for position in sorted(row_states)]
+        if isinstance(self.validation, DryJoinedStep) and self.validation.joins:
+            others = set(map(id, [*kept, *self.model.metric_variables()]))
+            kept += [variable for variable in self.validation.whole.written if id(variable) not in others]
+        return kept
+
+    def _row_states(self) -> frozenset[int]:
+        training = self.training
+        if isinstance(training, DryJoinedStep) and training.joins:
+            return self._positions(set(map(id, training.whole.row_state)))
+        rows = rows_of_types(training.first_types)
+        return self._positions(drift.row_states(training.traced.concrete, training.usage, rows))
 
     def _changed(self) -> list[tf.Variable]:
         written = {key for step in self.steps for key in step.usage.written}
         written -= {id(raw(variable)) for optimizer in self.optimizers for variable in optimizer.variables}
         written -= {id(self.model.members[position].variable) for position in self.trained}
-        used = {id(v): v for step in self.steps for v in graph_scan.variables_in_order(step.traced.concrete)}
+        used = {id(v): v for step in self.steps for v in step.variables}
         return [variable for key, variable in used.items() if key in written and is_state(variable)]
 
-    def _call_with_costs(self, call: Call) -> CallInfo:
+    def _call_with_costs(self, number: int, call: Call) -> CallInfo:
         rows = rows_of_types(self.training.first_types) or 1
         return dataclasses.replace(
             self._call_info(call),
+            summed_in=self.training.summed_in(number) if isinstance(self.training, DryJoinedStep) else {},
             depths=graph_scan.depths([getattr(gradient, "values", gradient) for gradient in call.gradients]),
             factor_rows=tuple(
                 products.rows_of(g, tuple(v.shape), rows) for g, v in zip(call.gradients, call.variables)
@@ -186,12 +177,14 @@ class StepAnalysis:
     def _positions(self, ids: Container[int]) -> frozenset[int]:
         return frozenset(member.position for member in self.model.members if id(member.variable) in ids)
 
-    def _check_writes(self, step: DryStep, is_training: bool) -> None:
-        if step.usage.changes_tables and self._size > 1:
+    def _check_writes(self, step: AnyDryStep, is_training: bool) -> None:
+        if step.changes_tables and self._size > 1:
             raise UnsupportedError(
-                f"The step changes a lookup table ({step.usage.changes_tables}), so each replica would have its own. "
+                f"The step changes a lookup table ({step.changes_tables}), so each replica would have its own. "
                 "Fill it in model_creator."
             )
+        if step.joins:
+            return
         names = {id(m.variable): m.name for m in self.model.members if m.position in self.trained}
         for variable in step.traced.concrete.graph.variables:
             if variable.trainable and variable.dtype.is_floating and not self.model.find(variable):

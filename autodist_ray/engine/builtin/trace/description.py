@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import pickle
+
 from autodist_ray.engine.builtin.compat.keras_internals import inner, settings
 from autodist_ray.engine.builtin.data.inputs import Inputs
+from autodist_ray.engine.builtin.joined.dry import DryJoinedStep
 from autodist_ray.engine.builtin.model import assets
 from autodist_ray.engine.builtin.model.user_code import UserCode
 from autodist_ray.engine.builtin.trace import drift
 from autodist_ray.engine.builtin.trace.analysis import StepAnalysis
+from autodist_ray.engine.builtin.trace.dry import DryStep
 from autodist_ray.engine.builtin.trace.merging import merges_for
 from autodist_ray.engine.protocol import Description
 from autodist_ray.strategy.graph_item import GraphItem, VariableSpec
 
 
-def describe(code: UserCode, inputs: Inputs, analysis: StepAnalysis, batch_types: bytes) -> Description:
-    info = analysis.info
+def describe(code: UserCode, inputs: Inputs, analysis: StepAnalysis) -> Description:
+    info, own = analysis.info, [step for step in analysis.steps if isinstance(step, DryJoinedStep) and step.whole.ops]
+    training = analysis.training
+    whole = training.whole if isinstance(training, DryJoinedStep) else None
     trained = [(at, entry) for at, entry in enumerate(info.variables) if at in analysis.trained]
     numbers = [
         {name: value for name, value in settings(inner(optimizer)).items() if isinstance(value, (int, float))}
@@ -28,9 +34,11 @@ def describe(code: UserCode, inputs: Inputs, analysis: StepAnalysis, batch_types
             "optimizers": [optimizer.name for optimizer in info.optimizers],
             "optimizer settings": numbers,
             "values assigned to trainable variables": _assigned_constants(analysis),
-            "lookup tables": [each for step in analysis.steps for each in assets.table_digests(step.traced.concrete)],
+            "lookup tables": []
+            if code.is_shipped
+            else [x for s in analysis.steps for x in assets.table_digests(s.traced.concrete)],
         },
-        batch_types=batch_types,
+        batch_types=pickle.dumps(whole.types if whole and not whole.row_state else training.first_types),
         step=info,
         is_compiled=code.is_compiled,
         has_validation=analysis.validation is not None,
@@ -40,14 +48,18 @@ def describe(code: UserCode, inputs: Inputs, analysis: StepAnalysis, batch_types
         validation_steps=inputs.validation.steps_per_pass if inputs.validation else None,
         weights=analysis.model.weights(code.models),
         unmergeable=_unmergeable(analysis) if code.size > 1 else {},
+        digests=[each for step in own if step.joins and code.size > 1 for each in step.digests()],
+        warnings=sorted({step.why_apart for step in own if step.why_apart}),
     )
 
 
 def _assigned_constants(analysis: StepAnalysis) -> str:
     step, ids = analysis.training, {id(analysis.model.members[at].variable) for at in analysis.info.assigned}
-    return drift.constants_written(step.traced.concrete, step.usage, ids, step.study.agreed_ops()) if ids else ""
+    agreed = step.marks.ops if isinstance(step, DryStep) else ()
+    return drift.constants_written(step.traced.concrete, step.usage, ids, agreed) if ids and not step.joins else ""
 
 
 def _unmergeable(analysis: StepAnalysis) -> dict[str, str]:
-    problems = {name: merges_for(analysis, step)[1] for name, step in zip(("training", "validation"), analysis.steps)}
+    named = zip(("training", "validation"), analysis.steps)
+    problems = {name: merges_for(analysis, step)[1] for name, step in named if isinstance(step, DryStep)}
     return {name: problem for name, problem in problems.items() if problem}

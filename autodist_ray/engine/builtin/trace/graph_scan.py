@@ -15,7 +15,7 @@ from autodist_ray.engine.builtin.compat.tf_internals import ConcreteFunction
 
 WRITES = ("Assign", "ResourceScatter", "ResourceApply", "ResourceSparseApply", "ResourceStridedSliceAssign", "Rng")
 _PASS_THROUGH = ("ReadVariableOp", "Identity", "Cast")
-_TABLE_WRITES = ("LookupTableInsert", "LookupTableRemove", "LookupTableImport")
+TABLE_WRITES = ("LookupTableInsert", "LookupTableRemove", "LookupTableImport")
 _CHECKS = re.compile("Assert|CheckNumerics|PyFunc|ScatterNd")
 _IMPURE = re.compile(r"^(?!Stateless).*(Random|TruncatedNormal|Multinomial|Sampler|PyFunc|Iterator|Timestamp)|^PyFunc")
 
@@ -66,7 +66,7 @@ def scan(concrete: ConcreteFunction, lookups: Collection[str]) -> Usage:
                 usage.checks.add(node.name)
             if _IMPURE.match(kind):
                 usage.impure.add(node.name)
-            elif kind.startswith(_TABLE_WRITES):
+            elif kind.startswith(TABLE_WRITES):
                 usage.changes_tables = kind
     return usage
 

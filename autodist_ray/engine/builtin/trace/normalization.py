@@ -2,59 +2,155 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+from typing import Callable, Sequence
 
 import keras
 import tensorflow as tf
 
-from autodist_ray.engine.builtin.compat import hooks
+from autodist_ray.compiler.capture import OWN_ROWS_MARK
+from autodist_ray.compiler.rules.normalization import LOCAL
+from autodist_ray.engine.builtin.compat import hooks, keras_internals
 
 
 def handlers(device: str) -> dict[str, hooks.Handler]:
-    """For one trace. Get them inside the traced function."""
-    return {"normalization": functools.partial(_call, tf.compat.v1.get_default_graph())} if "CPU" in device else {}
+    """For one trace of a step that is one replica's own code. Get them inside the traced function."""
+    return {"normalization": functools.partial(_own, tf.compat.v1.get_default_graph())} if "CPU" in device else {}
 
 
-def _call(
+def whole_batch_handlers(fuses: bool, local_state: list[tf.Variable] | None) -> dict[str, hooks.Handler]:
+    """With `local_state`, a layer that is not synchronized sees one replica's rows, and lists its statistics there."""
+    return {"normalization": functools.partial(_whole, tf.compat.v1.get_default_graph(), fuses, local_state)}
+
+
+def _own(
     graph: tf.Graph,
     original: hooks.Handler,
     layer: keras.Layer,
     inputs: tf.Tensor,
-    training: object = None,
-    mask: object = None,
+    training: bool | None = None,
+    mask: tf.Tensor | None = None,
 ) -> object:
-    if not (training is True and mask is None and tf.compat.v1.get_default_graph() is graph and _fits(layer, inputs)):
+    is_fused = _can_fuse(graph, layer, inputs, training, mask) and inputs.shape.rank > 2 and not layer.synchronized
+    if not is_fused:
         return original(layer, inputs, training=training, mask=mask)
-    # Never run. The step's reductions are numbered as they are traced, and must be those of the trace that was studied.
-    keras.ops.moments(inputs, list(range(inputs.shape.rank - 1)))
     with hooks.handling({}):
-        return _fused(layer, inputs)
+        return _fused(layer, inputs, False)
 
 
-def _fits(layer: keras.Layer, inputs: tf.Tensor) -> bool:
-    is_stock = type(layer) is keras.layers.BatchNormalization and layer.trainable
-    if not is_stock or layer.synchronized or getattr(layer, "renorm", False) or not tf.is_symbolic_tensor(inputs):
-        return False
-    rank = inputs.shape.rank or 0
-    is_single = inputs.dtype == tf.float32 and layer.dtype_policy.name == "float32"
-    return is_single and rank > 2 and layer.axis % rank == rank - 1
+def _whole(
+    graph: tf.Graph,
+    fuses: bool,
+    local_state: list[tf.Variable] | None,
+    original: hooks.Handler,
+    layer: keras.Layer,
+    inputs: tf.Tensor,
+    training: bool | None = None,
+    mask: tf.Tensor | None = None,
+) -> object:
+    is_local = local_state is not None and _trains(layer, inputs, training) and not layer.synchronized
+    if local_state is not None and is_local:
+        local_state += map(keras_internals.raw, (layer.moving_mean, layer.moving_variance))
+    if fuses and _can_fuse(graph, layer, inputs, training, mask):
+        with hooks.handling({}):
+            return _fused(layer, inputs, is_local)
+    if is_local:
+        with hooks.handling({}):
+            return _on_own_rows(layer, inputs, mask)
+    return original(layer, inputs, training=training, mask=mask)
 
 
-def _fused(layer: keras.Layer, inputs: tf.Tensor) -> tf.Tensor:
-    channels, read = layer.moving_mean.shape[0], keras.ops.convert_to_tensor
-    outputs, mean, unbiased, *_ = tf.raw_ops.FusedBatchNormV3(
-        x=inputs if inputs.shape.rank == 4 else tf.reshape(inputs, [-1, 1, 1, channels]),
-        scale=read(layer.gamma) if layer.scale else tf.ones([channels]),
-        offset=read(layer.beta) if layer.center else tf.zeros([channels]),
-        mean=[],
-        variance=[],
-        epsilon=layer.epsilon,
+def _trains(layer: keras.Layer, inputs: tf.Tensor, training: bool | None) -> bool:
+    """Whether it is Keras's own layer, and takes the batch's statistics."""
+    is_plain = type(layer).call is keras.layers.BatchNormalization.call and not getattr(layer, "renorm", False)
+    return (
+        is_plain and training is True and layer.trainable and tf.is_symbolic_tensor(inputs) and bool(inputs.shape.rank)
     )
-    count = tf.cast(tf.size(inputs, tf.int64) // channels, tf.float32)
-    variance = unbiased * (tf.maximum(count - 1, 1) / count)
-    for moving, own in ((layer.moving_mean, mean), (layer.moving_variance, variance)):
-        moving.assign(read(moving) * layer.momentum + own * (1.0 - layer.momentum))
+
+
+def _can_fuse(
+    graph: tf.Graph, layer: keras.Layer, inputs: tf.Tensor, training: bool | None, mask: tf.Tensor | None
+) -> bool:
+    is_stock = type(layer) is keras.layers.BatchNormalization and _trains(layer, inputs, training)
+    if not is_stock or mask is not None or tf.compat.v1.get_default_graph() is not graph:
+        return False
+    is_single = inputs.dtype == tf.float32 and layer.dtype_policy.name == "float32"
+    return is_single and inputs.shape.rank > 1 and layer.axis % inputs.shape.rank == inputs.shape.rank - 1
+
+
+def _fused(layer: keras.Layer, inputs: tf.Tensor, is_local: bool) -> tf.Tensor:
+    channels, read = layer.moving_mean.shape[0], keras.ops.convert_to_tensor
+    x = inputs if inputs.shape.rank == 4 else tf.reshape(inputs, [-1, 1, 1, channels])
+    scale = read(layer.gamma) if layer.scale else tf.ones([channels])
+    offset = read(layer.beta) if layer.center else tf.zeros([channels])
+    with tf.name_scope(LOCAL) if is_local else contextlib.nullcontext():
+        # On a CPU, what the op keeps for its gradient is the mean and the variance, which is not made unbiased.
+        outputs, _, _, mean, variance, _ = tf.raw_ops.FusedBatchNormV3(
+            x=x, scale=scale, offset=offset, mean=[], variance=[], epsilon=layer.epsilon
+        )
+    _move(layer, mean, variance, is_local)
     if inputs.shape.rank != 4:
         outputs = tf.reshape(outputs, tf.shape(inputs))
         outputs.set_shape(inputs.shape)
     return outputs
+
+
+def _move(layer: keras.Layer, mean: tf.Tensor, variance: tf.Tensor, is_local: bool) -> None:
+    for moving, own in ((layer.moving_mean, mean), (layer.moving_variance, variance)):
+        before = tf.cast(keras.ops.convert_to_tensor(moving), own.dtype)
+        after = before * layer.momentum + tf.stop_gradient(own) * (1.0 - layer.momentum)
+        # A replica with no rows has no statistics.
+        moving.assign(tf.where(tf.math.is_nan(own), before, after) if is_local else after)
+
+
+def _on_own_rows(layer: keras.Layer, inputs: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
+    """Keras's own arithmetic, in two functions that the compiler does not look into: forward, and backward."""
+    x = tf.cast(inputs, tf.float32) if inputs.dtype.size < 4 else inputs
+    masks = [] if mask is None else [tf.convert_to_tensor(mask)]
+    ones = tf.ones(layer.moving_mean.shape, x.dtype)
+    weights = [
+        tf.cast(layer.gamma, x.dtype) if layer.scale else ones,
+        tf.cast(layer.beta, x.dtype) if layer.center else 0 * ones,
+    ]
+
+    def forward(x: tf.Tensor, *rest: tf.Tensor) -> list[tf.Tensor]:
+        *own_mask, scale, offset = rest
+        mean, variance = (tf.reshape(each, [-1]) for each in keras_internals.moments(layer, x, *own_mask or [None]))
+        outputs = keras.ops.batch_normalization(x, mean, variance, layer.axis, offset, scale, layer.epsilon)
+        return [outputs, *(tf.where(tf.size(x) > 0, each, float("nan") * each) for each in (mean, variance))]
+
+    def backward(x: tf.Tensor, upstream: tf.Tensor, *rest: tf.Tensor) -> list[tf.Tensor]:
+        with tf.GradientTape() as tape:
+            tape.watch([x, *rest[-2:]])
+            outputs = forward(x, *rest)[0]
+        of_x, *others = tape.gradient(outputs, [x, *rest[-2:]], upstream)
+        return [of_x, *(tf.where(tf.size(x) > 0, each, tf.zeros_like(each)) for each in others)]
+
+    @tf.custom_gradient
+    def normalized(x: tf.Tensor, *own: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., list[tf.Tensor]]]:
+        gradient = lambda upstream, *_: _opaque(backward, "gradient", [x, upstream, *masks], own)
+        return _opaque(
+            forward, "", list(map(tf.stop_gradient, [x, *masks])), list(map(tf.stop_gradient, own))
+        ), gradient
+
+    outputs, mean, variance = normalized(x, *weights)
+    _move(layer, mean, variance, True)
+    outputs.set_shape(inputs.shape)
+    return tf.cast(outputs, layer.compute_dtype)
+
+
+def _opaque(
+    function: Callable[..., list[tf.Tensor]], kind: str, by_rows: Sequence[tf.Tensor], weights: Sequence[tf.Tensor]
+) -> list[tf.Tensor]:
+    named = lambda *tensors: function(*tensors)
+    named.__name__ = f"{OWN_ROWS_MARK}_{len(by_rows)}_{kind}"
+    specs = [tf.TensorSpec([None, *each.shape[1:]], each.dtype) for each in by_rows]
+    specs += map(tf.TensorSpec.from_tensor, weights)
+    with hooks.handling({}):
+        concrete = tf.function(named, autograph=False).get_concrete_function(
+            *(tf.TensorSpec(x.shape, x.dtype) for x in specs)
+        )
+        return tf.raw_ops.PartitionedCall(
+            args=[*by_rows, *weights], Tout=[x.dtype for x in concrete.outputs], f=concrete
+        )

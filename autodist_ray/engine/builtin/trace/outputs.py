@@ -36,6 +36,13 @@ class Outputs:
             leaves[index] = None
         return results, tensors
 
+    @property
+    def count(self) -> int:
+        return len(self._outputs)
+
+    def without_metrics(self) -> Outputs:
+        return Outputs(self._structure, self._leaves, self._outputs)
+
     def join(self, tensors: Sequence[tf.Tensor]) -> object:
         """The step's result as NumPy."""
         return self.with_values([_as_numpy(tensor) for tensor in tensors])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Mapping
+from typing import Mapping, NamedTuple
 
 from autodist_ray.checkpoint.state import Entry
 from autodist_ray.engine.builtin.model.first_rows import FirstRows
@@ -32,6 +32,24 @@ class CallInfo:
     """For each gradient, the longest chain of ops that leads to it, which tells when it is ready."""
     factor_rows: tuple[int, ...] = field(default=(), compare=False, repr=False)
     """For each gradient, the rows of the two matrices that it is the product of, or 0."""
+    summed_in: Mapping[int, str] = field(default_factory=dict, compare=False, repr=False)
+    """The half-width dtype in which one process would have summed a gradient over its batch, by its place."""
+
+
+class Exchanged(NamedTuple):
+    """A tensor that the replicas exchange inside a step, apart from the gradients."""
+
+    message: int
+    """Those with the same number travel together."""
+    kind: str
+    name: str
+    """Of the op that made it."""
+    nbytes: int | None
+    """That one replica sends, if that is known."""
+    origin: int
+    """The op's place in its trace."""
+    line: str
+    """The user's, as `file:line`."""
 
 
 @dataclass(frozen=True)
@@ -74,9 +92,19 @@ class StepInfo:
     optimizers: tuple[OptimizerInfo, ...]
     read_whole: frozenset[int] = frozenset()
     moving: frozenset[int] = frozenset()
-    """Variables that each replica changes for itself, such as moving statistics."""
+    """Variables that the step writes and that are not trained, such as moving statistics."""
     row_states: frozenset[int] = frozenset()
-    """Those of them that hold something for each row of the batch, and so are never averaged."""
+    """Those of them that hold something for each of a replica's rows, and so are never averaged."""
+    joins: bool = False
+    """Whether it can run as one process would on the replicas' batches joined."""
+    own_state: frozenset[int] = frozenset()
+    """The moving variables that differ between replicas even then."""
+    exchanges: tuple[Exchanged, ...] = ()
+    """What that takes."""
+    validation_writes: frozenset[int] | None = None
+    """The variables that a validation inside a fit leaves changed. None if it leaves all state as it was."""
+    open_shapes: frozenset[str] = frozenset()
+    """The keys of the variables whose shape can change."""
     assigned: frozenset[int] = frozenset()
     """Trained variables that the step also writes itself, with the same values on every replica."""
     crosses_replicas: bool = False

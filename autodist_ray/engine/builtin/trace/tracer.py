@@ -6,7 +6,7 @@ import functools
 import sys
 import threading
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Callable, Iterable, Mapping, Optional, Sequence
 
 import keras
@@ -36,6 +36,8 @@ class Call:
     """Makes the real call, with other gradients."""
     is_nested: bool = False
     """Inside a conditional or a loop."""
+    method: str = "apply"
+    options: Mapping[str, object] = field(default_factory=dict)
 
     @property
     def forms(self) -> tuple[Form, ...]:
@@ -67,7 +69,7 @@ OnLookup = Callable[[tf.Variable, tf.Tensor], Optional[tf.Tensor]]
 class Tracer:
     """One replica's tracer. It remembers the optimizers that the step makes, so that all traces share them."""
 
-    def __init__(self, device: str, randomness: StepRandomness) -> None:
+    def __init__(self, device: str, randomness: StepRandomness | None = None) -> None:
         self.device, self._randomness = device, randomness
         self._made: dict[tuple[type, int], keras.Optimizer] = {}
 
@@ -84,7 +86,8 @@ class Tracer:
 
         def body(*inputs: object) -> list[tf.Tensor]:
             trace = _Trace(self._made, on_apply, on_lookup)
-            handlers = {**self._randomness.handlers(), **trace.handlers(), **more_handlers()}
+            draws = self._randomness.handlers() if self._randomness else {}
+            handlers = {**draws, **trace.handlers(), **more_handlers()}
             with tf.device(self.device), tf.variable_creator_scope(_create_once), hooks.handling(handlers):
                 outputs, tensors = Outputs.split(tf_internals.call_converted(function, *inputs))
             latest.append((outputs, trace, tensors))
@@ -175,7 +178,8 @@ class _Trace:
                 raise ValueError("optimizer.apply(grads) needs the variables too, unless the optimizer is built.")
             trainable_variables = keras_internals.built_on(optimizer)
         variables = list(trainable_variables)
-        self._hand_over(optimizer, list(grads), variables, lambda g: original(optimizer, g, variables, **kwargs))
+        proceed = lambda given: original(optimizer, given, variables, **kwargs)
+        self._hand_over(Call(optimizer, list(grads), variables, proceed, options=kwargs))
 
     def _apply_gradients(
         self,
@@ -186,16 +190,12 @@ class _Trace:
     ) -> tf.Tensor:
         pairs = list(grads_and_vars)
         gradients, variables = [g for g, _ in pairs], [v for _, v in pairs]
-        self._hand_over(optimizer, gradients, variables, lambda g: original(optimizer, zip(g, variables), **kwargs))
+        proceed = lambda given: original(optimizer, zip(given, variables), **kwargs)
+        self._hand_over(Call(optimizer, gradients, variables, proceed, method="apply_gradients", options=kwargs))
         return keras_internals.counter(optimizer)
 
-    def _hand_over(
-        self,
-        optimizer: keras.Optimizer,
-        gradients: list[tf.Tensor],
-        variables: list[AnyVariable],
-        proceed: Callable[[Sequence[tf.Tensor]], object],
-    ) -> None:
+    def _hand_over(self, call: Call) -> None:
+        gradients, variables = call.gradients, call.variables
         hooks.offer("needs_inlining", None)
         if len(gradients) != len(variables):
             raise ValueError(f"The optimizer was given {len(gradients)} gradients for {len(variables)} variables.")
@@ -203,8 +203,8 @@ class _Trace:
             return
         if all(gradient is None for gradient in gradients):
             raise ValueError("No gradients provided for any variable. Does the loss depend on them?")
-        is_nested = tf.compat.v1.get_default_graph() is not self._graph
-        self.calls.append(Call(optimizer, gradients, variables, proceed, is_nested))
+        call.is_nested = tf.compat.v1.get_default_graph() is not self._graph
+        self.calls.append(call)
         self._reads.clear()  # They no longer equal their variables.
         with hooks.handling({}):
             self._on_apply(len(self.calls) - 1, self.calls[-1])

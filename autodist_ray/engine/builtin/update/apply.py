@@ -50,6 +50,13 @@ def with_means(
         proceed(given)
 
 
+def rounded(call: CallPlan, part: GradientShard, mean: Gradient) -> Gradient:
+    """A sum that one process would have made at half width overflows as it would there, for a loss scale to see."""
+    if part.index not in call.summed_in:
+        return mean
+    return tf.cast(tf.cast(mean, call.summed_in[part.index]), values_of(mean).dtype)
+
+
 class ShardUpdate:
     """Traces one optimizer call on the shards that are held in one place. `means` come in the order of `parts`."""
 
@@ -101,6 +108,7 @@ class ShardUpdate:
             tf.cond(is_finite, update, lambda: None)
 
     def _unscaled(self, means: Sequence[Gradient], controls: Controls) -> Sequence[Gradient]:
+        means = [rounded(self._call, part, mean) for part, mean in zip(self._parts, means)]
         if not self._copy.is_scaled:
             return means
         return [with_values(m, values_of(m) / tf.cast(controls.loss_scale, values_of(m).dtype)) for m in means]

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter, deque
-from typing import Mapping, Sequence
+from typing import Sequence
 
 import numpy as np
 import zmq
 
-from autodist_ray.comm.means import mean_like, weighted_rows
+from autodist_ray.comm.means import Counts, mean_like, weighted_rows
 from autodist_ray.comm.tcp import Endpoint
 from autodist_ray.comm.wire import Kind, Message, Tag
 from autodist_ray.engine.builtin.plan import Channel, SyncPlan
@@ -22,9 +22,7 @@ from autodist_ray.engine.builtin.update.apply import CompiledUpdate
 class ParameterServer:
     def __init__(self, plan: SyncPlan, state: OwnerState, endpoint: Endpoint) -> None:
         self._plan, self._state, self._endpoint = plan, state, endpoint
-        self._queues = {
-            c.number: _ChannelQueue(c, update, endpoint, plan.pushers(c)) for c, update in state.updates.items()
-        }
+        self._queues = {c.number: _ChannelQueue(c, update, endpoint, plan) for c, update in state.updates.items()}
         self._left: set[int] = set()
 
     def serve(self) -> None:
@@ -64,12 +62,10 @@ class ParameterServer:
 class _ChannelQueue:
     """The pushes of one channel that wait for their step."""
 
-    def __init__(
-        self, channel: Channel, update: CompiledUpdate, endpoint: Endpoint, pushers: Mapping[int, list[int]]
-    ) -> None:
+    def __init__(self, channel: Channel, update: CompiledUpdate, endpoint: Endpoint, plan: SyncPlan) -> None:
         self._channel, self._update, self._endpoint = channel, update, endpoint
-        self._pushers = pushers
-        self._pushes: dict[int, deque[Push]] = {rank: deque() for rank in pushers}
+        self._pushers, self._adds = plan.pushers(channel), plan.joins
+        self._pushes: dict[int, deque[Push]] = {rank: deque() for rank in self._pushers}
         self._applied: Counter[int] = Counter()
         self._ranks: list[int] = []
         """Those whose step is under way."""
@@ -112,9 +108,10 @@ class _ChannelQueue:
         if not self._channel.rule.sync:
             # A gradient applied alone still counts as its share of a mean.
             weights += [weights[0]] * (len(self._pushes) - 1)
+        counted = Counts(weights) if self._adds else weights
         for part, terms in zip(self._channel.parts, zip(*(push.gradients for push in pushes))):
             if part.is_rows:
-                means += weighted_rows(terms, weights)
+                means += weighted_rows(terms, counted)
             else:
-                means.append(mean_like([term[0] for term in terms], weights, widened=True))
+                means.append(mean_like([term[0] for term in terms], counted, widened=True))
         return means

@@ -7,7 +7,6 @@ from typing import Callable, Protocol
 import keras
 import tensorflow as tf
 
-from autodist_ray.engine.builtin.batch.sites import Record
 from autodist_ray.engine.builtin.compat import hooks
 from autodist_ray.errors import UnsupportedError
 
@@ -18,38 +17,31 @@ class Across(Protocol):
     def reduce(self, tensor: tf.Tensor, op: str) -> tf.Tensor:
         """As `autodist_ray.all_reduce`."""
 
-    def gather(self, tensor: tf.Tensor, axis: int, skips_idle: bool = False) -> tf.Tensor:
-        """As `autodist_ray.all_gather`. With `skips_idle`, replicas that have no data add nothing."""
-
-    def total_state(self, variable: tf.Variable) -> tf.Tensor:
-        """The sum of a variable over all replicas, idle ones too."""
-
-    def share(self, after: tf.Tensor | None = None) -> tf.Tensor:
-        """This replica's fraction of the step's weight, in float64; 1 if it has none. It can wait for `after`."""
+    def gather(self, tensor: tf.Tensor, axis: int) -> tf.Tensor:
+        """As `autodist_ray.all_gather`."""
 
 
 class Marking:
     """An `Across` for traces that send nothing. It notes where each operation would be."""
 
-    def __init__(self, record: Record) -> None:
-        self._record = record
+    def __init__(self) -> None:
+        self.ops: list[tf.Operation] = []
+        """Their results are the same on every replica, whatever goes in."""
+        self.gathers = False
+
+    @property
+    def crosses(self) -> bool:
+        return bool(self.ops)
 
     def reduce(self, tensor: tf.Tensor, op: str) -> tf.Tensor:
         return self._mark(tf.identity(tensor))
 
-    def gather(self, tensor: tf.Tensor, axis: int, skips_idle: bool = False) -> tf.Tensor:
-        self._record.gathers = True
+    def gather(self, tensor: tf.Tensor, axis: int) -> tf.Tensor:
+        self.gathers = True
         return self._mark(tf.raw_ops.PlaceholderWithDefault(input=tensor, shape=open_along(tensor, axis)))
 
-    def total_state(self, variable: tf.Variable) -> tf.Tensor:
-        return variable.value()
-
-    def share(self, after: tf.Tensor | None = None) -> tf.Tensor:
-        return tf.constant(1.0, tf.float64)
-
     def _mark(self, tensor: tf.Tensor) -> tf.Tensor:
-        self._record.crosses = True
-        self._record.crossings.append(tensor.op)
+        self.ops.append(tensor.op)
         return tensor
 
 
@@ -64,7 +56,7 @@ def open_along(tensor: tf.Tensor, axis: int) -> tf.TensorShape:
 
 
 class Crossing:
-    """The handlers that every trace gets."""
+    """The handlers of a trace of a step of the user's own."""
 
     def __init__(self, across: Across, size: int) -> None:
         self._across, self._size = across, size

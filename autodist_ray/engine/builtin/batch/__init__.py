@@ -1,1 +1,0 @@
-"""Makes the replicas' batches act as one joined batch. Start at `joined.py`."""

@@ -1,0 +1,110 @@
+"""Runs a function through the compiler, on replicas that are threads, and beside it as it is."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import tensorflow as tf
+
+from autodist_ray.comm.collectives import Collectives
+from autodist_ray.comm.sockets import Network
+from autodist_ray.comm.tcp import Endpoint
+from autodist_ray.compiler.draws import Draws
+from autodist_ray.compiler.exchanges import Collect
+from autodist_ray.compiler.propagate import propagate
+from autodist_ray.compiler.split import Part, Role, Split, placed
+from autodist_ray.engine.builtin.joined.lowering import Lowering
+from autodist_ray.engine.builtin.joined.messages import Messages
+from autodist_ray.engine.builtin.joined.rehearsal import Rehearsal
+from autodist_ray.engine.builtin.joined.whole import Settings, WholeTracer
+from autodist_ray.engine.builtin.trace.tracer import Tracer
+
+
+@contextlib.contextmanager
+def connected(size):
+    network = Network("127.0.0.1", b"secret", 20)
+    endpoints = [Endpoint(network, rank, f"rank {rank}") for rank in range(size)]
+    for endpoint in endpoints:
+        endpoint.contacts = {each.number: each.contact for each in endpoints}
+    try:
+        yield [Collectives(endpoint, size) for endpoint in endpoints]
+    finally:
+        for endpoint in endpoints:
+            endpoint.close()
+        network.close()
+
+
+class Compiled:
+    """`arrays` are cut along their first axis into `lengths`. `open_axes` are left open in the trace."""
+
+    def __init__(self, function, arrays, lengths, open_axes=(), uses_rules=True, settings=None):
+        shape = lambda array: [None if axis in open_axes else size for axis, size in enumerate(array.shape)]
+        types = tuple(tf.TensorSpec(shape(array), tf.constant(array).dtype) for array in arrays)
+        self.whole = WholeTracer(function, Draws(0)).trace(types, settings or Settings())
+        self._arrays, self._is_static = arrays, 0 not in open_axes
+        self._split = Split((Part(Role.ROWS),) * len(arrays), (tuple(lengths),))
+        inputs, bases = placed(self.whole.step.graph.inputs, self._split.parts)
+        uses_rules = uses_rules and self._split.can_use_rules
+        self.propagation = propagate(self.whole.step, inputs, bases, {}, self.whole.settings.on_gpus, uses_rules)
+
+    def alone(self):
+        return [each.numpy() for each in self.whole.traced(*map(tf.constant, self._arrays))]
+
+    def on_replicas(self):
+        """Each one's outputs."""
+        (lengths,) = self._split.lengths
+        shares = zip(*(np.split(array, np.cumsum(lengths)[:-1]) for array in self._arrays))
+
+        def run(lowering, traced, share):
+            inputs = lowering.inputs(
+                [tf.constant(each, spec.dtype) for each, spec in zip(share, lowering.types)], self._split
+            )
+            return [each.numpy() for each in lowering.finish(traced.run(inputs))]
+
+        with connected(len(lengths)) as everyone, ThreadPoolExecutor(len(lengths)) as threads:
+            lowerings = [self._lowering(Messages(collectives, lambda *_: None)) for collectives in everyone]
+            return list(threads.map(run, lowerings, list(map(_traced, lowerings)), shares))
+
+    def gathered(self):
+        """The ops whose rows are made whole, but for the function's results."""
+        requests = []
+        rehearsal = Rehearsal(0, len(self._split.lengths[0]))
+        rehearsal.exchange = lambda given: requests.extend(given) or Rehearsal.exchange(rehearsal, given)
+        _traced(self._lowering(rehearsal))
+        results = set(map(self.whole.step.producers.get, self.whole.step.graph.outputs))
+        sources = (each.source for each in requests if each.how is Collect.ROWS and each.source not in results)
+        return [source.name if source else "an input" for source in sources]
+
+    def _lowering(self, exchanges):
+        return Lowering(self.whole, self._split, self.propagation, exchanges, self._is_static)
+
+
+def _traced(lowering):
+    return Tracer("").trace(lowering.function, lowering.types, lambda *_: None)
+
+
+def assert_as_alone(compiled, tolerance=1e-5):
+    expected = compiled.alone()
+    for outputs in compiled.on_replicas():
+        for own, wanted in zip(outputs, expected, strict=True):
+            if np.asarray(wanted).dtype.kind in "fc":
+                scale = max(1.0, np.abs(wanted[np.isfinite(wanted)]).max(initial=0))
+                np.testing.assert_allclose(own, wanted, rtol=tolerance, atol=tolerance * scale, strict=True)
+            else:
+                np.testing.assert_array_equal(own, wanted, strict=True)
+
+
+def with_gradients(function, *weights):
+    """It also returns the gradients of an uneven sum of its results, for its first input and its weights."""
+
+    def differentiated(x, *rest):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            results = tf.nest.flatten(function(x, *rest))
+            loss = tf.add_n(
+                [0.0, *(tf.reduce_sum(tf.sin(tf.cast(each, tf.float32))) for each in results if each.dtype.is_floating)]
+            )
+        gradients = tape.gradient(loss, [x, *weights])
+        return [*results, *(tf.convert_to_tensor(each) for each in gradients if each is not None)]
+
+    return differentiated

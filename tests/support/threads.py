@@ -1,0 +1,163 @@
+"""Runs the hosts as threads of this process: the real driver, engine and collectives, with no Ray.
+
+A trainer or a `distribute()` block starts in a fraction of a second here. Calls and their results are pickled, as
+between processes, but modules, settings and generators are shared: what depends on shipping needs the real cluster.
+"""
+
+import contextlib
+import itertools
+import pickle
+import random
+import types
+import weakref
+from concurrent import futures
+from unittest import mock
+
+import numpy as np
+import tensorflow as tf
+from ray import cloudpickle
+
+from autodist_ray.cluster.hosts import Node, choose_hosts
+from autodist_ray.cluster.placement import Placement
+from autodist_ray.cluster.team import Team
+from autodist_ray.engine.builtin import engine
+from autodist_ray.engine.builtin.compat import tf_internals
+from autodist_ray.runner import TFRunner
+from tests.support.cluster import HOSTS
+
+_numbers = itertools.count()
+_refs = weakref.WeakValueDictionary()
+
+
+class Ref(futures.Future):
+    def __init__(self):
+        super().__init__()
+        self.number = next(_numbers)
+        _refs[self.number] = self
+
+    def binary(self):
+        return self.number
+
+    def __reduce__(self):
+        return _ref_numbered, (self.number,)
+
+
+def _ref_numbered(number):
+    return _refs[number]
+
+
+def _put(value):
+    ref = Ref()
+    ref.set_result(cloudpickle.dumps(value))
+    return ref
+
+
+def _get(ref, timeout=None):
+    return [_get(each) for each in ref] if isinstance(ref, list) else pickle.loads(ref.result(timeout))
+
+
+def _wait(refs, num_returns=1, timeout=None):
+    until = futures.FIRST_COMPLETED if num_returns == 1 else futures.ALL_COMPLETED
+    ready = [ref for ref in refs if ref in futures.wait(refs, timeout, until).done][:num_returns]
+    return ready, [ref for ref in refs if ref not in ready]
+
+
+class OneDevice:
+    """TensorFlow fixes its devices once for a process, so all replicas share the one that it has."""
+
+    cpu, has_servers = "/device:CPU:0", False
+
+    def __init__(self, host):
+        pass
+
+    def name_of(self, device):
+        return self.cpu
+
+
+class Runner(TFRunner):
+    def _start(self, job, host_info):
+        self._engine = engine.create(job, host_info)
+
+    def call(self, method, *args):
+        with _generators_kept() if method in ("create_models", "open_data", "resume") else contextlib.nullcontext():
+            return super().call(method, *args)
+
+
+class Actor:
+    def __init__(self):
+        self._runner, self._threads = Runner(), futures.ThreadPoolExecutor(8)
+
+    def __getattr__(self, name):
+        def remote(*args):
+            ref, sent = Ref(), cloudpickle.dumps(args)
+
+            def run(kept=args):
+                try:
+                    given = [_get(each) if isinstance(each, Ref) else each for each in pickle.loads(sent)]
+                    ref.set_result(cloudpickle.dumps(getattr(self._runner, name)(*given)))
+                except BaseException as error:
+                    ref.set_exception(error)
+
+            self._threads.submit(run)
+            return ref
+
+        return types.SimpleNamespace(remote=remote)
+
+    def kill(self):
+        for each in self._runner._engines.values():
+            each.abandon()
+            each.close()
+        self._threads.shutdown(wait=False)
+        self._runner._thread.shutdown(wait=False)
+
+
+class ThreadTeam(Team):
+    def _new_runner(self, index):
+        return Actor()
+
+
+_keeping = []
+
+
+@contextlib.contextmanager
+def _generators_kept():
+    """Hosts seed the generators of their process, which here are the test's too."""
+    _keeping.append(_keeping[0] if _keeping else (random.getstate(), np.random.get_state(), tf_internals.global_seed()))
+    try:
+        yield
+    finally:
+        python, numpy, seed = _keeping.pop()
+        if not _keeping:
+            random.setstate(python)
+            np.random.set_state(numpy)
+            tf.random.set_seed(seed)
+
+
+def _reserve(request, *_):
+    hosts = choose_hosts(request, [Node(address, address, 4) for address in HOSTS])
+    return Placement(hosts, [], is_ours=False)
+
+
+@contextlib.contextmanager
+def in_threads():
+    connection = lambda cpus: types.SimpleNamespace(is_local=True, close=lambda: None)
+    patches = {
+        "ray.put": _put,
+        "ray.get": _get,
+        "ray.wait": _wait,
+        "ray.kill": Actor.kill,
+        "autodist_ray.cluster.placement.reserve": _reserve,
+        "autodist_ray.driver.startup.reserve": _reserve,
+        "autodist_ray.driver.startup.Team": ThreadTeam,
+        "autodist_ray.driver.supervisor.Connection": connection,
+        "autodist_ray.keras_calls.programs.Connection": connection,
+        "autodist_ray.engine.builtin.engine.Devices": OneDevice,
+        # As on a host with one replica and one core.
+        "autodist_ray.engine.builtin.compat.tf_internals.runs_in_turn": lambda: True,
+        "autodist_ray.parcel.Parcel.install": lambda self: None,
+        "autodist_ray.parcel.uninstall_all": lambda: None,
+    }
+    with contextlib.ExitStack() as stack:
+        for name, value in patches.items():
+            stack.enter_context(mock.patch(name, value))
+        yield

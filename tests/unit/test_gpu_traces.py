@@ -1,0 +1,39 @@
+"""A driver with no GPU traces for the hosts' devices. These look at the graphs, and run nothing."""
+
+import keras
+import numpy as np
+import pytest
+
+from autodist_ray import ScalingConfig
+from autodist_ray.engine.builtin.data.sent import Given
+from autodist_ray.engine.builtin.joined.lowering import Lowering, placements_of
+from autodist_ray.engine.builtin.joined.rehearsal import Rehearsal
+from autodist_ray.engine.builtin.trace.tracer import Tracer
+from autodist_ray.fit.hooks import Phase
+from autodist_ray.keras_calls.programs import Programs
+from autodist_ray.keras_calls.tracing import Tracing
+
+pytestmark = pytest.mark.usefixtures("threads")
+BATCH = Given((np.ones([6, 5, 3], "float32"), np.ones([6, 2], "float32")))
+
+
+def traced(layer, use_gpu):
+    model = keras.Sequential([keras.Input([5, 3]), keras.layers.Dense(3), layer])
+    model.compile("sgd", "mse")
+    programs = Programs(None, ScalingConfig(num_hosts=2, use_gpu=use_gpu), None, "global")
+    programs.connect()
+    return programs.traced(Tracing(model, Phase.TRAIN), BATCH)
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("kind", [keras.layers.LSTM, keras.layers.GRU])
+def test_gpu_hosts_get_cudnn_on_their_own_rows_and_cpu_hosts_do_not(kind):
+    assert not any("Cudnn" in node.op for node in traced(kind(2), False).step.graph.walk())
+    whole, split, rehearsal = traced(kind(2), True), BATCH.split(2, 2), Rehearsal(0, 2)
+    lowering = Lowering(whole, split, placements_of(whole, split, (), True), rehearsal, True)
+    graph = Tracer("").trace(lowering.function, lowering.types, lambda *_: None).concrete.graph
+    shapes = {op.type: op.inputs[0].shape for op in graph.get_operations() if "Cudnn" in op.type}
+    assert shapes == dict.fromkeys(["CudnnRNNV3", "CudnnRNNBackpropV3"], (3, 5, 3)) or shapes == dict.fromkeys(
+        ["CudnnRNNV3", "CudnnRNNBackpropV3"], (5, 3, 3)
+    )
+    assert "rows" not in [request.how.value for message in rehearsal.messages for request in message]
