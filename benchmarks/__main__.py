@@ -11,13 +11,28 @@ from benchmarks import testbed
 testbed.enter_private_network()
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
-from benchmarks import accuracy, choosing, distributing, inputs, large, overheads, real, report, scale, speed  # noqa: E402
+from benchmarks import (  # noqa: E402
+    accuracy,
+    across,
+    choosing,
+    distributing,
+    earlier,
+    inputs,
+    large,
+    overheads,
+    real,
+    report,
+    scale,
+    speed,
+)
 from tests.support.cluster import SharedTeam  # noqa: E402
 
 # These have runners of their own, as users do. The others reuse processes, to start sooner.
 COLD = [
     real.real_models,
     real.low_rank,
+    across.batch_statistics,
+    earlier.against_a_commit,
     overheads.overheads,
     overheads.many_variables,
     overheads.fewer_hosts,
@@ -31,6 +46,7 @@ SECTIONS = [
     speed.sparse,
     speed.table_read,
     scale.traffic,
+    across.contrastive,
     scale.local_replicas,
     scale.sixty_four_hosts,
     inputs.restoring,

@@ -1,0 +1,72 @@
+"""This tree in turns with an earlier commit, which BENCH_AGAINST names. Each has a driver process of its own."""
+
+import contextlib
+import os
+import re
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import ray
+
+from benchmarks.timing import rates_in_turns, ratio
+
+_ROOT = Path(__file__).parents[1]
+_DRIVER = Path(__file__).with_name("earlier_driver.py")
+_MODELS = ("linear", "mlp", "embedding")
+_TURNS, _STARTS = 9, 3
+
+
+@contextlib.contextmanager
+def _driver(tree, model, way):
+    """Gives what sends it a request, and returns the answer."""
+    context = ray.get_runtime_context()
+    words = [sys.executable, _DRIVER, context.gcs_address, model, way]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(words, cwd=tree, env={**os.environ, "PYTHONPATH": str(tree)}, **pipes) as process:
+
+        def ask(request):
+            print(request, file=process.stdin, flush=True)
+            return float(next(line for line in process.stdout if line.startswith("answer ")).split()[1])
+
+        yield ask
+
+
+def _compared(trees, model, way):
+    starts = {name: [] for name in trees}
+    for _ in range(_STARTS):
+        with contextlib.ExitStack() as stack:
+            drivers = {}
+            for name, tree in trees.items():
+                drivers[name] = stack.enter_context(_driver(tree, model, way))
+                starts[name].append(drivers[name]("start"))
+            if len(starts[name]) == _STARTS:
+                rates = rates_in_turns(drivers, _TURNS, 1)
+                memory = {name: ask("memory") for name, ask in drivers.items()}
+    return {
+        "model": model,
+        "under": way,
+        "steps/s": statistics.median(rates["now"]),
+        "x earlier": ratio(rates["now"], rates["earlier"]),
+        "seconds to start": statistics.median(starts["now"]),
+        "x its seconds": ratio(starts["now"], starts["earlier"]),
+        "a runner's peak, MB": memory["now"],
+        "x its peak": memory["now"] / memory["earlier"],
+    }
+
+
+def against_a_commit(testbed):
+    """BENCH_MODELS, a regular expression, picks among the models."""
+    with tempfile.TemporaryDirectory() as folder:
+        archive = Path(folder, "tree.tar")
+        subprocess.run(
+            ["git", "archive", "-o", archive, os.environ.get("BENCH_AGAINST", "HEAD")], cwd=_ROOT, check=True
+        )
+        shutil.unpack_archive(archive, folder)
+        subprocess.run([sys.executable, "-m", "compileall", "-q", folder], check=True)
+        for model in filter(re.compile(os.environ.get("BENCH_MODELS", "")).search, _MODELS):
+            for way in ("TFTrainer", "distribute"):
+                yield _compared({"now": _ROOT, "earlier": Path(folder)}, model, way)
