@@ -14,7 +14,7 @@ define test_in
 	fi
 endef
 
-.PHONY: setup example hub-example test lint bench faults sweep soak proto
+.PHONY: setup example hub-example test test-all test-unit test-ray lint bench faults sweep soak proto
 
 setup: .venv/.ready .venv-hub/.ready .venv-autodist/.ready .venv-oldest/.ready
 
@@ -43,10 +43,17 @@ example: .venv/.ready
 hub-example: .venv-hub/.ready
 	.venv-hub/bin/python examples/fine_tune_text.py
 
-test: setup
-	$(BIN)/python -m pytest
+# The unit tests start no Ray, so they run beside the others. They yield to Ray's workers, which are niced too.
+test test-all: setup
+	$(MAKE) --jobs=2 --keep-going --output-sync=target test-ray test-unit WHICH="$(if $(filter test,$@),not long)"
+
+test-unit:
+	nice -n 19 $(BIN)/python -m pytest tests/unit -m "$(WHICH)"
+
+test-ray:
+	$(BIN)/python -m pytest tests/integration -m "$(WHICH)"
 	.venv-hub/bin/python -m pytest tests/hub
-	$(call test_in,.venv-autodist,3.8,tests/autodist_engine)
+	$(call test_in,.venv-autodist,3.8,tests/autodist_engine -m "$(WHICH)")
 	$(call test_in,.venv-oldest,3.10,-m oldest $(OLDEST))
 
 lint: .venv/.ready

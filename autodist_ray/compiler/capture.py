@@ -116,7 +116,7 @@ class _Reader:
         if mark:
             node.op, node.number = ir.APPLY if mark[1] == APPLY_MARK else ir.SUMMARY, int(mark[2] or 0)
             outputs = inputs
-        elif kind in _CALLS and not graphs.is_compiled_call(op) and OWN_ROWS_MARK not in op.get_attr("f").name:
+        elif _is_inlined(op):
             (body,) = graphs.bodies_of(op)
             return self._read(body, inputs, body.outputs[: len(op.outputs)], nodes)
         elif graphs.has_bodies(op):
@@ -166,10 +166,10 @@ class _Reader:
 
     def _with_bodies(self, op: tf.Operation, node: Node) -> list[Tensor]:
         count, bodies = len(op.outputs), graphs.bodies_of(op)
-        mark = re.search(rf"{OWN_ROWS_MARK}_(\d+)_(gradient)?", op.get_attr("f").name) if op.type in _CALLS else None
+        mark = re.search(rf"{OWN_ROWS_MARK}_(\d+)_([a-z]*)", op.get_attr("f").name) if op.type in _CALLS else None
         if mark:
             node.op, node.number, node.outputs = ir.OWN_ROWS, int(mark[1]), list(map(self.tensor_like, op.outputs))
-            node.definition.attr["is_gradient"].b, own = bool(mark[2]), list(map(self.tensor_like, bodies[0].inputs))
+            node.definition.attr["kind"].s, own = mark[2].encode(), list(map(self.tensor_like, bodies[0].inputs))
             node.bodies = [self.graph(bodies[0], own, own, bodies[0].outputs[:count])]
             return node.outputs
         chosen = 0 if op.type in _CALLS else 1
@@ -184,6 +184,12 @@ class _Reader:
             body.outputs = [body.outputs[at] for at in made]
         node.outputs = [outputs[at] for at in made]
         return outputs
+
+
+def _is_inlined(op: tf.Operation) -> bool:
+    if op.type in _CALLS:
+        return not graphs.is_compiled_call(op) and OWN_ROWS_MARK not in op.get_attr("f").name
+    return graphs.is_direct_call(op)
 
 
 def _replacing(tensors: Sequence[Tensor], others: Mapping[int, Tensor]) -> list[Tensor]:

@@ -50,8 +50,9 @@ def _is_barrier(node: Node) -> bool:
 def deferred(propagation: Propagation) -> set[Node]:
     """The nodes that only lead from an exchange to the step's outputs. They run when those are asked for."""
     graph = propagation.step.graph
-    reads = [tensor for node in graph.nodes if node.uses_resource for tensor in node.outputs]
-    needed = set(graph.needed_for(reads))
+    # A variable may have changed by then, and a list cannot leave the step.
+    cannot_wait = lambda node: node.uses_resource or any(tensor.dtype is tf.variant for tensor in node.needs)
+    needed = set(graph.needed_for([tensor for node in filter(cannot_wait, graph.nodes) for tensor in node.outputs]))
     late: set[Tensor] = set()
     found: set[Node] = set()
     for node in graph.nodes:

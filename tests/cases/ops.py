@@ -88,6 +88,7 @@ BY_ROWS = {
         tf.nn.sparse_softmax_cross_entropy_with_logits(ids % 4, x),
         tf.nn.softmax_cross_entropy_with_logits(tf.one_hot(ids % 4, 4), x),
     ],
+    "alignment": lambda x, ids: keras.losses.ctc(ids[:, :1] % 3 + 1, x),
     "counts": lambda x, ids: [
         tf.raw_ops.Bincount(arr=ids, size=5, weights=tf.stop_gradient(x[..., 0])),
         tf.raw_ops.DenseBincount(input=ids, size=5, weights=tf.zeros([0]), binary_output=True),
@@ -180,6 +181,9 @@ ACROSS_ROWS = {
     # TensorFlow keeps unlike values of the two branches in one place, for their gradients.
     "unlike_branches": lambda x, ids: tf.switch_case(
         tf.reduce_sum(ids) % 2, [lambda: tf.reduce_sum(x * x), lambda: tf.reduce_max(x)]
+    ),
+    "functions_of_tensorflow_1": lambda x, ids: tf.nn.ctc_loss(
+        ids[:, :1] % 3 + 1, tf.transpose(x, [1, 0, 2]), tf.ones_like(ids[:, 0]), tf.fill([rows(x)], tf.shape(x)[1])
     ),
     "python": lambda x, ids: tf.numpy_function(lambda y: y - np.median(y, 0), [x], tf.float32),
     "masked_moments": lambda x, ids: keras.ops.moments(tf.boolean_mask(x, ids < 9), [0]),

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.usefixtures("shared_runners")
 FIXTURES = Path(__file__).parents[1] / "data"
 
 
+@pytest.mark.long
 def test_a_run_passes_through_every_builder_and_layout(tmp_path):
     """Each trainer takes up the last one's checkpoint."""
     optimizers, layouts = ["adam", "loss scale", "accumulation"], [(1, 1), (2,), (2, 1), (1, 1, 0)]

@@ -33,6 +33,11 @@ def data_dir(tmp_path):
     return tmp_path
 
 
+def is_free(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) != 0
+
+
 def number_after(words, output):
     return float(re.search(rf"{words} (\d[\d.]*(e-\d+)?)", output)[1])
 
@@ -70,24 +75,26 @@ def test_keras_fit(example):
     assert number_after("differ by at most", example("keras_fit.py")) < 1e-5
 
 
+@pytest.mark.long
 def test_fashion_mnist(example, data_dir):
     assert number_after("test accuracy", example("fashion_mnist.py", "--data-dir", data_dir, "--epochs", 3)) > 0.95
 
 
+@pytest.mark.long
 def test_recommender(example):
     output = example("recommender.py")
     assert number_after("error after", output) < number_after("error before", output) / 10
 
 
+@pytest.mark.long
 def test_click_model(example):
     output = example("click_model.py", "--largest", 5000, "--files", 2)
     assert number_after("served AUC", output) == number_after("validated AUC", output) > 0.8
 
 
+@pytest.mark.long
 def test_train_score_serve(example, data_dir):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = next(filter(is_free, range(8100, 8200)))  # Ray's processes may take any that the system would hand out.
     output = example("train_score_serve.py", "--data-dir", data_dir, "--epochs", 3, "--port", port)
     assert number_after("scored accuracy", output) == number_after("validated accuracy", output) > 0.95
     assert number_after(r"served class \d,", output) < 1e-5

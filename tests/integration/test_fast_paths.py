@@ -69,7 +69,7 @@ def mlp(jit_compile):
     return model
 
 
-@pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.parametrize("jit_compile", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_factors_give_the_weights_of_keras_in_fewer_bytes(shared_runners, jit_compile):
     """The replicas' batches differ in size, and one of them runs out first."""
     random = np.random.RandomState(0)

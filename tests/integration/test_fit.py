@@ -44,7 +44,11 @@ def assert_same_weights(model, expected):
 
 @pytest.mark.parametrize(
     ("builder", "counts", "config"),
-    [(AllReduce(), (1,), {}), (PartitionedPS(), (1, 1), {"use_ema": True}), (AllReduce(), (2, 2), {})],
+    [
+        (AllReduce(), (1,), {}),
+        (PartitionedPS(), (1, 1), {"use_ema": True}),
+        pytest.param(AllReduce(), (2, 2), {}, marks=pytest.mark.long),
+    ],
 )
 def test_fit_equals_keras_fit(builder, counts, config):
     """Weights, history and validation, with a short last batch."""

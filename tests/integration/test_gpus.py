@@ -25,6 +25,7 @@ from tests.support.layouts import on_cpus
 COMMAND = Path(sys.executable).with_name("autodist-ray")
 
 
+@pytest.mark.long
 def test_a_runners_threads_stay_flat_over_ten_thousand_steps_of_collectives(cluster):
     step = lambda w, x: keras.optimizers.SGD(1.0).apply([x], [w])
     creators = lambda: tf.Variable(0.0), lambda context: 2.0 * context.rank
@@ -126,6 +127,7 @@ def test_check_passes_on_a_sound_cluster(cluster):
     assert re.search(r"links +[\d,]+ Mbit/s", output)
 
 
+@pytest.mark.long
 def test_check_names_other_versions_and_missing_gpus_and_goes_on(cluster, tmp_path):
     (tmp_path / "numpy-1.0.dist-info").mkdir()
     (tmp_path / "numpy-1.0.dist-info/METADATA").write_text("Metadata-Version: 2.1\nName: numpy\nVersion: 1.0\n")

@@ -29,7 +29,14 @@ def check(builder, optimizers, counts):
     return nets, explained
 
 
-@pytest.mark.parametrize("builder", ["AllReduce", "UnevenPartitionedPS", "PartitionedAR"])
+@pytest.mark.parametrize(
+    "builder",
+    [
+        "AllReduce",
+        pytest.param("UnevenPartitionedPS", marks=pytest.mark.long),
+        pytest.param("PartitionedAR", marks=pytest.mark.long),
+    ],
+)
 def test_every_optimizer(builder):
     nets, _ = check(getattr(strategy, builder)(), list(zoo.OPTIMIZERS), [1, 1])
     for net, name in zip(nets, zoo.OPTIMIZERS):
@@ -80,6 +87,7 @@ class Drawn(StrategyBuilder):
         return result
 
 
+@pytest.mark.long
 def test_drawn_strategies():
     explained = []
     for seed in range(10):

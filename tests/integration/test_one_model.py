@@ -182,6 +182,7 @@ print("after the new one:", ray.is_initialized())
 """
 
 
+@pytest.mark.long
 def test_closing_an_old_trainers_connection_leaves_a_later_ray_alone():
     printed = run_python("-c", TWO_RAYS, cwd=ROOT)
     assert "after the old one: True\n" in printed and "after the new one: False\n" in printed

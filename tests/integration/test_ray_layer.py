@@ -34,6 +34,7 @@ def trivial(scaling, builder=None, **options):
     )
 
 
+@pytest.mark.long
 def test_two_trainers_at_once_each_equal_their_solo_run(shared_runners):
     with zoo.trainer(AllReduce(), ["sgd"], on_cpus(1, 1)) as first, zoo.trainer(
         PS(), ["adam"], on_cpus(1, 1)

@@ -89,6 +89,7 @@ def test_a_trial_that_could_not_save_is_told_before_it_trains(cluster, tmp_path)
     assert "cannot see Tune's storage_path" in str(result.error) and "loss" not in result.metrics
 
 
+@pytest.mark.long
 def test_a_trainable_that_fails_at_iteration_6_resumes_from_5(cluster, tmp_path):
     class Faulty(sgd.TFTrainable):
         def step(self):
@@ -127,6 +128,7 @@ def test_a_trainable_that_fails_at_iteration_6_resumes_from_5(cluster, tmp_path)
     assert everything_is_free()
 
 
+@pytest.mark.long
 def test_trials_take_turns_and_asha_stops_the_bad_ones(cluster, tmp_path):
     """All but one node's CPUs are taken, and a trial needs three of its four."""
     taken = ray.util.placement_group([{"CPU": 4}] * 2)

@@ -58,6 +58,7 @@ def test_a_failure_names_host_rank_and_cause_and_leaves_nothing(cluster, action,
             trainer.train()
 
 
+@pytest.mark.long
 def test_an_exception_uses_up_a_try(cluster, tmp_path):
     def fail_twice():
         if len(list(tmp_path.iterdir())) < 2:
@@ -77,7 +78,9 @@ class TestABrokenRun:
             yield started
 
     # One for each fault. In 28, a survivor's part of a save waits for the frozen runner.
-    @pytest.mark.parametrize("seed", [0, 1, 2, 3, 28, 5, 6, 7])
+    @pytest.mark.parametrize(
+        "seed", [0, *(pytest.param(seed, marks=pytest.mark.long) for seed in (1, 2, 3, 28, 5, 6, 7))]
+    )
     def test_it_ends_like_an_unbroken_one_and_keeps_its_other_runners(self, rounds, seed):
         rounds.play(*faults.draw(seed))
 

@@ -34,6 +34,6 @@ def test_what_does_not_mix_rows_gathers_none(name, open_axes):
     assert compiled(ops.BY_ROWS[name], [4, 3], 3, open_axes).gathered() == []
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", [*range(12), 462])
 def test_a_random_program(seed):
     assert random_programs.failure(seed) is None

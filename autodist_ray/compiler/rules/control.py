@@ -37,12 +37,17 @@ def _loop(site: Site) -> Choice:
         parallel = 1 if context.communicates(node) else site.attrs["parallel_iterations"].i
 
         def step(*tensors: tf.Tensor) -> list[tf.Tensor]:
-            return list(map(_with_shape, scope.body(body, tensors), shapes))
+            return list(map(_with_shape, scope.body(body, list(map(_fenced, tensors))), shapes))
 
         test = lambda *tensors: scope.body(condition, tensors)[0]
         return tf.while_loop(test, step, list(map(_with_shape, inputs, shapes)), shapes, parallel, name=node.name)
 
     return Choice(placements, placements, emit, facts=carried, can_repeat=False)
+
+
+def _fenced(tensor: tf.Tensor) -> tf.Tensor:
+    """If TensorFlow's optimizer finds `x + x` right at a loop's switch, it ties the 2 to the exit, and nothing runs."""
+    return tf.ensure_shape(tensor, tensor.shape) if tensor.dtype.is_floating else tensor
 
 
 def _with_shape(tensor: tf.Tensor, shape: tf.TensorShape) -> tf.Tensor:

@@ -88,10 +88,15 @@ def _backward(site: Site) -> Choice | None:
 
 @rule(ir.OWN_ROWS)
 def _own_rows(site: Site) -> Choice | None:
-    """`number` inputs have rows, and so has the first output. The others are statistics, or in a gradient, sums."""
+    """`number` inputs have rows, and so has the first output. The others are statistics, or in a gradient, sums.
+
+    A loss gives a number for each row, and the slope of that along its first input.
+    """
     node, rows = site.node, _leading(site, 0)
     if rows is None:
         return None
     inputs = [rows if index < node.number else REPLICATED for index in range(len(node.inputs))]
-    rest = SUMMED if site.attrs["is_gradient"].b else REPLICATED
+    if site.attrs["kind"].s == b"loss":
+        return Choice(inputs, [rows, rows], dims=[[None], site.dims()], can_repeat=False)
+    rest = SUMMED if site.attrs["kind"].s == b"gradient" else REPLICATED
     return Choice(inputs, [rows, *[rest] * (len(node.outputs) - 1)], dims=[site.dims()], can_repeat=False)

@@ -56,7 +56,20 @@ def is_compiled_call(op: tf.Operation) -> bool:
     return "_XlaMustCompile" in attrs and attrs["_XlaMustCompile"].b
 
 
+def is_direct_call(op: tf.Operation) -> bool:
+    """Of a `Defun`, whose name is the op's type."""
+    return not is_registered(op.type) and _holder(op.graph, op.type) is not None
+
+
+def _holder(graph: tf.Graph | None, name: str) -> tf.Graph | None:
+    while graph is not None and graph._get_function(name) is None:
+        graph = getattr(graph, "outer_graph", None)
+    return graph
+
+
 def bodies_of(op: tf.Operation) -> list[FuncGraph]:
+    if is_direct_call(op):
+        return [_graph_of(op.graph, op.type, len(op.inputs))]
     named = tf.nest.flatten([op.get_attr(name) for name in _BODIES[op.type]])
     given = len(op.inputs) - op.type.endswith(("If", "Case"))
     return [_graph_of(op.graph, function.name, given) for function in named]
@@ -64,10 +77,9 @@ def bodies_of(op: tf.Operation) -> list[FuncGraph]:
 
 def _graph_of(graph: tf.Graph, name: str, inputs: int) -> FuncGraph:
     """As it was traced if that is still there, since a definition has lost some shapes and all stack traces."""
-    while graph._get_function(name) is None:
-        graph = graph.outer_graph
+    graph = _holder(graph, name) or graph
     function = graph._get_function(name)
-    traced = function._cached_graph
+    traced = getattr(function, "_cached_graph", None)  # A `Defun`, as in `tf.nn.ctc_loss`, has none.
     if len(getattr(traced, "inputs", ())) == inputs and hasattr(traced, "outputs"):
         return traced
     with graph.as_default():

@@ -57,6 +57,7 @@ def install_hooks() -> None:
     intercept(dataset_seed, "get_seed", "dataset_seed")
     # Every public sum ends in this one, those of a synchronized BatchNormalization too.
     intercept(gen_math_ops, "_sum", "sum")
+    intercept(tf.nn, "ctc_loss", "ctc_loss")
     for module in (tf.summary, tf.compat.v2.summary):
         intercept(module, "write", "summary")
     intercept(gen_resource_variable_ops, "var_handle_op", "variable_handle")

@@ -19,7 +19,7 @@ from autodist_ray.engine.builtin.compat.tf_internals import ConcreteFunction
 from autodist_ray.engine.builtin.data.sources import Types
 from autodist_ray.engine.builtin.model import user_code
 from autodist_ray.engine.builtin.summaries import NO_STEP
-from autodist_ray.engine.builtin.trace import normalization
+from autodist_ray.engine.builtin.trace import normalization, own_rows
 from autodist_ray.engine.builtin.trace.outputs import Outputs
 from autodist_ray.engine.builtin.trace.tracer import Call, Tracer
 from autodist_ray.tracebacks import is_users
@@ -147,7 +147,7 @@ class WholeTracer:
             fuses = not (settings.on_gpus or settings.is_compiled)
             own = normalization.whole_batch_handlers(fuses, local_state if settings.local_statistics else None)
             marks = {"summary": functools.partial(_mark_summary, writer)} if settings.takes_summaries else {}
-            return {**own, **marks, **devices.handlers(settings.on_gpus)}
+            return {"ctc_loss": own_rows.ctc_loss, **own, **marks, **devices.handlers(settings.on_gpus)}
 
         def slot_of(ordinal: int, node: Node) -> tuple[tf.Variable, int]:
             return self._draws.state, self._draws.slot((self._token, ordinal), node)

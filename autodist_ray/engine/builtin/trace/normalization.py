@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Callable, Sequence
+from typing import Callable
 
 import keras
 import tensorflow as tf
 
-from autodist_ray.compiler.capture import OWN_ROWS_MARK
 from autodist_ray.compiler.rules.normalization import LOCAL
 from autodist_ray.engine.builtin.compat import hooks, keras_internals
+from autodist_ray.engine.builtin.trace.own_rows import opaque
 
 
 def handlers(device: str) -> dict[str, hooks.Handler]:
@@ -129,28 +129,10 @@ def _on_own_rows(layer: keras.Layer, inputs: tf.Tensor, mask: tf.Tensor | None) 
 
     @tf.custom_gradient
     def normalized(x: tf.Tensor, *own: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., list[tf.Tensor]]]:
-        gradient = lambda upstream, *_: _opaque(backward, "gradient", [x, upstream, *masks], own)
-        return _opaque(
-            forward, "", list(map(tf.stop_gradient, [x, *masks])), list(map(tf.stop_gradient, own))
-        ), gradient
+        gradient = lambda upstream, *_: opaque(backward, "gradient", [x, upstream, *masks], own)
+        return opaque(forward, "", list(map(tf.stop_gradient, [x, *masks])), list(map(tf.stop_gradient, own))), gradient
 
     outputs, mean, variance = normalized(x, *weights)
     _move(layer, mean, variance, True)
     outputs.set_shape(inputs.shape)
     return tf.cast(outputs, layer.compute_dtype)
-
-
-def _opaque(
-    function: Callable[..., list[tf.Tensor]], kind: str, by_rows: Sequence[tf.Tensor], weights: Sequence[tf.Tensor]
-) -> list[tf.Tensor]:
-    named = lambda *tensors: function(*tensors)
-    named.__name__ = f"{OWN_ROWS_MARK}_{len(by_rows)}_{kind}"
-    specs = [tf.TensorSpec([None, *each.shape[1:]], each.dtype) for each in by_rows]
-    specs += map(tf.TensorSpec.from_tensor, weights)
-    with hooks.handling({}):
-        concrete = tf.function(named, autograph=False).get_concrete_function(
-            *(tf.TensorSpec(x.shape, x.dtype) for x in specs)
-        )
-        return tf.raw_ops.PartitionedCall(
-            args=[*by_rows, *weights], Tout=[x.dtype for x in concrete.outputs], f=concrete
-        )
