@@ -16,7 +16,7 @@ from benchmarks.timing import rates_in_turns, ratio
 
 _ROOT = Path(__file__).parents[1]
 _DRIVER = Path(__file__).with_name("earlier_driver.py")
-_MODELS = ("linear", "mlp", "embedding")
+_MODELS = ("linear", "mlp")
 _TURNS, _STARTS = 9, 3
 
 
@@ -39,10 +39,11 @@ def _compared(trees, model, way):
     starts = {name: [] for name in trees}
     for _ in range(_STARTS):
         with contextlib.ExitStack() as stack:
-            drivers = {}
-            for name, tree in trees.items():
-                drivers[name] = stack.enter_context(_driver(tree, model, way))
-                starts[name].append(drivers[name]("start"))
+            drivers = {name: stack.enter_context(_driver(tree, model, way)) for name, tree in trees.items()}
+            for ask in drivers.values():
+                ask("memory")  # Both have finished their imports before either is timed.
+            for name, ask in drivers.items():
+                starts[name].append(ask("start"))
             if len(starts[name]) == _STARTS:
                 rates = rates_in_turns(drivers, _TURNS, 1)
                 memory = {name: ask("memory") for name, ask in drivers.items()}

@@ -37,7 +37,8 @@ def peak_mb():
         for each in ray._private.state.actors().values()
         if each["JobID"] == job and each["State"] == "ALIVE"
     ]
-    return max(int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) for pid in pids) / 1e3
+    peaks = (int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) for pid in pids)
+    return max(peaks, default=0) / 1e3
 
 
 def serve(address, model, way):
