@@ -8,7 +8,7 @@ from typing import Callable, Mapping, NamedTuple, Sequence
 
 import tensorflow as tf
 
-from autodist_ray.compiler import draws, ir, row_loops
+from autodist_ray.compiler import draws, ir, row_loops, unrolled
 from autodist_ray.compiler.ir import Graph, Node, OptimizerCall, Step, Tensor
 from autodist_ray.engine.builtin.compat import graphs
 from autodist_ray.engine.builtin.compat.tf_internals import ConcreteFunction, FuncGraph
@@ -94,7 +94,9 @@ class _Reader:
 
         def read(op: tf.Operation) -> list[Tensor]:
             # Taking the gradient of a loop gives it inputs that were made after it.
-            if op not in made:
+            if op not in made and (whole := unrolled.restacked(op)) is not None:
+                made[op] = [read(whole.op)[whole.value_index]]
+            elif op not in made:
                 made[op] = self._add(op, [read(tensor.op)[tensor.value_index] for tensor in op.inputs], nodes)
             return made[op]
 

@@ -165,6 +165,9 @@ ACROSS_ROWS = {
     "pairs": lambda x, ids: tf.linalg.diag_part(tf.nn.softmax(tf.matmul(x[:, 0], x[:, -1], transpose_b=True))),
     "sorting": lambda x, ids: [tf.sort(x, 0), tf.cumsum(x, 0), tf.nn.softmax(x, 0), tf.argmax(x, 0)],
     "neighbours": lambda x, ids: [x[1:] - x[:-1], x[: rows(x) // 2], x[0], x[::-1], tf.roll(x, 1, 0)],
+    "restacking": lambda x, ids: [
+        tf.stack([x[at] for at in order]) for order in (range(x.shape[0] or 2), range(x.shape[0] or 2)[::-1], [0])
+    ],
     "regrouping": lambda x, ids: tf.reduce_max(tf.reshape(x, [4, -1]), 1),
     "shuffling": lambda x, ids: x + tf.gather(x, ids[:, 0] % rows(x)),
     "identity_matrix": lambda x, ids: tf.eye(rows(x)) @ x[:, 0] + tf.cast(tf.range(rows(x)), tf.float32)[:, None],

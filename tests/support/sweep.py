@@ -17,15 +17,8 @@ from tests.support import alone
 
 ROWS, BATCH, STEPS, CLASSES = 13, 11, 5, 4
 REDUCTIONS = ["sum_over_batch_size", "mean", "mean_with_sample_weight", "sum", None]
-# Only these may gather rows. docs/architecture.md says why the last two do.
-MIX_ROWS = (
-    "Circle",
-    "CutMix",
-    "MixUp",
-    "Mosaic",
-    "RandomElasticTransform",
-    "ContrastLimitedAdaptiveHistogramEqualization",
-)
+# Only these may gather other replicas' rows.
+MIX_ROWS = ("Circle", "CutMix", "MixUp", "Mosaic")
 # Base classes, and wrappers of what is not Keras.
 NOT_RUN = {"Layer", "Wrapper", "Loss", "Metric", "TFSMLayer", "FlaxLayer", "JaxLayer", "TorchModuleWrapper"}
 ARGUMENTS = {

@@ -41,6 +41,10 @@ def install_hooks() -> None:
     intercept(sys.modules[backend_ops.nn.moments.__module__], "_compute_moments_sync", "moments")
     intercept(keras.layers.BatchNormalization, "_moments", "layer.moments")
     intercept(keras.layers.BatchNormalization, "call", "normalization")
+    intercept(sys.modules[backend_ops.image.map_coordinates.__module__], "map_coordinates", "map_coordinates")
+    intercept(keras.layers.RandomElasticTransform, "_transform_images", "elastic")
+    if hasattr(keras.layers, "ContrastLimitedAdaptiveHistogramEqualization"):  # Keras 3.10 has not.
+        intercept(keras.layers.ContrastLimitedAdaptiveHistogramEqualization, "_clahe", "equalization")
     for kind in (keras.initializers.Constant, keras.initializers.Zeros):
         intercept(kind, "__call__", "constant")
 

@@ -147,7 +147,7 @@ class WholeTracer:
             fuses = not (settings.on_gpus or settings.is_compiled)
             own = normalization.whole_batch_handlers(fuses, local_state if settings.local_statistics else None)
             marks = {"summary": functools.partial(_mark_summary, writer)} if settings.takes_summaries else {}
-            return {"ctc_loss": own_rows.ctc_loss, **own, **marks, **devices.handlers(settings.on_gpus)}
+            return {**own_rows.handlers(), **own, **marks, **devices.handlers(settings.on_gpus)}
 
         def slot_of(ordinal: int, node: Node) -> tuple[tf.Variable, int]:
             return self._draws.state, self._draws.slot((self._token, ordinal), node)

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Callable, Sequence
+from typing import Callable, Hashable, Sequence
 
+import keras
 import tensorflow as tf
 
 from autodist_ray.compiler.capture import OWN_ROWS_MARK
+from autodist_ray.compiler.unrolled import row_taken
 from autodist_ray.engine.builtin.compat import hooks
 
 _CTC_INPUTS = ("logits", "labels", "label_length", "logit_length")
+
+
+def handlers() -> dict[str, hooks.Handler]:
+    """For the parts of Keras that work row by row in a way that no rule can follow."""
+    return {"ctc_loss": _ctc_loss, "equalization": _equalized, "elastic": _elastic}
 
 
 def opaque(
@@ -26,8 +33,8 @@ def opaque(
         return tf.raw_ops.PartitionedCall(args=[*by_rows, *weights], Tout=types, f=concrete)
 
 
-def ctc_loss(original: Callable[..., tf.Tensor], *args: tf.Tensor, **named: tf.Tensor | int | bool) -> tf.Tensor:
-    """`tf.nn.ctc_loss` as Keras calls it. Its loops have lost their shapes, so no rule could follow the rows."""
+def _ctc_loss(original: Callable[..., tf.Tensor], *args: tf.Tensor, **named: tf.Tensor | int | bool) -> tf.Tensor:
+    """`tf.nn.ctc_loss` as Keras calls it. Its loops have lost their shapes."""
     tensors = [named.get(name) for name in _CTC_INPUTS]
     settings = {name: value for name, value in named.items() if name not in _CTC_INPUTS}
     has_rows = all(isinstance(each, tf.Tensor) and each.shape.rank for each in tensors)
@@ -36,9 +43,7 @@ def ctc_loss(original: Callable[..., tf.Tensor], *args: tf.Tensor, **named: tf.T
         return original(*args, **named)
 
     def with_slope(*given: tf.Tensor) -> list[tf.Tensor]:
-        count = tf.shape(given[0])[0]
-        padded = [tf.pad(each, [[0, 1 - tf.minimum(count, 1)], *[[0, 0]] * (each.shape.rank - 1)]) for each in given]
-        padded = [tf.ensure_shape(each, like.shape) for each, like in zip(padded, given)]
+        count, padded = tf.shape(given[0])[0], list(map(_not_empty, given))
         with tf.GradientTape() as tape:
             tape.watch(padded[0])
             losses = original(**dict(zip(_CTC_INPUTS, padded)), **settings)
@@ -52,3 +57,49 @@ def ctc_loss(original: Callable[..., tf.Tensor], *args: tf.Tensor, **named: tf.T
         return losses, lambda upstream: tf.convert_to_tensor(upstream)[:, None, None] * slope
 
     return by_rows(tensors[0])
+
+
+def _equalized(original: Callable[..., tf.Tensor], layer: keras.Layer, images: tf.Tensor) -> tf.Tensor:
+    """Adaptive equalization computes places in one flat table for all its images."""
+    slopes = []
+
+    def forward(given: tf.Tensor) -> list[tf.Tensor]:
+        with tf.GradientTape() as tape:
+            tape.watch(given)
+            results = original(layer, _not_empty(given))
+        slopes.append(tape.gradient(results, given))
+        return [results[: tf.shape(given)[0]]]
+
+    if tf.is_symbolic_tensor(images) and images.shape.rank == 4:
+        (results,) = opaque(forward, "", [tf.stop_gradient(images)], [])
+        if slopes[0] is None:
+            results.set_shape(images.shape)
+            return results
+    return original(layer, images)
+
+
+def _elastic(original: Callable[..., tf.Tensor], *args: keras.Layer | tf.Tensor, **named: tf.Tensor) -> tf.Tensor:
+    """It resamples one row after another in Python, and stacks them. Each is taken from one loop over all, instead."""
+    loops: dict[Hashable, tf.Tensor] = {}
+
+    def resampled(
+        one: Callable[..., tf.Tensor], plane: tf.Tensor, coordinates: Sequence[tf.Tensor], **settings: float | str
+    ) -> tf.Tensor:
+        taken = [row for row in map(row_taken, [plane, *coordinates]) if row]
+        if len(taken) <= len(coordinates) or len({row.number for row in taken}) > 1:
+            return one(plane, coordinates, **settings)
+        key = *(row.key for row in taken), *settings.items()
+        if key not in loops:
+            each_row = lambda given: tf.ensure_shape(one(given[0], given[1:], **settings), coordinates[0].shape)
+            loops[key] = tf.map_fn(each_row, [row.of_all() for row in taken], fn_output_signature=plane.dtype)
+            loops[key].set_shape([taken[0].total, *coordinates[0].shape])
+        return loops[key][taken[0].number]
+
+    with hooks.handling({**hooks.current(), "map_coordinates": resampled}):
+        return original(*args, **named)
+
+
+def _not_empty(rows: tf.Tensor) -> tf.Tensor:
+    """With a row of zeros, if it has none."""
+    padded = tf.pad(rows, [[0, 1 - tf.minimum(tf.shape(rows)[0], 1)], *[[0, 0]] * (rows.shape.rank - 1)])
+    return tf.ensure_shape(padded, rows.shape)
