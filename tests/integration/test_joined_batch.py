@@ -171,7 +171,7 @@ def test_a_loss_with_no_reduction_and_one_that_needs_a_static_batch():
         return model
 
     assert_equals_keras(unreduced, (X, Y))
-    assert_equals_keras(static, (TOKENS, TOKENS))
+    assert_equals_keras(static, (TOKENS, TOKENS), eagerly=True)
 
 
 def contrastive(y, embedded):

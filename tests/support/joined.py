@@ -13,8 +13,8 @@ def batched(data, size):
     return tf.data.Dataset.from_tensor_slices(data).batch(size)
 
 
-def train_both(model_creator, data, builder=None, counts=(2, 1), batch=4, epochs=2, validation=None):
-    """Our model and history, then Keras's."""
+def train_both(model_creator, data, builder=None, counts=(2, 1), batch=4, epochs=2, validation=None, eagerly=False):
+    """Our model and history, then Keras's. In Keras's graphs, a dataset with a short batch has no static size."""
     creator = lambda: (batched(data, batch), validation and batched(validation, batch))
     with TFTrainer(
         builder or AllReduce(), None, model_creator, creator, scaling_config=on_cpus(*counts), seed=0
@@ -22,7 +22,7 @@ def train_both(model_creator, data, builder=None, counts=(2, 1), batch=4, epochs
         alone = trainer.get_model()
         history = trainer.fit(epochs, verbose=False).metrics_dataframe.drop(columns=["epoch", "step", "rows_per_s"])
         model = trainer.get_model()
-    alone.jit_compile, size, logs = False, batch * sum(counts), []
+    alone.run_eagerly, size, logs = eagerly, batch * sum(counts), []
     record = keras.callbacks.LambdaCallback(on_epoch_end=lambda _, given: logs.append(dict(given)))
     options = {"validation_data": validation and batched(validation, size), "callbacks": [record], "verbose": 0}
     alone.fit(batched(data, size), epochs=epochs, shuffle=False, **options)

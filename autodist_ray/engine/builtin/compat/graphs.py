@@ -104,7 +104,7 @@ def create_op(
 
 def handle_of(variable: tf.Variable) -> tf.Tensor:
     """Unseen by those who watch the variable."""
-    return variable._handle
+    return vars(variable)["_handle"]
 
 
 def watch(variable: tf.Variable) -> None:
