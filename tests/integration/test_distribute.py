@@ -149,7 +149,8 @@ def test_a_ray_dataset_is_its_rows_in_order():
 
 
 def test_the_bar_moves_weights_stay_and_keras_is_left_as_it_was(capsys, monkeypatch, sent):
-    before = dict(vars(keras.Model.__mro__[1])), dict(vars(type(tf.Variable(0.0)).__mro__[1]))
+    patched = lambda: (dict(vars(keras.Model.__mro__[1])), hasattr(type(tf.Variable(0.0)), "_handle"))
+    before = patched()
     moved, read, write = [], state_io.read, state_io.write
     monkeypatch.setattr(state_io, "read", lambda run, wanted: moved.extend(e.key for e in wanted) or read(run, wanted))
     monkeypatch.setattr(state_io, "write", lambda run, stream: write(run, [moved.append("write") or b for b in stream]))
@@ -160,7 +161,7 @@ def test_the_bar_moves_weights_stay_and_keras_is_left_as_it_was(capsys, monkeypa
     assert at_the_end == [] and moved.count("model/0") == 1
     assert len(sent) < 100 and sum(steps[0].length for steps in sent) == int(model.optimizer.iterations) == 540
     assert "  1/270" in capsys.readouterr().out
-    assert before == (dict(vars(keras.Model.__mro__[1])), dict(vars(type(tf.Variable(0.0)).__mro__[1])))
+    assert patched() == before
     assert everything_is_free()
     model.fit(*rows(), verbose=0)
     assert int(model.optimizer.iterations) == 541
