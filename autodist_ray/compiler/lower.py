@@ -25,17 +25,23 @@ _HALVES = (tf.float16, tf.bfloat16)
 
 
 def lower(
-    propagation: Propagation, inputs: Sequence[tf.Tensor], spans: Mapping[Symbol, Span], exchanges: Exchanges
+    propagation: Propagation,
+    inputs: Sequence[tf.Tensor],
+    spans: Mapping[Symbol, Span],
+    exchanges: Exchanges,
+    has_rows: bool = False,
 ) -> Callable[[], list[tf.Tensor]]:
-    """Emit the step. Returns what emits its outputs, whole, which may be traced into a function of its own."""
+    """Emit the step. Returns what emits its outputs, whole, which may be traced into a function of its own.
+
+    `has_rows` promises that none of the `spans` is ever empty.
+    """
     step, late = propagation.step, schedule.deferred(propagation)
     given = {**dict(zip(step.graph.inputs, inputs)), **step.constants}
     for handle, variable in step.variables.items():
         graphs.watch(variable)
         given[handle] = variable.handle
-    scope = Scope(
-        propagation, exchanges, {(tensor.number, None): value for tensor, value in given.items()}, dict(spans)
-    )
+    made: dict[Hashable, tf.Tensor] = {(tensor.number, None): value for tensor, value in given.items()}
+    scope = Scope(propagation, exchanges, made, dict(spans), frozenset(spans if has_rows else ()))
     scope.run([node for node in step.graph.nodes if node not in late])
 
     def finish() -> list[tf.Tensor]:
@@ -55,15 +61,18 @@ class Scope:
         exchanges: Exchanges,
         made: MutableMapping[Hashable, tf.Tensor],
         spans: MutableMapping[Symbol, Span],
+        filled: frozenset[Symbol],
     ) -> None:
-        self.propagation, self.exchanges, self.spans = propagation, exchanges, spans
+        self.propagation, self.exchanges, self.spans, self._filled = propagation, exchanges, spans, filled
         self._made, self._facts = made, propagation.facts
         """A tensor's own form is under `(number, None)`, its other placements beside it, and sizes under themselves."""
         self._checks: dict[Node, Sequence[tf.Operation | tf.Tensor]] = {}
 
     def inner(self, given: Iterable[tuple[Tensor, tf.Tensor]] = ()) -> Scope:
         made: dict[Hashable, tf.Tensor] = {(tensor.number, None): value for tensor, value in given}
-        return Scope(self.propagation, self.exchanges, ChainMap(made, self._made), ChainMap({}, self.spans))
+        return Scope(
+            self.propagation, self.exchanges, ChainMap(made, self._made), ChainMap({}, self.spans), self._filled
+        )
 
     def body(self, graph: Graph, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         inner = self.inner(zip(graph.inputs, inputs))
@@ -106,6 +115,10 @@ class Scope:
         """The length of this replica's slice."""
         runs = ([self.size(run.outer), self.spans[run.base.symbol].length, self.size(run.block)] for run in layout.runs)
         return self._once(layout, lambda: functools.reduce(operator.add, map(_product, runs)) if layout.runs else 0)
+
+    def has_rows(self, layout: Layout) -> bool:
+        """Whether this replica's slice is sure to be empty only if the whole is."""
+        return bool(layout.runs) and all(run.base.symbol in self._filled for run in layout.runs)
 
     def start(self, layout: Layout) -> Count:
         """Where this replica's slice of a contiguous layout begins."""

@@ -21,12 +21,12 @@ def _output_ranks(site: Site) -> list[int]:
     return [len(shape or ()) for shape in shapes]
 
 
-def _by_first_axis(*batched: int) -> Callable[[Site], Signature]:
+def _by_first_axis(*batched: int, needs_rows: bool = False) -> Callable[[Site], Signature]:
     """`batched` are the inputs that have the batch."""
 
     def of(site: Site) -> Signature:
         inputs = [_first_axis(site.rank(index)) if index in batched else () for index in range(len(site.inputs))]
-        return Signature(inputs, list(map(_first_axis, _output_ranks(site))))
+        return Signature(inputs, list(map(_first_axis, _output_ranks(site))), needs_rows=needs_rows)
 
     return of
 
@@ -37,7 +37,9 @@ signature(
     ScaleAndTranslate"""
 )(_by_first_axis(0))
 signature("ResizeBicubicGrad ResizeBilinearGrad ScaleAndTranslateGrad LowerBound UpperBound")(_by_first_axis(0, 1))
-signature("MaxPoolGrad MaxPoolGradV2 MaxPoolGradGrad MaxPool3DGrad MaxPool3DGradGrad LRNGrad")(_by_first_axis(0, 1, 2))
+# With oneDNN, these abort the process on no rows.
+signature("MaxPoolGrad MaxPoolGradV2 MaxPool3DGrad LRNGrad")(_by_first_axis(0, 1, 2, needs_rows=True))
+signature("MaxPoolGradGrad MaxPool3DGradGrad")(_by_first_axis(0, 1, 2))
 
 
 @signature("AvgPoolGrad AvgPool3DGrad")

@@ -97,9 +97,9 @@ def _never_empty(
     scope: Scope,
     inputs: Sequence[tf.Tensor],
 ) -> Sequence[tf.Tensor]:
-    extent = scope.extent(layout)
-    if isinstance(extent, int) and extent:
+    if scope.has_rows(layout):
         return scope.op(site.node, inputs)
+    extent = scope.extent(layout)
 
     def padded(index: int, rows: Rows) -> tf.Tensor:
         missing = tf.maximum(1 - extent, 0)

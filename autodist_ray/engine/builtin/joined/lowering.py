@@ -72,7 +72,7 @@ class Lowering:
             else:
                 span = Span(*tf.unstack(tf.shape(inputs[count + group]))[:3])
             spans[base.symbol] = span._replace(total=base.total) if isinstance(base.total, int) else span
-        finish = lower(propagation, inputs[:count], spans, self.exchanges)
+        finish = lower(propagation, inputs[:count], spans, self.exchanges, has_rows(self._split, self.exchanges.rank))
         if not (schedule.deferred(propagation) or propagation.exchanged_at_end(propagation.step.graph)):
             return finish()
         # Logs are wanted once for many steps, so the step returns what they are made of, and exchanges nothing for it.
@@ -84,6 +84,11 @@ class Lowering:
             return tf.TensorSpec(tensor.shape, tensor.dtype)
         length = self._split.lengths[part.group][self.exchanges.rank] if self._is_static else None
         return tf.TensorSpec([length, *tensor.shape[1:]], tensor.dtype)
+
+
+def has_rows(split: Split, rank: int) -> bool:
+    """A trace for a replica that has some serves only such batches: kernels that fail on none are not guarded."""
+    return all(lengths[rank] for lengths in split.lengths)
 
 
 def has_static_rows(propagation: Propagation) -> bool:

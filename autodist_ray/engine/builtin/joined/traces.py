@@ -23,7 +23,7 @@ from autodist_ray.engine.builtin.graph.compiled_step import CompiledStep
 from autodist_ray.engine.builtin.joined import batches
 from autodist_ray.engine.builtin.joined.dry import DryJoinedStep
 from autodist_ray.engine.builtin.joined.logs import LateResult
-from autodist_ray.engine.builtin.joined.lowering import Lowering, has_static_rows, placements_of, unsplit
+from autodist_ray.engine.builtin.joined.lowering import Lowering, has_rows, has_static_rows, placements_of, unsplit
 from autodist_ray.engine.builtin.joined.messages import Messages
 from autodist_ray.engine.builtin.joined.rehearsal import Rehearsal
 from autodist_ray.engine.builtin.joined.sources import Source
@@ -145,7 +145,7 @@ class JoinedTraces:
         propagation = self._propagations[key]
         statics = [each[1] for each in self._ready if isinstance(each, tuple) and each[0] is propagation]
         is_static = has_static_rows(propagation) and (split.lengths in statics or len(statics) < _MAX_STATIC)
-        wanted = propagation, split.lengths if is_static else None
+        wanted = propagation, split.lengths if is_static else None, has_rows(split, self._rig.links.collectives.rank)
         if wanted not in self._ready:
             self._ready[wanted] = self._lower(whole, split, propagation, is_static)
         if len(self._by_form) < _MAX_REMEMBERED:
