@@ -60,10 +60,18 @@ class TrainingError(AutodistRayError, RuntimeError):
 
     origin: tuple[int, int] | None = None
     """The trace and the op that failed, if only the driver knows the user's frames for them."""
+    is_loss = False
+    """Whether a process, a node or a link is gone. If not, the user's code or data may be at fault."""
 
 
 class MessageError(TrainingError):
     """A message between runners is malformed or too large."""
+
+
+def lost(text: str) -> TrainingError:
+    error = TrainingError(text)
+    error.is_loss = True
+    return error
 
 
 def located(error: BaseException, host: str, rank: int | None, step: int | None = None) -> AutodistRayError:
@@ -76,7 +84,9 @@ def located(error: BaseException, host: str, rank: int | None, step: int | None 
         result = type(error)(f"On {where}: {error}")
         vars(result).update(vars(error))
     else:
-        result = TrainingError(f"On {where}: {tracebacks.summary(error)}")
+        # That is how TensorFlow's collectives report a peer or a link that is gone.
+        kind = lost if type(error).__name__ == "UnavailableError" else TrainingError
+        result = kind(f"On {where}: {tracebacks.summary(error)}")
     result.host, result.rank, result.step = host, rank, step
     return result
 

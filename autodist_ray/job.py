@@ -27,6 +27,8 @@ class Job:
     entry: str = "engine"
     """The engine's module that the runner loads."""
     batch_statistics: str = "global"
+    names_nccl: bool = False
+    """Whether the user asked for it by name."""
 
 
 @dataclass(frozen=True)

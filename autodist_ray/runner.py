@@ -13,7 +13,7 @@ from typing import Any, Callable, Sequence
 from autodist_ray import parcel
 from autodist_ray.chief import WORKER_VARIABLE
 from autodist_ray.cluster import versions
-from autodist_ray.engine import process
+from autodist_ray.engine import process, servers
 from autodist_ray.engine.protocol import HostEngine, HostInfo, Progress
 from autodist_ray.errors import located
 from autodist_ray.job import Job
@@ -32,6 +32,10 @@ class TFRunner:
     def versions(self) -> dict[str, str]:
         """Of Python and the libraries on this host."""
         return versions.installed()
+
+    def sources_towards(self, hosts: Sequence[str]) -> set[str]:
+        """The addresses by which those hosts see this one."""
+        return servers.sources_towards(hosts)
 
     def start(self, job: Job, host_info: HostInfo, slot: int = 0) -> None:
         """Take the user's code, and load an engine. Those in other slots wait to be selected."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hmac
 import threading
 import time
 import uuid
@@ -11,9 +10,13 @@ from typing import Any, Sequence
 
 import zmq
 
-from autodist_ray.comm import wire
+from autodist_ray.comm import admission, wire
 
 _COLLECTOR_LOCK = threading.Lock()
+# Clouds forget a connection that has been idle for a few minutes.
+_KEEPALIVE = {zmq.TCP_KEEPALIVE: 1, zmq.TCP_KEEPALIVE_IDLE: 30, zmq.TCP_KEEPALIVE_INTVL: 30}
+# What encryption adds to a frame.
+_SEAL_BYTES = 64
 
 
 def _start_collector() -> None:
@@ -30,13 +33,16 @@ class Network:
     """One process's sockets. It admits only peers that hold the job's secret."""
 
     def __init__(self, address: str, secret: bytes, timeout_s: float) -> None:
-        self.address, self.secret, self.timeout_s = address, secret, timeout_s
+        self.address, self.timeout_s = address, timeout_s
         _start_collector()
         self.process = uuid.uuid4().hex
+        self.admission = admission.Keys(secret) if admission.is_encrypted() else admission.Tickets(secret, self.process)
         self.context: zmq.Context[Any] = zmq.Context()
         self.context.set(zmq.MAX_SOCKETS, 65_535)
         self.context.setsockopt(zmq.LINGER, 0)
         self.context.setsockopt(zmq.IPV6, ":" in address)
+        for option, value in _KEEPALIVE.items():
+            self.context.setsockopt(option, value)
         self.watched_at = time.monotonic()
         """When the driver last asked for progress. While it does, its deadline rules and not ours."""
         gate = self.context.socket(zmq.REP)
@@ -45,7 +51,8 @@ class Network:
 
     def inbox(self) -> zmq.Socket[Any]:
         inbox = self.context.socket(zmq.PULL)
-        inbox.plain_server, inbox.rcvhwm, inbox.maxmsgsize = True, 0, wire.MAX_FRAME_BYTES
+        inbox.rcvhwm, inbox.maxmsgsize = 0, wire.MAX_FRAME_BYTES + _SEAL_BYTES
+        self.admission.guard(inbox)
         return inbox
 
     def listen(self, inbox: zmq.Socket[Any]) -> str:
@@ -57,8 +64,8 @@ class Network:
         """Answer ZeroMQ's authentication requests (ZAP, RFC 27)."""
         with gate, contextlib.suppress(zmq.ContextTerminated):
             while True:
-                version, request, *_, password = frames = gate.recv_multipart()
-                welcome = frames[5] == b"PLAIN" and hmac.compare_digest(password, self.secret)
+                version, request, _, _, _, mechanism, *shown = gate.recv_multipart()
+                welcome = self.admission.admits(mechanism, shown)
                 gate.send_multipart([version, request, b"200" if welcome else b"400", b"", b"", b""])
 
     def close(self) -> None:
@@ -85,10 +92,17 @@ class Pipes:
         self._network, self._lock = network, threading.Lock()
         self._by_url: dict[str, zmq.Socket[Any]] = {}
 
-    def send(self, url: str, head: bytes | zmq.Frame, rest: Sequence[Any] = ()) -> None:
+    def send(self, url: str, process: str, head: bytes | zmq.Frame, rest: Sequence[Any] = ()) -> None:
+        """`process` is the one that has the inbox."""
+        flags = zmq.DONTWAIT | (zmq.SNDMORE if rest else 0)
         with self._lock:
-            pipe = self._by_url.get(url) or self._connect(url)
-            pipe.send(head, zmq.SNDMORE if rest else 0)
+            while True:
+                pipe = self._by_url.get(url) or self._connect(url, process)
+                try:
+                    pipe.send(head, flags)
+                    break
+                except zmq.Again:  # Its connection has ended.
+                    self._by_url.pop(url).close()
             for index, frame in enumerate(rest, 1):
                 pipe.send(frame, zmq.SNDMORE if index < len(rest) else 0, copy=False)
 
@@ -97,11 +111,13 @@ class Pipes:
             while self._by_url:
                 self._by_url.popitem()[1].close(linger=5000)
 
-    def _connect(self, url: str) -> zmq.Socket[Any]:
+    def _connect(self, url: str, process: str) -> zmq.Socket[Any]:
         pipe = self._by_url[url] = self._network.context.socket(zmq.PUSH)
         pipe.sndhwm = 0
         if url.startswith("tcp:"):
-            pipe.plain_username, pipe.plain_password = b"autodist_ray", self._network.secret
+            # ZeroMQ would connect again with the ticket that it has used.
+            pipe.reconnect_ivl = -1
+            self._network.admission.present(pipe, process)
         pipe.connect(url)
         return pipe
 
@@ -111,7 +127,7 @@ class Gateway:
 
     def __init__(self, network: Network) -> None:
         inbox, self.pipes = network.inbox(), Pipes(network)
-        self.url = network.listen(inbox)
+        self.url, self._process = network.listen(inbox), network.process
         threading.Thread(target=self._pass_on, args=(inbox,), name="autodist-gateway", daemon=True).start()
 
     def _pass_on(self, inbox: zmq.Socket[Any]) -> None:
@@ -119,6 +135,6 @@ class Gateway:
             while True:
                 head, *rest = take_frames(inbox)
                 for number in wire.decode_route(memoryview(head))[0]:
-                    self.pipes.send(inner_url(self.url, number), head, rest)
+                    self.pipes.send(inner_url(self.url, number), self._process, head, rest)
                 # Or the last message would be kept until the next comes.
                 del head, rest

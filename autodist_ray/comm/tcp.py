@@ -13,7 +13,7 @@ import zmq
 from autodist_ray.comm import wire
 from autodist_ray.comm.sockets import Gateway, Network, Pipes, inner_url, take_frames
 from autodist_ray.comm.wire import Kind, Message, Tag
-from autodist_ray.errors import TrainingError
+from autodist_ray.errors import TrainingError, lost
 
 _POLL_MS = 250
 _BEAT_S = 1.0
@@ -30,8 +30,8 @@ class Contact(NamedTuple):
 class Endpoint:
     """An inbox, and a pipe to each peer. Sending never blocks. For one thread at a time, but for `beat`.
 
-    When a connection is reset, ZeroMQ makes another and drops what was on its way. So the messages to each peer are
-    numbered, and a gap is an error.
+    When a connection is reset, what was on its way is dropped, and the next message makes another. So the messages to
+    each peer are numbered, and a gap is an error.
     """
 
     def __init__(self, network: Network, number: int, name: str, gateway: Gateway | None = None) -> None:
@@ -78,7 +78,7 @@ class Endpoint:
             elif self.waits_in_vain():
                 raise TrainingError("Another replica has failed.")
             elif time.monotonic() - max(since, self._network.watched_at) > self._network.timeout_s:
-                raise TrainingError(f"Nothing came from {self.waiting_for} in {self._network.timeout_s:g} s.")
+                raise lost(f"Nothing came from {self.waiting_for} in {self._network.timeout_s:g} s.")
         self.waiting_for = None
         message = self._early[key].popleft()
         if not self._early[key]:
@@ -106,7 +106,7 @@ class Endpoint:
         message = wire.decode([head, *rest])
         self._received[message.sender] += 1
         if serials.get(self.number) != self._received[message.sender]:
-            raise TrainingError(
+            raise lost(
                 f"The connection from {self.contacts[message.sender].name} to {self.contact.name} was reset, "
                 "and messages were lost."
             )
@@ -121,16 +121,15 @@ class Endpoint:
 
     def _post(self, peers: Iterable[int], head: bytes, rest: Sequence[np.ndarray] = ()) -> int:
         """A message travels once to peers that share an inbox. Returns the bytes sent to other hosts."""
-        routes: dict[str, dict[int, int]] = {}
+        routes: dict[tuple[str, str], dict[int, int]] = {}
         for peer in peers:
             _, url, process = self.contacts[peer]
             self._sent[peer] += 1
-            routes.setdefault(inner_url(url, peer) if process == self._network.process else url, {})[peer] = self._sent[
-                peer
-            ]
+            url = inner_url(url, peer) if process == self._network.process else url
+            routes.setdefault((url, process), {})[peer] = self._sent[peer]
         nbytes = 0
-        for url, serials in routes.items():
+        for (url, process), serials in routes.items():
             routed = wire.encode_route(serials) + head
-            self._pipes.send(url, routed, [frame.data for frame in rest])
+            self._pipes.send(url, process, routed, [frame.data for frame in rest])
             nbytes += len(routed) + sum(map(len, rest)) if url.startswith("tcp:") else 0
         return nbytes

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import secrets
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Mapping, Sequence
 
@@ -17,6 +18,7 @@ from autodist_ray.cluster.placement import Held, Placement, reserve
 from autodist_ray.cluster.pool import Pool
 from autodist_ray.cluster.survivors import Survivors
 from autodist_ray.cluster.team import Call, Team
+from autodist_ray.comm.admission import is_encrypted
 from autodist_ray.driver import measuring
 from autodist_ray.driver.recovery import Hosts
 from autodist_ray.driver.routes import Routes
@@ -93,8 +95,8 @@ def start_runners(placement: Placement, job: Job, pool: Pool | None = None, surv
         differences = versions.differences(versions_of(team))
         if differences:
             logger.warning("Versions differ, which can stop a run or change its results: %s.", differences)
-        resources, shared = resources_of(team.hosts), ray.put(job)
-        host_infos = [HostInfo(host.name, host.node.address, host.cpus, resources) for host in team.hosts]
+        resources, shared, key = resources_of(team.hosts), ray.put(job), 1 + secrets.randbelow(1 << 30)
+        host_infos = [HostInfo(host.name, host.node.address, host.cpus, resources, key) for host in team.hosts]
         starts = [runner.start.remote(shared, info, team.slot) for runner, info in zip(team.runners, host_infos)]
         team.gather([Call(index, ref) for index, ref in enumerate(starts)])
     except BaseException:
@@ -111,8 +113,12 @@ def versions_of(team: Team) -> dict[str, versions.Versions]:
 
 def join_servers(team: Team) -> None:
     team.note_servers()
-    addresses = team.everywhere(HostEngine.reserve_port)
-    team.everywhere(HostEngine.join_servers, {host.name: address for host, address in zip(team.hosts, addresses)})
+    if is_encrypted() and len(team.hosts) > 1:
+        logger.warning("RAY_USE_TLS is set, but AutoDist sends tensors by TensorFlow's servers, which cannot encrypt.")
+    addresses = dict(zip((host.name for host in team.hosts), team.everywhere(HostEngine.reserve_port)))
+    nodes = [host.node.address for host in team.hosts]
+    asked: list[Call[set[str]]] = [Call(at, each.sources_towards.remote(nodes)) for at, each in enumerate(team.runners)]
+    team.everywhere(HostEngine.join_servers, addresses, {source for own in team.gather(asked) for source in own})
 
 
 def start(placement: Placement, setup: Setup, strategy: Strategy | None, survivors: Survivors | None = None) -> Run:

@@ -17,6 +17,7 @@ from autodist_ray.driver.startup import Setup
 from autodist_ray.driver.supervisor import Supervisor
 from autodist_ray.job import Code
 from autodist_ray.strategy import Auto
+from autodist_ray.strategy.builders import names_nccl
 
 if TYPE_CHECKING:
     from ray.data import Dataset
@@ -48,7 +49,8 @@ class Training:
         failure = as_config("failure_config", failure_config, FailureConfig)
         groups = {"code": self._code, "builder": {"strategy_builder": builder}}
         job = arguments.make_job(engine, groups, failure.timeout_s, seed)
-        job = dataclasses.replace(job, batch_statistics=arguments.checked_statistics(batch_statistics))
+        statistics = arguments.checked_statistics(batch_statistics)
+        job = dataclasses.replace(job, batch_statistics=statistics, names_nccl=names_nccl(builder))
         setup = Setup(job, isinstance(builder, Auto), dict(datasets or {}), pool=pool)
         self._seed = job.seed
         self.supervisor = Supervisor(setup, request, ready, failure, arguments.first_wait_s(failure_config, failure))

@@ -10,7 +10,6 @@ import mmap
 import os
 import platform
 import re
-import socket
 import subprocess
 import sys
 import tempfile
@@ -142,10 +141,3 @@ def free_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> float:
         statistics = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())
         free = min(free, limit - used + int(statistics.get("inactive_file", 0)))
     return free
-
-
-def free_address(host: str) -> str:
-    """A port on this host that was free a moment ago. TensorFlow's servers cannot be given port 0."""
-    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
-        probe.bind(("", 0))
-        return f"[{host}]:{probe.getsockname()[1]}" if ":" in host else f"{host}:{probe.getsockname()[1]}"

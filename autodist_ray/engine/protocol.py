@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Dict, List, Mapping, NamedTuple, Protocol, Sequence
+from typing import TYPE_CHECKING, Any, Collection, Dict, List, Mapping, NamedTuple, Protocol, Sequence
 
 import numpy as np
 
@@ -61,6 +61,8 @@ class HostInfo:
     address: str
     cpus: float
     resources: ResourceSpec
+    group_key: int = 1
+    """For TensorFlow's collectives, which remember every shape and unfinished call of a group while a process lives."""
 
 
 class Progress(NamedTuple):
@@ -242,8 +244,8 @@ class HostEngine(Protocol):
     def reserve_port(self) -> str:
         """The address for this host's TensorFlow server, if servers are needed."""
 
-    def join_servers(self, addresses: Mapping[str, str]) -> None:
-        """Start that server. `addresses` are by host."""
+    def join_servers(self, addresses: Mapping[str, str], sources: Collection[str]) -> None:
+        """Start that server, for connections from `sources` alone. `addresses` are by host."""
 
     def progress(self) -> Sequence[Progress]:
         """Called from another thread, while any call may be running."""

@@ -154,7 +154,7 @@ class _Search:
             self.model.size > 1 and first.nbytes >= _SMALL_BYTES and not (first.sparse or first.name in step.constant)
         )
         # These pass through the host's memory, which NCCL does not.
-        is_large &= not self.model.is_on_gpus
+        is_large &= not self.model.uses_nccl
         ways += [FACTORS] * (is_large and first.name in step.factor_rows)
         ways += [LOW_RANK] * bool(is_large and self._lossy and _POWER_SGD.matrix(first.shape, first.dtype))
         if any(name in step.unservable or name in step.constant for name in names):

@@ -117,13 +117,17 @@ class UnevenPartitionedPS(PSLoadBalancing):
 
 
 class AllReduce(StrategyBuilder):
-    """Every variable is all-reduced, fused in groups of `chunk_size`."""
+    """Every variable is all-reduced, fused in groups of `chunk_size`.
+
+    The default spec is NCCL, as in AutoDist. Between hosts, where it needs TensorFlow's servers, it must be named.
+    """
 
     def __init__(
-        self, chunk_size: int = 128, all_reduce_spec: str = "NCCL", compressor: str = "NoneCompressor"
+        self, chunk_size: int = 128, all_reduce_spec: str | None = None, compressor: str = "NoneCompressor"
     ) -> None:
         self.chunk_size = checks.whole_number("chunk_size", chunk_size, 1)
-        self.all_reduce_spec = _choice("all_reduce_spec", all_reduce_spec, pb.AllReduceSynchronizer.Spec)
+        self._names_nccl, spec = all_reduce_spec == "NCCL", "NCCL" if all_reduce_spec is None else all_reduce_spec
+        self.all_reduce_spec = _choice("all_reduce_spec", spec, pb.AllReduceSynchronizer.Spec)
         self.compressor = _choice("compressor", compressor, pb.AllReduceSynchronizer.Compressor)
 
     def build(self, graph_item: GraphItem, resource_spec: ResourceSpec) -> Strategy:
@@ -180,6 +184,10 @@ class Parallax(_PSBuilder):
             else:
                 all_reduce(node, index // self.chunk_size, "NCCL")
         return strategy
+
+
+def names_nccl(builder: object) -> bool:
+    return getattr(builder, "_names_nccl", False)
 
 
 def _choice(name: str, value: Any, enum: Any) -> str:

@@ -54,7 +54,8 @@ class CostModel:
         self.local = np.array([homes.count(host) for host in self.hosts], float)
         self.size = len(homes)
         with_gpus = [device.host_address for device in devices if device.device_type is DeviceType.GPU]
-        self.is_on_gpus, self._has_gpus = len(with_gpus) == self.size, np.isin(self.hosts, with_gpus)
+        self.uses_nccl = len(with_gpus) == self.size and len(set(homes)) == 1
+        self._has_gpus = np.isin(self.hosts, with_gpus)
         self._update_s = np.where(self._has_gpus, cluster.gpus.update_s_per_byte, step.update_s_per_byte)
         """A byte, for each host's replicas."""
         self._copy_s = self._has_gpus / cluster.gpus.host_bandwidth
@@ -107,7 +108,7 @@ class CostModel:
         load, nbytes, add = self._held(variable, fraction), variable.nbytes * fraction, self.cluster.add_s_per_byte
         if variable.name in self.step.constant:
             return load
-        if self.is_on_gpus and (fraction == 1 or not variable.sparse):
+        if self.uses_nccl and (fraction == 1 or not variable.sparse):
             return load + self._by_nccl(variable, fraction)
         if variable.sparse:
             sent = self._rows_by_host(variable) * fraction * (self.rows_of(variable)[2] * wire + _ID_BYTES)
@@ -140,10 +141,8 @@ class CostModel:
             _, union, width = self.rows_of(variable)
             nbytes = union * width
             updated = updated if variable.name in self.step.updated_whole else nbytes * _ROW_UPDATE_FACTOR
-        load[UP_OUT : DOWN_IN + 1] = self._peers * nbytes / self._trains.sum()
         within = 2 * nbytes * (1 - 1 / np.maximum(self.local, 1)) / self.cluster.gpus.peer_bandwidth
         load[REPLICA_S] = self._trains * (updated * self._update_s + within)
-        load[EARLY] = load[UP_OUT] * (not variable.sparse)
         return load
 
     def factored(self, variable: VariableSpec) -> np.ndarray:
@@ -262,7 +261,7 @@ class CostModel:
         hops = rounds + 2 * (owners > 0) + 2 * tables
         link_s, busy_s = 1 / cluster.bandwidth, cluster.send_s_per_byte * cluster.crowding
         hidden = min(most[EARLY] * max(link_s - busy_s, 0), _BACKWARD * self.step.compute_s)
-        byte_s = link_s if self.is_on_gpus else max(link_s, _FRESH_FACTOR * busy_s)
+        byte_s = max(link_s, _FRESH_FACTOR * busy_s)
         travelling = (up + down + pull) * byte_s - hidden + hops * cluster.latency_s / 2
         return float(self.step.compute_s + working + travelling + self._inside_s())
 

@@ -159,7 +159,8 @@ class Plan:
     def splits_update(self, shard: Shard) -> bool:
         """Whether each replica updates one slice of the variable, if its optimizer allows."""
         is_plain = shard.rule in (Reduce("AUTO"), Reduce("NCCL")) and not (shard.runs or shard.variable.sparse)
-        return is_plain and shard.is_partitioned and 1 < len(self.replicas) <= shard.shape[0] and not self.is_on_gpus
+        uses_nccl = self.is_on_gpus and len({device.host_address for device in self.replicas}) == 1
+        return is_plain and shard.is_partitioned and 1 < len(self.replicas) <= shard.shape[0] and not uses_nccl
 
 
 def hosts_in_order(resource_spec: ResourceSpec) -> tuple[str, ...]:

@@ -14,6 +14,7 @@ from autodist_ray.engine.builtin.buckets import Bucket, Way
 from autodist_ray.engine.builtin.data.dealing import Feed
 from autodist_ray.engine.builtin.data.prefetch import Prefetch
 from autodist_ray.engine.builtin.devices import leader_of
+from autodist_ray.engine.builtin.plan import SyncPlan
 from autodist_ray.engine.builtin.sync.tf_collectives import TensorFlowCarrier
 from autodist_ray.engine.builtin.sync.weights import StepWeights
 from autodist_ray.errors import PlacementError, StrategyError
@@ -24,11 +25,14 @@ from autodist_ray.strategy import (
     ClusterCosts,
     GpuCosts,
     GraphItem,
+    Parallax,
+    PartitionedAR,
     ResourceSpec,
     StepCosts,
     VariableSpec,
     estimate,
 )
+from autodist_ray.strategy.builders import names_nccl
 from tests.support.cluster import run_python
 from tests.unit.test_decisions import plan_for
 
@@ -51,7 +55,7 @@ def hosts(*shapes):
     ],
 )
 def test_a_collective_has_no_timeout_and_only_types_that_its_library_knows(way, dtype, sent):
-    carrier = TensorFlowCarrier(2, StepWeights(0, 2))
+    carrier = TensorFlowCarrier(2, StepWeights(0, 2), 1)
     step = tf.function(lambda flat: carrier.start(Bucket((), way, 1), flat, False).outputs)
     graph = step.get_concrete_function(tf.TensorSpec([8], dtype)).graph
     (op,) = [op for op in graph.get_operations() if op.type == "CollectiveReduceV2"]
@@ -62,9 +66,17 @@ def test_the_leader_of_the_collectives_has_a_gpu():
     assert leader_of(hosts({"cpus": [0]}, {"owner_only": True}, {"gpus": [0]}, {"gpus": [0]})) == "h2"
 
 
-@pytest.mark.parametrize("layout", [[{"gpus": [0, 1]}], [{"gpus": [0]}, {"gpus": [0]}]])
-def test_on_gpus_rows_go_by_nccl_too(layout):
-    (call,) = plan_for(AllReduce(), hosts=hosts(*layout)).calls
+@pytest.mark.parametrize("builder", [AllReduce(), Parallax(), PartitionedAR(), Auto()])
+def test_between_gpu_hosts_no_server_is_needed_unless_it_is_named(builder):
+    assert not plan_for(builder, hosts=hosts({"gpus": [0, 1]}, {"gpus": [0]})).uses_tf_collectives
+    assert not names_nccl(builder)
+    assert names_nccl(AllReduce(all_reduce_spec="NCCL"))
+
+
+@pytest.mark.parametrize(("layout", "named"), [([{"gpus": [0, 1]}], []), ([{"gpus": [0]}] * 2, [Way.NCCL])])
+def test_on_gpus_rows_go_by_nccl_too(layout, named):
+    unnamed = plan_for(AllReduce(), hosts=hosts(*layout))
+    (call,) = SyncPlan(unnamed.strategy, unnamed.step, named).calls
     assert [(bucket.way, bucket.parts[0].is_rows) for bucket in call.tables] == [(Way.NCCL, True)]
     assert not plan_for(AllReduce()).calls[0].tables
 

@@ -6,11 +6,11 @@ import contextlib
 import math
 import os
 import threading
-from typing import Any, Iterator, Mapping
+from typing import Any, Collection, Iterator, Mapping
 
 import tensorflow as tf
 
-from autodist_ray.engine import process
+from autodist_ray.engine import process, servers
 from autodist_ray.engine.autodist import faults
 from autodist_ray.engine.autodist.internals import RayAutoDist, share_step_ids
 from autodist_ray.engine.protocol import HostInfo, Progress
@@ -43,9 +43,9 @@ class Host:
             )
 
     def reserve_port(self) -> str:
-        return process.free_address(self._host_info.address)
+        return servers.free_address(self._host_info.address)
 
-    def join_servers(self, addresses: Mapping[str, str]) -> None:
+    def join_servers(self, addresses: Mapping[str, str], sources: Collection[str]) -> None:
         """In this process: AutoDist's own starter kills other servers by name."""
         config = tf.compat.v1.ConfigProto(
             device_count={"CPU": max(self._node.cpus) + 1, "GPU": len(self._node.gpus)},
@@ -56,6 +56,7 @@ class Host:
         config.experimental.collective_nccl = all(node.gpus for node in nodes_of(self.resources))
         cluster = tf.train.ClusterSpec({"worker": list(addresses.values())})
         self._server = tf.distribute.Server(cluster, "worker", list(addresses).index(self.name), config=config)
+        servers.admit_only(addresses[self.name], sources)
         self.servers, self.target = addresses, self._server.target
 
     @contextlib.contextmanager

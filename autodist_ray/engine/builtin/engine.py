@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import pickle
 import time
-from typing import TYPE_CHECKING, Callable, Iterator, Mapping, Sequence, TypeVar
+from typing import TYPE_CHECKING, Callable, Collection, Iterator, Mapping, Sequence, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
 from autodist_ray.checkpoint.manifest import Asset
 from autodist_ray.checkpoint.state import Block, Entry, Span, assemble
+from autodist_ray.comm.admission import is_encrypted
 from autodist_ray.comm.sockets import Gateway, Network
 from autodist_ray.comm.tcp import Contact, Endpoint
-from autodist_ray.engine import process
+from autodist_ray.engine import servers
 from autodist_ray.engine.builtin import calibration, gauges, loop, validation
 from autodist_ray.engine.builtin.added import AddedStep
+from autodist_ray.engine.builtin.buckets import Way
 from autodist_ray.engine.builtin.calibration import GradientsOnly
 from autodist_ray.engine.builtin.data.inputs import Inputs, open_inputs
 from autodist_ray.engine.builtin.data.sources import Types
@@ -200,15 +202,16 @@ class BuiltinEngine(StateAccess):
     def needs(self, strategy: bytes, description: Description) -> Needs:
         plan = self._plan(strategy, description)
         replicas = plan.strategy.replicas
-        servers = plan.uses_tf_collectives and len({device.host_address for device in replicas}) > 1
-        return Needs(replicas, servers, rebuild=servers, joins=plan.joins)
+        has_servers = plan.uses_tf_collectives and len(plan.ranks) > 1
+        return Needs(replicas, has_servers, rebuild=has_servers, joins=plan.joins)
 
     def reserve_port(self) -> str:
-        return process.free_address(self._host.address)
+        return servers.free_address(self._host.address)
 
-    def join_servers(self, addresses: Mapping[str, str]) -> None:
+    def join_servers(self, addresses: Mapping[str, str], sources: Collection[str]) -> None:
         self._code, self._inputs, self._analyses = [], [], []
         self._devices.join_collectives(addresses)
+        servers.admit_only(addresses[self._host.name], sources)
 
     def listen(self, strategy: bytes, description: Description) -> Mapping[int, Contact]:
         host, plan, workers = self._host.name, self._plan(strategy, description), self._threads.workers
@@ -216,7 +219,7 @@ class BuiltinEngine(StateAccess):
         endpoints = [self._endpoint(worker.rank, f"rank {worker.rank} on {host}", gateway) for worker in workers]
 
         def place(code: UserCode, inputs: Inputs, analysis: StepAnalysis, worker: Worker, endpoint: Endpoint) -> Placed:
-            links = Links(plan, endpoint, self._devices.cpu)
+            links = Links(plan, endpoint, self._devices.cpu, self._host.group_key)
             worker.status.waiting_for = links.waiting_for
             variables = ReplicaVariables(analysis, plan, worker.rank)
             has_empty = self._has_empty_shard and code.shards_itself
@@ -377,7 +380,9 @@ class BuiltinEngine(StateAccess):
 
     def _plan(self, strategy: bytes, description: Description) -> SyncPlan:
         compiled = compile_plan(Strategy.from_bytes(strategy), description.graph_item, self._host.resources)
-        return SyncPlan(compiled, description.step)
+        named = [Way.RING, Way.NCCL] if self._job.names_nccl else [Way.RING]
+        # TensorFlow's servers cannot encrypt.
+        return SyncPlan(compiled, description.step, [] if is_encrypted() else named)
 
     def _endpoint(self, number: int, name: str, gateway: Gateway | None = None) -> Endpoint:
         self._endpoints.append(Endpoint(self._network, number, name, gateway))

@@ -7,7 +7,7 @@ import enum
 import functools
 import itertools
 from dataclasses import dataclass, field
-from typing import Mapping
+from typing import Collection, Mapping
 
 from autodist_ray.comm.schedule import segment
 from autodist_ray.engine.builtin.buckets import Bucket, GradientShard, Reply, Way, buckets_of
@@ -64,10 +64,13 @@ class CallPlan:
 
 
 class SyncPlan:
-    """Raises `UnsupportedError` if the strategy cannot run the step."""
+    """Raises `UnsupportedError` if the strategy cannot run the step.
 
-    def __init__(self, strategy: Plan, step: StepInfo) -> None:
-        self.strategy, self.step = strategy, step
+    `between_hosts` are those of TensorFlow's ways for which its servers may be started.
+    """
+
+    def __init__(self, strategy: Plan, step: StepInfo, between_hosts: Collection[Way] = (Way.RING,)) -> None:
+        self.strategy, self.step, self._between_hosts = strategy, step, between_hosts
         self.size = len(strategy.replicas)
         self.ranks: dict[str, list[int]] = {}
         """Of each host that has replicas."""
@@ -207,8 +210,10 @@ class SyncPlan:
         if not part.is_rows and shard.compression.matrix(shard.shape, shard.variable.dtype):
             return Way.LOW_RANK
         if rule.spec == "RING" and len({device.device_type for device in self.strategy.replicas}) == 1:
-            return Way.RING
-        return Way.NCCL if self.strategy.is_on_gpus else Way.ALL_REDUCE
+            way = Way.RING
+        else:
+            way = Way.NCCL if self.strategy.is_on_gpus else Way.ALL_REDUCE
+        return way if len(self.ranks) == 1 or way in self._between_hosts else Way.ALL_REDUCE
 
     def _reply(self, position: int, form: Form, optimizer: OptimizerInfo) -> Reply:
         if position in self.remote:

@@ -31,13 +31,13 @@ from autodist_ray.engine.builtin.update.shard_optimizer import ShardOptimizer
 class Links:
     """One replica's ways to the others and to the owners. Make it under the replica's device scope."""
 
-    def __init__(self, plan: SyncPlan, endpoint: Endpoint, cpu: str) -> None:
+    def __init__(self, plan: SyncPlan, endpoint: Endpoint, cpu: str, group_key: int) -> None:
         self.cpu, self.endpoint = cpu, endpoint
         self.weights = StepWeights(endpoint.number, plan.size)
         self.collectives = Collectives(endpoint, plan.size)
         self.peers = Peers(self.collectives, self.weights, list(plan.ranks.values()))
         self.client = Client(endpoint, plan, self.weights)
-        self.tensorflow = TensorFlowCarrier(plan.size, self.weights) if plan.uses_tf_collectives else None
+        self.tensorflow = TensorFlowCarrier(plan.size, self.weights, group_key) if plan.uses_tf_collectives else None
 
     def across(self) -> Across:
         """For one trace of a step of the user's own."""

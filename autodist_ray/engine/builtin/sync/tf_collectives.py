@@ -13,7 +13,6 @@ from autodist_ray.engine.builtin.sync.gradients import Gradients, Rows
 from autodist_ray.engine.builtin.sync.weights import StepWeights
 from autodist_ray.engine.builtin.update.controls import Controls
 
-_GROUP_KEY = 1
 # TensorFlow ties each instance key to one shape for good. So rows are padded to a power of two, with a key for each.
 _POWERS = 32
 _FIRST_ROW_KEY = 1 << 30
@@ -25,8 +24,8 @@ class TensorFlowCarrier:
     Its collectives have no timeout: TensorFlow would start a thread for each call. The driver keeps the deadline.
     """
 
-    def __init__(self, size: int, weights: StepWeights) -> None:
-        self._size, self._weights = size, weights
+    def __init__(self, size: int, weights: StepWeights, group_key: int) -> None:
+        self._size, self._weights, self._group_key = size, weights, group_key
         self._share: tf.Tensor | None = None
         self._inside = tf.Variable(0.0, trainable=False)
         # Orders this device's collectives. Shared between local devices, it would deadlock them.
@@ -74,7 +73,7 @@ class TensorFlowCarrier:
             result = op(
                 input=own,
                 group_size=self._size,
-                group_key=_GROUP_KEY,
+                group_key=self._group_key,
                 instance_key=key,
                 ordering_token=[self._token.handle],
                 communication_hint=way.name.lower(),
