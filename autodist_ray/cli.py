@@ -47,7 +47,8 @@ def _parser() -> argparse.ArgumentParser:
     keras = run.add_argument_group("for a Keras script")
     keras.add_argument("--strategy", metavar="NAME_OR_FILE", help="a builder's name or a strategy file (default: Auto)")
     _add_scaling(keras.add_argument)
-    keras.add_argument("--max-failures", type=int, metavar="N", help="how many times to go back to a snapshot")
+    keras.add_argument("--max-failures", type=int, metavar="N", help="default: 3 for lost processes, nodes and links")
+    keras.add_argument("--checkpoint-dir", metavar="DIR", help="save there as it goes, and go on from there")
     keras.add_argument(
         "--batch-statistics", choices=["global", "local"], help="whose rows BatchNormalization sees (default: global)"
     )
@@ -103,7 +104,7 @@ def _run(options: argparse.Namespace) -> None:
     from autodist_ray.driver import arguments
 
     given = {name: value for name, value in vars(options).items() if value is not None}
-    failure = FailureConfig(given.get("max_failures", 0), timeout_s=given.get("timeout", FailureConfig.timeout_s))
+    failure = FailureConfig(options.max_failures, timeout_s=given.get("timeout", FailureConfig.timeout_s))
     hosts = _hosts(options) or (ScalingConfig() if options.hosts_from_ray else None)
     if not arguments.has_old_tensorflow():
         is_file = options.strategy and os.path.isfile(options.strategy)
@@ -116,10 +117,11 @@ def _run(options: argparse.Namespace) -> None:
             hosts,
             failure if is_set else None,
             options.batch_statistics or "global",
+            options.checkpoint_dir,
         )
-    elif options.strategy or failure.max_failures or options.batch_statistics:
+    elif options.strategy or failure.max_failures or options.batch_statistics or options.checkpoint_dir:
         raise ConfigError(
-            "--strategy, --max-failures and --batch-statistics are for Keras scripts. "
+            "--strategy, --max-failures, --checkpoint-dir and --batch-statistics are for Keras scripts. "
             "An AutoDist script has its builder."
         )
     else:
@@ -130,7 +132,7 @@ def _check(options: argparse.Namespace) -> None:
     from autodist_ray.driver import arguments
     from autodist_ray.engine import process
 
-    request, failure = as_scaling(_hosts(options)), FailureConfig(timeout_s=options.timeout)
+    request, failure = as_scaling(_hosts(options)), FailureConfig(0, timeout_s=options.timeout)
     if arguments.has_old_tensorflow():
         raise UnsupportedError("check needs the built-in engine, and so TensorFlow 2.19 or later.")
     with process.quiet_tensorflow():

@@ -60,18 +60,20 @@ class FailureConfig:
     """What a run does when a runner raises, dies or freezes.
 
     Attributes:
-        max_failures: How many times to start again from the last snapshot.
-        snapshot_every: Steps between snapshots. None are taken when `max_failures` is 0.
+        max_failures: How many times to start again from the last snapshot. Default: 3 for lost processes, nodes
+            and links, and none for an exception in the user's code.
+        snapshot_every: Steps between snapshots. Default: by the clock. None are taken when `max_failures` is 0.
         timeout_s: The longest wait for a step to end, or for hosts to appear.
     """
 
-    max_failures: int = 0
-    snapshot_every: int = 100
+    max_failures: int | None = None
+    snapshot_every: int | None = None
     timeout_s: float = 300
 
     def __post_init__(self) -> None:
-        checks.whole_number("max_failures", self.max_failures, 0)
-        checks.whole_number("snapshot_every", self.snapshot_every, 1)
+        for name, least in (("max_failures", 0), ("snapshot_every", 1)):
+            if getattr(self, name) is not None:
+                checks.whole_number(name, getattr(self, name), least)
         checks.positive_number("timeout_s", self.timeout_s)
 
 

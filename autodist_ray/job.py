@@ -8,6 +8,7 @@ from typing import Any, Callable, Mapping
 
 from autodist_ray.errors import ConfigError
 from autodist_ray.parcel import Parcel
+from autodist_ray.settings import Settings
 
 Code = Mapping[str, Any]
 """The trainer's steps, creators and config, by the names of its arguments."""
@@ -22,8 +23,7 @@ class Job:
     secret: bytes = field(repr=False)
     timeout_s: float
     seed: int | None = None
-    keras_settings: tuple[str, str] | None = None
-    """The driver's float type and dtype policy."""
+    settings: Settings = field(default_factory=Settings)
     entry: str = "engine"
     """The engine's module that the runner loads."""
     batch_statistics: str = "global"

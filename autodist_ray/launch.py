@@ -14,6 +14,7 @@ from autodist_ray import checks
 from autodist_ray.cluster import devices, placement
 from autodist_ray.cluster.connection import Connection
 from autodist_ray.cluster.hosts import resources_of, shapes_wanted
+from autodist_ray.cluster.placement import Patience
 from autodist_ray.cluster.team import Team
 from autodist_ray.config import FailureConfig, as_config, as_scaling
 from autodist_ray.driver import arguments, startup
@@ -48,7 +49,9 @@ def run(
     job = arguments.make_job(
         arguments.AUTODIST, {"code": {"main": main, "strategy_builder": builder}}, failure.timeout_s, None
     )
-    return _on_every_host(job, ProgramEngine.run_main, scaling_config, arguments.first_wait_s(failure_config, failure))
+    return _on_every_host(
+        job, ProgramEngine.run_main, scaling_config, arguments.first_patience(failure_config, failure)
+    )
 
 
 def run_script(path: str, words: Sequence[str], scaling: Any, timeout_s: float) -> None:
@@ -64,19 +67,20 @@ def run_script(path: str, words: Sequence[str], scaling: Any, timeout_s: float) 
         files[os.path.abspath(name)] = checks.read_file(name, _MAX_FILE_BYTES, ConfigError)
     groups = {"code": {"script": script.Script(path, list(words), os.getcwd(), files)}}
     job = arguments.make_job(arguments.AUTODIST, groups, timeout_s, None, [path])
-    _on_every_host(job, ProgramEngine.run_script, scaling, arguments.first_wait_s(None, FailureConfig()))
+    _on_every_host(job, ProgramEngine.run_script, scaling, Patience(timeout_s, gives_up_early=True))
 
 
 def _on_every_host(
-    job: Job, method: Callable[[ProgramEngine, Sequence[Any]], object], scaling: object, wait_s: float
+    job: Job, method: Callable[[ProgramEngine, Sequence[Any]], object], scaling: object, patience: Patience
 ) -> dict[str, Any]:
     request = as_scaling(scaling)
     with contextlib.ExitStack() as stack:
         connection = stack.enter_context(
             contextlib.closing(Connection(sum(cpus for cpus, _ in shapes_wanted(request))))
         )
-        wait_s, job = 0 if connection.is_local else wait_s, dataclasses.replace(job, entry="program")
-        start = lambda settled: startup.start_runners(placement.reserve(settled, wait_s), job)
+        patience = patience._replace(gives_up_early=True) if connection.is_local else patience
+        job = dataclasses.replace(job, entry="program")
+        start = lambda settled: startup.start_runners(placement.reserve(settled, patience), job)
         team = stack.enter_context(contextlib.closing(devices.start_on_usable(request, start)[1]))
         startup.join_servers(team)
         team.patience_s, team.times_only_waits = job.timeout_s, True

@@ -12,6 +12,7 @@ from autodist_ray.checkpoint import files
 from autodist_ray.driver import arguments
 from autodist_ray.errors import ConfigError
 from autodist_ray.job import Context, as_arguments, call_creator
+from autodist_ray.settings import Settings
 
 _BUILD_LOCK = threading.Lock()
 
@@ -47,7 +48,7 @@ class Predictor:
         self._weights = reader.tensors({entry.key for entry in reader.header.entries if entry.key.startswith("model/")})
         self._mapped = {key for key, values in self._weights.items() if isinstance(values, np.memmap)}
         self._reader = reader if self._mapped else None
-        self._assets = reader.header.assets
+        self._assets, self._settings = reader.header.assets, Settings.of_this_process()
         self._model_creator, self._config = creator, config
         self._input_columns, self._output_column = input_columns, output_column
         self._models: tuple[Any, ...] = ()
@@ -106,7 +107,7 @@ class Predictor:
 
         with _BUILD_LOCK:
             if not self._models:
-                with tables.made_hollow(tables.Phase.CREATING):
+                with self._settings.borrowed(), tables.made_hollow(tables.Phase.CREATING):
                     models = as_arguments(call_creator(self._model_creator, self._config, Context(0, 1)))
                 if not callable(models[0]):
                     raise ConfigError(
@@ -127,7 +128,12 @@ class Predictor:
         if self._reader and self._mapped.isdisjoint(self._weights):
             self._weights.update(self._reader.tensors(self._mapped))
         if len(ModelVariables(models).members) < len(self._weights):
-            with tables.made_hollow(tables.Phase.CREATING):
+            with self._settings.borrowed(), tables.made_hollow(tables.Phase.CREATING):
                 models[0](example)
         load_weights(ModelVariables(models), self._weights)
-        return tf.function(lambda inputs: models[0](inputs), reduce_retracing=True)
+
+        def forward(inputs: object) -> object:
+            with self._settings.borrowed():
+                return models[0](inputs)
+
+        return tf.function(forward, reduce_retracing=True)

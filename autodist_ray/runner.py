@@ -29,6 +29,9 @@ class TFRunner:
         self._engines: dict[int, Any] = {}
         self._host = ""
 
+    def ping(self) -> bool:
+        return True
+
     def versions(self) -> dict[str, str]:
         """Of Python and the libraries on this host."""
         return versions.installed()
@@ -85,6 +88,7 @@ class TFRunner:
 
     def _start(self, job: Job, host_info: HostInfo) -> None:
         os.environ[WORKER_VARIABLE] = "" if host_info.name == host_info.resources.chief else host_info.name
+        job.settings.adopt_environment()
         process.keep_freed_memory()
         loading = contextlib.nullcontext() if "tensorflow" in sys.modules else process.loading_for_good()
         with process.quiet_tensorflow(), loading:

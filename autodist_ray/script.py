@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import hashlib
 import os
 import runpy
 import sys
@@ -17,14 +19,23 @@ _MAX_BYTES = 100 << 20
 
 
 def run(
-    path: str, words: Sequence[str], builder: object, scaling: object, failure: FailureConfig | None, statistics: str
+    path: str,
+    words: Sequence[str],
+    builder: object,
+    scaling: object,
+    failure: FailureConfig | None,
+    statistics: str,
+    checkpoint_dir: str | None = None,
 ) -> None:
     """As `python path words` would."""
-    checks.read_file(path, _MAX_BYTES, ConfigError)
+    text = checks.read_file(path, _MAX_BYTES, ConfigError)
+    from autodist_ray.keras_calls import directory
     from autodist_ray.keras_calls.block import distribute
 
     folder = os.path.dirname(os.path.realpath(path))
-    with mock.patch.multiple(sys, argv=[path, *words], path=[folder, *sys.path]):
+    command = hashlib.sha256(ascii((text, *words)).encode()).hexdigest()
+    saving = contextlib.nullcontext() if checkpoint_dir is None else directory.in_use(checkpoint_dir, command)
+    with mock.patch.multiple(sys, argv=[path, *words], path=[folder, *sys.path]), saving:
         with distribute(builder, scaling_config=scaling, failure_config=failure, batch_statistics=statistics):
             try:
                 runpy.run_path(os.path.abspath(path), run_name="__main__")

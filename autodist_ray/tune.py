@@ -21,6 +21,7 @@ from autodist_ray.engine.protocol import Logs
 from autodist_ray.errors import ConfigError
 from autodist_ray.fit import loop, raysgd
 from autodist_ray.parcel import Parcel
+from autodist_ray.settings import Settings
 
 _IN_TRAINING = "in-training"
 _ENDLESS = 10**9
@@ -28,6 +29,8 @@ _ENDLESS = 10**9
 
 class _Trial(tune.Trainable):
     _training: Training | None = None
+    _settings = Settings()
+    """For a trial whose resources the user has given."""
 
     @classmethod
     def _request(cls, config: Mapping[str, Any]) -> Request:
@@ -40,7 +43,14 @@ class _Trial(tune.Trainable):
         bundles = bundles_wanted(devices.settled(cls._request(config)))
         request = tune.PlacementGroupFactory([{}, *bundles], strategy="SPREAD")
         tune_storage.note_whether_it_saves(request)
+        # Of all that is made on the driver, only the request reaches the trial's process.
+        request.settings = Settings.of_this_process()
         return request
+
+    def _adopt_settings(self) -> None:
+        settings = getattr(self.trial_resources, "settings", self._settings)
+        settings.adopt_environment()
+        settings.adopt()
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
         assert self._training is not None
@@ -75,6 +85,7 @@ class TFTrainable(_Trial):
 
     def setup(self, config: Mapping[str, Any]) -> None:
         tune_storage.check(self)
+        self._adopt_settings()
         builder, own = arguments.as_builder(config.get("strategy_builder")), config.get("trainer_config") or {}
         if not isinstance(own, Mapping):
             raise ConfigError(f"config['trainer_config'] must be a dict, not {checks.brief(own)}.")
@@ -127,6 +138,7 @@ def to_tune_trainable(
 
     class TFTrainerTrial(_Trial):
         _fit: loop.Fit | None = None
+        _settings = Settings.of_this_process()
 
         @classmethod
         def _request(cls, config: Mapping[str, Any]) -> Request:
@@ -135,6 +147,7 @@ def to_tune_trainable(
         def setup(self, config: Mapping[str, Any]) -> None:
             tune_storage.check(self)
             parcel.install()
+            self._adopt_settings()
             own = {key: value for key, value in config.items() if key not in ("strategy_builder", "scaling_config")}
             given = {**parcel.load("code"), "config": {**(options.get("config") or {}), **own}}
             builder = arguments.as_builder(config.get("strategy_builder", given["strategy_builder"]))

@@ -49,15 +49,16 @@ class Writer:
 @contextlib.contextmanager
 def writing(folder: Folder, header: Header) -> Iterator[Writer]:
     """A checkpoint that was in `folder` stays whole until the new one is. Of two writers at once, the last wins."""
-    writer = Writer(folder, header)
+    writer, may_be_listed = Writer(folder, header), False
     try:
         folder.create()
         yield writer
-        replaced = _listed_parts(folder)
+        replaced, may_be_listed = _listed_parts(folder) or set(), True
         folder.replace(manifest.NAME, manifest.encode(Manifest(header, writer.parts, time.time_ns())))
     except BaseException as error:
-        # An interrupt can come just after the manifest is in place.
-        if _listed_parts(folder).isdisjoint(writer.names):
+        # A failure can come just after the manifest is in place, so the parts go only if it is known not to be.
+        listed = _listed_parts(folder) if may_be_listed else set()
+        if listed is not None and listed.isdisjoint(writer.names):
             for name in writer.names:
                 folder.discard(name)
             folder.discard_if_empty()
@@ -65,8 +66,11 @@ def writing(folder: Folder, header: Header) -> Iterator[Writer]:
             raise parts.unwritable(folder, error) from None
         raise
     # Parts that no manifest has listed may be those of a writer that is still at work.
-    for name in [*replaced, *_abandoned_parts(folder)]:
+    for name in replaced:
         folder.discard(name)
+    with contextlib.suppress(*STORAGE_ERRORS):
+        for name in _abandoned_parts(folder):
+            folder.discard(name)
 
 
 def write(folder: Folder, header: Header, stream: Iterable[list[Block]]) -> None:
@@ -75,17 +79,23 @@ def write(folder: Folder, header: Header, stream: Iterable[list[Block]]) -> None
 
 
 def remove(folder: Folder) -> None:
+    """If storage fails, what is left is the whole checkpoint, or none."""
     folder.discard(manifest.NAME)
-    for name in filter(manifest.PART.fullmatch, folder.names()):
-        folder.discard(name)
-    folder.discard_if_empty()
+    with contextlib.suppress(*STORAGE_ERRORS):
+        if not folder.has(manifest.NAME):
+            for name in filter(manifest.PART.fullmatch, folder.names()):
+                folder.discard(name)
+            folder.discard_if_empty()
 
 
-def _listed_parts(folder: Folder) -> set[str]:
+def _listed_parts(folder: Folder) -> set[str] | None:
+    """None if storage does not tell."""
     try:
-        return {part.name for part in _manifest_of(folder).parts}
-    except (CheckpointError, *STORAGE_ERRORS):
+        return {part.name for part in _manifest_of(folder).parts} if folder.has(manifest.NAME) else set()
+    except CheckpointError:
         return set()
+    except STORAGE_ERRORS:
+        return None
 
 
 def _abandoned_parts(folder: Folder) -> list[str]:

@@ -48,7 +48,7 @@ class Folder:
             path = os.path.abspath(os.path.expanduser(text))
             return cls(pyarrow.fs.LocalFileSystem(), path, path)
         try:
-            uri = uris.escaped(text)
+            uri = uris.with_secrets(uris.escaped(text))
             filesystem, path = pyarrow.fs.FileSystem.from_uri(uri)
         except (*STORAGE_ERRORS, UnicodeError) as error:
             raise CheckpointError(uris.refusal(text, error)) from None
@@ -112,7 +112,12 @@ class Folder:
         scratch = f"{name}.{uuid.uuid4().hex[:8]}.tmp"
         try:
             self.write(scratch, data)
-            self.filesystem.move(self._inside(scratch), self._inside(name))
+            try:
+                self.filesystem.move(self._inside(scratch), self._inside(name))
+            except NotImplementedError:
+                # Azure with a flat namespace. An object store's copy appears whole, or not at all.
+                self.filesystem.copy_file(self._inside(scratch), self._inside(name))
+                self.discard(scratch)
         except BaseException:
             self.discard(scratch)
             raise

@@ -7,6 +7,7 @@ import logging
 import math
 import os
 import random
+import signal
 import sys
 import threading
 from collections import Counter
@@ -29,7 +30,7 @@ class Connection:
     """Keeps Ray available until closed. A local Ray that we started ends with its last user."""
 
     def __init__(self, cpus_needed: float) -> None:
-        with _lock, _random_kept():
+        with _lock, _script_left_alone():
             starts = not ray.is_initialized() and not join_running_cluster()
             if starts:
                 with process.without_lines(_RAYS_NOTES):
@@ -48,13 +49,20 @@ class Connection:
 
 
 @contextlib.contextmanager
-def _random_kept() -> Iterator[None]:
-    """Ray draws from Python's generator as it connects, and Keras seeds a script's layers from that."""
-    state = random.getstate()
+def _script_left_alone() -> Iterator[None]:
+    """As it connects, Ray takes over SIGTERM, and draws from Python's generator, from which Keras seeds layers."""
+    state, handler = random.getstate(), signal.getsignal(signal.SIGTERM)
     try:
         yield
     finally:
         random.setstate(state)
+        if signal.getsignal(signal.SIGTERM) is not handler:
+            signal.signal(signal.SIGTERM, handler or signal.SIG_DFL)
+
+
+def is_ours() -> bool:
+    """Whether this Ray is a local one that we started."""
+    return _users[session()] > 0
 
 
 def session() -> str | None:

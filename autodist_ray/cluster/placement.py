@@ -14,6 +14,7 @@ import ray
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from autodist_ray.cluster import growth
 from autodist_ray.cluster.drains import draining_ids
 from autodist_ray.cluster.hosts import Host, Node, Request, choose_hosts, in_address_order, shapes_wanted
 from autodist_ray.errors import PlacementError
@@ -24,6 +25,14 @@ logger = logging.getLogger("autodist_ray")
 # Ray's view of free resources lags a little, so a refusal must stand this long to count.
 _REFUSAL_S = 0.7
 _ANSWER_S = 10.0
+
+
+class Patience(NamedTuple):
+    """How long to wait for hosts."""
+
+    seconds: float
+    gives_up_early: bool = False
+    """On what the cluster's nodes cannot give even when they are free, unless it has an autoscaler."""
 
 
 class Seat(NamedTuple):
@@ -86,18 +95,21 @@ class Held:
         placement.release(but_for)
 
 
-def reserve(request: Request, wait_s: float, prefer: Sequence[str] = (), held: Held | None = None) -> Placement:
-    """Reserve hosts, waiting up to `wait_s` for nodes to come free or to join."""
+def reserve(request: Request, patience: Patience, prefer: Sequence[str] = (), held: Held | None = None) -> Placement:
+    """Reserve hosts, waiting for nodes to come free or to join."""
     enclosing, held = enclosing_group(), held or Held()
     if enclosing is not None:
         hosts = choose_hosts(request, _bundle_nodes(enclosing))
         return Placement(hosts, [Seat(enclosing, int(host.node.id)) for host in hosts], is_ours=False)
-    deadline = time.monotonic() + wait_s
-    warned = False
+    start, warned = time.monotonic(), False
     while True:
         try:
             return _reserve_now(request, prefer, held)
         except PlacementError as error:
+            wait_s = patience.seconds
+            if patience.gives_up_early:
+                wait_s = min(wait_s, growth.worth_waiting_s(request, _with_resolved_names(request, list_nodes())))
+            deadline = start + wait_s
             if time.monotonic() >= deadline:
                 free = ray.available_resources()
                 raise PlacementError(
@@ -133,7 +145,7 @@ def bundles_wanted(request: Request) -> list[dict[str, float]]:
 
 def preview(request: Request) -> list[Host]:
     """The hosts that a run would get now."""
-    placement = reserve(request, 0)
+    placement = reserve(request, Patience(0))
     placement.release()
     return placement.hosts
 

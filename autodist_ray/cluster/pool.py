@@ -7,7 +7,7 @@ from typing import Callable, Sequence
 
 from autodist_ray.cluster import placement
 from autodist_ray.cluster.hosts import Request
-from autodist_ray.cluster.placement import Held, Placement
+from autodist_ray.cluster.placement import Held, Patience, Placement
 from autodist_ray.cluster.survivors import Survivors
 from autodist_ray.cluster.team import Call, Team
 from autodist_ray.engine.protocol import FullEngine
@@ -24,24 +24,29 @@ class Pool:
         self.has_servers = False
 
     def reserve(
-        self, request: Request, wait_s: float, prefer: Sequence[str] = (), held: Held | None = None
+        self, request: Request, patience: Patience, prefer: Sequence[str] = (), held: Held | None = None
     ) -> Placement:
         """As `placement.reserve`, but it has the hosts already if its runners live."""
         if self.team and self.has_servers:
             # TensorFlow's servers start once in a process.
             self.team.renew_runners()
             self.has_servers = False
-        return self.team.placement if self.team else placement.reserve(request, wait_s, prefer, held)
+        return self.team.placement if self.team else placement.reserve(request, patience, prefer, held)
 
     def hold(self, request: Request, patience_s: float) -> Team:
         """The runners, before any run has loaded an engine."""
-        self.team = self.team or Team(self.reserve(request, 0), patience_s)
+        self.team = self.team or Team(self.reserve(request, Patience(0)), patience_s)
         return self.team
 
     def lend(self, make_team: Callable[[], Team]) -> Team:
         self.team = self.team or make_team()
         self.selected = Guest(self, self.team)
         return self.selected
+
+    def drop_if_broken(self) -> None:
+        """Between runs' calls, when none has a state that is only on the hosts."""
+        if self.team and self.team.has_lost_a_runner():
+            self.close()
 
     def close(self) -> None:
         team, self.team, self.selected, self.has_servers = self.team, None, None, False

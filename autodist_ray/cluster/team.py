@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Callable, Generator, Generic, Iterator, Mapping, Sequence, TypeVar
 
 import ray
+from ray.exceptions import RayError
 
 from autodist_ray.cluster import connection
 from autodist_ray.cluster.placement import Placement
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 E = TypeVar("E", bound=HostEngine)
-_PING_S, _RESET_S = 0.25, 5.0
+_PING_S, _ROLL_CALL_S, _RESET_S = 0.25, 1.0, 5.0
 Watcher = Callable[[Sequence[Progress]], None]
 
 
@@ -165,16 +166,30 @@ class Team:
         except ray.exceptions.RayTaskError as error:
             if isinstance(error.cause, AutodistRayError):
                 raise error.cause from None
-            raise self.blame(index, f"failed: {error}") from None
-        except ray.exceptions.RayError as error:
+            raise self.blame(index, f"failed: {error}", is_loss=isinstance(error.cause, RayError)) from None
+        except RayError as error:
             raise self.blame(index, f"died: {error}") from None
 
-    def blame(self, index: int, what: str, rank: int | None = None) -> TrainingError:
+    def blame(self, index: int, what: str, rank: int | None = None, is_loss: bool = True) -> TrainingError:
         ranks = self.ranks[index] if rank is None else [rank]
         where = f"host {self.hosts[index].name}" + "".join(f", rank {rank}" for rank in ranks)
         error = TrainingError(f"The runner on {where} {what}")
         error.host, error.rank = self.hosts[index].name, ranks[0] if ranks else None
+        error.is_loss = is_loss
         return error
+
+    def roll_call(self) -> dict[int, bool]:
+        """Whether each runner lives, by its index. Those that are slow to answer are left out."""
+        asked = {runner.ping.remote(): index for index, runner in enumerate(self.runners)}
+        answers = {}
+        for ref in ray.wait(list(asked), num_returns=len(asked), timeout=_ROLL_CALL_S)[0] if asked else ():
+            answers[asked[ref]] = False
+            with contextlib.suppress(RayError):
+                answers[asked[ref]] = ray.get(ref)
+        return answers
+
+    def has_lost_a_runner(self) -> bool:
+        return not all(self.roll_call().values())
 
     def leave(self) -> None:
         """Before `close`, if the runners are sound. Shared ones then live on."""
@@ -193,7 +208,7 @@ class Team:
         ready = set(ray.wait(refs, num_returns=len(refs), timeout=_RESET_S)[0]) if refs else set()
         sound = {}
         for index, ref in asked.items():
-            with contextlib.suppress(ray.exceptions.RayError):
+            with contextlib.suppress(RayError):
                 if ready.issuperset([ref, *(call.ref for call in out if call.host == index)]) and ray.get(ref):
                     sound[index] = self.runners[index]
         runners, self.runners = self.runners, []
@@ -246,14 +261,17 @@ class _Watch:
                 return team.blame(index, f"is frozen or cut off: it timed out, not answering {late}")
         busy = [(index, p) for index, progress in sorted(self._seen.items()) for p in progress if p.stack]
         if not busy:
-            return team.blame(min(working), f"timed out: it made no progress {late}{self._stacks(min(working))}")
+            stacks = self._stacks(min(working))
+            return team.blame(min(working), f"timed out: it made no progress {late}{stacks}", is_loss=False)
         index, progress = min(busy, key=lambda entry: (entry[1].waiting_for is not None, entry[1].ticks))
         doing = f"It waits for {progress.waiting_for}" if progress.waiting_for else "It waits for no peer"
         where = f"{doing}, at:\n{progress.stack}{self._stacks(index)}"
-        return team.blame(index, f"timed out: it made no progress {late} {where}", progress.rank)
+        # If all wait for each other, a link is cut. Otherwise the user's code may be what hangs.
+        is_cut = progress.waiting_for is not None
+        return team.blame(index, f"timed out: it made no progress {late} {where}", progress.rank, is_cut)
 
     def _stacks(self, index: int) -> str:
         try:
             return f"\nAll of that runner's threads:\n{ray.get(self._team.runners[index].stacks.remote(), timeout=2)}"
-        except ray.exceptions.RayError:
+        except RayError:
             return ""

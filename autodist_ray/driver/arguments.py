@@ -9,18 +9,18 @@ from typing import Any, Mapping
 
 from autodist_ray import checks, strategy
 from autodist_ray.cluster.hosts import Replicas, Request
+from autodist_ray.cluster.placement import Patience
 from autodist_ray.cluster.shipping import pack
 from autodist_ray.config import FailureConfig, ScalingConfig, as_scaling
 from autodist_ray.engine.autodist.faults import refuse_additions
 from autodist_ray.errors import ConfigError, UnsupportedError
 from autodist_ray.job import Code, Job, creator_parameters, takes_context
+from autodist_ray.settings import Settings
 from autodist_ray.strategy import Auto, Strategy
 from autodist_ray.strategy.plan import implied_resources
 
 BUILTIN, AUTODIST = "builtin", "autodist"
 _CREATORS = ("model_creator", "data_creator", "validation_data_creator")
-# Without a FailureConfig, a request that cannot be met should not take five minutes to say so.
-_DEFAULT_WAIT_S = 10.0
 
 
 def has_old_tensorflow() -> bool:
@@ -91,8 +91,9 @@ def as_request(scaling: object, ready: Strategy | None) -> Request:
     return request
 
 
-def first_wait_s(given: Any, failure: FailureConfig) -> float:
-    return _DEFAULT_WAIT_S if given is None else failure.timeout_s
+def first_patience(given: object, failure: FailureConfig) -> Patience:
+    """Whoever gives a FailureConfig may know of nodes to come."""
+    return Patience(failure.timeout_s, gives_up_early=given is None)
 
 
 def as_creator(engine: str, given: object) -> Any:
@@ -145,6 +146,5 @@ def make_job(
 ) -> Job:
     if seed is not None:
         seed = checks.whole_number("seed", seed, 0, 2**32 - 1)
-    keras = sys.modules.get("keras") if engine == BUILTIN else None
-    settings = (keras.config.floatx(), keras.config.dtype_policy().name) if keras else None
+    settings = Settings.of_this_process(engine == BUILTIN, with_objects=not groups["code"].get("is_shipped"))
     return Job(engine, pack(groups, scripts), secrets.token_hex(32).encode(), timeout_s, seed, settings)

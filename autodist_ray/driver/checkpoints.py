@@ -50,6 +50,11 @@ def save(
             writer.add(averages.in_place_of_weights(run, stream) if is_replaced else stream)
         return Saved(folder)
 
+    if supervisor.kept and not averaged:
+        header = dataclasses.replace(supervisor.kept.header, history=list(history), epoch_steps=epoch_steps)
+        folder = parent.child(f"{prefix}-{header.step}")
+        files.write(folder, header, supervisor.kept.stream({entry.key for entry in header.entries}))
+        return Saved(folder)
     return supervisor.guarded(write)
 
 
@@ -97,7 +102,7 @@ def restore(supervisor: Supervisor, reader: files.Reader, weights_only: bool = F
         header = dataclasses.replace(reader.header, entries=[e for e in reader.header.entries if e.key in keys])
         weights = snapshots.OnDriver(header, reader.stream(keys))
         supervisor.use_assets(header.assets)
-        supervisor.change(lambda run: weights.load_into(run, keys))
+        supervisor.change(lambda run: weights.load_into(run, keys), sum(each.nbytes for each in header.entries))
 
 
 def _keys_that_fit(supervisor: Supervisor, header: Header, weights_only: bool) -> set[str]:

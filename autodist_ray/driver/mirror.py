@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from autodist_ray.driver import interrupts, state_io
+from autodist_ray.driver import interrupts
 from autodist_ray.driver.supervisor import Supervisor
 from autodist_ray.engine.builtin.compat import watching
 from autodist_ray.engine.builtin.state import memory
@@ -39,6 +39,8 @@ class Mirror:
         self._read_groups: set[str] = set()
         self._metric_state: dict[int, np.ndarray] = {}
         self._is_busy = self._sends_all_metrics = False
+        self.on_fetch: Callable[[tf.Variable], None] | None = None
+        """Told of each variable that has just taken the hosts' value."""
 
     @property
     def is_behind(self) -> bool:
@@ -91,7 +93,7 @@ class Mirror:
             self._write({key: view(self._known[key]) for key in keys})
 
     def resend_metrics(self) -> None:
-        """After a failed stretch, the hosts' metrics are not what they last reported."""
+        """For where the hosts' metrics may not be what they last reported."""
         self._sends_all_metrics = True
 
     def take_metric_state(self) -> dict[int, np.ndarray]:
@@ -108,10 +110,16 @@ class Mirror:
         with self._own_turn(), interrupts.deferred():
             self._fetch(set(self._stale))
 
+    def rest(self) -> None:
+        """If every variable is up to date, their values are what the run goes back to after a failure."""
+        if not self.is_behind:
+            known = {key: self._known[key] for key in self._state_keys}
+            self._supervisor.rest_on(known.keys(), lambda key: view(known[key]))
+
     def _write(self, tensors: Mapping[str, np.ndarray]) -> None:
         if tensors:
             try:
-                self._supervisor.change(lambda run: state_io.write_tensors(run, tensors))
+                self._supervisor.write(tensors)
             finally:
                 self._version = self._supervisor.version
 
@@ -139,6 +147,8 @@ class Mirror:
             memory.assign(self._variables[key], values.pop(key) if key in remote else self._arrived.pop(key))
             self._known[key] = self._variables[key].value()
             self._stale.discard(key)
+            if self.on_fetch:
+                self.on_fetch(self._variables[key])
 
     @contextlib.contextmanager
     def _own_turn(self) -> Iterator[None]:

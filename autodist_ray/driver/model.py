@@ -9,7 +9,6 @@ import numpy as np
 
 from autodist_ray import checks
 from autodist_ray.checkpoint import state
-from autodist_ray.driver import state_io
 from autodist_ray.driver.supervisor import Supervisor
 from autodist_ray.errors import ConfigError
 from autodist_ray.job import Code
@@ -45,4 +44,4 @@ def set_weights(supervisor: Supervisor, arrays: Sequence[object]) -> None:
             raise ConfigError(
                 f"set_weights got the shape {np.shape(values)} for {entry.name}, which has {entry.shape}."
             )
-    supervisor.change(lambda run: state_io.write_tensors(run, tensors))
+    supervisor.write(tensors)

@@ -5,14 +5,14 @@ from __future__ import annotations
 import dataclasses
 import functools
 import tempfile
-from typing import Callable, Collection, Iterator, Mapping, NamedTuple, Sequence
+from typing import Callable, Collection, Iterator, Mapping, NamedTuple, Sequence, Union
 
 import numpy as np
 import ray
 
 from autodist_ray.checkpoint import files, state
 from autodist_ray.checkpoint.manifest import Header
-from autodist_ray.checkpoint.state import Block, Entry, Span
+from autodist_ray.checkpoint.state import Block, Entry, Piece, Span
 from autodist_ray.checkpoint.storage import Folder
 from autodist_ray.cluster.team import Call
 from autodist_ray.driver import state_io
@@ -22,7 +22,7 @@ from autodist_ray.engine.protocol import Engine
 from autodist_ray.engine.transfers import Transfers
 from autodist_ray.errors import CheckpointError
 
-_IN_MEMORY_BYTES = 256 << 20
+_IN_MEMORY_BYTES, _FETCH_S = 256 << 20, 60.0
 
 
 class OnDriver:
@@ -45,10 +45,26 @@ class OnDriver:
         if self._spill is not None:
             yield from files.Reader(self._spill.name).stream(keys)
         for batch in self._batches:
-            yield [block for block in batch if block.key in keys]
+            if wanted := [block for block in batch if block.key in keys]:
+                yield wanted
 
     def load_into(self, run: Run, keys: Collection[str]) -> None:
         state_io.write(run, self.stream(keys))
+
+
+class InModel(OnDriver):
+    """Where the driver has the same values as the hosts, and so needs no copy. `value_of` gives those for `keys`."""
+
+    def __init__(
+        self, run: Run, engine: str, step: int, keys: Collection[str], value_of: Callable[[str], np.ndarray]
+    ) -> None:
+        header, self._shared, stream = state_io.capture_apart(run, engine, step, keys.__contains__)
+        super().__init__(_without(header, self._shared), stream)
+        self.header, self._value_of = header, value_of
+
+    def stream(self, keys: Collection[str]) -> Iterator[list[Block]]:
+        yield from state_io.blocks_of({e.key: self._value_of(e.key) for e in self._shared if e.key in keys})
+        yield from super().stream(keys)
 
 
 class _Kept(NamedTuple):
@@ -73,9 +89,7 @@ class OnHosts:
         self.header, bulk, stream = state_io.capture_apart(
             run, engine, step, lambda key: not key.startswith("replica/")
         )
-        keys = {entry.key for entry in bulk}
-        rest = [entry for entry in self.header.entries if entry.key not in keys]
-        self._on_driver = OnDriver(dataclasses.replace(self.header, entries=rest), stream)
+        self._on_driver = OnDriver(_without(self.header, bulk), stream)
         before, run.last_snapshot = run.last_snapshot, None
         counts = run.team.everywhere(Transfers.take_changes)
         tables = {entry.key: entry for entry in bulk if any(entry.key in own for own in counts)}
@@ -93,17 +107,35 @@ class OnHosts:
 
     def load_into(self, run: Run, keys: Collection[str]) -> None:
         team, jobs = run.team, []
-        # Ray takes a while to find that a node is dead, but those of this run are known to be alive.
-        alive = [*(host.node.id for host in team.hosts), *(node["NodeID"] for node in ray.nodes() if node["Alive"])]
-        for kept in (*self.tables, *self._others):
-            copy = next((kept.copies[node] for node in alive if node in kept.copies), None)
-            if copy is None:
-                raise CheckpointError(f"The hosts that kept {kept.spans[0].entry.name} are all gone.")
+        for kept, copy in self._live_copies([host.node.id for host in team.hosts]):
             method = Transfers.write_rows if kept.are_changes else Engine.write
             start = lambda host, method=method, copy=copy: [team.submit(host, method, copy)]
             jobs += [(host, functools.partial(start, host)) for host in state_io.routes(run).holders(kept.spans)]
         in_rounds(team, jobs)
         self._on_driver.load_into(run, keys)
+
+    def fetched(self, answering: Sequence[str]) -> OnDriver:
+        """It needs no runner. `answering` are the ids of nodes that are known to be alive."""
+        copies = self._live_copies(answering)
+
+        def stream() -> Iterator[list[Block]]:
+            changes = [piece for kept, copy in copies if kept.are_changes for piece in _fetch(kept, copy)]
+            for kept, copy in copies:
+                if not kept.are_changes:
+                    yield [_changed(block, changes) for block in _fetch(kept, copy)]
+            yield from self._on_driver.stream({entry.key for entry in self._on_driver.header.entries})
+
+        return OnDriver(self.header, stream())
+
+    def _live_copies(self, answering: Sequence[str]) -> list[tuple[_Kept, ray.ObjectRef]]:
+        # Ray takes a while to find that a node is dead.
+        alive, found = [*answering, *(node["NodeID"] for node in ray.nodes() if node["Alive"])], []
+        for kept in (*self.tables, *self._others):
+            copy = next((kept.copies[node] for node in alive if node in kept.copies), None)
+            if copy is None:
+                raise CheckpointError(f"The hosts that kept {kept.spans[0].entry.name} are all gone.")
+            found.append((kept, copy))
+        return found
 
     def _keep_whole(self, run: Run, entries: Sequence[Entry]) -> list[_Kept]:
         routes = state_io.routes(run)
@@ -137,6 +169,31 @@ class OnHosts:
         return kept
 
 
+Snapshot = Union[OnDriver, OnHosts]
+
+
+def _without(header: Header, entries: Sequence[Entry]) -> Header:
+    keys = {entry.key for entry in entries}
+    return dataclasses.replace(header, entries=[entry for entry in header.entries if entry.key not in keys])
+
+
+def _fetch(kept: _Kept, copy: ray.ObjectRef) -> list:
+    try:
+        return ray.get(copy, timeout=_FETCH_S)
+    except ray.exceptions.RayError as error:
+        raise CheckpointError(f"The hosts that kept {kept.spans[0].entry.name} do not give it: {error}") from None
+
+
+def _changed(block: Block, changes: Sequence[Piece]) -> Block:
+    own = [piece for piece in changes if piece.key == block.key]
+    values = np.array(block.values) if own else block.values
+    for piece in own:
+        assert piece.indices is not None
+        is_inside = (piece.indices >= block.start) & (piece.indices < block.stop)
+        values[piece.indices[is_inside] - block.start] = piece.values[is_inside]
+    return block._replace(values=values)
+
+
 def _with_rows(entry: Entry, count: int) -> Entry:
     return entry._replace(shape=(count, *entry.shape[1:]))
 
@@ -150,5 +207,5 @@ def on_driver(run: Run, engine: str, step: int) -> OnDriver:
     return OnDriver(*state_io.capture(run, engine, step))
 
 
-def take(run: Run, engine: str, step: int, leaving: Collection[str] = ()) -> OnDriver | OnHosts:
+def take(run: Run, engine: str, step: int, leaving: Collection[str] = ()) -> Snapshot:
     return OnHosts(run, engine, step, leaving) if go_on_hosts(run, leaving) else on_driver(run, engine, step)

@@ -14,7 +14,7 @@ from autodist_ray.checkpoint.manifest import Asset
 from autodist_ray.checkpoint.state import BATCH_BYTES, Entry
 from autodist_ray.cluster import versions
 from autodist_ray.cluster.hosts import Request, layout_of, resources_of
-from autodist_ray.cluster.placement import Held, Placement, reserve
+from autodist_ray.cluster.placement import Held, Patience, Placement, reserve
 from autodist_ray.cluster.pool import Pool
 from autodist_ray.cluster.survivors import Survivors
 from autodist_ray.cluster.team import Call, Team
@@ -36,6 +36,7 @@ logger = logging.getLogger("autodist_ray")
 
 # A deadline meant for one step would be too short for loading TensorFlow, or for building a model.
 _IMPORT_S, _CREATORS_S = 120.0, 30.0
+_REPLACEMENT_S = 30.0
 
 
 @dataclass(frozen=True)
@@ -50,9 +51,9 @@ class Setup:
     """Default: hosts and runners of the run's own."""
 
     def reserve(
-        self, request: Request, wait_s: float, prefer: Sequence[str] = (), held: Held | None = None
+        self, request: Request, patience: Patience, prefer: Sequence[str] = (), held: Held | None = None
     ) -> Placement:
-        return (self.pool.reserve if self.pool else reserve)(request, wait_s, prefer, held)
+        return (self.pool.reserve if self.pool else reserve)(request, patience, prefer, held)
 
 
 @dataclass
@@ -170,14 +171,15 @@ def _start_again(before: Run, wanted: Hosts, request: Request, setup: Setup, sur
     held = survivors.held if survivors else None
     try:
         if wanted is not Hosts.ANY:
-            reserved = setup.reserve(hosts, wait_s if wanted is Hosts.SAME else 0, held=held)
+            waits = {Hosts.SAME: wait_s, Hosts.SAME_THEN_FEWER: min(wait_s, _REPLACEMENT_S)}
+            reserved = setup.reserve(hosts, Patience(waits.get(wanted, 0)), held=held)
     except PlacementError:
         if wanted is Hosts.SAME:
             raise
     if reserved is None:
-        return start(
-            setup.reserve(request, wait_s, [host.node.address for host in hosts], held), setup, None, survivors
-        )
+        reserved = setup.reserve(request, Patience(wait_s), [host.node.address for host in hosts], held)
+        logger.warning("Going on with %s.", layout_of(reserved.hosts))
+        return start(reserved, setup, None, survivors)
     names = {old.name: new.name for old, new in zip(hosts, reserved.hosts)}
     run = start(reserved, setup, rename_hosts(before.strategy, names), survivors)
     run.reasons = before.reasons

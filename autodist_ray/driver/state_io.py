@@ -65,10 +65,14 @@ def write(run: Run, stream: Iterable[list[Block]]) -> None:
 
 
 def write_tensors(run: Run, tensors: Mapping[str, np.ndarray]) -> None:
+    write(run, blocks_of(tensors))
+
+
+def blocks_of(tensors: Mapping[str, np.ndarray]) -> Iterator[list[Block]]:
     """Whole ones, by key."""
     for spans in state.batches(Entry(key, values.shape, values.dtype.name) for key, values in tensors.items()):
         cut = lambda span: tensors[span.entry.key][slice(span.start, span.stop) if span.shape else ...]
-        write(run, [[Block(span.entry.key, span.start, cut(span)) for span in spans]])
+        yield [Block(span.entry.key, span.start, cut(span)) for span in spans]
 
 
 def capture(

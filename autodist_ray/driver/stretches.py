@@ -33,15 +33,15 @@ class Dealer(Protocol):
 def train(
     run: Run, steps: Sequence[Steps], watcher: Watcher | None, must_stop: Callable[[], bool], chats: Sequence[Chat]
 ) -> dict[str, Outcome]:
-    """`steps` and the result are by host. It ends early if Ctrl-C is being held back, or if it `must_stop`."""
+    """`steps` and the result are by host. It ends early if it `must_stop`."""
     team, is_stopping = run.team, False
 
     def watch(progress: Sequence[Progress]) -> None:
         nonlocal is_stopping
-        if not is_stopping and (interrupts.is_pending() or must_stop()):
+        if not is_stopping and must_stop():
             is_stopping = True
-            if interrupts.is_pending():
-                logger.warning("Finishing this step, to keep the weights. Ctrl-C again gives them up.")
+            if interrupts.is_ctrl_c():
+                logger.warning("Finishing this step, to keep the weights. Ctrl-C again does not wait.")
             team.aside(FullEngine.release, max(team.aside(FullEngine.hold)))
         if watcher:
             watcher(progress)

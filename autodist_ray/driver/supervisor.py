@@ -7,8 +7,9 @@ import dataclasses
 import enum
 import logging
 import threading
+import time
 from concurrent import futures
-from typing import TYPE_CHECKING, Callable, Collection, Iterator, Sequence, TypeVar
+from typing import TYPE_CHECKING, Callable, Collection, Iterator, Mapping, Sequence, TypeVar
 
 import numpy as np
 
@@ -19,11 +20,13 @@ from autodist_ray.cluster import devices, placement
 from autodist_ray.cluster.connection import Connection
 from autodist_ray.cluster.drains import Drains
 from autodist_ray.cluster.hosts import Request, shapes_wanted
+from autodist_ray.cluster.placement import Patience
 from autodist_ray.cluster.survivors import Survivors
 from autodist_ray.cluster.team import Watcher
-from autodist_ray.config import FailureConfig, ScalingConfig
+from autodist_ray.config import FailureConfig
 from autodist_ray.driver import interrupts, recovery, snapshots, startup, state_io, stretches
 from autodist_ray.driver.arguments import BUILTIN
+from autodist_ray.driver.journal import Journal
 from autodist_ray.driver.recovery import Decision, Hosts
 from autodist_ray.driver.startup import Run, Setup
 from autodist_ray.engine.protocol import Answer, Outcome, Steps
@@ -36,6 +39,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger("autodist_ray")
 T = TypeVar("T")
 _CHANGED = "was shut down because a checkpoint changed while it was being restored"
+# The AutoDist engine cannot end a stretch early, so the clock is read between short ones.
+_AUTODIST_STEPS = 100
 
 
 class State(enum.Enum):
@@ -51,7 +56,7 @@ class State(enum.Enum):
 
 class Supervisor:
     def __init__(
-        self, setup: Setup, request: Request, strategy: Strategy | None, failure: FailureConfig, first_wait_s: float
+        self, setup: Setup, request: Request, strategy: Strategy | None, failure: FailureConfig, patience: Patience
     ) -> None:
         self.engine = setup.job.engine
         self.state = State.DOWN
@@ -59,28 +64,29 @@ class Supervisor:
         self.failures = 0
         self.version = 0
         """Rises whenever the state may have changed."""
+        self.has_ended_pass = False
+        """Whether the last stretch came to the end of the data."""
         self.lock = threading.RLock()
         """Held in every call. The thread that reads the data may use the model too."""
         self.writing: futures.Future[None] | None = None
         """The latest save in the background. It needs Ray, but no runner."""
         self._setup, self._request, self._strategy, self._failure = setup, request, strategy, failure
-        self._is_elastic = isinstance(request, ScalingConfig) and request.min_hosts is not None
         self._run: Run | None = None
-        self._next_hosts = recovery.hosts_after_failure(self._is_elastic)
+        self._after_failure = self._next_hosts = recovery.hosts_after_failure(request, not strategy, bool(setup.pool))
+        self._first_hosts = 0
         self._why_ended = ""
         self._survivors: Survivors | None = None
         self._drains = Drains()
-        self._snapshot: state_io.Source | None = None
-        self._journal: list[Callable[[Run], object]] = []
-        """What has changed the state since the snapshot."""
+        self._journal = Journal(failure)
         self._is_changing = self._is_parked = False
         self._first = 0
         """What the running stretch counts its steps from."""
         self._connection = Connection(sum(cpus for cpus, _ in shapes_wanted(request)))
-        self._first_wait_s = 0 if self._connection.is_local else first_wait_s
+        self._patience = patience._replace(gives_up_early=True) if self._connection.is_local else patience
         try:
             self.guarded(lambda run: None)
-            self._take_snapshot()
+            if not setup.pool:  # There the state came from the driver, which calls `rest_on`.
+                self._take_snapshot()
         except BaseException:
             self.close()
             raise
@@ -91,15 +97,23 @@ class Supervisor:
         assert self._run is not None
         return self._run
 
+    @property
+    def kept(self) -> snapshots.OnDriver | None:
+        """The state, if a run that has no hosts has left it on the driver."""
+        snapshot, is_down = self._journal.snapshot, self._is_parked or self.state is State.ENDED
+        return snapshot if is_down and isinstance(snapshot, snapshots.OnDriver) and not self._journal.actions else None
+
     def guarded(self, action: Callable[[Run], T], needs_state: bool = True) -> T:
         """Do something with the run, starting it again while tries are left. Failing for good frees everything."""
         with self.lock:
             if self.state is State.ENDED:
-                raise TrainingError(f"This trainer {self._why_ended}. Make a new one, and restore a checkpoint.")
+                left = f" get_model() and save() still give step {self.step_count}." if self.kept else ""
+                raise TrainingError(f"This trainer {self._why_ended}.{left} Make a new one, and restore a checkpoint.")
             while True:
                 try:
                     if self.state is State.DOWN:
-                        self._start()
+                        with interrupts.allowed():
+                            self._start()
                     if self.state is State.LOADING and needs_state:
                         self._load()
                     return action(self.run)
@@ -107,19 +121,25 @@ class Supervisor:
                     if not self._recovers_from(error):
                         raise
 
-    def change(self, action: Callable[[Run], T]) -> T:
-        """`guarded`, for an action that changes the state and so must be repeated after going back."""
+    def change(self, action: Callable[[Run], T], nbytes: int = 0) -> T:
+        """`guarded`, for an action that changes the state and so must be repeated after going back.
 
-        def whole(run: Run) -> T:
-            with interrupts.deferred() if self.engine == BUILTIN else contextlib.nullcontext():
-                self._is_changing, self.version = True, self.version + 1
-                result = action(run)
-                if self._snapshot:
-                    self._journal.append(action)
-                self._is_changing = False
-            return result
+        It keeps `nbytes` in memory until then.
+        """
+        return self._changing(action, lambda run: self._journal.add(action, nbytes))
 
-        return self.guarded(whole)
+    def write(self, tensors: Mapping[str, np.ndarray]) -> None:
+        """Whole ones, by key."""
+        self.change(*_writing(tensors))
+
+    def use(self, action: Callable[[Run], T], written: Collection[str]) -> T:
+        """`change`, for an action that is never repeated. What it leaves in the tensors `written` is kept instead."""
+
+        def note(run: Run) -> None:
+            if written and self._journal.snapshot:
+                self._journal.add(*_writing(self._read(run, set(written).__contains__)))
+
+        return self._changing(action, note)
 
     def train(
         self,
@@ -128,49 +148,57 @@ class Supervisor:
         batches: Sequence[TracedBatch] = (),
         dealer: stretches.Dealer | None = None,
     ) -> dict[str, Outcome]:
-        """By host. Steps, rows and intervals cover the whole stretch. `batches` stand in for the hosts' own data."""
+        """By host. Steps, rows and intervals cover the whole stretch. `batches` stand in for the hosts' own data.
+
+        It ends early if the caller is holding a signal back.
+        """
         total: dict[str, Outcome] = {}
         while True:
             self._leave_draining_nodes()
-            protects = self._failure.max_failures > 0
-            length = min(steps.length, self._steps_to_snapshot()) if protects else steps.length
-            outcomes = self.change(self._stretch(steps._replace(length=length), watcher, batches[:length], dealer))
+            most = self._journal.steps_left(self.step_count)
+            if most is None and self._journal.is_on and self.engine != BUILTIN:
+                most = _AUTODIST_STEPS
+            length = steps.length if most is None else min(steps.length, most)
+            stretch = self._stretch(steps._replace(length=length), watcher, batches[:length], dealer)
+            outcomes = self.change(stretch, sum(each.batch.nbytes for each in batches[:length]))
             total = {host: stretches.in_sequence(total.get(host), outcome) for host, outcome in outcomes.items()}
             self.run.compile_s = max((outcome.compile_s for outcome in outcomes.values()), key=sum, default=())
-            if protects and self._steps_to_snapshot() <= 0:
+            if self._journal.is_due(self.step_count) and not interrupts.is_pending():
+                start = time.monotonic()
                 self._take_snapshot()
                 self._look_for_hosts()
+                self._journal.cost_s = time.monotonic() - start
             length = max(outcome.steps for outcome in outcomes.values())
             steps = steps._replace(length=steps.length - length, first=steps.first + length)
             steps, batches = steps._replace(fresh=False, metric_state={}), batches[length:]
-            if not steps.length or any(outcome.ended for outcome in outcomes.values()):
+            if not steps.length or any(outcome.ended for outcome in outcomes.values()) or interrupts.is_pending():
                 return total
 
     def tensors(self, keep: Callable[[str], bool]) -> dict[str, np.ndarray]:
-        """Whole tensors by key, with moving statistics averaged. A parked run takes no hosts for it."""
+        """Whole tensors by key, with moving statistics averaged. A state that was `kept` needs no hosts."""
+        if kept := self.kept:
+            wanted = {entry.key: entry for entry in kept.header.entries if keep(entry.key)}
+            return mapped.whole_tensors(kept.stream(wanted), wanted, kept.header.tables)
+        return self.guarded(lambda run: self._read(run, keep))
 
-        def fetch(run: Run) -> dict[str, np.ndarray]:
-            header, stream = state_io.capture(run, self.engine, 0, keep)
-            wanted = {entry.key: entry for entry in header.entries if keep(entry.key)}
-            return mapped.whole_tensors(stream, wanted, header.tables)
-
-        if self._is_parked and isinstance(self._snapshot, snapshots.OnDriver) and not self._journal:
-            wanted = {entry.key: entry for entry in self._snapshot.header.entries if keep(entry.key)}
-            return mapped.whole_tensors(self._snapshot.stream(wanted), wanted, self._snapshot.header.tables)
-        return self.guarded(fetch)
+    def rest_on(self, keys: Collection[str], value_of: Callable[[str], np.ndarray]) -> None:
+        """The driver has the hosts' values of these tensors, for good, which makes a snapshot that costs little."""
+        journal = self._journal
+        if journal.is_on and self.state is State.RUNNING and (journal.actions or not journal.snapshot):
+            take = lambda run: snapshots.InModel(run, self.engine, self.step_count, keys, value_of)
+            journal.begin(self.guarded(take))
+            self.run.last_snapshot = None
 
     def restore(self, source: state_io.Source, stream: Callable[[Collection[str]], Iterator[list[Block]]]) -> None:
         """Check `source` first. If this raises, the state is the old one, or the trainer has ended."""
-        header, protects = source.header, self._failure.max_failures > 0
-        is_copied = protects and not self.guarded(snapshots.go_on_hosts, needs_state=False)
-        if is_copied:
-            source = snapshots.OnDriver(header, stream({entry.key for entry in header.entries}))
+        header, protects, copy = source.header, self._journal.is_on, None
+        if protects and not self.guarded(snapshots.go_on_hosts, needs_state=False):
+            source = copy = snapshots.OnDriver(header, stream({entry.key for entry in header.entries}))
 
         def load(run: Run) -> None:
             self.state, self.version = State.LOADING, self.version + 1
             state_io.load(run, source)
-            kept = source if is_copied else snapshots.take(run, self.engine, header.step) if protects else None
-            self._snapshot, self._journal = kept, []
+            self._journal.begin(copy or (snapshots.take(run, self.engine, header.step) if protects else None))
             self.state, self.step_count, self._is_parked = State.RUNNING, header.step, False
 
         before = self._setup
@@ -178,7 +206,7 @@ class Supervisor:
             self._adopt(header.assets)
             self.guarded(load, needs_state=False)
         except CheckpointError:
-            self.close(_CHANGED)
+            self._end(_CHANGED)
             raise
         except BaseException:
             self._setup = before
@@ -189,26 +217,28 @@ class Supervisor:
         try:
             self.change(load)
         except CheckpointError:
-            self.close(_CHANGED)
+            self._end(_CHANGED)
             raise
         self._take_snapshot()
 
     def use_assets(self, assets: Sequence[Asset]) -> None:
         """Keep the rest of the state."""
         if assets and list(assets) != list(self.run.assets):
-            self._snapshot, self._journal = self.guarded(self._snapshot_of), []
+            self._journal.begin(self.guarded(self._snapshot_of))
             self._adopt(assets)
 
     def park(self) -> None:
         """Keep the state on the driver, and free the hosts until the next call."""
         if self.state is State.RUNNING:
-            self._snapshot, self._journal, self._is_parked = self.guarded(self._snapshot_of), [], True
+            self._journal.begin(self.guarded(self._snapshot_of))
+            self._is_parked = True
             self._stop(gently=True)
 
     def close(self, why: str = "has been shut down", gently: bool = False) -> None:
         """`gently` leaves a pool's runners alive."""
         if self.state is not State.ENDED:
-            self._why_ended, self._snapshot, self._journal = why, None, []
+            self._why_ended = why
+            self._journal.begin(None)
             try:
                 self._stop(gently)
                 if self._survivors:
@@ -218,45 +248,91 @@ class Supervisor:
                 self.state = State.ENDED
                 self._connection.close()
 
+    def _changing(self, action: Callable[[Run], T], note: Callable[[Run], None]) -> T:
+        def whole(run: Run) -> T:
+            with interrupts.deferred() if self.engine == BUILTIN else contextlib.nullcontext():
+                self._is_changing, self.version = True, self.version + 1
+                result = action(run)
+                note(run)
+                self._is_changing = False
+            return result
+
+        result = self.guarded(whole)
+        if self._journal.is_full:
+            self._take_snapshot()
+        return result
+
+    def _read(self, run: Run, keep: Callable[[str], bool]) -> dict[str, np.ndarray]:
+        header, stream = state_io.capture(run, self.engine, 0, keep)
+        return mapped.whole_tensors(stream, {e.key: e for e in header.entries if keep(e.key)}, header.tables)
+
     def _recovers_from(self, error: BaseException) -> bool:
         """Whether to try again."""
-        decision = recovery.decide(error, self.failures, self._failure.max_failures, self._is_parked)
         try:
+            is_loss = self._is_loss(error)
+            tries = recovery.tries(self._failure, is_loss)
+            is_at_hand = self._is_parked or (self.state is State.RUNNING and not is_loss)
+            # With no snapshot, only a run that has not changed yet can start again.
+            can_go_back = bool(self._journal.snapshot) or not self.version
+            decision = recovery.decide(error, self.failures, tries if can_go_back else 0, is_at_hand)
             if decision is Decision.RETRY:
                 self.failures += 1
-                step = self._snapshot.header.step if self._snapshot else 0
-                tries = f"{self.failures} of {self._failure.max_failures}"
-                logger.warning("Failure %s; going back to step %d. %s", tries, step, error)
+                step = self._journal.snapshot.header.step if self._journal.snapshot else 0
+                logger.warning("Failure %d of %d; going back to step %d. %s", self.failures, tries, step, error)
                 self._stop_but_keep_runners(getattr(error, "host", None))
             elif decision is Decision.END or (decision is Decision.KEEP and not self._keeps_state(error)):
-                self.close(recovery.why_ended(error))
+                self._end(recovery.why_ended(error))
         except BaseException:
-            self.close(recovery.why_ended(error))
+            self._end(recovery.why_ended(error))
             raise
         finally:
             self._is_changing = False
         return decision is Decision.RETRY
 
+    def _is_loss(self, error: BaseException) -> bool:
+        """A runner's death may first show as an error of another's."""
+        can_ask = isinstance(error, TrainingError) and self.state in (State.LOADING, State.RUNNING)
+        return recovery.is_loss(error) or (can_ask and self.run.team.has_lost_a_runner())
+
+    def _end(self, why: str) -> None:
+        """`close`, but the last snapshot stays, on the driver."""
+        if self.state is State.ENDED:
+            return
+        snapshot, left = self._journal.snapshot, None
+        try:
+            if isinstance(snapshot, snapshots.OnHosts):
+                team = self.run.team
+                snapshot = snapshot.fetched([team.hosts[at].node.id for at, lives in team.roll_call().items() if lives])
+            left = snapshot
+        except CheckpointError as error:
+            logger.warning("The last snapshot is lost too. %s", error)
+        finally:
+            self.close(why)
+        if left:
+            self._journal.begin(left)
+            self.step_count, self.version = left.header.step, self.version + 1
+            logger.warning("The run has ended. Its weights are those of step %d.", self.step_count)
+
     def _keeps_state(self, error: BaseException) -> bool:
         """Park the run at a whole step, if that can be done."""
-        if self.engine != BUILTIN:
-            return False
         step = recovery.failed_step(error)
-        if self.state is State.RUNNING and step is None and not self._is_changing and self._setup.pool:
+        if self.engine != BUILTIN or (self._is_changing and step is None):
+            return False
+        if self.state is State.RUNNING and step is None and self._setup.pool:
             return True
-        if self.state is State.RUNNING and (step is not None or not self._is_changing):
+        if self.state is State.RUNNING:
             try:
                 if step is not None:
                     if not stretches.roll_back(self.run, step - 1 - self._first):
                         return False
                     self.step_count += step - 1 - self._first
-                self._snapshot, self._journal = self._snapshot_of(self.run), []
+                self._journal.begin(self._snapshot_of(self.run))
             except AutodistRayError as cause:
-                logger.warning("The weights could not be kept. %s", cause)
+                logger.warning("The newest weights could not be kept. %s", cause)
                 return False
             self._stop(gently=True)
         self._stop()
-        self._is_parked = self._snapshot is not None
+        self._is_parked = self._journal.snapshot is not None and not self._journal.actions
         return self._is_parked
 
     def _stretch(
@@ -265,32 +341,39 @@ class Supervisor:
         is_repeat = False
         answers: dict[tuple[int, int], Answer] = {}
 
+        def must_stop() -> bool:
+            can_stop = not is_repeat and self.engine == BUILTIN
+            return can_stop and (interrupts.is_pending() or self._journal.is_late or bool(self._leaving()))
+
         def train(run: Run) -> dict[str, Outcome]:
             nonlocal steps, is_repeat
-            self._first = steps.first
+            self._first, self.has_ended_pass = steps.first, False
             by_host = dealer.by_host(run, steps, batches[: steps.length]) if dealer else [steps] * len(run.team.hosts)
             chats = dealer.chats(run, answers) if dealer else ()
-            outcomes = stretches.train(run, by_host, watcher, lambda: not is_repeat and bool(self._leaving()), chats)
+            outcomes = stretches.train(run, by_host, watcher, must_stop, chats)
             lead = outcomes[run.team.hosts[run.lead].name]
-            self.step_count += lead.steps
+            self.step_count, self.has_ended_pass = self.step_count + lead.steps, lead.ended
             # If it was stopped early, a repeat must end at the same step.
             steps, is_repeat = steps if lead.ended else steps._replace(length=lead.steps), True
             return outcomes
 
         return train
 
-    def _steps_to_snapshot(self) -> int:
-        since = self._snapshot.header.step if self._snapshot else self.step_count
-        return max(since + self._failure.snapshot_every - self.step_count, 0)
-
-    def _snapshot_of(self, run: Run) -> state_io.Source:
+    def _snapshot_of(self, run: Run) -> snapshots.OnDriver:
         """One that needs no hosts."""
         return snapshots.on_driver(run, self.engine, self.step_count)
 
     def _take_snapshot(self, leaving: Collection[str] = ()) -> None:
-        if self._failure.max_failures or leaving:
-            take = lambda run: snapshots.take(run, self.engine, self.step_count, leaving)
-            self._snapshot, self._journal = self.guarded(take), []
+        if not (self._journal.is_on or leaving):
+            return
+        try:
+            self._journal.begin(self.guarded(lambda run: snapshots.take(run, self.engine, self.step_count, leaving)))
+        except CheckpointError as error:
+            if leaving or self._failure.max_failures:
+                raise
+            logger.warning("Going on without snapshots, so a lost process will end this run. %s", error)
+            self._journal.is_on = False
+            self._journal.begin(None)
 
     def _leaving(self) -> set[str]:
         """The run's nodes that Ray is draining, if it can move."""
@@ -315,7 +398,9 @@ class Supervisor:
             self._stop()
 
     def _look_for_hosts(self) -> None:
-        if self._is_elastic and placement.has_room_beside(self._request, self.run.team.hosts):
+        hosts, is_elastic = self.run.team.hosts, getattr(self._request, "min_hosts", None) is not None
+        wants_more = self._journal.is_on and (is_elastic or len(hosts) < self._first_hosts)
+        if wants_more and placement.has_room_beside(self._request, hosts):
             logger.warning("More hosts have room; going on with them from step %d.", self.step_count)
             self._stop_but_keep_runners()
             self._next_hosts = Hosts.ANY
@@ -340,27 +425,33 @@ class Supervisor:
         if self._run is None:
             self._request, self._run = devices.start_on_usable(self._request, self._start_first)
             self._setup = dataclasses.replace(self._setup, assets=self._run.assets)
+            self._first_hosts = len(self._run.team.hosts)
         else:
-            wanted, self._next_hosts = self._next_hosts, recovery.hosts_after_failure(self._is_elastic)
+            wanted, self._next_hosts = self._next_hosts, self._after_failure
             survivors, self._survivors = self._survivors, None
             self._run = startup.start_again(self._run, wanted, self._request, self._setup, survivors)
         self.state = State.LOADING
 
     def _start_first(self, request: Request) -> Run:
-        return startup.start(self._setup.reserve(request, self._first_wait_s), self._setup, self._strategy)
+        return startup.start(self._setup.reserve(request, self._patience), self._setup, self._strategy)
 
     def _load(self) -> None:
-        if self._snapshot:
+        journal = self._journal
+        if journal.snapshot:
             try:
-                state_io.load(self.run, self._snapshot)
+                state_io.load(self.run, journal.snapshot)
             except CheckpointError as error:
                 raise CheckpointError(f"The snapshot to go back to is lost, so restore a checkpoint. {error}") from None
-            self.step_count = self._snapshot.header.step
-            for action in self._journal:
+            self.step_count = journal.snapshot.header.step
+            for action in journal.actions:
                 action(self.run)
-        if self._failure.max_failures and isinstance(self._snapshot, snapshots.OnHosts):
+        if not journal.is_on:
+            journal.begin(None)
+        elif isinstance(journal.snapshot, snapshots.OnHosts):
             # Some of its copies may have gone with a node.
-            self._snapshot, self._journal = snapshots.take(self.run, self.engine, self.step_count), []
+            journal.begin(snapshots.take(self.run, self.engine, self.step_count))
         self.state, self._is_parked = State.RUNNING, False
-        if not self._failure.max_failures:
-            self._snapshot = None
+
+
+def _writing(tensors: Mapping[str, np.ndarray]) -> tuple[Callable[[Run], None], int]:
+    return lambda run: state_io.write_tensors(run, tensors), sum(values.nbytes for values in tensors.values())

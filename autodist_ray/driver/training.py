@@ -8,7 +8,7 @@ import os
 import weakref
 from typing import TYPE_CHECKING, Any, Mapping
 
-from autodist_ray.checkpoint import files
+from autodist_ray.checkpoint import files, uris
 from autodist_ray.checkpoint.storage import Folder
 from autodist_ray.cluster.pool import Pool
 from autodist_ray.config import FailureConfig, as_config
@@ -53,7 +53,7 @@ class Training:
         job = dataclasses.replace(job, batch_statistics=statistics, names_nccl=names_nccl(builder))
         setup = Setup(job, isinstance(builder, Auto), dict(datasets or {}), pool=pool)
         self._seed = job.seed
-        self.supervisor = Supervisor(setup, request, ready, failure, arguments.first_wait_s(failure_config, failure))
+        self.supervisor = Supervisor(setup, request, ready, failure, arguments.first_patience(failure_config, failure))
         self._copy: ModelCopy | None = None
         self._open = contextlib.ExitStack()
         self._open.callback(self.supervisor.close)
@@ -75,7 +75,8 @@ class Training:
 
     def save(self, directory: str | os.PathLike[str], prefix: str | None = None) -> str:
         prefix = files.checked_prefix(files.DEFAULT_PREFIX if prefix is None else prefix)
-        return checkpoints.save(self.supervisor, Folder.at(directory), prefix).folder.given
+        place = checkpoints.save(self.supervisor, Folder.at(directory), prefix).folder.given
+        return uris.handed_out(place) if "://" in place else place
 
     def restore(self, place: object, prefix: str | None = None, weights_only: bool = False) -> None:
         reader = files.Reader(place, None if prefix is None else files.checked_prefix(prefix))

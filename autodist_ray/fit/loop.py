@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Iterator, Sequence
 
 from autodist_ray import checks
-from autodist_ray.driver import averages
-from autodist_ray.driver.supervisor import Supervisor
+from autodist_ray.driver import averages, interrupts
+from autodist_ray.driver.supervisor import State, Supervisor
 from autodist_ray.driver.training import Training
 from autodist_ray.engine.protocol import Logs
 from autodist_ray.errors import AutodistRayError, CheckpointError, ConfigError
@@ -54,6 +54,7 @@ class Fit:
     def __init__(self, training: Training, plan: FitOptions, record: Record | None, first: int = 0) -> None:
         self._supervisor, self._plan, self._record = training.supervisor, plan, record
         self._index, self._resumed_steps = (record.epochs_done, record.epoch_steps) if record else (first, 0)
+        self._first_epoch, self._first_step = self._index, self._supervisor.step_count - self._resumed_steps
         self._logs: Logs = {}
         self._listeners: Listeners | None = None
         description = self._supervisor.run.description
@@ -109,6 +110,17 @@ class Fit:
             self._record.finish(self._supervisor.version != before)
         return self._logs
 
+    def save_unfinished(self) -> None:
+        """Wherever the fit was stopped. An epoch whose steps were all taken counts, without its metrics."""
+        supervisor, record = self._supervisor, self._record
+        if record and record.has_place and supervisor.state is not State.ENDED:
+            is_own = record.epochs_done > self._first_epoch
+            steps = supervisor.step_count - (record.history[-1]["step"] if is_own else self._first_step)
+            if steps and (supervisor.has_ended_pass or steps == self._plan.steps_per_epoch):
+                record.note({"epoch": record.epochs_done + 1, "step": supervisor.step_count})
+                steps = 0
+            record.save_within_epoch(steps)
+
     @contextlib.contextmanager
     def _keeping_weights(self) -> Iterator[None]:
         """A callback's exception, and Ctrl-C between calls, free the hosts as a step's does."""
@@ -123,8 +135,13 @@ class Fit:
 
 def fit(training: Training, plan: FitOptions, record: Record | None) -> Logs:
     """Returns the last epoch's metrics."""
-    running = Fit(training, plan, record)
-    with contextlib.closing(running.display):
-        while not running.is_over:
-            running.epoch()
-    return running.end()
+    with interrupts.ending_gently():
+        running = Fit(training, plan, record)
+        try:
+            with contextlib.closing(running.display):
+                while not running.is_over:
+                    running.epoch()
+            return running.end()
+        except interrupts.Terminated:
+            running.save_unfinished()
+            raise

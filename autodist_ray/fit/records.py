@@ -13,6 +13,7 @@ from typing import Any, Callable, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from ray.train import Checkpoint, CheckpointConfig, Result
 
 from autodist_ray import checks
@@ -43,6 +44,8 @@ class Record:
         if frequency is None:
             frequency = int(storage_path is not None or config is not None)
         self._frequency = checks.whole_number("checkpoint_frequency", frequency, 0)
+        self.has_place = bool(frequency) or storage_path is not None or name is not None
+        """Whether the user would look for a checkpoint of a fit that did not return."""
         self._supervisor, self._config = supervisor, config or CheckpointConfig()
         name = name or f"TFTrainer_{datetime.datetime.now():%Y-%m-%d_%H-%M-%S}_{uuid.uuid4().hex[:6]}"
         self.folder = Folder.at("~/ray_results" if storage_path is None else storage_path).child(name.strip("/"))
@@ -86,9 +89,13 @@ class Record:
         earlier = [(self.folder.child(f"{files.DEFAULT_PREFIX}-{row['step']}"), row) for row in self.history]
         self._kept = [(folder, row) for folder, row in earlier if folder.has()]
 
-    def add(self, row: Mapping[str, Any]) -> None:
+    def note(self, row: Mapping[str, ArrayLike]) -> None:
         self.history.append({name: np.asarray(value).tolist() for name, value in row.items()})
         self._write(_lines(self.history))
+
+    def add(self, row: Mapping[str, Any]) -> None:
+        """`note`, and save if that is due."""
+        self.note(row)
         if self._frequency and len(self.history) % self._frequency == 0:
             self._save()
 

@@ -13,7 +13,13 @@ import keras
 import tensorflow as tf
 
 from autodist_ray.engine.builtin.compat.keras_compile import noting_auto
-from autodist_ray.engine.builtin.compat.keras_loops import EPOCH_ITERATOR, LOOPS, TRAINER, has_own_strategy
+from autodist_ray.engine.builtin.compat.keras_loops import (
+    EPOCH_ITERATOR,
+    LOOPS,
+    TRAINER,
+    has_own_strategy,
+    loop_replaced,
+)
 from autodist_ray.errors import AutodistRayError, ConfigError, UnsupportedError
 from autodist_ray.fit.hooks import Phase
 from autodist_ray.keras_calls.call import Call
@@ -21,7 +27,8 @@ from autodist_ray.keras_calls.programs import Programs
 
 _METHODS = {"fit": Phase.TRAIN, "evaluate": Phase.TEST, "predict": Phase.PREDICT}
 _blocks: list[Programs] = []
-_one_call = threading.Lock()
+"""Those that are open, on any thread."""
+_patches, _patching = contextlib.ExitStack(), threading.Lock()
 
 
 class _Thread(threading.local):
@@ -29,6 +36,14 @@ class _Thread(threading.local):
     """The call that is on the cluster, if this thread made it."""
     is_on_driver = False
     """In a call that is left to Keras."""
+
+    def __init__(self) -> None:
+        self.blocks: list[Programs] = []
+
+    @property
+    def block(self) -> Programs | None:
+        """A thread that has opened none works in the latest."""
+        return next(reversed(self.blocks or _blocks[:]), None)
 
 
 _thread = _Thread()
@@ -61,16 +76,30 @@ def distribute(
         raise ConfigError(
             f"distribute() needs Keras's TensorFlow backend, but KERAS_BACKEND is {keras.backend.backend()}."
         )
-    with contextlib.ExitStack() as stack:
-        programs = Programs(strategy_builder, scaling_config, failure_config, batch_statistics)
-        stack.callback(programs.close)
-        if not _blocks:
-            _patch(stack)
-        elif _thread.call is None:
-            _blocks[-1].close()  # The inner block may need its hosts.
-        _blocks.append(programs)
-        stack.callback(_blocks.remove, programs)
+    programs = Programs(strategy_builder, scaling_config, failure_config, batch_statistics)
+    if _thread.blocks and _thread.call is None:
+        _thread.blocks[-1].close()  # The inner block may need its hosts.
+    with contextlib.closing(programs), _opened(programs):
         yield Distribution(programs)
+
+
+@contextlib.contextmanager
+def _opened(programs: Programs) -> Iterator[None]:
+    own = _thread.blocks
+    with _patching:
+        if not _blocks:
+            _patch(_patches)
+        _blocks.append(programs)
+    own.append(programs)
+    try:
+        yield
+    finally:
+        own.remove(programs)
+        # A call of another thread's may be running in this block, and needs the patches to its end.
+        with programs.in_use, _patching:
+            _blocks.remove(programs)
+            if not _blocks:
+                _patches.close()
 
 
 def _patch(stack: contextlib.ExitStack) -> None:
@@ -79,7 +108,7 @@ def _patch(stack: contextlib.ExitStack) -> None:
 
     stack.enter_context(noting_auto())
     for name, phase in _METHODS.items():
-        replace(TRAINER, name, _loop, phase)
+        stack.enter_context(loop_replaced(name, functools.partial(_loop, phase=phase)))
         replace(TRAINER, f"make_{phase.function}", _maker, phase)
     replace(LOOPS, EPOCH_ITERATOR, _iterator)
 
@@ -93,18 +122,19 @@ def _loop(original: Callable[..., object], phase: Phase) -> Callable[..., object
         run = functools.partial(original, model, *args, **kwargs)
         if call and call.model is model and phase is Phase.TEST and isinstance(callbacks, keras.callbacks.CallbackList):
             return _as_validation(call, run)
-        if _thread.is_on_driver or not _blocks or _stays_here(model, phase) or not _one_call.acquire(blocking=False):
+        block = None if _thread.is_on_driver else _thread.block
+        if not block or _stays_here(block, model, phase) or call or not block.in_use.acquire(blocking=False):
             return _on_driver(run)
         try:
-            _blocks[-1].connect()
-            with Call(_blocks[-1], model, phase, callbacks) as _thread.call:
+            block.connect()
+            with Call(block, model, phase, callbacks) as _thread.call:
                 return run()
         except AutodistRayError as error:
             # Its text has the frames that matter.
             raise error.with_traceback(None) from error.__cause__
         finally:
             _thread.call = None
-            _one_call.release()
+            block.in_use.release()
 
     return loop
 
@@ -125,7 +155,7 @@ def _on_driver(run: Callable[[], object]) -> object:
         _thread.is_on_driver = before
 
 
-def _stays_here(model: keras.Model, phase: Phase) -> bool:
+def _stays_here(block: Programs, model: keras.Model, phase: Phase) -> bool:
     if has_own_strategy(model):
         raise UnsupportedError(
             f"{model.name} was made or is used in the scope of a tf.distribute strategy. Remove that scope: "
@@ -135,7 +165,7 @@ def _stays_here(model: keras.Model, phase: Phase) -> bool:
     own = [name for name in sorted(makers) if getattr(type(model), name) is not getattr(TRAINER, name)]
     why = "run_eagerly=True" if model.run_eagerly or tf.config.functions_run_eagerly() else own and f"its own {own[0]}"
     if why:
-        _blocks[-1].say_once(f"With {why}, a model runs on the driver alone.")
+        block.say_once(f"With {why}, a model runs on the driver alone.")
     return bool(why)
 
 

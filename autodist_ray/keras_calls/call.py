@@ -11,16 +11,20 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from autodist_ray.driver import startup
+from autodist_ray.driver import interrupts, startup
 from autodist_ray.driver.supervisor import State
 from autodist_ray.engine.builtin.data.sent import SentBatch
 from autodist_ray.engine.builtin.joined.shipping import why_it_cannot_leave
+from autodist_ray.engine.builtin.joined.whole import WholeStep
+from autodist_ray.engine.protocol import Outcome
 from autodist_ray.errors import TrainingError
 from autodist_ray.fit.hooks import Phase, needs_batches
-from autodist_ray.keras_calls.program import Program
+from autodist_ray.keras_calls import directory
+from autodist_ray.keras_calls.program import Program, variables_of
 from autodist_ray.keras_calls.reading import Reading, Ticket
-from autodist_ray.keras_calls.remote_step import TracedBatch
+from autodist_ray.keras_calls.remote_step import RemoteStep, TracedBatch
 from autodist_ray.keras_calls.sources import source_of
+from autodist_ray.keras_calls.tape import Tape
 from autodist_ray.keras_calls.tracing import Tracing
 
 if TYPE_CHECKING:
@@ -39,15 +43,22 @@ class Call:
         self._in_use: list[Program] = []
         self._latest: Program | None = None
         self._steps = dict.fromkeys(Phase, 0)
-        self._needs_spare_cpu = False
+        self._needs_spare_cpu = self._starts_epoch = False
+        self._tape: Tape | None = None
+        self._met: set[WholeStep] = set()
 
     def __enter__(self) -> Call:
+        place = directory.current() if self.phase is Phase.TRAIN else None
+        self._tape = tape = Tape(place) if place else None
+        self._stack.enter_context(interrupts.ending_gently())
+        if tape:
+            self._stack.push(lambda kind, error, traceback: tape.close(error))
         for phase in Phase:
             self._stack.callback(self._unwrap, phase)
         return self
 
     def __exit__(self, *exception: Any) -> None:
-        self._stack.close()
+        self._stack.__exit__(*exception)
 
     def reading(self, **arguments: Any) -> Reading:
         """Takes what Keras gives to its epoch iterator."""
@@ -62,7 +73,10 @@ class Call:
             None if needs_batches(self._callbacks, phase, follows_bar=True) else self._programs.pace(self.model, phase)
         )
         run = lambda batches: self._run(phase, batches)
-        return Reading(source, arguments["steps_per_epoch"], per_execution, run, pace, phase is Phase.PREDICT)
+        reading = Reading(source, arguments["steps_per_epoch"], per_execution, run, pace, phase is Phase.PREDICT)
+        if phase is Phase.TRAIN:
+            reading.on_epoch = lambda: setattr(self, "_starts_epoch", True)
+        return reading
 
     def wrap(self, phase: Phase) -> None:
         """Have the step function that Keras has just made take tickets too."""
@@ -97,6 +111,9 @@ class Call:
             programs.say_once(f"With {why}, a model runs on the driver alone.")
             self._leave_latest()
             return 1, [function([batches[0].load()])]
+        starts_epoch, self._starts_epoch = self._starts_epoch, False
+        if self._tape and self._is_on_tape(self._tape, tracing.phase, TracedBatch(batches[0], whole), starts_epoch):
+            return 1, [self._tape.play()]
         found = programs.step_for(tracing, whole, batches[0], self._leave_latest)
         if found is None:
             return 0, []
@@ -110,15 +127,47 @@ class Call:
                 break
             traced.append(TracedBatch(batch, known))
         try:
-            outcome = program.run(step, traced, self._steps[tracing.phase])
+            # A signal's handler finds the model as a callback would.
+            with interrupts.deferred():
+                count, outcome = self._run_traced(program, step, traced)
         except TrainingError as error:
             if error.origin:
                 trace, op = error.origin
                 error.args, error.origin = ("\n".join([str(error), *tracing.numbered(trace).frames(op)]),), None
             raise
         if tracing.phase is not Phase.PREDICT:
-            return len(traced), [outcome.batch_logs]
+            return count, [outcome.batch_logs]
         return len(traced), [tf.nest.map_structure(_as_tensor, outcome.predictions[at]) for at in range(len(traced))]
+
+    def _run_traced(self, program: Program, step: RemoteStep, traced: Sequence[TracedBatch]) -> tuple[int, Outcome]:
+        """How many of the batches were used. A signal stops training sooner."""
+        tape, phase = self._tape, step.tracing.phase
+        if tape:
+            self._meet(tape, traced)
+            was_sound, tape.is_sound = tape.is_sound, False
+        outcome = program.run(step, traced, self._steps[phase])
+        count = outcome.steps if phase is Phase.TRAIN else len(traced)
+        if tape:
+            tape.is_sound = was_sound
+            tape.advance(count, outcome.batch_logs)
+        return count, outcome
+
+    def _is_on_tape(self, tape: Tape, phase: Phase, traced: TracedBatch, starts_epoch: bool) -> bool:
+        self._meet(tape, [traced])
+        if tape.skips(traced.batch):
+            # The pace of steps that are skipped says nothing of real ones.
+            self._programs.pace(self.model, phase).steps = 1
+            return True
+        if phase is Phase.TRAIN:
+            trained = self._latest.trained if self._latest else []
+            tape.save_if_due(traced.batch, starts_epoch, self._leave_latest, trained)
+        return False
+
+    def _meet(self, tape: Tape, traced: Sequence[TracedBatch]) -> None:
+        for _, whole in traced:
+            if whole not in self._met:
+                self._met.add(whole)
+                tape.meet(variables_of(self.model, whole))
 
     def _leave_latest(self) -> None:
         """Before another program is used, whose failure could end this one."""
@@ -136,14 +185,20 @@ class Call:
             self._in_use.append(program)
             before = program.mirror.values()
             program.mirror.suspect_all()
+            program.mirror.on_fetch = self._tape.note if self._tape else None
             self._stack.enter_context(program.mirror.watching())
             self._stack.callback(self._finish, program, before)
 
     def _finish(self, program: Program, before: Any) -> None:
         try:
-            if program.supervisor.state is not State.ENDED:
+            if program.supervisor.state is not State.ENDED or program.supervisor.kept:
                 program.mirror.pull()
+            if program.is_alive:
+                program.mirror.rest()
         finally:
+            program.mirror.on_fetch = None
+            if self._tape and (program.mirror.is_behind or program.supervisor.kept):
+                self._tape.is_sound = False
             if program.mirror.is_behind:
                 logger.warning("The hosts' weights are lost, so the model has those from before this call.")
                 program.mirror.give_up(before)

@@ -7,6 +7,7 @@ import itertools
 from typing import Callable, Sequence
 
 import keras
+import tensorflow as tf
 
 from autodist_ray.driver import stretches
 from autodist_ray.driver.mirror import Mirror, changed_by_training
@@ -57,9 +58,12 @@ class Program:
         step = self.supervisor.run.description.step
         by_key = export.variables_by_key(inventory, export.held_optimizers(inventory, step), step)
         self.mirror = Mirror(self.supervisor, by_key, inventory.metric_variables())
+        self.mirror.rest()
         self.mirror.send(key for key, variable in by_key.items() if id(variable) in large)
         self._held = set(map(id, (*by_key.values(), *inventory.metric_variables())))
         self._trained = changed_by_training(step, by_key)
+        self.trained = [by_key[key] for key in self._trained if key in by_key]
+        """The variables that every training step changes."""
         self._steps: list[RemoteStep] = []
         self._refused: set[WholeStep] = set()
         if self.trains:
@@ -94,6 +98,9 @@ class Program:
     def run(self, step: RemoteStep, batches: Sequence[TracedBatch], first: int) -> Outcome:
         """`first` counts the steps of this call so far."""
         with self.supervisor.lock:
+            if step.how:
+                # These steps are not repeated after a failure, so each stretch, and the next, brings its metrics.
+                self.mirror.resend_metrics()
             steps = self._next(batches, first)
             written = self._written(step) if step.how else self._trained
             try:
@@ -105,6 +112,8 @@ class Program:
                 self.mirror.resend_metrics()
                 raise
             self.mirror.note(written, outcome.metric_state)
+            if step.how:
+                self.mirror.resend_metrics()
             summaries.write(outcome.summaries)
             return outcome
 
@@ -139,7 +148,7 @@ class Program:
             calls = [run.team.submit(at, FullEngine.run_added, step.number, own) for at, own in enumerate(by_host)]
             return stretches.answer(run, calls, step.chats(run, answers))
 
-        return self.supervisor.change(run_it)
+        return self.supervisor.use(run_it, self._written(step))
 
     def _written(self, step: RemoteStep) -> list[str]:
         positions = (self._inventory.position(variable) for whole in step.accepted for variable in whole.written)
@@ -157,6 +166,12 @@ class Program:
             takes_metric_state=True,
             metric_state=self.mirror.take_metric_state(),
         )
+
+
+def variables_of(model: keras.Model, whole: WholeStep) -> list[tf.Variable]:
+    """All that a step could change, and that its program holds. The order is the same in every run of a script."""
+    state = _state_of(model, whole)
+    return list(map(raw, [*state.variables, *(each for own in state.optimizers for each in own.variables)]))
 
 
 def _state_of(model: keras.Model, whole: WholeStep) -> shipping.State:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import threading
 import weakref
 from collections import defaultdict
 from typing import Callable
@@ -48,6 +49,8 @@ class Programs:
         self._on_gpus = False
         """A guess, until a run has started."""
         self._explained: Callable[[], Explanation] | None = None
+        self.in_use = threading.Lock()
+        """Held for the length of a call."""
         self._pool = Pool()
         self._connection: Connection | None = None
         self._programs: list[Program] = []
@@ -56,11 +59,13 @@ class Programs:
         self._said: set[str] = set()
 
     def connect(self) -> None:
+        """Before each call."""
         if self._connection is None:
             shapes = shapes_wanted(self._request)
             self._connection = Connection(sum(cpus for cpus, _ in shapes))
             is_free_to = getattr(self._request, "use_gpu", False) is None and "GPU" in ray.cluster_resources()
             self._on_gpus = is_free_to or any(gpus for _, gpus in shapes)
+        self._pool.drop_if_broken()
 
     def pace(self, model: keras.Model, phase: Phase) -> Pace:
         return self._paces.setdefault(model, defaultdict(Pace))[phase]

@@ -63,6 +63,7 @@ class Reading:
         self._epochs = keras_loops.Epochs(source.adapter, source.open_pass, steps, per_execution)
         self._source, self._per_execution, self._run = source, per_execution, run
         self._pace, self._predicts = pace, predicts
+        self.on_epoch: Callable[[], None] = lambda: None
         self.reset, self.catch_stop_iteration = self._epochs.reset, self._epochs.catch_stop_iteration
 
     @property
@@ -70,6 +71,7 @@ class Reading:
         return self._epochs.num_batches
 
     def __iter__(self) -> Iterator[tuple[object, ...]]:
+        self.on_epoch()
         for begin, end, run in self._in_stretches(self._pace) if self._pace else self._one_by_one():
             yield self._epochs.for_loop(begin, end, iter([Ticket(run)]) if self._predicts else Ticket(run))
 

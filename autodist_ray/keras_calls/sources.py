@@ -39,7 +39,9 @@ def source_of(model: keras.Model, arguments: Mapping[str, Any]) -> Source:
         return Source(adapter, given, watching.handles_in(dataset))
     stored, size = ray.put(arrays), adapter.batch_size
     # Taking an element from a dataset costs as much as a small step.
-    numbers = dataset.rebatch(size * max(4096 // size, 1))
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    numbers = dataset.rebatch(size * max(4096 // size, 1)).with_options(options)
 
     def picked() -> Iterator[SentBatch]:
         for some in map(np.asarray, elements_of(numbers)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import pickle
 import time
 from typing import TYPE_CHECKING, Callable, Collection, Iterator, Mapping, Sequence, TypeVar
@@ -26,7 +27,7 @@ from autodist_ray.engine.builtin.joined.questions import Questions
 from autodist_ray.engine.builtin.joined.shipping import SentSteps
 from autodist_ray.engine.builtin.joined.whole import WholeStep
 from autodist_ray.engine.builtin.model import assets, randomness
-from autodist_ray.engine.builtin.model.user_code import UserCode, adopt_keras_settings
+from autodist_ray.engine.builtin.model.user_code import UserCode
 from autodist_ray.engine.builtin.plan import SyncPlan
 from autodist_ray.engine.builtin.replica import Placed, Replica
 from autodist_ray.engine.builtin.state import memory
@@ -112,8 +113,8 @@ class BuiltinEngine(StateAccess):
         self._threads = Threads(name, workers)
 
         def create(worker: Worker) -> tuple[UserCode, int]:
-            adopt_keras_settings(job.keras_settings)
             with randomness.CREATOR_LOCK:
+                job.settings.adopt()
                 code = UserCode(job.parcel.load("code"), worker.rank, len(replicas), job.seed)
                 return code, int(np.random.randint(2**31 - 1))
 
@@ -215,6 +216,9 @@ class BuiltinEngine(StateAccess):
 
     def listen(self, strategy: bytes, description: Description) -> Mapping[int, Contact]:
         host, plan, workers = self._host.name, self._plan(strategy, description), self._threads.workers
+        if plan.uses_tf_collectives and len(plan.ranks) == 1 and not self._job.names_nccl:
+            # NCCL's devices find each other by a socket, even inside a host.
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         gateway = Gateway(self._network) if len(workers) > 1 else None
         endpoints = [self._endpoint(worker.rank, f"rank {worker.rank} on {host}", gateway) for worker in workers]
 

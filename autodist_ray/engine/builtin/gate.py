@@ -33,9 +33,9 @@ class Gate:
         self._begun = 0
 
     def hold(self) -> int:
-        """Returns how many steps have been begun."""
+        """Returns how many steps have been begun. A replica that does not wait for others may have taken all."""
         self._open.clear()
-        return self._begun
+        return self._begun or self.done
 
     def release(self, limit: int | None) -> None:
         self._limit = sys.maxsize if limit is None else limit

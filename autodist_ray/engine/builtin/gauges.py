@@ -74,10 +74,14 @@ def devices(names: Sequence[str], cpu: str, step: StepInfo, held: int) -> GpuCos
     """Of one host's GPUs, once the step has run. Each has `held` bytes that a plan may use again."""
 
     def copy_s(source: str, target: str) -> float:
+        """TensorFlow keeps a tensor's copy on each device, so every sample is copied once."""
         with tf.device(source):
-            sample = tf.fill(_SAMPLE_SHAPE, 1.0)
+            samples = [tf.fill(_SAMPLE_SHAPE, float(number)) for number in range(1 + _TURNS)]
         with tf.device(target):
-            return seconds_of(lambda: tf.identity(sample), 0.03) / static_bytes(sample)
+            finish(lambda: tf.identity(samples[0]))
+            start = time.perf_counter()
+            finish(lambda: [tf.identity(sample) for sample in samples[1:]])
+            return (time.perf_counter() - start) / sum(map(static_bytes, samples[1:]))
 
     limits = tf_internals.memory_limits()
     room = min(limits[name] - tf.config.experimental.get_memory_info(name)["peak"] for name in names)

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from autodist_ray.engine.builtin.compat import hooks
 from autodist_ray.engine.builtin.compat.tf_internals import FlatFunction
-from autodist_ray.engine.builtin.data.sources import Batch, Types, emptied, types_of, zeros_of
+from autodist_ray.engine.builtin.data.sources import Batch, Types, emptied, made_up, types_of
 from autodist_ray.engine.builtin.graph import rewrite
 from autodist_ray.engine.builtin.graph.compiled_step import CompiledStep
 from autodist_ray.engine.builtin.joined.whole import WholeStep
@@ -103,10 +103,17 @@ class Traces:
             self._updates_only([])
             return
         # Steps are seldom written for no rows, so it runs on any, which count for nothing. But those would be gathered.
-        batch = self._last or zeros_of(self._dry.first_types)
+        batch = self._last or self._made_up
         batch = emptied(batch) if self._dry.marks.gathers else batch
         with preserved(self._own_variables):
             self._cache.for_batch(batch).run(batch.flat)
+
+    @functools.cached_property
+    def _made_up(self) -> Batch:
+        """Zeros suit every table and class, but they are all masked, which Keras's path to cuDNN asserts against."""
+        graph = self._dry.traced.concrete.graph.as_graph_def()
+        nodes = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
+        return made_up(self._dry.first_types, any(node.op == "Assert" or "CudnnRNN" in node.op for node in nodes))
 
     def _with_its_op(self, error: tf.errors.OpError, batch: Batch) -> Exception:
         """Ops that run in turn do not say which of them failed, so the step is tried again without its updates."""

@@ -11,7 +11,7 @@ from typing import Any, Iterator
 import keras
 from keras.src.trainers.trainer import model_supports_jit
 
-_TRAINER = next(kind for kind in keras.Model.__mro__ if "compile" in vars(kind))
+_TRAINER = next(kind for kind in keras.Model.__mro__[1:] if "compile" in vars(kind))
 _lock = threading.Lock()
 _plain, _users = _TRAINER.compile, 0
 

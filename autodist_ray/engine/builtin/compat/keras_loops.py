@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import gc
+import inspect
 import sys
+import types
 from typing import Any, Callable, Iterator, Sequence
 
 import keras
@@ -13,8 +18,9 @@ from keras.src.trainers.data_adapters import array_slicing, data_adapter_utils
 from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
 from keras.src.trainers.data_adapters.data_adapter import DataAdapter
 from keras.src.trainers.epoch_iterator import EpochIterator
+from keras.src.utils import traceback_utils
 
-TRAINER = next(kind for kind in keras.Model.__mro__ if "fit" in vars(kind))
+TRAINER = next(kind for kind in keras.Model.__mro__[1:] if "fit" in vars(kind))
 """The class that has the three loops."""
 LOOPS = sys.modules[TRAINER.__module__]
 EPOCH_ITERATOR = "TFEpochIterator"
@@ -47,6 +53,35 @@ class Epochs(EpochIterator):
     def for_loop(self, begin: int, end: int, given: object) -> tuple[object, ...]:
         """As Keras's loops unpack it. Before 3.11, they tell callbacks only the step at which an execution begins."""
         return (begin, end, given) if _TELLS_ENDS else (max(end + 1 - self.steps_per_execution, 0), given)
+
+
+@contextlib.contextmanager
+def loop_replaced(name: str, make: Callable[[Callable[..., object]], Callable[..., object]]) -> Iterator[None]:
+    """Put what `make` makes of one of the three loops in its place, for those too who took the method earlier.
+
+    MLflow's autologging does that. Keras wraps each loop to filter tracebacks, so the swap is inside that wrapper.
+    """
+    cell = _cell_of(name)
+    original = cell.cell_contents
+    cell.cell_contents = make(original)
+    try:
+        yield
+    finally:
+        cell.cell_contents = original
+
+
+@functools.lru_cache(maxsize=None)
+def _cell_of(name: str) -> types.CellType:
+    """Where Keras's wrapper holds the loop. The class may by now have anybody's wrapper under that name."""
+
+    def is_keras_own(each: object) -> bool:
+        is_filter = inspect.isfunction(each) and each.__globals__ is vars(traceback_utils)
+        return is_filter and getattr(each, "__qualname__", "") == f"{TRAINER.__name__}.{name}"
+
+    method = vars(TRAINER)[name]
+    wrapper = method if is_keras_own(method) else next(filter(is_keras_own, gc.get_referrers(vars(traceback_utils))))
+    (cell,) = wrapper.__closure__
+    return cell
 
 
 def take_arrays(adapter: DataAdapter) -> object | None:

@@ -16,6 +16,7 @@ from tensorflow.python.data.util import random_seed as dataset_seed
 from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import polymorphic_function
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
+from tensorflow.python.framework import config as framework_config
 from tensorflow.python.framework import random_seed
 from tensorflow.python.ops import (
     gen_array_ops,
@@ -105,6 +106,14 @@ def refill_table(table: tf.lookup.StaticHashTable, keys: tf.Tensor, values: tf.T
 
 def global_seed() -> int | None:
     return context.global_seed()
+
+
+def is_deterministic() -> bool:
+    return framework_config.is_op_determinism_enabled()
+
+
+def set_deterministic(is_on: bool) -> None:
+    (framework_config.enable_op_determinism if is_on else framework_config.disable_op_determinism)()
 
 
 def call_converted(function: Callable[..., object], *args: object, **kwargs: object) -> object:

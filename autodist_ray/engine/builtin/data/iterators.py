@@ -56,7 +56,7 @@ def _packer(spec: Any) -> Callable[[Iterator[object]], object] | None:
 
 @functools.lru_cache(maxsize=None)
 def _disposal() -> queue.SimpleQueue[list[tf.data.Iterator]]:
-    """Lists put here are emptied on a thread of their own.
+    """Each list put here is emptied on a thread of its own, so that iterators, and their threads, cannot pile up.
 
     Ending an iterator waits for its autotuner, which now and then misses the signal and sleeps on for up to a minute.
     """
@@ -64,7 +64,7 @@ def _disposal() -> queue.SimpleQueue[list[tf.data.Iterator]]:
 
     def empty_them() -> None:
         while True:
-            lists.get().clear()
+            threading.Thread(target=lists.get().clear, name="autodist-iterator", daemon=True).start()
 
     threading.Thread(target=empty_them, name="autodist-iterators", daemon=True).start()
     return lists

@@ -101,9 +101,12 @@ def parts_of(types: Types, group_of: Callable[[int], int], first_free: int) -> t
     return tuple(parts)
 
 
-def zeros_of(types: Types) -> Batch:
-    def zeros(spec: tf.TypeSpec) -> object:
-        dense = tf.zeros([1 if length is None else length for length in spec.shape], spec.dtype)
+def made_up(types: Types, of_ones: bool) -> Batch:
+    """Zeros, or ones."""
+
+    def filled(spec: tf.TypeSpec) -> object:
+        make = tf.ones if of_ones and spec.dtype != tf.string else tf.zeros
+        dense = make([1 if length is None else length for length in spec.shape], spec.dtype)
         if isinstance(spec, tf.RaggedTensorSpec):
             lengths = [
                 tf.fill([math.prod(dense.shape[:axis])], dense.shape[axis]) for axis in range(1, spec.ragged_rank + 1)
@@ -112,7 +115,7 @@ def zeros_of(types: Types) -> Batch:
             return tf.RaggedTensor.from_nested_row_lengths(values, lengths).with_row_splits_dtype(spec.row_splits_dtype)
         return tf.sparse.from_dense(dense) if isinstance(spec, tf.SparseTensorSpec) else dense
 
-    return as_batch(tf.nest.map_structure(lambda spec: None if spec is None else zeros(spec), types))
+    return as_batch(tf.nest.map_structure(lambda spec: None if spec is None else filled(spec), types))
 
 
 def emptied(batch: Batch) -> Batch:

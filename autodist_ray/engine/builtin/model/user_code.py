@@ -61,10 +61,3 @@ class UserCode:
 
 def _on_one_batch(step: Step, *inputs: object) -> object:
     return step(inputs[0] if len(inputs) == 1 else inputs)
-
-
-def adopt_keras_settings(settings: tuple[str, str] | None) -> None:
-    """Use the driver's float type and dtype policy on this thread."""
-    if settings is not None:
-        keras.config.set_floatx(settings[0])
-        keras.config.set_dtype_policy(settings[1])

@@ -1,0 +1,45 @@
+"""Whether a cluster that cannot meet a request now ever will."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from typing import Sequence
+
+import ray
+from ray.experimental import internal_kv
+
+from autodist_ray.cluster import connection
+from autodist_ray.cluster.hosts import Node, Request, choose_hosts, shapes_wanted
+from autodist_ray.errors import PlacementError
+
+# A scheduler such as Slurm starts a job's nodes a little apart.
+_JOINING_S = 20.0
+# A cluster with no autoscaler reports each node as a type of its own.
+_OWN_TYPE = re.compile(r"node_[0-9a-f]+|ray\.head\.default")
+
+
+def worth_waiting_s(request: Request, nodes: Sequence[Node]) -> float:
+    try:
+        choose_hosts(request, nodes)
+    except PlacementError:
+        if connection.is_ours():
+            return 0
+        if not has_autoscaler():
+            has_like = lambda cpus, gpus: any(node.cpus >= cpus and node.gpus >= gpus for node in nodes)
+            is_bare = not any(node.cpus or node.gpus for node in nodes)
+            return _JOINING_S if is_bare or all(has_like(*shape) for shape in shapes_wanted(request)) else 0
+    return math.inf
+
+
+def has_autoscaler() -> bool:
+    """Ray has no public call for it. Through Ray Client there is no telling, so one is assumed."""
+    if ray.util.client.ray.is_connected():
+        return True
+    # The autoscaler's second version publishes its node types, and the first a report.
+    config = getattr(ray._private.state.state, "get_cluster_config", lambda: None)()
+    status = json.loads(internal_kv._internal_kv_get("__autoscaling_status") or "{}")
+    types = [group.name for group in config.node_group_configs] if config else []
+    types += status.get("autoscaler_report", {}).get("active_nodes", {})
+    return not all(map(_OWN_TYPE.fullmatch, types))
