@@ -17,3 +17,7 @@ def test_a_sample_equals_keras(threads, family):
 def test_layers_that_hide_their_rows_gather_none(threads):
     names = "RandomElasticTransform", "ContrastLimitedAdaptiveHistogramEqualization"
     assert sweep.failures([sweep.Case("layer", name) for name in names]) == []
+
+
+def test_kernels_that_fail_on_no_rows_are_given_one(threads):
+    assert sweep.failures([sweep.Case("layer", name) for name in ("MaxPooling2D", "SeparableConv2D")]) == []

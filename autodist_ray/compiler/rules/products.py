@@ -43,7 +43,8 @@ def _image_rank(site: Site) -> int:
 @signature("Conv2D Conv3D DepthwiseConv2dNative Dilation2D")
 def _convolution(site: Site) -> Signature | None:
     labels = _batch(_image_rank(site))
-    return Signature([labels], [labels], is_costly=True) if site.rank() == len(labels) else None
+    # On no rows, oneDNN gives a result with the shape of the input.
+    return Signature([labels], [labels], is_costly=True, needs_rows=True) if site.rank() == len(labels) else None
 
 
 @signature("Conv2DBackpropInput Conv3DBackpropInputV2 DepthwiseConv2dNativeBackpropInput")

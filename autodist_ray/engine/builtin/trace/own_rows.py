@@ -86,7 +86,8 @@ def _elastic(original: Callable[..., tf.Tensor], *args: keras.Layer | tf.Tensor,
         one: Callable[..., tf.Tensor], plane: tf.Tensor, coordinates: Sequence[tf.Tensor], **settings: float | str
     ) -> tf.Tensor:
         taken = [row for row in map(row_taken, [plane, *coordinates]) if row]
-        if len(taken) <= len(coordinates) or len({row.number for row in taken}) > 1:
+        # Where the number of rows is open, Keras has coordinates for one, and resamples only the first.
+        if len(taken) <= len(coordinates) or len({(row.number, row.total) for row in taken}) > 1:
             return one(plane, coordinates, **settings)
         key = *(row.key for row in taken), *settings.items()
         if key not in loops:
