@@ -66,6 +66,7 @@ bench: .venv/.ready
 
 faults: .venv/.ready
 	$(BIN)/python -m tests.support.faults 100
+	$(BIN)/python -m tests.support.script_faults 15
 
 sweep: .venv/.ready
 	$(BIN)/python -m tests.support.sweep

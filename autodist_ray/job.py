@@ -62,6 +62,10 @@ def takes_context(creator: Callable[..., object]) -> bool:
     return any(parameter.name == "context" for parameter in creator_parameters("A creator", creator))
 
 
+def shards_itself(code: Code) -> bool:
+    return code["data_creator"] is None or takes_context(code["data_creator"])
+
+
 def call_creator(creator: Callable[..., object], config: object, context: Context) -> Any:
     positional, keywords = [], {}
     for parameter in creator_parameters("A creator", creator):

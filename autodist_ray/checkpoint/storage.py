@@ -48,7 +48,7 @@ class Folder:
             path = os.path.abspath(os.path.expanduser(text))
             return cls(pyarrow.fs.LocalFileSystem(), path, path)
         try:
-            uri = uris.with_secrets(uris.escaped(text))
+            uri = uris.escaped(uris.with_secrets(text))
             filesystem, path = pyarrow.fs.FileSystem.from_uri(uri)
         except (*STORAGE_ERRORS, UnicodeError) as error:
             raise CheckpointError(uris.refusal(text, error)) from None

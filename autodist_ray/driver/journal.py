@@ -6,17 +6,20 @@ import time
 from typing import Callable
 
 from autodist_ray.config import FailureConfig
+from autodist_ray.driver.replay import Replay
 from autodist_ray.driver.snapshots import Snapshot
 from autodist_ray.driver.startup import Run
 
 # Snapshots take about a hundredth of the time. Until one has been timed, it is taken to copy at this rate.
 _LEAST_S, _COSTS_APART, _BYTES_PER_S = 5.0, 100, 500e6
 # So many times the state's size may be kept of batches, within these bounds.
-_STATES_KEPT, _LEAST_BYTES, _MOST_BYTES = 16, 128 << 20, 2 << 30
+_STATES_KEPT, LEAST_BYTES, _MOST_BYTES = 16, 128 << 20, 2 << 30
 
 
 class Journal:
-    def __init__(self, failure: FailureConfig) -> None:
+    def __init__(self, failure: FailureConfig, replay: Replay | None) -> None:
+        self.replay = replay
+        """None where the driver chooses the batches, which the actions then hold, and on the AutoDist engine."""
         self.is_on = failure.max_failures != 0
         """Whether snapshots are taken as the run goes. If not, there is one only while it has no hosts."""
         self.snapshot: Snapshot | None = None
@@ -28,6 +31,8 @@ class Journal:
     def begin(self, snapshot: Snapshot | None) -> None:
         self.snapshot, self.actions, self._nbytes, self._since = snapshot, [], 0, time.monotonic()
         self._state_bytes = sum(entry.nbytes for entry in snapshot.header.entries) if snapshot else 0
+        if snapshot and self.replay:
+            self.replay.begin(snapshot.header, self._most_bytes)
 
     def add(self, action: Callable[[Run], object], nbytes: int) -> None:
         """`nbytes` is what the action keeps in memory."""
@@ -37,7 +42,11 @@ class Journal:
 
     @property
     def is_full(self) -> bool:
-        return self._nbytes > min(max(_STATES_KEPT * self._state_bytes, _LEAST_BYTES), _MOST_BYTES)
+        return self.is_on and self._nbytes + (self.replay.nbytes if self.replay else 0) > self._most_bytes
+
+    @property
+    def _most_bytes(self) -> int:
+        return min(max(_STATES_KEPT * self._state_bytes, LEAST_BYTES), _MOST_BYTES)
 
     @property
     def is_late(self) -> bool:

@@ -63,13 +63,16 @@ def is_loss(error: BaseException) -> bool:
     return isinstance(error, TrainingError) and any(getattr(each, "is_loss", False) for each in (error, *error.others))
 
 
-def hosts_after_failure(request: Request, has_builder: bool, has_one_batch: bool) -> Hosts:
-    """With `has_one_batch`, fewer hosts give the same answer. Otherwise each replica adds a batch of its own."""
+def hosts_after_failure(request: Request, has_builder: bool, has_one_batch: bool, is_sharded: bool) -> Hosts:
+    """With `has_one_batch`, fewer hosts give the same answer. Otherwise each replica adds a batch of its own.
+
+    Data that `is_sharded` by its creator may have no other way to be divided.
+    """
     if not isinstance(request, ScalingConfig) or not has_builder:
         return Hosts.SAME
     if request.min_hosts is not None:
         return Hosts.SAME_OR_FEWER
-    if request.num_hosts is not None or isinstance(request.replicas_per_host, tuple):
+    if request.num_hosts is not None or isinstance(request.replicas_per_host, tuple) or is_sharded:
         return Hosts.SAME
     return Hosts.SAME_OR_FEWER if has_one_batch else Hosts.SAME_THEN_FEWER
 

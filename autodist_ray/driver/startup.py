@@ -30,6 +30,9 @@ from autodist_ray.strategy.plan import in_rank_order
 from autodist_ray.strategy.resource_spec import DeviceSpec, ResourceSpec
 
 if TYPE_CHECKING:
+    from ray.data import Dataset
+
+    from autodist_ray.cluster.ray_data import Keeper, Shard
     from autodist_ray.driver.snapshots import OnHosts
 
 logger = logging.getLogger("autodist_ray")
@@ -44,11 +47,17 @@ class Setup:
     job: Job
     measures: bool = False
     """Whether the builder wants measurements."""
-    datasets: Mapping[str, Any] = field(default_factory=dict)
+    datasets: Mapping[str, Dataset] = field(default_factory=dict)
     assets: Sequence[Asset] | None = None
     """Default: those of rank 0."""
     pool: Pool | None = None
     """Default: hosts and runners of the run's own."""
+    is_shipped: bool = False
+    """Whether the driver has the model, and chooses the batches."""
+    shards_itself: bool = False
+    """Whether each replica reads a shard of the data that depends on how many there are."""
+    keeper: Keeper | None = None
+    """Of the `datasets`."""
 
     def reserve(
         self, request: Request, patience: Patience, prefer: Sequence[str] = (), held: Held | None = None
@@ -256,11 +265,10 @@ def _describe(team: Team, setup: Setup, replicas: Sequence[DeviceSpec]) -> tuple
     return by_rank[0], assets
 
 
-def _streams(team: Team, setup: Setup) -> dict[int, dict[str, Any]]:
+def _streams(team: Team, setup: Setup) -> dict[int, dict[str, Shard]]:
     """One shard of each Ray dataset for each replica. Unequal shards drop no row."""
-    if not setup.datasets:
+    if not setup.keeper:
         return {}
     check_spare_cpu(team)
     size = sum(map(len, team.ranks))
-    shards = {name: dataset.streaming_split(size, equal=False) for name, dataset in setup.datasets.items()}
-    return {rank: {name: own[rank] for name, own in shards.items()} for rank in range(size)}
+    return {rank: setup.keeper.shards(rank, size) for rank in range(size)}

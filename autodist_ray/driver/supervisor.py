@@ -26,8 +26,9 @@ from autodist_ray.cluster.team import Watcher
 from autodist_ray.config import FailureConfig
 from autodist_ray.driver import interrupts, recovery, snapshots, startup, state_io, stretches
 from autodist_ray.driver.arguments import BUILTIN
-from autodist_ray.driver.journal import Journal
+from autodist_ray.driver.journal import LEAST_BYTES, Journal
 from autodist_ray.driver.recovery import Decision, Hosts
+from autodist_ray.driver.replay import Replay
 from autodist_ray.driver.startup import Run, Setup
 from autodist_ray.engine.protocol import Answer, Outcome, Steps
 from autodist_ray.errors import AutodistRayError, CheckpointError, TrainingError
@@ -72,20 +73,28 @@ class Supervisor:
         """The latest save in the background. It needs Ray, but no runner."""
         self._setup, self._request, self._strategy, self._failure = setup, request, strategy, failure
         self._run: Run | None = None
-        self._after_failure = self._next_hosts = recovery.hosts_after_failure(request, not strategy, bool(setup.pool))
+        self._after_failure = self._next_hosts = recovery.hosts_after_failure(
+            request, not strategy, setup.is_shipped, setup.shards_itself and not setup.datasets
+        )
         self._first_hosts = 0
         self._why_ended = ""
         self._survivors: Survivors | None = None
         self._drains = Drains()
-        self._journal = Journal(failure)
+        self._journal = Journal(failure, None)
         self._is_changing = self._is_parked = False
         self._first = 0
         """What the running stretch counts its steps from."""
         self._connection = Connection(sum(cpus for cpus, _ in shapes_wanted(request)))
         self._patience = patience._replace(gives_up_early=True) if self._connection.is_local else patience
         try:
+            if setup.datasets:
+                from autodist_ray.cluster.ray_data import Keeper
+
+                self._setup = dataclasses.replace(setup, keeper=Keeper(setup.datasets, 2 * LEAST_BYTES))
+            if self.engine == BUILTIN and not setup.is_shipped:
+                self._journal.replay = Replay(setup.shards_itself, self._setup.keeper)
             self.guarded(lambda run: None)
-            if not setup.pool:  # There the state came from the driver, which calls `rest_on`.
+            if not setup.is_shipped:  # There the state came from the driver, which calls `rest_on`.
                 self._take_snapshot()
         except BaseException:
             self.close()
@@ -199,6 +208,8 @@ class Supervisor:
             self.state, self.version = State.LOADING, self.version + 1
             state_io.load(run, source)
             self._journal.begin(copy or (snapshots.take(run, self.engine, header.step) if protects else None))
+            if self._journal.replay:
+                self._journal.replay.forget()
             self.state, self.step_count, self._is_parked = State.RUNNING, header.step, False
 
         before = self._setup
@@ -243,6 +254,8 @@ class Supervisor:
                 self._stop(gently)
                 if self._survivors:
                     self._survivors.close()
+                if self._setup.keeper:
+                    self._setup.keeper.close()
                 futures.wait([self.writing] if self.writing else [])
             finally:
                 self.state = State.ENDED
@@ -275,6 +288,8 @@ class Supervisor:
             # With no snapshot, only a run that has not changed yet can start again.
             can_go_back = bool(self._journal.snapshot) or not self.version
             decision = recovery.decide(error, self.failures, tries if can_go_back else 0, is_at_hand)
+            if self._is_changing and self._journal.replay and self.state is State.RUNNING:
+                self._journal.replay.salvage(self.run)
             if decision is Decision.RETRY:
                 self.failures += 1
                 step = self._journal.snapshot.header.step if self._journal.snapshot else 0
@@ -343,7 +358,9 @@ class Supervisor:
 
         def must_stop() -> bool:
             can_stop = not is_repeat and self.engine == BUILTIN
-            return can_stop and (interrupts.is_pending() or self._journal.is_late or bool(self._leaving()))
+            return can_stop and (
+                interrupts.is_pending() or self._journal.is_late or self._journal.is_full or bool(self._leaving())
+            )
 
         def train(run: Run) -> dict[str, Outcome]:
             nonlocal steps, is_repeat
@@ -351,6 +368,8 @@ class Supervisor:
             by_host = dealer.by_host(run, steps, batches[: steps.length]) if dealer else [steps] * len(run.team.hosts)
             chats = dealer.chats(run, answers) if dealer else ()
             outcomes = stretches.train(run, by_host, watcher, must_stop, chats)
+            if self._journal.replay:
+                self._journal.replay.add({rank: own for each in outcomes.values() for rank, own in each.marks.items()})
             lead = outcomes[run.team.hosts[run.lead].name]
             self.step_count, self.has_ended_pass = self.step_count + lead.steps, lead.ended
             # If it was stopped early, a repeat must end at the same step.
@@ -438,6 +457,8 @@ class Supervisor:
     def _load(self) -> None:
         journal = self._journal
         if journal.snapshot:
+            if journal.replay:
+                journal.replay.prepare(self.run, journal.snapshot.header)
             try:
                 state_io.load(self.run, journal.snapshot)
             except CheckpointError as error:

@@ -15,7 +15,7 @@ from autodist_ray.config import FailureConfig, as_config
 from autodist_ray.driver import arguments, checkpoints, model
 from autodist_ray.driver.startup import Setup
 from autodist_ray.driver.supervisor import Supervisor
-from autodist_ray.job import Code
+from autodist_ray.job import Code, shards_itself
 from autodist_ray.strategy import Auto
 from autodist_ray.strategy.builders import names_nccl
 
@@ -51,7 +51,14 @@ class Training:
         job = arguments.make_job(engine, groups, failure.timeout_s, seed)
         statistics = arguments.checked_statistics(batch_statistics)
         job = dataclasses.replace(job, batch_statistics=statistics, names_nccl=names_nccl(builder))
-        setup = Setup(job, isinstance(builder, Auto), dict(datasets or {}), pool=pool)
+        setup = Setup(
+            job,
+            isinstance(builder, Auto),
+            dict(datasets or {}),
+            pool=pool,
+            is_shipped=bool(code.get("is_shipped")),
+            shards_itself=shards_itself(self._code),
+        )
         self._seed = job.seed
         self.supervisor = Supervisor(setup, request, ready, failure, arguments.first_patience(failure_config, failure))
         self._copy: ModelCopy | None = None

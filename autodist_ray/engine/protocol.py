@@ -10,6 +10,7 @@ import numpy as np
 
 from autodist_ray.checkpoint.manifest import Asset
 from autodist_ray.checkpoint.state import Block, Entry, Piece, Span
+from autodist_ray.engine.builtin.data.position import Known, Marks
 from autodist_ray.engine.builtin.trace.step_info import StepInfo
 from autodist_ray.errors import AutodistRayError
 from autodist_ray.strategy.cost_inputs import ClusterCosts, GpuCosts, StepCosts
@@ -18,8 +19,8 @@ from autodist_ray.strategy.resource_spec import DeviceSpec, ResourceSpec
 
 if TYPE_CHECKING:
     from ray.actor import ActorHandle
-    from ray.data import DataIterator
 
+    from autodist_ray.cluster.ray_data import Shard
     from autodist_ray.comm.tcp import Contact
     from autodist_ray.engine.builtin.data.sent import SentBatch
     from autodist_ray.engine.builtin.data.sources import Form
@@ -31,6 +32,8 @@ Metadata = Mapping[str, Any]
 """A replica's state that is not a tensor, as JSON values. docs/recovery.md lists it."""
 TableRows = Dict[str, List[np.ndarray]]
 """For each table, the distinct rows of each of a few batches."""
+RankMarks = Mapping[int, Mapping[int, Sequence[Marks]]]
+"""Of the rows that were read, by rank and then by stream."""
 
 
 class Stage(enum.Enum):
@@ -220,6 +223,7 @@ class Outcome(NamedTuple):
     """By the batch's place in the stretch."""
     compile_s: Sequence[float] = ()
     """For each shape of batch that XLA has compiled the training step for, the seconds of its first step."""
+    marks: RankMarks = {}
 
 
 def joined(outcomes: Sequence[Outcome]) -> Outcome | None:
@@ -234,6 +238,7 @@ def joined(outcomes: Sequence[Outcome]) -> Outcome | None:
         batch_logs=next((outcome.batch_logs for outcome in outcomes if outcome.batch_logs), {}),
         metric_state=next((outcome.metric_state for outcome in outcomes if outcome.metric_state), ()),
         summaries=[summary for outcome in outcomes for summary in outcome.summaries],
+        marks={rank: own for outcome in outcomes for rank, own in outcome.marks.items()},
         predictions={place: own for outcome in outcomes for place, own in outcome.predictions.items()},
     )
 
@@ -276,7 +281,7 @@ class Engine(HostEngine, Protocol):
     def adopt_assets(self, given: Sequence[Asset]) -> list[str]:
         """Give them to every model, if there are any. Returns the names of those that were different."""
 
-    def open_data(self, seed: int, streams: Mapping[int, Mapping[str, DataIterator]]) -> list[list[bytes | None]]:
+    def open_data(self, seed: int, streams: Mapping[int, Mapping[str, Shard]]) -> list[list[bytes | None]]:
         """Call `data_creator`. For each replica, the types of its first training and validation batch."""
 
     def describe(self, firsts: Sequence[Sequence[bytes | None]]) -> list[Description]:
@@ -363,6 +368,12 @@ class FullEngine(Engine, Protocol):
 
     def drop_step(self, number: int) -> None:
         """Free its traces."""
+
+    def last_marks(self) -> RankMarks:
+        """From another thread, after a failure: those that no `Outcome` may have brought."""
+
+    def recall(self, known: Mapping[int, Mapping[int, Known]]) -> None:
+        """Before `resume`, if that is from this run's own snapshot: the rows that were read, by rank and stream."""
 
     def hold(self) -> int:
         """From another thread: let no further step of `train` begin. Returns how many have."""

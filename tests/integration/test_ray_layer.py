@@ -206,3 +206,19 @@ def test_gpus_or_cpus_are_chosen_without_being_asked(shared_runners):
     use_gpu = bool(ray.cluster_resources().get("GPU"))
     with TFTrainer(PS(), c11.train_step, c11.Model, c11.data_creator, scaling_config={"num_hosts": 1}) as trainer:
         assert (":GPU:" in trainer.strategy.graph_config.replicas[0]) == use_gpu
+
+
+RAY_DATASET = """
+import sys, keras, ray, tensorflow as tf, autodist_ray
+ray.init(sys.argv[1])
+step = lambda w, optimizer, batch: optimizer.apply([-tf.cast(tf.reduce_sum(batch["id"]), tf.float32)], [w])
+options = {"datasets": {"train": ray.data.range(8)}, "scaling_config": {"num_hosts": 1}}
+with autodist_ray.TFTrainer(None, step, lambda: (tf.Variable(0.0), keras.optimizers.SGD(1.0)), **options) as trainer:
+    trainer.train()
+    print("sum:", trainer.get_model()[0].numpy())
+"""
+
+
+@pytest.mark.long
+def test_m6_a_ray_dataset_through_ray_client(client_address):
+    assert "sum: 28.0" in run_python("-c", RAY_DATASET, client_address)

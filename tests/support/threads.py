@@ -20,8 +20,10 @@ from ray import cloudpickle
 from autodist_ray.cluster.hosts import Node, choose_hosts
 from autodist_ray.cluster.placement import Placement
 from autodist_ray.cluster.team import Team
+from autodist_ray.driver import stretches
 from autodist_ray.engine.builtin import engine
 from autodist_ray.engine.builtin.compat import tf_internals
+from autodist_ray.errors import lost
 from autodist_ray.runner import TFRunner
 from tests.support.cluster import HOSTS
 
@@ -115,6 +117,9 @@ class ThreadTeam(Team):
     def _new_runner(self, index):
         return Actor()
 
+    def salvage(self, blamed=None):
+        self.close()
+
 
 _keeping = []
 
@@ -136,6 +141,22 @@ def _generators_kept():
 def _reserve(request, *_):
     hosts = choose_hosts(request, [Node(address, address, 4) for address in HOSTS])
     return Placement(hosts, [], is_ours=False)
+
+
+@contextlib.contextmanager
+def losing(when, method="train"):
+    """A runner is lost at the end of each stretch for whose number `when` is true. Yields those that were run."""
+    original, calls = getattr(stretches, method), []
+
+    def stretch(*arguments):
+        result = original(*arguments)
+        calls.append(arguments)
+        if when(len(calls)):
+            raise lost("A runner died.")
+        return result
+
+    with mock.patch.object(stretches, method, stretch):
+        yield calls
 
 
 @contextlib.contextmanager

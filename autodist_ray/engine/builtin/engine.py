@@ -21,6 +21,7 @@ from autodist_ray.engine.builtin.added import AddedStep
 from autodist_ray.engine.builtin.buckets import Way
 from autodist_ray.engine.builtin.calibration import GradientsOnly
 from autodist_ray.engine.builtin.data.inputs import Inputs, open_inputs
+from autodist_ray.engine.builtin.data.position import Known
 from autodist_ray.engine.builtin.data.sources import Types
 from autodist_ray.engine.builtin.devices import Devices, Threads, Worker, is_gpu
 from autodist_ray.engine.builtin.joined.questions import Questions
@@ -54,6 +55,7 @@ from autodist_ray.engine.protocol import (
     Outcome,
     Progress,
     Question,
+    RankMarks,
     Stage,
     Steps,
     TableRows,
@@ -68,7 +70,7 @@ from autodist_ray.strategy.plan import compile_plan
 from autodist_ray.strategy.resource_spec import DeviceSpec
 
 if TYPE_CHECKING:
-    from ray.data import DataIterator
+    from autodist_ray.cluster.ray_data import Shard
 
 
 R = TypeVar("R")
@@ -103,6 +105,7 @@ class BuiltinEngine(StateAccess):
         self._questions = Questions()
         self._sources: dict[tuple[int, int], SentSteps] = {}
         """By rank and step, where 0 is the one that trains."""
+        self._recalled: Mapping[int, Mapping[int, Known]] | None = None
         self._first_values = Bindings()
         self._rows_to_make: Iterator[None] = iter(())
 
@@ -130,7 +133,7 @@ class BuiltinEngine(StateAccess):
         replaced = self._threads.in_turn(lambda worker: assets.adopt(self._code_of(worker).models, given))
         return [name for names in replaced for name in names]
 
-    def open_data(self, seed: int, streams: Mapping[int, Mapping[str, DataIterator]]) -> list[list[bytes | None]]:
+    def open_data(self, seed: int, streams: Mapping[int, Mapping[str, Shard]]) -> list[list[bytes | None]]:
         def open_(code: UserCode, worker: Worker) -> Inputs:
             return open_inputs(code, seed, streams.get(worker.rank, {}), worker.status.tick)
 
@@ -356,7 +359,15 @@ class BuiltinEngine(StateAccess):
         return {replica.rank: replica.metadata() for replica in self._replicas}
 
     def resume(self, saved: Sequence[Metadata]) -> None:
-        self._threads.map(lambda replica: replica.resume(saved), self._replicas, on_device=False)
+        recalled, self._recalled = self._recalled, None
+        resume = lambda replica: replica.resume(saved, None if recalled is None else recalled.get(replica.rank, {}))
+        self._threads.map(resume, self._replicas, on_device=False)
+
+    def recall(self, known: Mapping[int, Mapping[int, Known]]) -> None:
+        self._recalled = known
+
+    def last_marks(self) -> RankMarks:
+        return {replica.rank: replica.inputs.training.take_marks(again=True) for replica in self._replicas}
 
     def progress(self) -> Sequence[Progress]:
         self._network.watched_at = time.monotonic()

@@ -28,6 +28,8 @@ def train(replica: Replica, steps: Steps) -> Outcome:
     collectives, gate = replica.links.collectives, replica.gate
     feed = Dealt(steps.shares[replica.rank], steps.forms[replica.rank]) if steps.shares else replica.inputs.training
     replica.end_validation()
+    if not steps.shares:
+        replica.inputs.training.mark_rows()
     replica.begin(steps, replica.metrics)
     if steps.fresh and (steps.measured or replica.code.is_compiled):
         replica.metrics.reset()
@@ -55,7 +57,9 @@ def train(replica: Replica, steps: Steps) -> Outcome:
     if ended:
         feed.rewind(collectives)
     outcome = Outcome(done, value, ended, replica.status.rows - rows_before, intervals={replica.rank: intervals})
-    return replica.report(outcome._replace(compile_s=tuple(replica.training.compile_s)), replica.metrics, steps)
+    marks = {} if steps.shares else {replica.rank: replica.inputs.training.take_marks()}
+    outcome = outcome._replace(compile_s=tuple(replica.training.compile_s), marks=marks)
+    return replica.report(outcome, replica.metrics, steps)
 
 
 def _run(replica: Replica, feed: Feed | Dealt, steps: Steps) -> Result | None:

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import zlib
 from dataclasses import dataclass
-from typing import Sequence, Union
+from typing import Mapping, Sequence, Union
 
 import numpy as np
 import tensorflow as tf
@@ -167,8 +167,11 @@ class Replica:
             "has_trained": self.has_trained,
         }
 
-    def resume(self, saved: Sequence[Metadata]) -> None:
-        """Take up where a run left off. `saved` is by rank; the tensors are written afterwards."""
+    def resume(self, saved: Sequence[Metadata], known: Mapping[int, position.Known] | None) -> None:
+        """Take up where a run left off. `saved` is by rank; the tensors are written afterwards.
+
+        `known` has the rows that this run has read, by stream. It is None for a checkpoint.
+        """
         own = saved[self.rank if len(saved) == self.size else 0]
         self.has_trained = own["has_trained"]
         self.metrics.reset()
@@ -177,15 +180,17 @@ class Replica:
             self.metrics.load(own)
         for variable in self._exchange_state.values():
             variable.assign(tf.zeros_like(variable))
-        if self.inputs.datasets:
-            # A Ray dataset cannot seek, so the pass starts again.
+        if self.inputs.datasets and known is None:
+            # Another run's blocks are gone, and may never come the same way, so the pass starts again.
             self.inputs.training.rewind(self.links.collectives)
             return
         place = position.resumed([each["position"] for each in saved], self.rank, self.size, self.code.shards_itself)
-        has_moved = np.array((own["data_seed"], place) != (self.inputs.seed, self.inputs.training.position), np.int32)
+        is_there = (own["data_seed"], place) == (self.inputs.seed, self.inputs.training.position)
+        has_moved = np.array(bool(known) or not is_there, np.int32)
         if any(sent[0] for sent in self.links.collectives.all_gather([has_moved]).wait()):
             self.inputs = open_inputs(self.code, own["data_seed"], self.inputs.datasets, self.status.tick)
             self._settle_inputs()
+            self.inputs.training.recall(known or {})
             self.inputs.training.seek(place)
 
     def _traces_of(self, rig: Rig, dry: AnyDryStep, joins: bool) -> AnyTraces:

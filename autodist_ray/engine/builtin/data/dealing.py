@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Callable, Sequence
+from typing import Callable, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -11,8 +11,10 @@ from autodist_ray.comm.collectives import Collectives
 from autodist_ray.engine.builtin.compat import datasets
 from autodist_ray.engine.builtin.data import trust
 from autodist_ray.engine.builtin.data.handout import Giver, Handout, Taker
+from autodist_ray.engine.builtin.data.marks import Marker
 from autodist_ray.engine.builtin.data.pipeline import Pipeline
-from autodist_ray.engine.builtin.data.position import Position
+from autodist_ray.engine.builtin.data.position import Known, Marks, Position
+from autodist_ray.engine.builtin.data.recall import Recalled
 from autodist_ray.engine.builtin.data.sources import Batch, Types, as_batch, as_tensors, is_stream
 from autodist_ray.engine.builtin.data.streams import END, Reader, Stream, reader_of
 
@@ -35,6 +37,8 @@ class Feed:
         self._inputs = [None if is_stream(source) else as_tensors(source) for source in sources]
         self._arrays_used = False
         self._streams: dict[int, Stream | Giver | Taker] = {}
+        self._whole: dict[int, Stream] = {}
+        """Those that give every batch, and so may come from a source that no other copy has been seen to agree with."""
         self._fingerprints: dict[int, bytes | None] = {}
         self._copies: dict[int, Stream | None] = {}
         """By the input's place. None where only rank 0 will read."""
@@ -60,11 +64,13 @@ class Feed:
             agree = self._stride == 1 or _all_equal(own, handout.collectives)
             if agree and copy:
                 self._streams[number] = copy
+                self._whole.update({number: copy} if self._stride == 1 else {})
             elif self._first:
                 self._streams[number] = Taker(types[number], handout, number)
             else:
                 whole = copy if copy and own is None else Stream(self._reader(number, self._remake(0)[number]), 0, 1)
                 self._streams[number] = Giver(whole, handout, number, skips_empty)
+                self._whole[number] = whole
         self._copies = {}
 
     def next(self, wrap_around: bool) -> Batch | None:
@@ -100,11 +106,34 @@ class Feed:
         for stream, (passes, index) in zip(self._streams.values(), position):
             stream.move_to(passes, index)
 
+    def tell_of_passes(self, listener: Callable[[int], None]) -> None:
+        """Before the first `peek`."""
+        for copy in filter(None, self._copies.values()):
+            copy.on_open = listener
+
+    def mark_rows(self) -> None:
+        """From now on."""
+        for stream in self._whole.values():
+            stream.marker = stream.marker or Marker()
+
+    def take_marks(self, again: bool = False) -> dict[int, list[Marks]]:
+        """By the stream's place in `position`."""
+        places = list(self._streams)
+        return {places.index(number): each.marker.take(again) for number, each in self._whole.items() if each.marker}
+
+    def recall(self, known: Mapping[int, Known]) -> None:
+        """For a new feed: give the batches that an earlier one gave, by the stream's place in `position`."""
+        for place, number in enumerate(self._streams):
+            if place in known and number in self._whole:
+                self._whole[number].reader = Recalled(self._whole[number].reader, known[place], self._tick)
+
     def _reader(self, number: int, source: object) -> Reader:
         return reader_of(source, lambda passes: self._remake(passes)[number], self._tick)
 
     def _copy(self, number: int, reader: Reader) -> Stream | None:
-        found = self._fingerprints[number] = trust.fingerprint(reader) if isinstance(reader, Pipeline) else None
+        found = self._fingerprints[number] = (
+            trust.fingerprint(reader, self._tick) if isinstance(reader, Pipeline) else None
+        )
         if found is None and self._first:
             return None
         if isinstance(reader, Pipeline) and trust.calls_python(reader):

@@ -15,7 +15,7 @@ from autodist_ray.errors import ConfigError
 from autodist_ray.job import Context, as_arguments, call_creator, takes_context
 
 if TYPE_CHECKING:
-    from ray.data import DataIterator
+    from autodist_ray.cluster.ray_data import Shard
 
 _DEFAULT_BATCH_SIZE = 32
 
@@ -23,7 +23,7 @@ _DEFAULT_BATCH_SIZE = 32
 @dataclass(frozen=True)
 class Inputs:
     seed: int
-    datasets: Mapping[str, DataIterator]
+    datasets: Mapping[str, Shard]
     training: Feed
     validation: Feed | None
 
@@ -33,7 +33,7 @@ class Inputs:
         return [pickle.dumps(types_of(batch.inputs)) if batch else None for batch in batches]
 
 
-def open_inputs(code: UserCode, seed: int, datasets: Mapping[str, DataIterator], tick: Callable[[], None]) -> Inputs:
+def open_inputs(code: UserCode, seed: int, datasets: Mapping[str, Shard], tick: Callable[[], None]) -> Inputs:
     """Call the data creators. `tick` is called for every element that is read."""
     given, context = code.given, Context(code.rank, code.size, datasets)
 
@@ -57,8 +57,14 @@ def open_inputs(code: UserCode, seed: int, datasets: Mapping[str, DataIterator],
         sources = lambda made: as_arguments(with_preprocessor(code.compiled if code.is_compiled else None, made))
         return Feed(sources(created), lambda passes: sources(remake(passes)), first, stride, tick)
 
+    def begin_pass(passes: int) -> None:
+        for shard in datasets.values():
+            shard.begin_pass(passes)
+
+    begin_pass(-1)
     first, second = both(0)
     training, validation = feed(first, lambda passes: both(passes)[0], code.shards_itself), None
+    training.tell_of_passes(begin_pass)
     creator = given["validation_data_creator"]
     if creator is not None:
         remake = lambda passes: call("validation_data_creator", passes)
@@ -79,7 +85,7 @@ def _is_pair_of_sets(created: Sequence[object]) -> bool:
 class _Batches:
     """A shard of a Ray dataset as dicts of columns."""
 
-    def __init__(self, shard: DataIterator, size: int) -> None:
+    def __init__(self, shard: Shard, size: int) -> None:
         self._shard, self._size = shard, size
 
     def __iter__(self) -> Iterator[object]:

@@ -39,7 +39,7 @@ class Pipeline:
         """The base, then what each of the lower stages makes of it."""
         for stage in self._lower:
             self._chain.append(self._apply(stage, self._chain[-1]))
-        self._can_seek = self._is_seekable()
+        self.can_seek = self._is_seekable()
         self._opened = 0
         self._is_as_given = True
 
@@ -48,7 +48,7 @@ class Pipeline:
         if self._is_as_given:
             self._opened += 1
             return self._counted(elements_of(self.dataset), 0, 1)
-        if self._can_seek:
+        if self.can_seek:
             self.length = self.cardinality
             lower = self._seek(len(self._lower), passes, index)
             return elements_of(self._finished(lower.shard(stride, 0) if stride > 1 else lower))

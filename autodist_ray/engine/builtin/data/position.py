@@ -2,10 +2,32 @@
 
 from __future__ import annotations
 
-from typing import List, Sequence
+from typing import Dict, List, NamedTuple, Sequence
+
+import numpy as np
 
 Position = List[List[int]]
 """For each stream, its pass and the index in it of the replica's next element."""
+
+
+class KnownPass(NamedTuple):
+    batches: Sequence[np.ndarray]
+    """From the first on: the hashes of each one's rows."""
+    has_places: bool = True
+    """False if the rows were read from other shards."""
+
+
+Known = Dict[int, KnownPass]
+"""Of one stream, by pass."""
+
+
+class Marks(NamedTuple):
+    """Of batches that follow each other."""
+
+    passes: int
+    first: int
+    sizes: np.ndarray
+    hashes: np.ndarray
 
 
 def resumed(saved: Sequence[Position], rank: int, size: int, shards_itself: bool) -> Position:

@@ -8,6 +8,7 @@ from typing import Any, Callable, Iterator, Protocol
 import keras
 import tensorflow as tf
 
+from autodist_ray.engine.builtin.data.marks import Marker
 from autodist_ray.engine.builtin.data.pipeline import Pipeline
 from autodist_ray.engine.builtin.data.sources import as_tensors, is_one_shot
 
@@ -19,6 +20,8 @@ class Reader(Protocol):
     """As `tf.data` counts."""
     length: int
     """The elements in a pass, once one has been read to its end."""
+    can_seek: bool
+    """Whether a pass can be opened again, anywhere, for little."""
 
     def open(self, passes: int, index: int, stride: int) -> Iterator[object]:
         """Every `stride`-th element of a pass, from `index`. Passes are opened in rising order."""
@@ -33,7 +36,7 @@ def reader_of(source: object, remake: Callable[[int], object], tick: Callable[[]
 class _ByIndex:
     def __init__(self, source: keras.utils.PyDataset, tick: Callable[[], None]) -> None:
         self.cardinality = tf.data.INFINITE_CARDINALITY if source.num_batches is None else tf.data.UNKNOWN_CARDINALITY
-        self.length = 0
+        self.length, self.can_seek = 0, True
         self._source, self._tick, self._begun, self._ended = source, tick, 0, 0
 
     def open(self, passes: int, index: int, stride: int) -> Iterator[object]:
@@ -59,7 +62,7 @@ class _InOrder:
     """An iterator is made again for each pass."""
 
     def __init__(self, source: object, remake: Callable[[int], object], tick: Callable[[], None]) -> None:
-        self.cardinality, self.length = tf.data.UNKNOWN_CARDINALITY, 0
+        self.cardinality, self.length, self.can_seek = tf.data.UNKNOWN_CARDINALITY, 0, False
         self._source, self._remake, self._tick, self._is_used = source, remake, tick, False
 
     def open(self, passes: int, index: int, stride: int) -> Iterator[object]:
@@ -93,7 +96,10 @@ class Stream:
 
     def __init__(self, reader: Reader, first: int, stride: int) -> None:
         self.passes, self.index = 0, first
-        self._reader, self._first, self._stride = reader, first, stride
+        self.reader, self._first, self._stride = reader, first, stride
+        self.marker: Marker | None = None
+        self.on_open: Callable[[int], None] = lambda passes: None
+        """Told of a pass before it is opened, and again before it is read."""
         self._is_touched = False
         self._elements: Iterator[object] | None = None
         self._ahead: list[object] = []
@@ -101,7 +107,9 @@ class Stream:
     def peek(self, depth: int = 0) -> object:
         """A coming element of this pass, or `END`."""
         if self._elements is None:
-            self._elements = self._reader.open(self.passes, self.index, self._stride)
+            self.on_open(self.passes)
+            self._elements = self.reader.open(self.passes, self.index, self._stride)
+            self.on_open(self.passes)
         try:
             while len(self._ahead) <= depth:
                 self._ahead.append(next(self._elements, END))
@@ -121,12 +129,14 @@ class Stream:
 
     def next(self, wrap_around: bool) -> object:
         """With `wrap_around`, only an empty source gives `END`."""
-        while self.peek() is END and wrap_around and (self._reader.length > 0 or self.index):
-            length = self._reader.length
+        while self.peek() is END and wrap_around and (self.reader.length > 0 or self.index):
+            length = self.reader.length
             self.move_to(self.passes + 1, self.index - length if length > 0 else 0)
         self._is_touched = True
         if self._ahead[0] is END:
             return END
+        if self.marker:
+            self.marker.note(self.passes, self.index, self._ahead[0])
         self.index += self._stride
         return self._ahead.pop(0)
 

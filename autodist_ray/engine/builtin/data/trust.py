@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import re
-from typing import Iterator
+from typing import Callable, Iterator
 
 import numpy as np
 import tensorflow as tf
 
 from autodist_ray.engine.builtin.compat import datasets
 from autodist_ray.engine.builtin.compat.datasets import Kind, Stage
+from autodist_ray.engine.builtin.data import files
 from autodist_ray.engine.builtin.data.pipeline import Pipeline
 from autodist_ray.engine.builtin.model.assets import table_digests
 from autodist_ray.engine.builtin.model.randomness import is_seed
@@ -18,7 +19,7 @@ from autodist_ray.engine.builtin.model.randomness import is_seed
 _UNORDERED = re.compile("Random|Sampling|Multinomial|Rng|PyFunc|Generator|Iterator|DataService|Snapshot|Variable")
 
 
-def fingerprint(pipeline: Pipeline) -> bytes | None:
+def fingerprint(pipeline: Pipeline, tick: Callable[[], None] = lambda: None) -> bytes | None:
     """Equal for copies that give the same rows in the same order; None if that cannot be known.
 
     Also None if costly work lies in the base, which every copy would repeat.
@@ -28,13 +29,23 @@ def fingerprint(pipeline: Pipeline) -> bytes | None:
         return None
     facts: list[object] = [fact for stage in every for fact in (stage.kind.name, *stage.settings)]
     base = [stage.kind for stage in datasets.stages_of(pipeline.base)]
+    nodes: list[tf.compat.v1.NodeDef] = []
     if Kind.OTHER in base or Kind.FLAT_MAP in base or Kind.MAP in base:
-        of_base = _facts_of_graph(pipeline.base) if pipeline.maps and Kind.MAP not in base else None
-        if of_base is None:
+        graph = _orderly_graph(pipeline.base) if pipeline.maps and Kind.MAP not in base else None
+        if graph is None:
             return None
-        facts += of_base
+        facts, nodes = facts + _constants(graph), list(_nodes(graph))
+    has_names = not any(files.READERS.match(node.op) for node in nodes)
     for stage in pipeline.maps:
-        facts += _facts_of_map(stage)
+        own = list(_nodes(stage.function.graph.as_graph_def()))
+        if not files.map_names_its_files(own, has_names and stage is pipeline.maps[0]):
+            return None
+        facts, nodes = facts + _facts_of_map(stage), nodes + own
+    if any(files.READERS.match(node.op) or "PyFunc" in node.op for node in nodes):
+        try:
+            facts += files.facts_of(_texts(facts, nodes), tick)
+        except OSError:
+            return None
     if calls_python(pipeline):
         # Python may keep state, or hold another order on each replica.
         first, again = (_digest(tf.nest.flatten(each, expand_composites=True)) for each in pipeline.sample())
@@ -48,7 +59,7 @@ def calls_python(pipeline: Pipeline) -> bool:
     return any("PyFunc" in node.op for stage in pipeline.maps for node in _nodes(stage.function.graph.as_graph_def()))
 
 
-def _facts_of_graph(base: tf.data.Dataset) -> list[object] | None:
+def _orderly_graph(base: tf.data.Dataset) -> tf.compat.v1.GraphDef | None:
     try:
         graph = datasets.graph_of(base)
     except tf.errors.OpError:
@@ -61,7 +72,16 @@ def _facts_of_graph(base: tf.data.Dataset) -> list[object] | None:
         is_sloppy |= "deterministic" in node.attr and node.attr["deterministic"].s == b"false"
         if is_sloppy or (_UNORDERED.search(node.op) and node.op != "DummySeedGenerator"):
             return None
-    return list(_constants(graph))
+    return graph if files.base_names_its_files(list(_nodes(graph))) else None
+
+
+def _texts(facts: list[tf.Tensor | object], nodes: list[tf.compat.v1.NodeDef]) -> Iterator[bytes]:
+    for fact in facts:
+        if isinstance(fact, tf.Tensor) and fact.dtype == tf.string:
+            yield from tf.reshape(fact, [-1]).numpy()
+    for node in nodes:
+        if node.op == "Const":
+            yield from node.attr["value"].tensor.string_val
 
 
 def _facts_of_map(stage: Stage) -> list[object]:

@@ -12,7 +12,7 @@ from autodist_ray.engine.builtin.compat.functions import jit_compile_of
 from autodist_ray.engine.builtin.compat.keras_compile import jit_compile_of_model, noting_auto
 from autodist_ray.engine.builtin.model import randomness
 from autodist_ray.errors import ConfigError
-from autodist_ray.job import Code, Context, as_arguments, call_creator, takes_context
+from autodist_ray.job import Code, Context, as_arguments, call_creator, shards_itself
 
 Step = Callable[..., object]
 
@@ -45,8 +45,7 @@ class UserCode:
 
     @property
     def shards_itself(self) -> bool:
-        creator = self.given["data_creator"]
-        return creator is None or takes_context(creator)
+        return shards_itself(self.given)
 
     def jit_compile(self, is_training: bool, on_gpus: bool) -> bool | None:
         """What a step says of XLA. None leaves it to the strategy."""

@@ -1,0 +1,228 @@
+"""Deals the blocks of Ray datasets to replicas, and can deal the same ones again after a failure.
+
+Ray's own `streaming_split` cannot: a block that it has given to a replica goes with that replica's process.
+"""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections import deque
+from typing import TYPE_CHECKING, Iterator, Mapping, Tuple
+
+import numpy as np
+import ray
+from ray.data import DataContext, DataIterator, Dataset, Schema
+from ray.data._internal.stats import DatasetStats
+from ray.data.block import BlockAccessor
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+if TYPE_CHECKING:
+    from ray.actor import ActorHandle
+    from ray.data._internal.execution.interfaces import RefBundle
+
+_Opening = Tuple[int, int]
+"""The pass of the training data, and how often the shard had been opened in it."""
+# A replica reads ahead of its step, so its latest blocks are kept whatever their size.
+_ALWAYS_KEPT = 4
+
+
+class Keeper:
+    """The driver's side. `most_bytes` of the blocks that were dealt last stay in the object store."""
+
+    def __init__(self, datasets: Mapping[str, Dataset], most_bytes: int) -> None:
+        self._contexts = {name: _in_order(dataset).context for name, dataset in datasets.items()}
+        if ray.util.client.ray.is_connected():
+            place = {"resources": {"node:__internal_head__": 0.001}, "scheduling_strategy": "DEFAULT"}
+        else:
+            here = ray.get_runtime_context().get_node_id()
+            place = {"scheduling_strategy": NodeAffinitySchedulingStrategy(here, soft=False)}
+        dealer = ray.remote(_Dealer).options(num_cpus=0, max_concurrency=1000, **place)
+        self._actor = dealer.remote(datasets, most_bytes)
+        self._asked, self._dealt_bytes = self._actor.dealt_bytes.remote(), 0
+
+    def shards(self, rank: int, size: int) -> dict[str, Shard]:
+        return {name: Shard(self._actor, name, rank, size, context) for name, context in self._contexts.items()}
+
+    def dealt_bytes(self) -> int:
+        """In all, as of a moment ago."""
+        if ray.wait([self._asked], timeout=0)[0]:
+            self._dealt_bytes, self._asked = ray.get(self._asked), self._actor.dealt_bytes.remote()
+        return self._dealt_bytes
+
+    def keep_from(self, passes: int, most_bytes: int) -> None:
+        self._actor.keep_from.remote(passes, most_bytes)
+
+    def close(self) -> None:
+        ray.kill(self._actor)
+
+
+class Shard(DataIterator):
+    """One replica's blocks of one dataset."""
+
+    def __init__(self, dealer: ActorHandle, name: str, rank: int, size: int, context: DataContext) -> None:
+        self._dealer, self._name, self._rank, self._size, self._context = dealer, name, rank, size, context
+        self.begin_pass(-1)
+
+    def begin_pass(self, passes: int) -> None:
+        self._passes, self._opened = passes, 0
+
+    def schema(self) -> Schema:
+        return ray.get(self._dealer.schema.remote(self._name))
+
+    def stats(self) -> str:
+        return ray.get(self._dealer.stats.remote(self._name))
+
+    def get_context(self) -> DataContext:
+        return self._context
+
+    def world_size(self) -> int:
+        return self._size
+
+    def _to_ref_bundle_iterator(self) -> tuple[Iterator[RefBundle], DatasetStats, None]:
+        opening, self._opened = (self._passes, self._opened), self._opened + 1
+        ask = lambda number: self._dealer.get.remote(self._name, self._size, opening, self._rank, number)
+
+        def bundles() -> Iterator[RefBundle]:
+            for number in itertools.count():
+                bundle = ray.get(ask(number))
+                if bundle is None:
+                    return
+                yield bundle
+
+        return bundles(), DatasetStats(metadata={}, parent=None), None
+
+
+class _Deal:
+    """One reading of a dataset. Each bundle of blocks goes to the replica that has had the fewest rows."""
+
+    def __init__(self, dataset: Dataset, size: int) -> None:
+        self.kept: dict[int, RefBundle] = {}
+        """By their place in the dataset."""
+        self.places: list[list[int]] = [[] for _ in range(size)]
+        self._dataset, self._lock, self._is_over = dataset, threading.Lock(), False
+        self._rows: list[int] = []
+        self._totals = [0] * size
+        self._live: Iterator[RefBundle] | None = None
+        self._again: dict[int, Iterator[tuple[int, RefBundle]]] = {}
+
+    def get(self, rank: int, number: int) -> RefBundle | None:
+        own = self.places[rank]
+        while number >= len(own):
+            with self._lock:
+                if self._is_over and number >= len(own):
+                    return None
+                if number >= len(own):
+                    self._deal()
+        return self.kept.get(own[number]) or self._stand_in(rank, own[number], is_first=not number)
+
+    def pause(self) -> None:
+        """Frees the workers of a reading that was left unfinished."""
+        self._live, self._again = None, {}
+
+    def _deal(self) -> None:
+        live = self._live = self._live or itertools.islice(self._bundles(), len(self._rows), None)
+        try:
+            bundle = next(live, None)
+        except Exception:
+            self._live = None  # Or whoever asks next would take this for the end.
+            raise
+        if bundle is None:
+            self._live, self._is_over = None, True
+            return
+        rank, place = int(np.argmin(self._totals)), len(self._rows)
+        self.kept[place] = bundle
+        self._rows.append(bundle.num_rows())
+        self._totals[rank] += self._rows[place]
+        self.places[rank].append(place)
+
+    def _bundles(self) -> Iterator[RefBundle]:
+        return (bundle for bundle in _in_order(self._dataset).iter_internal_ref_bundles() if bundle.num_rows())
+
+    def _stand_in(self, rank: int, place: int, is_first: bool) -> RefBundle:
+        """For one from before the snapshot, which is read only to be skipped. So it needs only as many rows."""
+        again = self._again[rank] = (not is_first and self._again.get(rank)) or enumerate(self._bundles())
+        bundle = next((bundle for at, bundle in again if at >= place), None) or next(self._bundles())
+        if bundle.num_rows() == self._rows[place]:
+            return bundle
+        tables = (BlockAccessor.for_block(block).to_arrow() for block in ray.get(list(bundle.block_refs)))
+        table = next(table for table in tables if len(table))
+        return next(
+            ray.data.from_arrow(table.take(np.arange(self._rows[place]) % len(table))).iter_internal_ref_bundles()
+        )
+
+
+class _Dealer:
+    """An actor on the driver's node, so that it outlives the runners."""
+
+    def __init__(self, datasets: Mapping[str, Dataset], most_bytes: int) -> None:
+        self._datasets, self._most_bytes, self._lock = datasets, most_bytes, threading.Lock()
+        self._deals: dict[tuple[str, int, _Opening], _Deal] = {}
+        self._reading: dict[tuple[str, int], dict[int, _Opening]] = {}
+        """What each rank has opened last."""
+        self._given: dict[tuple[_Deal, int], deque[tuple[int, int]]] = {}
+        """For each rank, the places and bytes of the bundles that it has had and that are kept. Old deals are first."""
+        self._counted: dict[tuple[_Deal, int], int] = {}
+        self._dealt_bytes = self._kept_bytes = 0
+
+    def get(self, name: str, size: int, opening: _Opening, rank: int, number: int) -> RefBundle | None:
+        with self._lock:
+            deal = self._deals.get((name, size, opening)) or _Deal(self._datasets[name], size)
+            self._deals[name, size, opening] = deal
+            if not number:
+                self._note_opening(name, size, opening, rank)
+        bundle = deal.get(rank, number)
+        with self._lock:
+            if bundle is not None and number == self._counted.get((deal, rank), 0):
+                self._counted[deal, rank] = number + 1
+                self._keep(deal, rank, deal.places[rank][number], bundle.size_bytes())
+        return bundle
+
+    def schema(self, name: str) -> Schema:
+        return self._datasets[name].schema()
+
+    def stats(self, name: str) -> str:
+        return self._datasets[name].stats()
+
+    def dealt_bytes(self) -> int:
+        return self._dealt_bytes
+
+    def keep_from(self, passes: int, most_bytes: int) -> None:
+        with self._lock:
+            self._most_bytes = most_bytes
+            is_read = lambda name, size, opening: opening in self._reading.get((name, size), {}).values()
+            for key in [key for key in self._deals if key[2][0] < passes and not is_read(*key)]:
+                deal = self._deals.pop(key)
+                for rank in range(key[1]):
+                    self._counted.pop((deal, rank), None)
+                    self._kept_bytes -= sum(nbytes for _, nbytes in self._given.pop((deal, rank), ()))
+
+    def _note_opening(self, name: str, size: int, opening: _Opening, rank: int) -> None:
+        reading = self._reading.setdefault((name, size), {})
+        reading[rank] = opening
+        for (its_name, its_size, its_opening), deal in self._deals.items():
+            if its_name == name and (
+                its_size != size or (len(reading) == size and its_opening < min(reading.values()))
+            ):
+                deal.pause()
+
+    def _keep(self, deal: _Deal, rank: int, place: int, nbytes: int) -> None:
+        self._given.setdefault((deal, rank), deque()).append((place, nbytes))
+        self._dealt_bytes, self._kept_bytes = self._dealt_bytes + nbytes, self._kept_bytes + nbytes
+        while self._kept_bytes > self._most_bytes:
+            current = {
+                self._deals.get((*key, opening)) for key, own in self._reading.items() for opening in own.values()
+            }
+            spare = [(d, own) for (d, _), own in self._given.items() if len(own) > _ALWAYS_KEPT * (d in current)]
+            if not spare:
+                return
+            oldest, own = min(((d, own) for d, own in spare if d is spare[0][0]), key=lambda each: each[1][0])
+            dropped, freed = own.popleft()
+            del oldest.kept[dropped]
+            self._kept_bytes -= freed
+
+
+def _in_order(dataset: Dataset) -> Dataset:
+    copy = Dataset.copy(dataset, _deep_copy=True)
+    copy.context.execution_options.preserve_order = True
+    return copy

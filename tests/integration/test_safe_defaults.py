@@ -1,0 +1,215 @@
+"""With no options set, on real processes: losses, signals, waiting, settings and Ray datasets."""
+
+import logging
+import os
+import signal
+import threading
+
+import keras
+import numpy as np
+import pytest
+import ray
+import tensorflow as tf
+
+import autodist_ray
+from autodist_ray import Predictor, TFTrainer
+from autodist_ray.cluster import growth, ray_data
+from autodist_ray.driver import state_io
+from autodist_ray.errors import PlacementError, TrainingError
+from autodist_ray.strategy import AllReduce, UnevenPartitionedPS
+from tests.cases import keras_programs
+from tests.support import faults, noisy, script_faults
+from tests.support.alone import assert_as_alone, assert_close, block, outcome, regression, rows
+from tests.support.cluster import ROOT, eventually, everything_is_free, is_running, run_python
+from tests.support.layouts import on_cpus
+
+RING = AllReduce(all_reduce_spec="RING")
+long = pytest.mark.long
+
+
+def kill(team, index):
+    pid = ray.get(team.runners[index].__ray_call__.remote(lambda _: os.getpid()))
+    os.kill(pid, signal.SIGKILL)
+    assert eventually(lambda: not is_running(pid))
+
+
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=long) for seed in range(len(script_faults.FAULTS))])
+def test_an_unedited_script_ends_as_it_does_alone_through_a_fault(cluster, seed):
+    script_faults.play(cluster, *script_faults.draw(seed))
+
+
+@pytest.mark.parametrize(
+    ("builder", "counts"),
+    [(AllReduce(), (1, 1)), pytest.param(RING, (2,), marks=long), pytest.param(RING, (1, 1), marks=long)],
+)
+def test_l4_a_runner_is_killed_inside_a_call_and_between_two(cluster, builder, counts):
+    def program(random):
+        model, strike = regression("adam"), lambda: distribution and kill(distribution._programs._pool.team, -1)
+        killer = keras.callbacks.LambdaCallback(on_epoch_begin=lambda epoch, logs: epoch == 1 and strike())
+        first = model.fit(*rows(), 4, epochs=2, validation_split=0.2, callbacks=[killer], verbose=0).history
+        strike()
+        return first, model.fit(*rows(), 4, verbose=0).history, model
+
+    distribution = None
+    expected = outcome(program)
+    with block(builder, counts) as distribution:
+        assert_close(outcome(program), expected)
+        assert distribution._programs._programs[0].supervisor.failures == 0
+    assert everything_is_free()
+
+
+def test_l9_l10_a_ring_on_one_host_trains_other_variables_and_after_a_failed_step(cluster):
+    def program(random):
+        model, (x, y) = regression(), rows(16)
+        model.get_layer("a").trainable = False
+        for _ in range(2):
+            model.compile("sgd", loss)
+            model.fit(x, y, 4, verbose=0)
+            model.get_layer("a").trainable = True
+        with pytest.raises((TrainingError, tf.errors.InvalidArgumentError), match="bad row"):
+            model.fit(x, np.where(np.arange(16)[:, None] == 7, np.nan, y), 4, shuffle=False, verbose=0)
+        model.set_weights([np.full_like(each, 0.1) for each in model.get_weights()])
+        return model.fit(x, y, 4, shuffle=False, verbose=0).history, model.weights
+
+    loss = lambda y, out: tf.square(tf.debugging.check_numerics(y, "bad row") - out)
+    assert_as_alone(program, RING, (2,))
+
+
+@long
+@pytest.mark.parametrize("counts", [(2,), (1, 1)])
+def test_keras_programs_under_a_ring(cluster, counts):
+    programs = keras_programs.PROGRAMS if counts == (2,) else keras_programs.PROGRAMS[:1]
+    expected = list(map(outcome, programs))
+    with block(RING, counts):
+        for program, theirs in zip(programs, expected):
+            assert_close(outcome(program), theirs)
+
+
+@long
+def test_when_tries_run_out_a_snapshot_on_the_hosts_comes_to_the_driver(cluster, monkeypatch, tmp_path):
+    monkeypatch.setattr(state_io, "BULK_BYTES", 0)
+    creators = faults.pausing_step(tmp_path), faults.model_creator, noisy.data_creator
+    options = {"scaling_config": on_cpus(1, 1), "failure_config": {"max_failures": 1, "snapshot_every": 3}}
+    with TFTrainer(UnevenPartitionedPS(), *creators, **options) as trainer:
+        trainer.train(9)
+        weights = trainer.get_model().get_weights()
+        trainer.train(2)
+        trainer._supervisor.failures = 1
+        kill(trainer._supervisor.run.team, 1)
+        with pytest.raises(TrainingError, match="died"):
+            trainer.train()
+    assert trainer.step_count == 9 and everything_is_free()
+    np.testing.assert_equal(trainer.get_model().get_weights(), weights)
+
+
+OWN_HANDLER = """
+import os, signal, keras, numpy as np, autodist_ray
+model = keras.Sequential([keras.Input([1]), keras.layers.Dense(1)])
+model.compile("sgd", "mse")
+signal.signal(signal.SIGTERM, lambda *_: setattr(model, "stop_training", True))
+stop = keras.callbacks.LambdaCallback(on_epoch_begin=lambda epoch, logs: epoch == 2 and os.kill(os.getpid(), 15))
+with autodist_ray.distribute(scaling_config={"num_hosts": 1}):
+    model.fit(np.ones((4, 1)), np.ones((4, 1)), epochs=1000, callbacks=[stop], verbose=0)
+print("steps:", int(model.optimizer.iterations))
+"""
+
+
+@long
+def test_l2_connecting_to_ray_leaves_the_scripts_handler(cluster):
+    assert "steps: 3" in run_python("-c", OWN_HANDLER, env={"RAY_ADDRESS": cluster.address}, cwd=ROOT)
+
+
+def counting_trainer(dataset, data_creator=None, counts=(1, 1), **options):
+    """Its variables count each row, and sum the steps that had it."""
+
+    def step(seen, order, optimizer, batch):
+        hot = tf.math.bincount(tf.cast(batch["id"], tf.int32), minlength=size, dtype=tf.float32)
+        optimizer.apply([-hot, -hot * tf.cast(optimizer.iterations + 1, tf.float32)], [seen, order])
+
+    size = 240
+    model_creator = lambda: (tf.Variable(tf.zeros(size)), tf.Variable(tf.zeros(size)), keras.optimizers.SGD(2.0))
+    options = {
+        "datasets": {"train": dataset},
+        "config": {"batch_size": 10},
+        "scaling_config": on_cpus(*counts),
+        **options,
+    }
+    return TFTrainer(AllReduce(), step, model_creator, data_creator, **options)
+
+
+def own_batches(context):
+    return context.datasets["train"].iter_batches(batch_size=10, local_shuffle_buffer_size=20)
+
+
+@pytest.mark.parametrize("data_creator", [None, pytest.param(own_batches, marks=long)])
+def test_a_shuffled_ray_dataset_gives_the_same_batches_after_a_loss(cluster, data_creator):
+    dataset = ray.data.range(240, override_num_blocks=8).randomize_block_order()
+    with counting_trainer(dataset, data_creator, failure_config={"snapshot_every": 15}) as trainer:
+        trainer.train(18)
+        seen, order = (variable.numpy() for variable in trainer.get_model()[:2])
+        kill(trainer._supervisor.run.team, 0)
+        np.testing.assert_array_equal(trainer.get_model()[1], order)
+        trainer.train(6)
+        assert trainer._supervisor.failures == 1 and set(seen) == {1, 2}
+        np.testing.assert_array_equal(trainer.get_model()[0], 2)
+
+
+def test_blocks_that_are_kept_are_bounded_and_those_that_went_are_stood_in_for(cluster):
+    ids = lambda bundle: ray.get(bundle.block_refs[0])["id"].to_pylist()
+    dealer = ray_data._Dealer({"train": ray.data.range(200, override_num_blocks=20).randomize_block_order()}, 500)
+    read = lambda count: [ids(dealer.get("train", 1, (0, 0), 0, number)) for number in range(count)]
+    before, (deal,) = read(15), dealer._deals.values()
+    assert len(deal.kept) == 500 // 80
+    after = read(20)
+    assert after[9:15] == before[9:] and list(map(len, after)) == [10] * 20
+    assert sorted(row for block in before + after[15:] for row in block) == list(range(200))
+
+
+def test_what_can_never_fit_is_refused_and_what_can_is_waited_for(shared_runners, caplog, monkeypatch):
+    caplog.set_level(logging.WARNING)
+    assert not growth.has_autoscaler()
+    with pytest.raises(PlacementError, match="after waiting 0 s"):
+        noisy.trainer(AllReduce(), {"cpus_per_replica": 64})
+    assert "Waiting" not in caplog.text
+    taken = ray.util.placement_group([{"CPU": 4}], "PACK")
+    assert taken.wait(30)
+
+    def free_once_it_waits():
+        eventually(lambda: "Waiting up to 300 s" in caplog.text)
+        ray.util.remove_placement_group(taken)
+
+    threading.Thread(target=free_once_it_waits).start()
+    with noisy.trainer(AllReduce(), {"num_hosts": 3, "use_gpu": False}) as trainer:
+        assert len(trainer.train()) == 3 and "Waiting up to 300 s" in caplog.text
+
+
+def test_l11_creators_get_the_drivers_settings(cluster, monkeypatch, tmp_path):
+    def model_creator():
+        config = keras.config
+        assert (config.epsilon(), os.environ["NCCL_DEBUG"], os.environ["TF_OF_THE_SCRIPT"]) == (0.25, "WARN", "1")
+        layers = keras.layers.Conv2D(2, 1, activation="test>doubled"), keras.layers.GlobalAveragePooling2D()
+        model = keras.Sequential([keras.Input([3, 4, 5]), *layers])
+        model.compile("sgd", "mse")
+        return model
+
+    def data_creator():
+        with pytest.raises(RuntimeError, match="determinism"):
+            tf.random.set_seed(None)
+            tf.random.normal([])
+        assert not tf.config.experimental.tensor_float_32_execution_enabled() and "TF_VAR_password" not in os.environ
+        return tf.data.Dataset.from_tensors((np.ones((2, 3, 4, 5), "float32"), np.ones((2, 2), "float32")))
+
+    for name, value in {"NCCL_DEBUG": "WARN", "TF_OF_THE_SCRIPT": "1", "TF_VAR_password": "x"}.items():
+        monkeypatch.setenv(name, value)
+    with autodist_ray.settings.Settings().borrowed():
+        monkeypatch.setitem(keras.saving.get_custom_objects(), "test>doubled", lambda x: 2 * x)
+        keras.config.set_image_data_format("channels_first")
+        keras.config.set_epsilon(0.25)
+        tf.config.experimental.enable_tensor_float_32_execution(False)
+        tf.config.experimental.enable_op_determinism()
+        with TFTrainer(AllReduce(), None, model_creator, data_creator, scaling_config=on_cpus(1)) as trainer:
+            trainer.train()
+            predictor = Predictor(trainer.save(tmp_path), model_creator)
+            expected = trainer.get_model()(np.ones((1, 3, 4, 5)))
+    np.testing.assert_allclose(predictor.predict(np.ones((1, 3, 4, 5), "float32")), expected, rtol=1e-6)
+    assert keras.config.image_data_format() == "channels_last"
