@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import threading
 from collections import deque
-from typing import TYPE_CHECKING, Iterator, Mapping, Tuple
+from typing import TYPE_CHECKING, Callable, Iterator, Mapping, Tuple
 
 import numpy as np
 import ray
@@ -25,6 +25,15 @@ _Opening = Tuple[int, int]
 """The pass of the training data, and how often the shard had been opened in it."""
 # A replica reads ahead of its step, so its latest blocks are kept whatever their size.
 _ALWAYS_KEPT = 4
+
+
+def reader_of(dataset: Dataset) -> tuple[list[str], Callable[[], Iterator[RefBundle]]]:
+    """Its columns, and what opens a pass over its blocks in their order."""
+    if not ray.util.client.ray.is_connected():
+        return dataset.columns() or [], _in_order(dataset).iter_internal_ref_bundles
+    # Ray Data cannot run through Ray Client, but an actor can run it.
+    shard = Keeper({"": dataset}, 0).shards(0, 1)[""]
+    return getattr(shard.schema(), "names", []), shard.bundles
 
 
 class Keeper:
@@ -78,6 +87,9 @@ class Shard(DataIterator):
 
     def world_size(self) -> int:
         return self._size
+
+    def bundles(self) -> Iterator[RefBundle]:
+        return self._to_ref_bundle_iterator()[0]
 
     def _to_ref_bundle_iterator(self) -> tuple[Iterator[RefBundle], DatasetStats, None]:
         opening, self._opened = (self._passes, self._opened), self._opened + 1

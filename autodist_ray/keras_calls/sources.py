@@ -51,14 +51,15 @@ def source_of(model: keras.Model, arguments: Mapping[str, Any]) -> Source:
 
 
 def _of_ray_dataset(model: keras.Model, arguments: Mapping[str, Any]) -> Source:
-    dataset = type(arguments["x"]).copy(arguments["x"])
-    dataset.context.execution_options.preserve_order = True
-    columns = _columns(model, dataset.columns() or [], arguments)
+    from autodist_ray.cluster import ray_data
+
+    names, bundles = ray_data.reader_of(arguments["x"])
+    columns = _columns(model, names, arguments)
     size = checks.whole_number("batch_size", arguments.get("batch_size") or _DEFAULT_BATCH_SIZE, 1)
 
     def batches() -> Iterator[SentBatch]:
         slices, missing, nbytes = [], size, 0
-        for bundle in dataset.iter_internal_ref_bundles():
+        for bundle in bundles():
             for block, facts in zip(bundle.block_refs, bundle.metadata):
                 start = 0
                 while start < facts.num_rows:

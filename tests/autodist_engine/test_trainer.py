@@ -5,6 +5,7 @@ import tempfile
 
 import numpy as np
 import pytest
+import ray
 import tensorflow as tf
 from autodist import strategy
 from autodist.proto import strategy_pb2
@@ -16,6 +17,7 @@ from autodist_ray.errors import TrainingError, UnsupportedError
 from tests.cases import both_engines, c11
 from tests.support.cluster import HOSTS, ROOT, everything_is_free, run_python
 from tests.support.layouts import BUILDERS, LAYOUTS, on_cpus
+from tests.support.listening import assert_closed_to_outsiders
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -142,3 +144,16 @@ def test_a_strategy_with_our_additions_is_refused():
     added = ours.Strategy.deserialize(path=ROOT / "tests/data/strategy-v1-additions")
     with pytest.raises(UnsupportedError, match="PowerSGDCompressor and factors and xla, which AutoDist does not have"):
         TFTrainer(added, c11.train_step, c11.Model, c11.data_creator, scaling_config=on_cpus(1))
+
+
+@pytest.mark.parametrize("name", ["PS", *(pytest.param(name, marks=pytest.mark.long) for name in BUILDERS[1:])])
+def test_its_servers_admit_only_the_runs_hosts_and_a_lost_runner_is_replaced(name):
+    arguments = getattr(strategy, name)(), c11.train_step, c11.Model, c11.data_creator
+    with TFTrainer(*arguments, scaling_config=on_cpus(1, 1)) as trainer:
+        team = trainer._supervisor.run.team
+        assert assert_closed_to_outsiders(team) == 2
+        trainer.train(3)
+        if name == "PS":
+            ray.kill(team.runners[1])
+        trainer.train(c11.STEPS - 3)
+        assert trainer.get_model().b.numpy() == pytest.approx(c11.expected(2)[0][-1], rel=1e-10)

@@ -149,3 +149,11 @@ def test_check_notices_a_wrong_weight_and_a_trainer_notices_other_versions(clust
     finally:
         checks.close()
     assert re.search(f"Versions differ.*: Keras is 3.0 on the driver, and {keras.__version__} on 127", caplog.text)
+
+
+@pytest.mark.long
+def test_check_passes_where_its_all_reduce_is_tensorflows(cluster, monkeypatch, capsys):
+    """As with two GPUs, where each of its cases uses NCCL in the same process."""
+    monkeypatch.setattr(AllReduce.__init__, "__defaults__", (128, "RING", "NoneCompressor"))
+    command.run(on_cpus(2), FailureConfig(0, timeout_s=60))
+    assert set(verdicts(capsys.readouterr().out).values()) == {"ok"}

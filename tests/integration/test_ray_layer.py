@@ -216,9 +216,13 @@ options = {"datasets": {"train": ray.data.range(8)}, "scaling_config": {"num_hos
 with autodist_ray.TFTrainer(None, step, lambda: (tf.Variable(0.0), keras.optimizers.SGD(1.0)), **options) as trainer:
     trainer.train()
     print("sum:", trainer.get_model()[0].numpy())
+model = keras.Sequential([keras.Input([]), keras.layers.Rescaling(2)])
+with autodist_ray.distribute(scaling_config={"num_hosts": 1}):
+    print("predicted:", model.predict(ray.data.range(8), batch_size=3, verbose=0).sum())
 """
 
 
 @pytest.mark.long
 def test_m6_a_ray_dataset_through_ray_client(client_address):
-    assert "sum: 28.0" in run_python("-c", RAY_DATASET, client_address)
+    output = run_python("-c", RAY_DATASET, client_address)
+    assert "sum: 28.0" in output and "predicted: 56.0" in output

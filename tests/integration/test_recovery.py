@@ -44,7 +44,7 @@ def _raise():
     ],
 )
 def test_a_failure_names_host_rank_and_cause_and_leaves_nothing(cluster, action, cause):
-    trainer = misbehaving(action, failure_config=FailureConfig(timeout_s=3))
+    trainer = misbehaving(action, failure_config=FailureConfig(0 if cause == "died" else None, timeout_s=3))
     pids, host = faults.runner_pids(trainer), list(trainer.train())[1]
     with pytest.raises(TrainingError, match=f"(?s)host {host}, rank 1.*{cause}") as caught:
         trainer.train(5)

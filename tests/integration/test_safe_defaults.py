@@ -44,15 +44,16 @@ def test_an_unedited_script_ends_as_it_does_alone_through_a_fault(cluster, seed)
 )
 def test_l4_a_runner_is_killed_inside_a_call_and_between_two(cluster, builder, counts):
     def program(random):
-        model, strike = regression("adam"), lambda: distribution and kill(distribution._programs._pool.team, -1)
+        model, strike = regression("adam"), lambda: [kill(each._programs._pool.team, -1) for each in blocks]
         killer = keras.callbacks.LambdaCallback(on_epoch_begin=lambda epoch, logs: epoch == 1 and strike())
         first = model.fit(*rows(), 4, epochs=2, validation_split=0.2, callbacks=[killer], verbose=0).history
         strike()
         return first, model.fit(*rows(), 4, verbose=0).history, model
 
-    distribution = None
+    blocks = []
     expected = outcome(program)
     with block(builder, counts) as distribution:
+        blocks.append(distribution)
         assert_close(outcome(program), expected)
         assert distribution._programs._programs[0].supervisor.failures == 0
     assert everything_is_free()
@@ -187,7 +188,11 @@ def test_l11_creators_get_the_drivers_settings(cluster, monkeypatch, tmp_path):
     def model_creator():
         config = keras.config
         assert (config.epsilon(), os.environ["NCCL_DEBUG"], os.environ["TF_OF_THE_SCRIPT"]) == (0.25, "WARN", "1")
-        layers = keras.layers.Conv2D(2, 1, activation="test>doubled"), keras.layers.GlobalAveragePooling2D()
+        layers = (
+            keras.layers.Conv2D(2, 1, activation=keras.saving.get_registered_object("test>doubled")),
+            keras.layers.GlobalAveragePooling2D(),
+        )
+        assert layers[0].activation(1) == 2
         model = keras.Sequential([keras.Input([3, 4, 5]), *layers])
         model.compile("sgd", "mse")
         return model

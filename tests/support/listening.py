@@ -11,8 +11,7 @@ OUTSIDER = "127.0.0.77"
 
 def _own_ports(runner):
     """All but the one on which Ray reaches each of its workers."""
-    rays = ray._private.worker.global_worker.core_worker.get_owner_address()
-    port = ray.core.generated.common_pb2.Address.FromString(rays).port
+    port = ray._private.state.actors(ray.get_runtime_context().get_actor_id())["Address"]["Port"]
     found = psutil.Process().net_connections()
     return [tuple(each.laddr) for each in found if each.status == "LISTEN" and each.laddr.port != port]
 

@@ -1,4 +1,4 @@
-"""A Keras script that knows nothing of Ray: `python unedited.py FOLDER`. Its data waits at the batch that `at-N` names."""
+"""A Keras script that knows nothing of Ray. Its data waits at batch N if the folder that it is given has `at-N`."""
 
 import sys
 import time

@@ -19,6 +19,7 @@ from tensorflow.python.eager.polymorphic_function.concrete_function import Concr
 from tensorflow.python.framework import config as framework_config
 from tensorflow.python.framework import random_seed
 from tensorflow.python.ops import (
+    array_grad,
     gen_array_ops,
     gen_math_ops,
     gen_random_ops,
@@ -59,6 +60,7 @@ def install_hooks() -> None:
     # Every public sum ends in this one, those of a synchronized BatchNormalization too.
     intercept(gen_math_ops, "_sum", "sum")
     intercept(tf.nn, "ctc_loss", "ctc_loss")
+    intercept(array_grad, "_BatchGatherGrad", "gather_gradient")
     for module in (tf.summary, tf.compat.v2.summary):
         intercept(module, "write", "summary")
     intercept(gen_resource_variable_ops, "var_handle_op", "variable_handle")

@@ -16,7 +16,7 @@ _CTC_INPUTS = ("logits", "labels", "label_length", "logit_length")
 
 def handlers() -> dict[str, hooks.Handler]:
     """For the parts of Keras that work row by row in a way that no rule can follow."""
-    return {"ctc_loss": _ctc_loss, "equalization": _equalized, "elastic": _elastic}
+    return {"ctc_loss": _ctc_loss, "equalization": _equalized, "elastic": _elastic, "gather_gradient": _spread_back}
 
 
 def opaque(
@@ -98,6 +98,25 @@ def _elastic(original: Callable[..., tf.Tensor], *args: keras.Layer | tf.Tensor,
 
     with hooks.handling({**hooks.current(), "map_coordinates": resampled}):
         return original(*args, **named)
+
+
+def _spread_back(
+    original: Callable[..., tf.Tensor],
+    shape: tf.Tensor,
+    values: tf.Tensor,
+    indices: tf.Tensor,
+    batch_dims: int,
+    length: tf.Tensor,
+) -> tf.Tensor:
+    """The gradient of picking one entry of each row, such as its class's. TensorFlow scatters into one flat table."""
+    picks_one = indices.shape.rank is not None and indices.shape[batch_dims:].num_elements() == 1
+    if not (batch_dims and picks_one and indices.shape.rank <= batch_dims + 1 and values.shape.rank):
+        return original(shape, values, indices, batch_dims, length)
+    picked = indices[..., None] if indices.shape.rank == batch_dims else indices
+    is_picked = tf.equal(picked, tf.cast(tf.range(length), indices.dtype))
+    return tf.where(
+        is_picked[(..., *[None] * (values.shape.rank - batch_dims - 1))], values, tf.zeros((), values.dtype)
+    )
 
 
 def _not_empty(rows: tf.Tensor) -> tf.Tensor:
