@@ -23,6 +23,7 @@ from benchmarks import (  # noqa: E402
     real,
     report,
     scale,
+    snapshots,
     speed,
 )
 from tests.support.cluster import SharedTeam  # noqa: E402
@@ -52,6 +53,7 @@ SECTIONS = [
     inputs.restoring,
     distributing.distribute,
     distributing.second_fit,
+    snapshots.snapshots,
     *COLD,
     accuracy.accuracy,
     choosing.auto,

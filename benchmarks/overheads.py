@@ -48,19 +48,16 @@ def overheads(testbed):
     yield _row("seconds to recover from a killed runner", statistics.median(recoveries), start_s, "our cold start")
     yield {"what": "seconds to report a death, with no try left", "ours": statistics.median(reports)}
     plain, compiled = MLP.trainer(AllReduce()), MLP.trainer(AllReduce(), compiled=True)
-    protected = MLP.trainer(AllReduce(), failure_config=FailureConfig(max_failures=1))
-    with plain, compiled, protected, ray_train(MLP, *queues) as their_fit:
+    with plain, compiled, ray_train(MLP, *queues) as their_fit:
         rounds = [
             (
                 100 / seconds(plain.train, 100),
-                100 / seconds(protected.train, 100),
                 100 / seconds(lambda: compiled.fit(steps_per_epoch=100, verbose=False)),
                 100 / seconds(their_fit, 100),
             )
             for _ in range(8)
         ]
-    custom, with_snapshots, fitted, their_rate = map(statistics.median, zip(*rounds[1:]))
-    yield _row("steps/s with default snapshots", with_snapshots, custom, "without them")
+    custom, fitted, their_rate = map(statistics.median, zip(*rounds[1:]))
     yield _row("steps/s of a compiled fit", fitted, custom, "our custom step")
     yield _row("steps/s of a compiled fit", fitted, their_rate, "TensorflowTrainer with tf_keras")
 
