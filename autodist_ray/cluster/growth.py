@@ -8,6 +8,7 @@ import re
 from typing import Sequence
 
 import ray
+from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
 from ray.experimental import internal_kv
 
 from autodist_ray.cluster import connection
@@ -16,8 +17,8 @@ from autodist_ray.errors import PlacementError
 
 # A scheduler such as Slurm starts a job's nodes a little apart.
 _JOINING_S = 20.0
-# A cluster with no autoscaler reports each node as a type of its own.
-_OWN_TYPE = re.compile(r"node_[0-9a-f]+|ray\.head\.default")
+# A cluster with no autoscaler reports each node as a type of its own, or of none.
+_OWN_TYPE = re.compile("(node_[0-9a-f]+)?")
 
 
 def worth_waiting_s(request: Request, nodes: Sequence[Node]) -> float:
@@ -37,9 +38,10 @@ def has_autoscaler() -> bool:
     """Ray has no public call for it. Through Ray Client there is no telling, so one is assumed."""
     if ray.util.client.ray.is_connected():
         return True
-    # The autoscaler's second version publishes its node types, and the first a report.
-    config = getattr(ray._private.state.state, "get_cluster_config", lambda: None)()
+    # The autoscaler's first version reports its nodes' types. For the second, each node is started with its own.
     status = json.loads(internal_kv._internal_kv_get("__autoscaling_status") or "{}")
-    types = [group.name for group in config.node_group_configs] if config else []
-    types += status.get("autoscaler_report", {}).get("active_nodes", {})
+    types = list(status.get("autoscaler_report", {}).get("active_nodes", {}))
+    reply = internal_kv.internal_kv_get_gcs_client().get_cluster_status(10)
+    nodes = GetClusterStatusReply.FromString(reply).cluster_resource_state.node_states
+    types += (node.ray_node_type_name for node in nodes)
     return not all(map(_OWN_TYPE.fullmatch, types))
