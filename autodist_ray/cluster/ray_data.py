@@ -17,6 +17,8 @@ from ray.data._internal.stats import DatasetStats
 from ray.data.block import BlockAccessor
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from autodist_ray.cluster import connection
+
 if TYPE_CHECKING:
     from ray.actor import ActorHandle
     from ray.data._internal.execution.interfaces import RefBundle
@@ -48,7 +50,7 @@ class Keeper:
             place = {"scheduling_strategy": NodeAffinitySchedulingStrategy(here, soft=False)}
         dealer = ray.remote(_Dealer).options(num_cpus=0, max_concurrency=1000, **place)
         self._actor = dealer.remote(datasets, most_bytes)
-        self._asked, self._dealt_bytes = self._actor.dealt_bytes.remote(), 0
+        self._asked, self._dealt_bytes, self._session = self._actor.dealt_bytes.remote(), 0, connection.session()
 
     def shards(self, rank: int, size: int) -> dict[str, Shard]:
         return {name: Shard(self._actor, name, rank, size, context) for name, context in self._contexts.items()}
@@ -63,7 +65,8 @@ class Keeper:
         self._actor.keep_from.remote(passes, most_bytes)
 
     def close(self) -> None:
-        ray.kill(self._actor)
+        if self._session == connection.session():
+            ray.kill(self._actor)
 
 
 class Shard(DataIterator):

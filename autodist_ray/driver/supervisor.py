@@ -248,7 +248,7 @@ class Supervisor:
     def close(self, why: str = "has been shut down", gently: bool = False) -> None:
         """`gently` leaves a pool's runners alive."""
         if self.state is not State.ENDED:
-            self._why_ended = why
+            self._why_ended, self._journal.replay = why, None
             self._journal.begin(None)
             try:
                 self._stop(gently)

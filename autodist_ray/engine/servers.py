@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import ipaddress
+import os
 import socket
 import struct
 from typing import Collection, Iterable, Iterator, Union
@@ -67,8 +68,8 @@ def admit_only(address: str, sources: Collection[str]) -> None:
 
 def _sockets_on(port: int) -> list[tuple[int, str | None]]:
     """Each one's file descriptor, and its peer unless it listens."""
-    found = psutil.Process().net_connections("tcp")
-    return [(each.fd, each.raddr[0] if each.raddr else None) for each in found if each.laddr[1] == port]
+    own = [each for each in psutil.net_connections("tcp") if each.pid == os.getpid() and each.laddr[1] == port]
+    return [(each.fd, each.raddr[0] if each.raddr else None) for each in own]
 
 
 @contextlib.contextmanager

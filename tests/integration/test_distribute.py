@@ -151,12 +151,13 @@ def test_a_ray_dataset_is_its_rows_in_order():
 def test_the_bar_moves_weights_stay_and_keras_is_left_as_it_was(capsys, monkeypatch, sent):
     patched = lambda: (dict(vars(keras.Model.__mro__[1])), hasattr(type(tf.Variable(0.0)), "_handle"))
     before = patched()
+    weights = lambda entries: [entry.key for entry in entries if not entry.key.startswith("replica/")]
     moved, read, write = [], state_io.read, state_io.write
-    monkeypatch.setattr(state_io, "read", lambda run, wanted: moved.extend(e.key for e in wanted) or read(run, wanted))
+    monkeypatch.setattr(state_io, "read", lambda run, wanted: moved.extend(weights(wanted)) or read(run, wanted))
     monkeypatch.setattr(state_io, "write", lambda run, stream: write(run, [moved.append("write") or b for b in stream]))
     model, at_the_end = regression(), []
     watch = keras.callbacks.LambdaCallback(on_train_end=lambda logs: at_the_end.extend(moved))
-    with block(counts=(1, 1)):
+    with block(counts=(1, 1), failure_config={"snapshot_every": 1000}):
         model.fit(*rows(600), batch_size=2, epochs=2, validation_split=0.1, callbacks=[watch])
     assert at_the_end == [] and moved.count("model/0") == 1
     assert len(sent) < 100 and sum(steps[0].length for steps in sent) == int(model.optimizer.iterations) == 540

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import ray
 import tensorflow as tf
+from ray import tune
 
 import autodist_ray
 from autodist_ray import Predictor, TFTrainer
@@ -218,3 +219,29 @@ def test_l11_creators_get_the_drivers_settings(cluster, monkeypatch, tmp_path):
             expected = trainer.get_model()(np.ones((1, 3, 4, 5)))
     np.testing.assert_allclose(predictor.predict(np.ones((1, 3, 4, 5), "float32")), expected, rtol=1e-6)
     assert keras.config.image_data_format() == "channels_last"
+
+
+@long
+def test_l11_a_trial_gets_the_drivers_settings(cluster, tmp_path):
+    def model_creator():
+        assert (keras.config.dtype_policy().name, keras.config.epsilon()) == ("mixed_bfloat16", 0.25)
+        return regression()
+
+    with autodist_ray.settings.Settings().borrowed():
+        keras.config.set_dtype_policy("mixed_bfloat16")
+        keras.config.set_epsilon(0.25)
+        data_creator = lambda: tf.data.Dataset.from_tensors(rows(4))
+        trainable = autodist_ray.to_tune_trainable(None, None, model_creator, data_creator, scaling_config=on_cpus(1))
+        (result,) = tune.Tuner(trainable, run_config=tune.RunConfig(storage_path=tmp_path, stop={"step": 1})).fit()
+    assert result.error is None and result.metrics["step"] == 1
+
+
+@long
+@pytest.mark.parametrize("counts", [(2,), (1, 1)])
+def test_a_trainer_under_a_ring_recovers_exactly(cluster, counts):
+    with noisy.trainer(RING, on_cpus(*counts), seed=1) as trainer:
+        trainer.train(7)
+        weights = trainer.get_model().get_weights()
+        kill(trainer._supervisor.run.team, -1)
+        np.testing.assert_equal(trainer.get_model().get_weights(), weights)
+        assert trainer._supervisor.failures == 1

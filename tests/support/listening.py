@@ -1,5 +1,6 @@
 """Every port that a run's processes listen on, and what a host outside the run meets there."""
 
+import os
 import socket
 
 import psutil
@@ -12,7 +13,7 @@ OUTSIDER = "127.0.0.77"
 def _own_ports(runner):
     """All but the one on which Ray reaches each of its workers."""
     port = ray._private.state.actors(ray.get_runtime_context().get_actor_id())["Address"]["Port"]
-    found = psutil.Process().net_connections()
+    found = [each for each in psutil.net_connections() if each.pid == os.getpid()]
     return [tuple(each.laddr) for each in found if each.status == "LISTEN" and each.laddr.port != port]
 
 

@@ -15,6 +15,8 @@ from autodist_ray.comm.sockets import Network
 from autodist_ray.comm.tcp import Endpoint
 from autodist_ray.engine import servers
 from autodist_ray.errors import TrainingError
+from autodist_ray.strategy import AllReduce
+from tests.support.alone import assert_as_alone, regression, rows
 
 SECRET, WORDS, TAG = b"0123456789abcdef" * 4, b"these are the tensor's own bytes", wire.Tag(1)
 
@@ -101,3 +103,13 @@ def test_a_filtered_port_admits_only_its_hosts_and_drops_those_that_came_early()
                 connect(stranger)
         servers.admit_only(f"127.0.0.1:{port}", ["fd00::1", "::1"])
         connect("::1").close()
+
+
+def test_under_rays_tls_a_ring_between_hosts_takes_our_encrypted_links(threads, monkeypatch):
+    def program(random):
+        model = regression()
+        return model.fit(*rows(), 8, verbose=0).history, model
+
+    monkeypatch.setenv("RAY_USE_TLS", "1")
+    monkeypatch.setattr("autodist_ray.driver.startup.join_servers", None)
+    assert_as_alone(program, AllReduce(all_reduce_spec="RING"))

@@ -78,7 +78,10 @@ def test_a_large_mean_does_not_swamp_the_variance():
         ({}, {"dtype": "mixed_float16"}),
     ],
 )
-def test_the_rest_is_left_to_keras(called, settings):
+def test_the_rest_is_left_to_keras(called, settings, request):
+    # Grappler regroups sums in no fixed order, so that even one graph is not equal to itself bit for bit.
+    request.addfinalizer(lambda: tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": False}))
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
     theirs, ours, is_fused = both(RANDOM.randn(4, 3, 3), called, **settings)
     assert not is_fused
     for own, wanted in zip(ours, theirs, strict=True):

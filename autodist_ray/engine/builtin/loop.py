@@ -50,7 +50,7 @@ def train(replica: Replica, steps: Steps) -> Outcome:
     if not replica.plan.is_lockstep:
         done, ended = _catch_up(replica, done, ended)
     else:
-        replica.take_first_ranks_bits(_to_compare(replica, done))
+        replica.take_first_ranks_bits(_to_compare(replica, done, ended))
     replica.metrics.close(collectives)
     # Sent batches are Keras's, whose logs are all that it wants.
     value = last.outputs.join(last.tensors) if last and not steps.shares else None
@@ -126,7 +126,7 @@ def _step(replica: Replica, traces: AnyTraces, batch: Batch | None, measured: bo
     return result
 
 
-def _to_compare(replica: Replica, done: int) -> list[tf.Variable]:
+def _to_compare(replica: Replica, done: int, ended: bool) -> list[tf.Variable]:
     """What each replica computes for itself. Comparing all takes as long as a step, so short stretches share that."""
     plan, training = replica.plan, replica.training
     always = (
@@ -135,7 +135,7 @@ def _to_compare(replica: Replica, done: int) -> list[tf.Variable]:
         else list(map(replica.variables.at, sorted(plan.step.assigned)))
     )
     replica.steps_uncompared += done
-    if replica.steps_uncompared < _STEPS_A_COMPARISON:
+    if replica.steps_uncompared < _STEPS_A_COMPARISON and not ended:
         return always
     replica.steps_uncompared = 0
     due = [*(at for at in plan.multiplied if len(plan.shards[at]) == 1), *sorted(plan.step.moving - plan.own_state)]
