@@ -30,6 +30,7 @@ def test_feeds_a_common_start_and_the_chief_checks(builder):
     assert (on_chief, elsewhere) == ((True,) * 4, (False,) * 4)
 
 
+@pytest.mark.long
 def test_dataset_iterator_and_while_loop():
     expected = programs.descend([1] * 4, rows=lambda x, y, step: (x[2 * step :][:2], y[2 * step :][:2]))
     np.testing.assert_allclose(run(programs.iterator_and_while_loop, PS()), [expected] * 2, atol=1e-5)
@@ -38,6 +39,7 @@ def test_dataset_iterator_and_while_loop():
 @pytest.mark.parametrize(
     ("main", "builder"), [(programs.function, PS()), (programs.keras_fit, AllReduce()), (programs.keras_fit, PS())]
 )
+@pytest.mark.long
 def test_function_and_keras_fit(main, builder):
     w = programs.descend([1] * 4)
     expected = [np.mean((x @ w - y) ** 2) for x, y in map(programs.host_rows, (True, False))]
@@ -45,11 +47,13 @@ def test_function_and_keras_fit(main, builder):
 
 
 @pytest.mark.parametrize("builder", [PS(), AllReduce()])
+@pytest.mark.long
 def test_a_metric_counts_every_batch_on_every_host(builder):
     for reported, true in run(programs.keras_accuracy, builder):
         assert reported == pytest.approx([true] * 5)
 
 
+@pytest.mark.long
 def test_the_staleness_case_finds_all_that_a_real_autodist_has(tmp_path):
     (tmp_path / "hosts.yml").write_text("nodes:\n- address: localhost\n  chief: true\n  cpus: [0]\n")
     real = run_python("-c", "import autodist; print('HAS', *vars(autodist.AutoDist('hosts.yml')))", cwd=tmp_path)
@@ -69,6 +73,7 @@ print("RESULT", *autodist_ray.run(programs.function, PS(), {"num_hosts": 1}).val
 """
 
 
+@pytest.mark.long
 def test_a_script_may_import_autodist_first(cluster, tmp_path):
     (tmp_path / "script.py").write_text(IMPORTS_THEIRS_FIRST)
     output = run_python("script.py", cwd=tmp_path, env={"RAY_ADDRESS": cluster.address, "PYTHONPATH": str(ROOT)})
@@ -77,6 +82,7 @@ def test_a_script_may_import_autodist_first(cluster, tmp_path):
     assert float(re.search("RESULT (.*)", output)[1]) == pytest.approx(np.mean((x @ w - y) ** 2), abs=1e-5)
 
 
+@pytest.mark.long
 def test_saving_on_the_chief_only(tmp_path):
     ends = run(programs.saving(str(tmp_path)), AllReduce())
     np.testing.assert_allclose(ends, [programs.descend([1] * 4, programs.STEPS + 1)] * 2, atol=1e-5)
@@ -99,6 +105,7 @@ def test_an_embedding_on_one_host_is_exact(caplog):
         (PartitionedPS(), [1, 1, 1, 0, 1, 1], "wrong parts"),
     ],
 )
+@pytest.mark.long
 def test_wrong_sparse_arithmetic_is_confirmed_and_warned_of_once(caplog, builder, applied, cause):
     """The mean gradient is [0.5, 1, 0, 0, 0, 0.5]."""
     assert run(programs.embedding, builder)[0].tolist() == applied
@@ -120,6 +127,7 @@ def unguarded(main, autodist):
         (functools.partial(programs.embedding, static=True), AllReduce(), "crashes .* table:0", "incompatible shapes"),
     ],
 )
+@pytest.mark.long
 def test_known_hangs_and_crashes_are_refused_and_real(main, builder, refusal, otherwise):
     with pytest.raises(UnsupportedError, match=refusal):
         run(main, builder)

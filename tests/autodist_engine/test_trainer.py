@@ -18,6 +18,7 @@ from tests.cases import both_engines, c11
 from tests.support.cluster import HOSTS, ROOT, everything_is_free, run_python
 from tests.support.layouts import BUILDERS, LAYOUTS, on_cpus
 from tests.support.listening import assert_closed_to_outsiders
+from tests.support.tiers import quick
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -31,7 +32,11 @@ class UsersBuilder(strategy.AllReduce):
 
 @pytest.mark.parametrize(
     ("builder", "layout"),
-    [*((name, "1+1") for name in BUILDERS), ("PS", "2"), ("AllReduce", "2"), ("AllReduce", "2+1")],
+    quick(
+        [*((name, "1+1") for name in BUILDERS), ("PS", "2"), ("AllReduce", "2"), ("AllReduce", "2+1")],
+        ("PartitionedPS", "1+1"),
+        ("AllReduce", "2+1"),
+    ),
 )
 def test_c11(builder, layout):
     results, weights = c11.main(getattr(strategy, builder)(), LAYOUTS[layout])
@@ -39,11 +44,13 @@ def test_c11(builder, layout):
 
 
 @pytest.mark.parametrize(("layout", "warnings"), [("2", 0), ("1+1", 1)])
+@pytest.mark.long
 def test_a_users_builder_that_mixes_both_synchronizers(caplog, layout, warnings):
     c11.main(UsersBuilder(), LAYOUTS[layout])
     assert caplog.text.count("the parameter server also takes V:0, b:0") == warnings
 
 
+@pytest.mark.long
 def test_a_parameter_server_counts_steps_once_a_host_and_says_so(caplog):
     def step(model, batch):
         optimizer = tf.keras.optimizers.SGD(tf.keras.optimizers.schedules.ExponentialDecay(1.0, 1, 0.5))
@@ -59,6 +66,7 @@ def test_a_parameter_server_counts_steps_once_a_host_and_says_so(caplog):
     assert caplog.text.count("for w:0, the optimizer counts each step once for every host") == 1
 
 
+@pytest.mark.long
 def test_a_parameter_server_weighs_unequal_hosts_alike_and_says_so(caplog):
     with pytest.raises(AssertionError, match="Not equal to tolerance"):
         c11.main(strategy.PS(), LAYOUTS["2+1"])
@@ -89,6 +97,7 @@ def test_a_checkpoint_restores_under_another_strategy(tmp_path):
                 np.testing.assert_allclose(actual, expected, atol=1e-5)
 
 
+@pytest.mark.long
 def test_a_failure_names_its_host_and_a_try_recovers_from_it(tmp_path):
     class Fragile(c11.Inputs):
         calls = 0
@@ -126,6 +135,7 @@ def test_both_engines_agree_and_run_each_others_strategy_files(tmp_path):
     np.testing.assert_allclose(again, weights, atol=1e-5)
 
 
+@pytest.mark.long
 def test_the_example_runs_with_only_its_import_changed(cluster, tmp_path):
     source = (ROOT / "examples/linear_regression_ray.py").read_text()
     (tmp_path / "example.py").write_text(
@@ -146,7 +156,7 @@ def test_a_strategy_with_our_additions_is_refused():
         TFTrainer(added, c11.train_step, c11.Model, c11.data_creator, scaling_config=on_cpus(1))
 
 
-@pytest.mark.parametrize("name", ["PS", *(pytest.param(name, marks=pytest.mark.long) for name in BUILDERS[1:])])
+@pytest.mark.parametrize("name", quick(BUILDERS, "PS"))
 def test_its_servers_admit_only_the_runs_hosts_and_a_lost_runner_is_replaced(name):
     arguments = getattr(strategy, name)(), c11.train_step, c11.Model, c11.data_creator
     with TFTrainer(*arguments, scaling_config=on_cpus(1, 1)) as trainer:

@@ -3,10 +3,11 @@ import pytest
 from autodist_ray import strategy
 from tests.cases import c11
 from tests.support.layouts import BUILDERS, LAYOUTS
+from tests.support.tiers import quick
 
 
 @pytest.mark.parametrize("builder", [*BUILDERS, "Auto"])
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", quick(LAYOUTS, "2+1"))
 def test_c11(shared_runners, layout, builder):
     results, weights = c11.main(getattr(strategy, builder)(), LAYOUTS[layout])
     for _, iterations, b in results.values():

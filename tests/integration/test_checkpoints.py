@@ -52,6 +52,7 @@ def test_random_state_data_position_and_feedback_come_back(tmp_path, builder):
             np.testing.assert_equal(trainer.get_model().get_weights(), unbroken)
 
 
+@pytest.mark.long
 def test_tensors_larger_than_a_piece(tmp_path):
     def model_creator():
         rows = tf.random.normal([70_001, 128])

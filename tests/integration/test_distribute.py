@@ -20,6 +20,7 @@ from autodist_ray.strategy import PS, AllReduce, Auto, Parallax, PartitionedPS
 from tests.cases import keras_programs
 from tests.support.alone import assert_as_alone, assert_close, block, outcome, regression, rows
 from tests.support.cluster import everything_is_free
+from tests.support.tiers import quick
 
 pytestmark = pytest.mark.usefixtures("shared_runners")
 BUILDERS = {"tabular": Auto(), "transfer": PartitionedPS(), "gan": PS(), "two_towers": Parallax()}
@@ -34,7 +35,11 @@ def sent(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "program", [pytest.param(keras_programs.PROGRAMS[0], marks=pytest.mark.oldest), *keras_programs.PROGRAMS[1:]]
+    "program",
+    [
+        pytest.param(keras_programs.PROGRAMS[0], marks=pytest.mark.oldest),
+        *quick(keras_programs.PROGRAMS[1:], keras_programs.gan, keras_programs.text),
+    ],
 )
 def test_a_program_gives_what_it_gives_alone(program, sent):
     assert_as_alone(program, BUILDERS.get(program.__name__))

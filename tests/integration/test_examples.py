@@ -42,6 +42,7 @@ def number_after(words, output):
     return float(re.search(rf"{words} (\d[\d.]*(e-\d+)?)", output)[1])
 
 
+@pytest.mark.long
 def test_linear_regression_runs_alone_from_a_wheel_and_from_a_git_url(tmp_path):
     source = tmp_path / "source"
     shutil.copytree(ROOT / "autodist_ray", source / "autodist_ray")
@@ -71,6 +72,7 @@ def test_linear_regression_runs_alone_from_a_wheel_and_from_a_git_url(tmp_path):
     assert not re.search(r"tensorflow|cuda|oneDNN|\.cc:", output, re.IGNORECASE), output
 
 
+@pytest.mark.long
 def test_keras_fit(example):
     assert number_after("differ by at most", example("keras_fit.py")) < 1e-5
 

@@ -57,6 +57,7 @@ def table_step(table, optimizer, ids):
 
 
 @pytest.mark.oldest
+@pytest.mark.long
 def test_rows_stay_on_their_devices_behind_a_leader_that_is_not_the_first_host(cluster):
     builder, scaling = AllReduce(all_reduce_spec="RING"), on_cpus(0, 2, 1)
     with TFTrainer(builder, table_step, table_model, uneven_rows, scaling_config=scaling) as trainer:
@@ -93,6 +94,7 @@ def test_logical_devices_treated_as_gpus_are_measured_and_get_their_batches_from
     assert 0 < gpus.memory < np.inf and gpus.update_s_per_byte > 1e-11
 
 
+@pytest.mark.long
 def test_gpus_are_asked_for_and_waited_for_but_not_needed(cluster, shared_runners, caplog, monkeypatch):
     monkeypatch.setattr(devices, "_with_unseen_gpus", set())
     caplog.set_level(logging.INFO, "autodist_ray")
@@ -121,6 +123,7 @@ def verdicts(output):
 
 
 @pytest.mark.oldest
+@pytest.mark.long
 def test_check_passes_on_a_sound_cluster(cluster):
     output = run_python(COMMAND, "check", "--address", cluster.address, "--replicas-per-host", "1,1", "--no-gpu")
     assert list(verdicts(output).values()) == ["ok"] * 7 and len(output.splitlines()) == 7, output

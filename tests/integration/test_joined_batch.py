@@ -38,6 +38,7 @@ def masked_by_selection(y, logits):
     return tf.reduce_mean(tf.boolean_mask(keras.losses.sparse_categorical_crossentropy(y, logits, True), y != 0))
 
 
+@pytest.mark.long
 def test_masked_losses_under_every_reduction():
     def model_creator():
         tokens = keras.Input([10], dtype="int32")
@@ -88,6 +89,7 @@ class MeanOfBatches(keras.Metric):
         return {"by_column": self.total / self.batches, "batches": self.batches + 0}
 
 
+@pytest.mark.long
 def test_added_losses_regularizers_and_metrics_of_every_shape():
     def model_creator():
         hidden = layers.Dense(4, "tanh", kernel_regularizer="l2", activity_regularizer="l1")
@@ -155,6 +157,7 @@ def test_gradients_of_inputs_and_state_that_follows_the_weights():
     assert_equals_keras(Penalized, (X, Y))
 
 
+@pytest.mark.long
 def test_a_loss_with_no_reduction_and_one_that_needs_a_static_batch():
     def unreduced():
         model = keras.Sequential([keras.Input([5]), layers.Dense(2)])

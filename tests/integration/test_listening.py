@@ -7,13 +7,14 @@ from autodist_ray import strategy
 from tests.support import noisy
 from tests.support.layouts import BUILDERS, on_cpus
 from tests.support.listening import assert_closed_to_outsiders
+from tests.support.tiers import quick
 
 
 def listening_here():
     return {each.laddr for each in psutil.Process().net_connections() if each.status == "LISTEN"}
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.long) for name in BUILDERS] + ["Auto"])
+@pytest.mark.parametrize("name", quick([*BUILDERS, "Auto"], "Auto"))
 def test_no_strategy_starts_a_server(shared_runners, name):
     before = listening_here()
     with noisy.trainer(getattr(strategy, name)(), on_cpus(2, 1)) as trainer:

@@ -45,6 +45,7 @@ def test_two_trainers_at_once_each_equal_their_solo_run(shared_runners):
         zoo.assert_same(first.get_model() + second.get_model(), zoo.one_process(["sgd", "adam"], [2] * 20))
 
 
+@pytest.mark.long
 def test_every_node_with_cpus_trains_even_at_a_shared_address(shared_runners, cluster):
     twin = cluster.add(HOSTS[0], cpus=1)
     try:
@@ -187,6 +188,7 @@ print("RESULT", *model.predict(x[:3]).ravel())
 PARTS = "import keras\nclass Tilted(keras.Layer):\n    def call(self, x):\n        return x + 0.5\n"
 
 
+@pytest.mark.long
 def test_an_unedited_keras_script_runs_by_the_command_and_outlives_a_runner(cluster, tmp_path):
     def result(*before, after=()):
         (tmp_path / "my project").mkdir()

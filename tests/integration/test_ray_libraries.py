@@ -51,6 +51,7 @@ def test_raysgd_trainer(shared_runners, tmp_path):
         trainer.shutdown()
 
 
+@pytest.mark.long
 def test_callbacks_under_raysgd_and_tune_are_those_of_keras(shared_runners):
     class Halve(keras.callbacks.Callback):
         def on_train_batch_end(self, batch, logs=None):

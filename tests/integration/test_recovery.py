@@ -78,13 +78,13 @@ class TestABrokenRun:
             yield started
 
     # One for each fault. In 28, a survivor's part of a save waits for the frozen runner.
-    @pytest.mark.parametrize(
-        "seed", [0, *(pytest.param(seed, marks=pytest.mark.long) for seed in (1, 2, 3, 28, 5, 6, 7))]
-    )
+    @pytest.mark.long
+    @pytest.mark.parametrize("seed", [0, 1, 2, 3, 28, 5, 6, 7])
     def test_it_ends_like_an_unbroken_one_and_keeps_its_other_runners(self, rounds, seed):
         rounds.play(*faults.draw(seed))
 
 
+@pytest.mark.long
 def test_a_run_shrinks_to_min_hosts_and_grows_back(cluster):
     """`w` settles whatever its past, but `distance` keeps a trace of every step, and of its momentum."""
 

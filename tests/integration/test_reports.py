@@ -56,6 +56,7 @@ def test_auto_counts_rows_keeps_within_memory_and_says_why():
     assert "[6000, 128]  3.1 MB" in text
 
 
+@pytest.mark.long
 def test_on_a_slow_link_auto_sends_fewer_bytes_than_the_fixed_builders():
     """Judged by what the sockets count, and not by the cost model."""
 
@@ -69,6 +70,7 @@ def test_on_a_slow_link_auto_sends_fewer_bytes_than_the_fixed_builders():
     assert busiest_hosts_bytes(Auto(cluster=ClusterCosts(bandwidth=1e6))) < 0.95 * min(fixed)
 
 
+@pytest.mark.long
 def test_measuring_uses_no_data_and_changes_no_state():
     with noisy.trainer(Auto(), on_cpus(1, 1), seed=3) as trainer:
         trainer.train(6)

@@ -34,7 +34,8 @@ def kill(team, index):
     assert eventually(lambda: not is_running(pid))
 
 
-@pytest.mark.parametrize("seed", [pytest.param(seed, marks=long) for seed in range(len(script_faults.FAULTS))])
+@pytest.mark.parametrize("seed", range(len(script_faults.FAULTS)))
+@long
 def test_an_unedited_script_ends_as_it_does_alone_through_a_fault(cluster, seed):
     script_faults.play(cluster, *script_faults.draw(seed))
 
@@ -167,6 +168,7 @@ def test_blocks_that_are_kept_are_bounded_and_those_that_went_are_stood_in_for(c
     assert sorted(row for block in before + after[15:] for row in block) == list(range(200))
 
 
+@pytest.mark.long
 def test_what_can_never_fit_is_refused_and_what_can_is_waited_for(shared_runners, caplog, monkeypatch):
     caplog.set_level(logging.WARNING)
     assert not growth.has_autoscaler()

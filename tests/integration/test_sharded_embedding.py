@@ -128,6 +128,7 @@ def test_what_cannot_be_done_is_refused_by_name():
         start(lambda: one_table(16, keras.optimizers.Adam(use_ema=True), sparse_updates=True), 16)
 
 
+@pytest.mark.long
 def test_an_unseeded_table_is_saved_restored_on_other_hosts_and_served_from_its_files(tmp_path):
     rows = mapped.MAPPED_FROM_BYTES // 256 + 8
     creator, ids = lambda: one_table(rows, sparse_updates=True), np.arange(0, rows, rows // 16)
