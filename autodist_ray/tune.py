@@ -15,7 +15,7 @@ from autodist_ray.cluster.placement import bundles_wanted
 from autodist_ray.cluster.shipping import pack
 from autodist_ray.config import as_scaling
 from autodist_ray.driver import arguments, averages, checkpoints
-from autodist_ray.driver.supervisor import State
+from autodist_ray.driver.hosting import State
 from autodist_ray.driver.training import Training
 from autodist_ray.engine.protocol import Logs
 from autodist_ray.errors import ConfigError

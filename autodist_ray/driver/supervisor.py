@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import enum
 import logging
 import threading
 import time
@@ -16,18 +15,15 @@ import numpy as np
 from autodist_ray.checkpoint import mapped
 from autodist_ray.checkpoint.manifest import Asset
 from autodist_ray.checkpoint.state import Block
-from autodist_ray.cluster import devices, placement
-from autodist_ray.cluster.connection import Connection
-from autodist_ray.cluster.drains import Drains
-from autodist_ray.cluster.hosts import Request, shapes_wanted
+from autodist_ray.cluster.hosts import Request
 from autodist_ray.cluster.placement import Patience
-from autodist_ray.cluster.survivors import Survivors
 from autodist_ray.cluster.team import Watcher
 from autodist_ray.config import FailureConfig
-from autodist_ray.driver import interrupts, recovery, snapshots, startup, state_io, stretches
+from autodist_ray.driver import interrupts, recovery, snapshots, state_io, stretches
 from autodist_ray.driver.arguments import BUILTIN
+from autodist_ray.driver.hosting import Hosting, State
 from autodist_ray.driver.journal import LEAST_BYTES, Journal
-from autodist_ray.driver.recovery import Decision, Hosts
+from autodist_ray.driver.recovery import Decision
 from autodist_ray.driver.replay import Replay
 from autodist_ray.driver.startup import Run, Setup
 from autodist_ray.engine.protocol import Answer, Outcome, Steps
@@ -44,23 +40,11 @@ _CHANGED = "was shut down because a checkpoint changed while it was being restor
 _AUTODIST_STEPS = 100
 
 
-class State(enum.Enum):
-    """DOWN -> LOADING -> RUNNING. A retry, more hosts, or parking leads back to DOWN. Any state can lead to ENDED."""
-
-    DOWN = enum.auto()
-    """No runners."""
-    LOADING = enum.auto()
-    """Runners that do not have the run's state yet."""
-    RUNNING = enum.auto()
-    ENDED = enum.auto()
-
-
 class Supervisor:
     def __init__(
         self, setup: Setup, request: Request, strategy: Strategy | None, failure: FailureConfig, patience: Patience
     ) -> None:
         self.engine = setup.job.engine
-        self.state = State.DOWN
         self.step_count = 0
         self.failures = 0
         self.version = 0
@@ -71,28 +55,20 @@ class Supervisor:
         """Held in every call. The thread that reads the data may use the model too."""
         self.writing: futures.Future[None] | None = None
         """The latest save in the background. It needs Ray, but no runner."""
-        self._setup, self._request, self._strategy, self._failure = setup, request, strategy, failure
-        self._run: Run | None = None
-        self._after_failure = self._next_hosts = recovery.hosts_after_failure(
-            request, not strategy, setup.is_shipped, setup.shards_itself and not setup.datasets
-        )
-        self._first_hosts = 0
+        self._failure = failure
         self._why_ended = ""
-        self._survivors: Survivors | None = None
-        self._drains = Drains()
         self._journal = Journal(failure, None)
         self._is_changing = self._is_parked = False
         self._first = 0
         """What the running stretch counts its steps from."""
-        self._connection = Connection(sum(cpus for cpus, _ in shapes_wanted(request)))
-        self._patience = patience._replace(gives_up_early=True) if self._connection.is_local else patience
+        self._hosting = Hosting(setup, request, strategy, patience)
         try:
             if setup.datasets:
                 from autodist_ray.cluster.ray_data import Keeper
 
-                self._setup = dataclasses.replace(setup, keeper=Keeper(setup.datasets, 2 * LEAST_BYTES))
+                self._hosting.setup = dataclasses.replace(setup, keeper=Keeper(setup.datasets, 2 * LEAST_BYTES))
             if self.engine == BUILTIN and not setup.is_shipped:
-                self._journal.replay = Replay(setup.shards_itself, self._setup.keeper)
+                self._journal.replay = Replay(setup.shards_itself, self._hosting.setup.keeper)
             self.guarded(lambda run: None)
             if not setup.is_shipped:  # There the state came from the driver, which calls `rest_on`.
                 self._take_snapshot()
@@ -103,8 +79,11 @@ class Supervisor:
     @property
     def run(self) -> Run:
         """The latest run. It stays readable after the end."""
-        assert self._run is not None
-        return self._run
+        return self._hosting.run
+
+    @property
+    def state(self) -> State:
+        return self._hosting.state
 
     @property
     def kept(self) -> snapshots.OnDriver | None:
@@ -122,7 +101,7 @@ class Supervisor:
                 try:
                     if self.state is State.DOWN:
                         with interrupts.allowed():
-                            self._start()
+                            self._hosting.start()
                     if self.state is State.LOADING and needs_state:
                         self._load()
                     return action(self.run)
@@ -205,22 +184,22 @@ class Supervisor:
             source = copy = snapshots.OnDriver(header, stream({entry.key for entry in header.entries}))
 
         def load(run: Run) -> None:
-            self.state, self.version = State.LOADING, self.version + 1
+            self._hosting.state, self.version = State.LOADING, self.version + 1
             state_io.load(run, source)
             self._journal.begin(copy or (snapshots.take(run, self.engine, header.step) if protects else None))
             if self._journal.replay:
                 self._journal.replay.forget()
-            self.state, self.step_count, self._is_parked = State.RUNNING, header.step, False
+            self._hosting.state, self.step_count, self._is_parked = State.RUNNING, header.step, False
 
-        before = self._setup
+        before = self._hosting.setup
         try:
-            self._adopt(header.assets)
+            self._hosting.adopt(header.assets)
             self.guarded(load, needs_state=False)
         except CheckpointError:
             self._end(_CHANGED)
             raise
         except BaseException:
-            self._setup = before
+            self._hosting.setup = before
             raise
 
     def overwrite(self, load: Callable[[Run], None]) -> None:
@@ -236,14 +215,14 @@ class Supervisor:
         """Keep the rest of the state."""
         if assets and list(assets) != list(self.run.assets):
             self._journal.begin(self.guarded(self._snapshot_of))
-            self._adopt(assets)
+            self._hosting.adopt(assets)
 
     def park(self) -> None:
         """Keep the state on the driver, and free the hosts until the next call."""
         if self.state is State.RUNNING:
             self._journal.begin(self.guarded(self._snapshot_of))
             self._is_parked = True
-            self._stop(gently=True)
+            self._hosting.stop(gently=True)
 
     def close(self, why: str = "has been shut down", gently: bool = False) -> None:
         """`gently` leaves a pool's runners alive."""
@@ -251,15 +230,10 @@ class Supervisor:
             self._why_ended, self._journal.replay = why, None
             self._journal.begin(None)
             try:
-                self._stop(gently)
-                if self._survivors:
-                    self._survivors.close()
-                if self._setup.keeper:
-                    self._setup.keeper.close()
+                self._hosting.free(gently)
                 futures.wait([self.writing] if self.writing else [])
             finally:
-                self.state = State.ENDED
-                self._connection.close()
+                self._hosting.disconnect()
 
     def _changing(self, action: Callable[[Run], T], note: Callable[[Run], None]) -> T:
         def whole(run: Run) -> T:
@@ -294,7 +268,7 @@ class Supervisor:
                 self.failures += 1
                 step = self._journal.snapshot.header.step if self._journal.snapshot else 0
                 logger.warning("Failure %d of %d; going back to step %d. %s", self.failures, tries, step, error)
-                self._stop_but_keep_runners(getattr(error, "host", None))
+                self._hosting.stop_but_keep_runners(getattr(error, "host", None))
             elif decision is Decision.END or (decision is Decision.KEEP and not self._keeps_state(error)):
                 self._end(recovery.why_ended(error))
         except BaseException:
@@ -306,7 +280,7 @@ class Supervisor:
 
     def _is_loss(self, error: BaseException) -> bool:
         """A runner's death may first show as an error of another's."""
-        can_ask = isinstance(error, TrainingError) and self.state in (State.LOADING, State.RUNNING)
+        can_ask = isinstance(error, TrainingError) and self._hosting.has_runners
         return recovery.is_loss(error) or (can_ask and self.run.team.has_lost_a_runner())
 
     def _end(self, why: str) -> None:
@@ -333,7 +307,7 @@ class Supervisor:
         step = recovery.failed_step(error)
         if self.engine != BUILTIN or (self._is_changing and step is None):
             return False
-        if self.state is State.RUNNING and step is None and self._setup.pool:
+        if self.state is State.RUNNING and step is None and self._hosting.setup.pool:
             return True
         if self.state is State.RUNNING:
             try:
@@ -345,8 +319,8 @@ class Supervisor:
             except AutodistRayError as cause:
                 logger.warning("The newest weights could not be kept. %s", cause)
                 return False
-            self._stop(gently=True)
-        self._stop()
+            self._hosting.stop(gently=True)
+        self._hosting.stop()
         self._is_parked = self._journal.snapshot is not None and not self._journal.actions
         return self._is_parked
 
@@ -359,7 +333,10 @@ class Supervisor:
         def must_stop() -> bool:
             can_stop = not is_repeat and self.engine == BUILTIN
             return can_stop and (
-                interrupts.is_pending() or self._journal.is_late or self._journal.is_full or bool(self._leaving())
+                interrupts.is_pending()
+                or self._journal.is_late
+                or self._journal.is_full
+                or bool(self._hosting.leaving())
             )
 
         def train(run: Run) -> dict[str, Outcome]:
@@ -394,65 +371,21 @@ class Supervisor:
             self._journal.is_on = False
             self._journal.begin(None)
 
-    def _leaving(self) -> set[str]:
-        """The run's nodes that Ray is draining, if it can move."""
-        can_move = self.engine == BUILTIN and self.state is State.RUNNING and self.run.team.placement.is_ours
-        return self._drains.ids() & {host.node.id for host in self.run.team.hosts} if can_move else set()
-
     def _leave_draining_nodes(self) -> None:
-        leaving = self._leaving()
+        leaving = self._hosting.leaving()
         if leaving:
             names = ", ".join(host.name for host in self.run.team.hosts if host.node.id in leaving)
             logger.warning("Ray is draining %s; going on elsewhere from step %d.", names, self.step_count)
             self._take_snapshot(leaving)
-            self._stop_but_keep_runners()
+            self._hosting.stop_but_keep_runners()
             # If no hosts come, the state is kept for a later call.
             self._is_parked = True
             self.guarded(lambda run: None)
 
-    def _adopt(self, assets: Sequence[Asset]) -> None:
-        if assets and list(assets) != list(self.run.assets):
-            # They are constants of the traced step.
-            self._setup = dataclasses.replace(self._setup, assets=assets)
-            self._stop()
-
     def _look_for_hosts(self) -> None:
-        hosts, is_elastic = self.run.team.hosts, getattr(self._request, "min_hosts", None) is not None
-        wants_more = self._journal.is_on and (is_elastic or len(hosts) < self._first_hosts)
-        if wants_more and placement.has_room_beside(self._request, hosts):
+        if self._journal.is_on and self._hosting.stop_for_more_hosts():
             logger.warning("More hosts have room; going on with them from step %d.", self.step_count)
-            self._stop_but_keep_runners()
-            self._next_hosts = Hosts.ANY
             self.guarded(lambda run: None)
-
-    def _stop(self, gently: bool = False) -> None:
-        if self.state in (State.LOADING, State.RUNNING):
-            self.state, self.run.last_snapshot = State.DOWN, None
-            try:
-                with contextlib.suppress(TrainingError):
-                    if gently:
-                        self.run.team.leave()
-            finally:
-                self.run.team.close()
-
-    def _stop_but_keep_runners(self, blamed: str | None = None) -> None:
-        if self.state in (State.LOADING, State.RUNNING) and self.engine == BUILTIN:
-            self._survivors, self.state = self.run.team.salvage(blamed), State.DOWN
-        self._stop()
-
-    def _start(self) -> None:
-        if self._run is None:
-            self._request, self._run = devices.start_on_usable(self._request, self._start_first)
-            self._setup = dataclasses.replace(self._setup, assets=self._run.assets)
-            self._first_hosts = len(self._run.team.hosts)
-        else:
-            wanted, self._next_hosts = self._next_hosts, self._after_failure
-            survivors, self._survivors = self._survivors, None
-            self._run = startup.start_again(self._run, wanted, self._request, self._setup, survivors)
-        self.state = State.LOADING
-
-    def _start_first(self, request: Request) -> Run:
-        return startup.start(self._setup.reserve(request, self._patience), self._setup, self._strategy)
 
     def _load(self) -> None:
         journal = self._journal
@@ -471,7 +404,7 @@ class Supervisor:
         elif isinstance(journal.snapshot, snapshots.OnHosts):
             # Some of its copies may have gone with a node.
             journal.begin(snapshots.take(self.run, self.engine, self.step_count))
-        self.state, self._is_parked = State.RUNNING, False
+        self._hosting.state, self._is_parked = State.RUNNING, False
 
 
 def _writing(tensors: Mapping[str, np.ndarray]) -> tuple[Callable[[Run], None], int]:

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, Iterator, Sequence
 
 from autodist_ray import checks
 from autodist_ray.driver import averages, interrupts
-from autodist_ray.driver.supervisor import State, Supervisor
+from autodist_ray.driver.hosting import State
+from autodist_ray.driver.supervisor import Supervisor
 from autodist_ray.driver.training import Training
 from autodist_ray.engine.protocol import Logs
 from autodist_ray.errors import AutodistRayError, CheckpointError, ConfigError

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from autodist_ray.driver import interrupts, startup
-from autodist_ray.driver.supervisor import State
+from autodist_ray.driver.hosting import State
 from autodist_ray.engine.builtin.data.sent import SentBatch
 from autodist_ray.engine.builtin.joined.shipping import why_it_cannot_leave
 from autodist_ray.engine.builtin.joined.whole import WholeStep

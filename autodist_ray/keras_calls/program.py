@@ -10,9 +10,9 @@ import keras
 import tensorflow as tf
 
 from autodist_ray.driver import stretches
+from autodist_ray.driver.hosting import State
 from autodist_ray.driver.mirror import Mirror, changed_by_training
 from autodist_ray.driver.startup import Run
-from autodist_ray.driver.supervisor import State
 from autodist_ray.driver.training import Training
 from autodist_ray.engine.builtin import export, summaries
 from autodist_ray.engine.builtin.compat import watching

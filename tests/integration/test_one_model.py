@@ -90,7 +90,7 @@ def test_a_lost_snapshot_and_a_full_disk_never_leave_another_state(tmp_path, mon
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     with counting(failure_config=FailureConfig(max_failures=2)) as trainer:
         # As after a failure, but without the wait for new processes.
-        lose_the_runners = trainer._supervisor._stop
+        lose_the_runners = trainer._supervisor._hosting.stop
         trainer.train(5)
         path = trainer.save(tmp_path / "saved")
         trainer.train(7)

@@ -108,5 +108,5 @@ def test_a_snapshot_adds_only_changed_rows_and_is_on_two_nodes(tmp_path, through
             places = ray.experimental.get_object_locations(list(each.copies.values()))
             assert len(each.copies) == 2 and all(node in places[ref]["node_ids"] for node, ref in each.copies.items())
         before = tensors_in(trainer.save(tmp_path / "before"))
-        supervisor._stop()
+        supervisor._hosting.stop()
         np.testing.assert_equal(tensors_in(trainer.save(tmp_path / "after")), before)

@@ -170,7 +170,7 @@ def in_threads():
         "autodist_ray.cluster.placement.reserve": _reserve,
         "autodist_ray.driver.startup.reserve": _reserve,
         "autodist_ray.driver.startup.Team": ThreadTeam,
-        "autodist_ray.driver.supervisor.Connection": connection,
+        "autodist_ray.driver.hosting.Connection": connection,
         "autodist_ray.keras_calls.programs.Connection": connection,
         "autodist_ray.engine.builtin.engine.Devices": OneDevice,
         # As on a host with one replica and one core.

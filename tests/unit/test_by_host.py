@@ -92,7 +92,7 @@ def test_the_leftovers_make_up_for_all_rounding(counts):
     np.testing.assert_allclose(mean + leftovers.mean(0), np.float64(values).mean(0), atol=1e-6)
 
 
-@pytest.mark.parametrize(("host_count", "local"), [(64, 1), (16, 4)])
+@pytest.mark.parametrize(("host_count", "local"), [pytest.param(64, 1, marks=pytest.mark.long), (16, 4)])
 def test_64_peers_send_what_the_cost_model_says_on_sockets_that_go_with_the_hosts(host_count, local):
     resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
     length, rows = 1 << 20, 512
