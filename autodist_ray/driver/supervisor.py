@@ -173,8 +173,7 @@ class Supervisor:
         """The driver has the hosts' values of these tensors, for good, which makes a snapshot that costs little."""
         journal = self._journal
         if journal.is_on and self.state is State.RUNNING and (journal.actions or not journal.snapshot):
-            take = lambda run: snapshots.InModel(run, self.engine, self.step_count, keys, value_of)
-            journal.begin(self.guarded(take))
+            self._protect(lambda run: snapshots.InModel(run, self.engine, self.step_count, keys, value_of))
             self.run.last_snapshot = None
 
     def restore(self, source: state_io.Source, stream: Callable[[Collection[str]], Iterator[list[Block]]]) -> None:
@@ -360,16 +359,25 @@ class Supervisor:
         return snapshots.on_driver(run, self.engine, self.step_count)
 
     def _take_snapshot(self, leaving: Collection[str] = ()) -> None:
-        if not (self._journal.is_on or leaving):
-            return
-        try:
+        if leaving:
             self._journal.begin(self.guarded(lambda run: snapshots.take(run, self.engine, self.step_count, leaving)))
-        except CheckpointError as error:
-            if leaving or self._failure.max_failures:
-                raise
-            logger.warning("Going on without snapshots, so a lost process will end this run. %s", error)
-            self._journal.is_on = False
-            self._journal.begin(None)
+        elif self._journal.is_on:
+            self._protect(lambda run: snapshots.take(run, self.engine, self.step_count))
+
+    def _protect(self, take: Callable[[Run], snapshots.Snapshot]) -> None:
+        """A snapshot that nobody asked for does not end a sound run, as by finding no room."""
+
+        def attempt(run: Run) -> snapshots.Snapshot | None:
+            try:
+                return take(run)
+            except AutodistRayError as error:
+                if self._failure.max_failures or sum(run.team.roll_call().values()) < len(run.team.hosts):
+                    raise
+                logger.warning("Going on without snapshots, so a lost process will end this run. %s", error)
+                return None
+
+        self._journal.begin(self.guarded(attempt))
+        self._journal.is_on = self._journal.snapshot is not None
 
     def _leave_draining_nodes(self) -> None:
         leaving = self._hosting.leaving()
