@@ -15,6 +15,7 @@ def test_c11(shared_runners, layout, builder):
 
 
 @pytest.mark.parametrize("layout", ["2", "2+1"])
+@pytest.mark.long
 def test_c11_on_tensorflow_collectives(cluster, layout):
     results, _ = c11.main(strategy.AllReduce(chunk_size=2, all_reduce_spec="RING"), LAYOUTS[layout])
     assert len(results) == len(LAYOUTS[layout].replicas_per_host)

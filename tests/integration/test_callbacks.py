@@ -7,6 +7,7 @@ import pytest
 
 from tests.cases.callbacks import CASES, Recorder, alone, by_trainer, distributed, make_model
 from tests.support.alone import assert_as_alone, assert_close, outcome, rows
+from tests.support.tiers import quick
 
 pytestmark = pytest.mark.usefixtures("shared_runners")
 NEEDS_JAX = "OrbaxCheckpoint"
@@ -27,7 +28,17 @@ def test_keras_has_no_callback_that_the_tests_do_not_know():
     assert {name for name, _ in inspect.getmembers(keras.callbacks, inspect.isclass)} == set(CASES)
 
 
-@pytest.mark.parametrize("name", sorted(set(CASES) - {NEEDS_JAX}))
+@pytest.mark.parametrize(
+    "name",
+    quick(
+        sorted(set(CASES) - {NEEDS_JAX}),
+        "EarlyStopping",
+        "LambdaCallback",
+        "ModelCheckpoint",
+        "ReduceLROnPlateau",
+        "TensorBoard",
+    ),
+)
 def test_a_callback_behaves_as_in_keras(name, tmp_path):
     assert_as_in_keras(name, tmp_path)
 

@@ -80,6 +80,7 @@ def test_every_argument_and_kind_of_data_on_one_traced_step(monkeypatch):
     assert len(started) == 1
 
 
+@pytest.mark.long
 def test_ragged_sparse_stateful_and_undividable_batches(caplog):
     class Graphs(keras.Model):
         def __init__(self):

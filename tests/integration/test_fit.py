@@ -185,6 +185,7 @@ def test_callbacks_decide_once_from_the_global_loss(builder):
     assert seen == [-1, -2, -3, -4, -4.5, -4.75]
 
 
+@pytest.mark.long
 def test_checkpoints_logs_resuming_and_export(tmp_path, capsys, monkeypatch):
     import mlflow
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator

@@ -74,6 +74,7 @@ def test_rows_stay_on_their_devices_behind_a_leader_that_is_not_the_first_host(c
     np.testing.assert_allclose(ours, table, atol=1e-6)
 
 
+@pytest.mark.long
 def test_logical_devices_treated_as_gpus_are_measured_and_get_their_batches_from_the_cpu(cluster):
     def model_creator(config):
         from autodist_ray.engine.builtin import engine, replica

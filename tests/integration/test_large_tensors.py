@@ -58,9 +58,9 @@ def keras_weights(size):
     ("builder", "counts"),
     [
         (strategy.AllReduce(), (2, 1)),
-        (strategy.AllReduce(), (2, 2)),
+        pytest.param(strategy.AllReduce(), (2, 2), marks=pytest.mark.long),
         (strategy.PartitionedPS(), (2, 1)),
-        (strategy.Parallax(), (2, 2)),
+        pytest.param(strategy.Parallax(), (2, 2), marks=pytest.mark.long),
     ],
     ids=repr,
 )

@@ -15,7 +15,7 @@ def listening_here():
 
 
 @pytest.mark.parametrize("name", quick([*BUILDERS, "Auto"], "Auto"))
-def test_no_strategy_starts_a_server(shared_runners, name):
+def test_no_strategy_starts_a_server(cluster, name):
     before = listening_here()
     with noisy.trainer(getattr(strategy, name)(), on_cpus(2, 1)) as trainer:
         trainer.train(2)

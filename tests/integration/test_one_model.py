@@ -47,6 +47,7 @@ class Drawn(keras.Model):
         return self.embedding(self.lookup(words)) + rest
 
 
+@pytest.mark.long
 def test_one_vocabulary_on_replicas_in_checkpoints_and_on_the_driver(tmp_path):
     start = lambda: TFTrainer(
         AllReduce(), lambda model, x: model(x), Drawn, lambda: WORDS, scaling_config=on_cpus(2, 1)
@@ -128,6 +129,7 @@ def test_a_runs_name_stays_inside_its_folder_and_is_used_once(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["runs"]
 
 
+@pytest.mark.long
 def test_a_tune_trial_with_moving_averages_equals_one_fit(tmp_path):
     def model_creator():
         model = keras.Sequential([keras.Input([1]), layers.Dense(1, kernel_initializer="zeros")])

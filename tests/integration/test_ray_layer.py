@@ -83,6 +83,7 @@ def test_an_impossible_request_shows_asked_and_available(cluster):
     assert everything_is_free()
 
 
+@pytest.mark.long
 def test_a_run_waits_for_a_node_and_refuses_gpus_that_tensorflow_cannot_see(cluster):
     is_waiting = lambda: any(each["state"] == "PENDING" for each in ray.util.placement_group_table().values())
     with ThreadPoolExecutor() as pool:
@@ -97,6 +98,7 @@ def test_a_run_waits_for_a_node_and_refuses_gpus_that_tensorflow_cannot_see(clus
     assert everything_is_free()
 
 
+@pytest.mark.long
 def test_ctrl_c_frees_everything(cluster):
     trainer = trivial(on_cpus(1))
     pids = faults.runner_pids(trainer)
@@ -158,6 +160,7 @@ def client_address(cluster):
     server.kill()
 
 
+@pytest.mark.long
 def test_sibling_modules_reach_hosts_that_cannot_see_them_through_ray_client(client_address, tmp_path):
     (tmp_path / "hidden/helpers").mkdir(parents=True)
     (tmp_path / "hidden/sibling.py").write_text(SIBLING)

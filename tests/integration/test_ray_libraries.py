@@ -157,6 +157,7 @@ def test_trials_take_turns_and_asha_stops_the_bad_ones(cluster, tmp_path):
     assert everything_is_free()
 
 
+@pytest.mark.long
 def test_ray_data_streams_every_row_once_an_epoch(shared_runners):
     def step(counts, batch):
         keras.optimizers.SGD(1.0).apply([-tf.reduce_sum(tf.one_hot(batch["id"], 45), axis=0)], [counts])

@@ -34,11 +34,11 @@ def mixed(builder, counts):
 @pytest.mark.parametrize(
     ("builder", "counts"),
     [
-        (strategy.AllReduce(), (1, 1)),
+        pytest.param(strategy.AllReduce(), (1, 1), marks=pytest.mark.long),
         (strategy.AllReduce(compressor="HorovodCompressor"), (2, 1)),
-        (strategy.PartitionedPS(), (1, 1, 1)),
+        pytest.param(strategy.PartitionedPS(), (1, 1, 1), marks=pytest.mark.long),
         (strategy.PSLoadBalancing(local_proxy_variable=True), (2, 1)),
-        (strategy.PartitionedAR(), (2, 1)),
+        pytest.param(strategy.PartitionedAR(), (2, 1), marks=pytest.mark.long),
     ],
 )
 def test_predicted_bytes_match_the_counted_ones(builder, counts):

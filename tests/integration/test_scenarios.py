@@ -15,8 +15,8 @@ pytestmark = pytest.mark.usefixtures("shared_runners")
     "program",
     [
         pytest.param(scenarios.batch_normalization, marks=pytest.mark.oldest),
-        scenarios.draws_of_tf_random,
-        scenarios.variables_of_open_shape,
+        pytest.param(scenarios.draws_of_tf_random, marks=pytest.mark.long),
+        pytest.param(scenarios.variables_of_open_shape, marks=pytest.mark.long),
         scenarios.settings_and_python_state_of_the_script,
         scenarios.a_frozen_saved_model_under_a_new_head,
         scenarios.python_in_the_step,
