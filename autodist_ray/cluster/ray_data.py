@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import threading
 from collections import deque
-from typing import TYPE_CHECKING, Callable, Iterator, Mapping, Tuple
+from typing import TYPE_CHECKING, Callable, Iterator, Mapping, Optional, Tuple
 
 import numpy as np
 import ray
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 _Opening = Tuple[int, int]
 """The pass of the training data, and how often the shard had been opened in it."""
+_Given = Tuple[Optional["RefBundle"], bool]
+"""None at the end; and whether it stands in for the one that was dealt."""
 # A replica reads ahead of its step, so its latest blocks are kept whatever their size.
 _ALWAYS_KEPT = 4
 
@@ -42,6 +44,8 @@ class Keeper:
     """The driver's side. `most_bytes` of the blocks that were dealt last stay in the object store."""
 
     def __init__(self, datasets: Mapping[str, Dataset], most_bytes: int) -> None:
+        # Ray Data counts the blocks that we keep against its own share of the store, and would slow down.
+        self.room = int(ray.cluster_resources().get("object_store_memory", 0)) // 8
         self._contexts = {name: _in_order(dataset).context for name, dataset in datasets.items()}
         if ray.util.client.ray.is_connected():
             place = {"resources": {"node:__internal_head__": 0.001}, "scheduling_strategy": "DEFAULT"}
@@ -49,7 +53,7 @@ class Keeper:
             here = ray.get_runtime_context().get_node_id()
             place = {"scheduling_strategy": NodeAffinitySchedulingStrategy(here, soft=False)}
         dealer = ray.remote(_Dealer).options(num_cpus=0, max_concurrency=1000, **place)
-        self._actor = dealer.remote(datasets, most_bytes)
+        self._actor = dealer.remote(datasets, min(most_bytes, self.room))
         self._asked, self._dealt_bytes, self._session = self._actor.dealt_bytes.remote(), 0, connection.session()
 
     def shards(self, rank: int, size: int) -> dict[str, Shard]:
@@ -62,7 +66,7 @@ class Keeper:
         return self._dealt_bytes
 
     def keep_from(self, passes: int, most_bytes: int) -> None:
-        self._actor.keep_from.remote(passes, most_bytes)
+        self._actor.keep_from.remote(passes, min(most_bytes, self.room))
 
     def close(self) -> None:
         if self._session == connection.session():
@@ -78,6 +82,8 @@ class Shard(DataIterator):
 
     def begin_pass(self, passes: int) -> None:
         self._passes, self._opened = passes, 0
+        self.has_stand_ins = False
+        """Whether this pass has had blocks in place of ones that were no longer kept."""
 
     def schema(self) -> Schema:
         return ray.get(self._dealer.schema.remote(self._name))
@@ -100,9 +106,10 @@ class Shard(DataIterator):
 
         def bundles() -> Iterator[RefBundle]:
             for number in itertools.count():
-                bundle = ray.get(ask(number))
+                bundle, is_stand_in = ray.get(ask(number))
                 if bundle is None:
                     return
+                self.has_stand_ins |= is_stand_in and opening[0] == self._passes
                 yield bundle
 
         return bundles(), DatasetStats(metadata={}, parent=None), None
@@ -119,21 +126,26 @@ class _Deal:
         self._rows: list[int] = []
         self._totals = [0] * size
         self._live: Iterator[RefBundle] | None = None
-        self._again: dict[int, Iterator[tuple[int, RefBundle]]] = {}
+        self._ranks: list[int] = []
+        self._again: Iterator[RefBundle] | None = None
+        """A second reading, which all ranks share."""
+        self._read_again, self._wanted = 0, [0] * size
+        self._ahead: dict[int, RefBundle] = {}
 
-    def get(self, rank: int, number: int) -> RefBundle | None:
+    def get(self, rank: int, number: int) -> _Given:
         own = self.places[rank]
         while number >= len(own):
             with self._lock:
                 if self._is_over and number >= len(own):
-                    return None
+                    return None, False
                 if number >= len(own):
                     self._deal()
-        return self.kept.get(own[number]) or self._stand_in(rank, own[number], is_first=not number)
+        bundle = self.kept.get(own[number])
+        return (self._stand_in(own[number]), True) if bundle is None else (bundle, False)
 
     def pause(self) -> None:
         """Frees the workers of a reading that was left unfinished."""
-        self._live, self._again = None, {}
+        self._live, self._again, self._ahead = None, None, {}
 
     def _deal(self) -> None:
         live = self._live = self._live or itertools.islice(self._bundles(), len(self._rows), None)
@@ -147,6 +159,7 @@ class _Deal:
             return
         rank, place = int(np.argmin(self._totals)), len(self._rows)
         self.kept[place] = bundle
+        self._ranks.append(rank)
         self._rows.append(bundle.num_rows())
         self._totals[rank] += self._rows[place]
         self.places[rank].append(place)
@@ -154,10 +167,11 @@ class _Deal:
     def _bundles(self) -> Iterator[RefBundle]:
         return (bundle for bundle in _in_order(self._dataset).iter_internal_ref_bundles() if bundle.num_rows())
 
-    def _stand_in(self, rank: int, place: int, is_first: bool) -> RefBundle:
+    def _stand_in(self, place: int) -> RefBundle:
         """For one from before the snapshot, which is read only to be skipped. So it needs only as many rows."""
-        again = self._again[rank] = (not is_first and self._again.get(rank)) or enumerate(self._bundles())
-        bundle = next((bundle for at, bundle in again if at >= place), None) or next(self._bundles())
+        self._wanted[self._ranks[place]] = place
+        with self._lock:
+            bundle = self._ahead.pop(place, None) or self._read_again_to(place)
         if bundle.num_rows() == self._rows[place]:
             return bundle
         tables = (BlockAccessor.for_block(block).to_arrow() for block in ray.get(list(bundle.block_refs)))
@@ -165,6 +179,20 @@ class _Deal:
         return next(
             ray.data.from_arrow(table.take(np.arange(self._rows[place]) % len(table))).iter_internal_ref_bundles()
         )
+
+    def _read_again_to(self, place: int) -> RefBundle:
+        again = self._again
+        if again is None or self._read_again > place:
+            again, self._read_again, self._ahead = self._bundles(), 0, {}
+        is_last = all(at in self.kept for at in range(place + 1, len(self._rows)))
+        self._again = None if is_last else again
+        for at, bundle in enumerate(again, self._read_again):
+            self._read_again = at + 1
+            if at == place:
+                return bundle
+            if at not in self.kept and at >= self._wanted[self._ranks[at]]:
+                self._ahead[at] = bundle
+        return next(self._bundles())
 
 
 class _Dealer:
@@ -180,18 +208,18 @@ class _Dealer:
         self._counted: dict[tuple[_Deal, int], int] = {}
         self._dealt_bytes = self._kept_bytes = 0
 
-    def get(self, name: str, size: int, opening: _Opening, rank: int, number: int) -> RefBundle | None:
+    def get(self, name: str, size: int, opening: _Opening, rank: int, number: int) -> _Given:
         with self._lock:
             deal = self._deals.get((name, size, opening)) or _Deal(self._datasets[name], size)
             self._deals[name, size, opening] = deal
             if not number:
                 self._note_opening(name, size, opening, rank)
-        bundle = deal.get(rank, number)
+        bundle, is_stand_in = deal.get(rank, number)
         with self._lock:
             if bundle is not None and number == self._counted.get((deal, rank), 0):
                 self._counted[deal, rank] = number + 1
                 self._keep(deal, rank, deal.places[rank][number], bundle.size_bytes())
-        return bundle
+        return bundle, is_stand_in
 
     def schema(self, name: str) -> Schema:
         return self._datasets[name].schema()

@@ -42,7 +42,8 @@ class Journal:
 
     @property
     def is_full(self) -> bool:
-        return self.is_on and self._nbytes + (self.replay.nbytes if self.replay else 0) > self._most_bytes
+        most = self._most_bytes
+        return self.is_on and (self._nbytes > most or (self.replay is not None and self.replay.is_full(most)))
 
     @property
     def _most_bytes(self) -> int:

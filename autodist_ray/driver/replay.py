@@ -30,6 +30,9 @@ class Replay:
         """Of the blocks since the snapshot."""
         return self._keeper.dealt_bytes() - self._dealt_before if self._keeper else 0
 
+    def is_full(self, most_bytes: int) -> bool:
+        return self._keeper is not None and self.nbytes > min(most_bytes, self._keeper.room // 2)
+
     def add(self, marks: RankMarks) -> None:
         self._ledger.add(marks)
 

@@ -157,10 +157,22 @@ def test_a_shuffled_ray_dataset_gives_the_same_batches_after_a_loss(cluster, dat
         np.testing.assert_array_equal(trainer.get_model()[0], 2)
 
 
+@long
+def test_a_shuffled_ray_dataset_larger_than_what_is_kept_has_each_row_once(cluster, monkeypatch):
+    monkeypatch.setattr("autodist_ray.driver.supervisor.LEAST_BYTES", 0)
+    monkeypatch.setattr(ray_data.Keeper, "keep_from", lambda *_: None)
+    dataset = ray.data.range(240, override_num_blocks=24).randomize_block_order()
+    with counting_trainer(dataset, failure_config={"snapshot_every": 8}) as trainer:
+        trainer.train(8)
+        kill(trainer._supervisor.run.team, 0)
+        trainer.train(4)
+        np.testing.assert_array_equal(trainer.get_model()[0], 1)
+
+
 def test_blocks_that_are_kept_are_bounded_and_those_that_went_are_stood_in_for(cluster):
     ids = lambda bundle: ray.get(bundle.block_refs[0])["id"].to_pylist()
     dealer = ray_data._Dealer({"train": ray.data.range(200, override_num_blocks=20).randomize_block_order()}, 500)
-    read = lambda count: [ids(dealer.get("train", 1, (0, 0), 0, number)) for number in range(count)]
+    read = lambda count: [ids(dealer.get("train", 1, (0, 0), 0, number)[0]) for number in range(count)]
     before, (deal,) = read(15), dealer._deals.values()
     assert len(deal.kept) == 500 // 80
     after = read(20)

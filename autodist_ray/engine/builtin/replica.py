@@ -190,7 +190,8 @@ class Replica:
         if any(sent[0] for sent in self.links.collectives.all_gather([has_moved]).wait()):
             self.inputs = open_inputs(self.code, own["data_seed"], self.inputs.datasets, self.status.tick)
             self._settle_inputs()
-            self.inputs.training.recall(known or {})
+            shards = self.inputs.datasets.values()
+            self.inputs.training.recall(known or {}, lambda: any(shard.has_stand_ins for shard in shards))
             self.inputs.training.seek(place)
 
     def _traces_of(self, rig: Rig, dry: AnyDryStep, joins: bool) -> AnyTraces:

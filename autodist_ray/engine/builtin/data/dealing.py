@@ -121,11 +121,13 @@ class Feed:
         places = list(self._streams)
         return {places.index(number): each.marker.take(again) for number, each in self._whole.items() if each.marker}
 
-    def recall(self, known: Mapping[int, Known]) -> None:
+    def recall(self, known: Mapping[int, Known], has_stand_ins: Callable[[], bool]) -> None:
         """For a new feed: give the batches that an earlier one gave, by the stream's place in `position`."""
         for place, number in enumerate(self._streams):
             if place in known and number in self._whole:
-                self._whole[number].reader = Recalled(self._whole[number].reader, known[place], self._tick)
+                self._whole[number].reader = Recalled(
+                    self._whole[number].reader, known[place], self._tick, has_stand_ins
+                )
 
     def _reader(self, number: int, source: object) -> Reader:
         return reader_of(source, lambda passes: self._remake(passes)[number], self._tick)

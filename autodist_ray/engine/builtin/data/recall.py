@@ -24,9 +24,12 @@ _HELD_BYTES, _HELD_BATCHES = 1 << 30, 2000
 
 
 class Recalled:
-    """A `Reader`, for a stream that takes every batch."""
+    """A `Reader`, for a stream that takes every batch. While the source `has_stand_ins`, only places count."""
 
-    def __init__(self, reader: Reader, known: Known, tick: Callable[[], None]) -> None:
+    def __init__(
+        self, reader: Reader, known: Known, tick: Callable[[], None], has_stand_ins: Callable[[], bool] = bool
+    ) -> None:
+        self._has_stand_ins = has_stand_ins
         self.cardinality, self.length, self.can_seek = reader.cardinality, reader.length, reader.can_seek
         self._reader, self._known, self._tick = reader, dict(known), tick
 
@@ -52,7 +55,7 @@ class Recalled:
     def _as_before(self, source: Iterator[object], known: Sequence[np.ndarray], index: int) -> Iterator[object]:
         for number, element in enumerate(source):
             self._tick()
-            if number < len(known) and not _is_as(element, known[number]):
+            if number < len(known) and not self._has_stand_ins() and not _is_as(element, known[number]):
                 rest = itertools.chain([element], source)
                 yield from _Mending(rest, known[number:], max(index - number, 0), self._tick).batches()
                 return
