@@ -6,9 +6,10 @@ Ray's own `streaming_split` cannot: a block that it has given to a replica goes 
 from __future__ import annotations
 
 import itertools
+import sys
 import threading
 from collections import deque
-from typing import TYPE_CHECKING, Callable, Iterator, Mapping, Optional, Tuple
+from typing import TYPE_CHECKING, Callable, Iterator, Mapping, NamedTuple, Optional, Tuple
 
 import numpy as np
 import ray
@@ -27,8 +28,15 @@ _Opening = Tuple[int, int]
 """The pass of the training data, and how often the shard had been opened in it."""
 _Given = Tuple[Optional["RefBundle"], bool]
 """None at the end; and whether it stands in for the one that was dealt."""
-# A replica reads ahead of its step, so its latest blocks are kept whatever their size.
-_ALWAYS_KEPT = 4
+# Blocks that no step is known to have used are kept beyond the limit, up to this: a filter makes them seem so for good.
+_UNUSED_BYTES = 2 << 30
+
+
+class _Kept(NamedTuple):
+    place: int
+    nbytes: int
+    rows_so_far: int
+    """Of its rank, with its own."""
 
 
 def reader_of(dataset: Dataset) -> tuple[list[str], Callable[[], Iterator[RefBundle]]]:
@@ -37,6 +45,7 @@ def reader_of(dataset: Dataset) -> tuple[list[str], Callable[[], Iterator[RefBun
         return dataset.columns() or [], _in_order(dataset).iter_internal_ref_bundles
     # Ray Data cannot run through Ray Client, but an actor can run it.
     shard = Keeper({"": dataset}, 0).shards(0, 1)[""]
+    shard.rows_used = sys.maxsize  # The caller keeps what it needs.
     return getattr(shard.schema(), "names", []), shard.bundles
 
 
@@ -81,7 +90,9 @@ class Shard(DataIterator):
         self.begin_pass(-1)
 
     def begin_pass(self, passes: int) -> None:
-        self._passes, self._opened = passes, 0
+        self._passes, self._opened, self._rows_given = passes, 0, 0
+        self.rows_used = 0
+        """Of this pass, by steps. A pipeline reads ahead of them."""
         self.has_stand_ins = False
         """Whether this pass has had blocks in place of ones that were no longer kept."""
 
@@ -102,14 +113,20 @@ class Shard(DataIterator):
 
     def _to_ref_bundle_iterator(self) -> tuple[Iterator[RefBundle], DatasetStats, None]:
         opening, self._opened = (self._passes, self._opened), self._opened + 1
-        ask = lambda number: self._dealer.get.remote(self._name, self._size, opening, self._rank, number)
+        before = self._rows_given
+
+        def ask(number: int) -> ray.ObjectRef:
+            used = self.rows_used - before if opening[0] == self._passes else 0
+            return self._dealer.get.remote(self._name, self._size, opening, self._rank, number, used)
 
         def bundles() -> Iterator[RefBundle]:
             for number in itertools.count():
                 bundle, is_stand_in = ray.get(ask(number))
                 if bundle is None:
                     return
-                self.has_stand_ins |= is_stand_in and opening[0] == self._passes
+                if opening[0] == self._passes:
+                    self.has_stand_ins |= is_stand_in
+                    self._rows_given += bundle.num_rows()
                 yield bundle
 
         return bundles(), DatasetStats(metadata={}, parent=None), None
@@ -203,12 +220,16 @@ class _Dealer:
         self._deals: dict[tuple[str, int, _Opening], _Deal] = {}
         self._reading: dict[tuple[str, int], dict[int, _Opening]] = {}
         """What each rank has opened last."""
-        self._given: dict[tuple[_Deal, int], deque[tuple[int, int]]] = {}
-        """For each rank, the places and bytes of the bundles that it has had and that are kept. Old deals are first."""
-        self._counted: dict[tuple[_Deal, int], int] = {}
+        self._given: dict[tuple[_Deal, int], deque[_Kept]] = {}
+        """For each rank, the bundles that it has had and that are kept. Old deals are first."""
+        self._counted: dict[tuple[_Deal, int], tuple[int, int]] = {}
+        """The bundles that it has had, and their rows."""
+        self._used: dict[tuple[_Deal, int], int] = {}
+        self._behind = self._used
+        """The rows that it had used at the last snapshot, if there has been one."""
         self._dealt_bytes = self._kept_bytes = 0
 
-    def get(self, name: str, size: int, opening: _Opening, rank: int, number: int) -> _Given:
+    def get(self, name: str, size: int, opening: _Opening, rank: int, number: int, used: int) -> _Given:
         with self._lock:
             deal = self._deals.get((name, size, opening)) or _Deal(self._datasets[name], size)
             self._deals[name, size, opening] = deal
@@ -216,9 +237,11 @@ class _Dealer:
                 self._note_opening(name, size, opening, rank)
         bundle, is_stand_in = deal.get(rank, number)
         with self._lock:
-            if bundle is not None and number == self._counted.get((deal, rank), 0):
-                self._counted[deal, rank] = number + 1
-                self._keep(deal, rank, deal.places[rank][number], bundle.size_bytes())
+            count, rows = self._counted.get((deal, rank), (0, 0))
+            if bundle is not None and number == count:
+                rows += bundle.num_rows()
+                self._counted[deal, rank], self._used[deal, rank] = (count + 1, rows), used
+                self._keep(deal, rank, _Kept(deal.places[rank][number], bundle.size_bytes(), rows))
         return bundle, is_stand_in
 
     def schema(self, name: str) -> Schema:
@@ -238,7 +261,9 @@ class _Dealer:
                 deal = self._deals.pop(key)
                 for rank in range(key[1]):
                     self._counted.pop((deal, rank), None)
-                    self._kept_bytes -= sum(nbytes for _, nbytes in self._given.pop((deal, rank), ()))
+                    self._used.pop((deal, rank), None)
+                    self._kept_bytes -= sum(kept.nbytes for kept in self._given.pop((deal, rank), ()))
+            self._behind = dict(self._used)
 
     def _note_opening(self, name: str, size: int, opening: _Opening, rank: int) -> None:
         reading = self._reading.setdefault((name, size), {})
@@ -249,20 +274,19 @@ class _Dealer:
             ):
                 deal.pause()
 
-    def _keep(self, deal: _Deal, rank: int, place: int, nbytes: int) -> None:
-        self._given.setdefault((deal, rank), deque()).append((place, nbytes))
-        self._dealt_bytes, self._kept_bytes = self._dealt_bytes + nbytes, self._kept_bytes + nbytes
+    def _keep(self, deal: _Deal, rank: int, kept: _Kept) -> None:
+        self._given.setdefault((deal, rank), deque()).append(kept)
+        self._dealt_bytes, self._kept_bytes = self._dealt_bytes + kept.nbytes, self._kept_bytes + kept.nbytes
         while self._kept_bytes > self._most_bytes:
-            current = {
-                self._deals.get((*key, opening)) for key, own in self._reading.items() for opening in own.values()
-            }
-            spare = [(d, own) for (d, _), own in self._given.items() if len(own) > _ALWAYS_KEPT * (d in current)]
+            held = [(key, own) for key, own in self._given.items() if own]
+            spare = [(key, own) for key, own in held if own[0].rows_so_far <= self._behind.get(key, 0)]
+            spare = spare or held * (self._kept_bytes > self._most_bytes + _UNUSED_BYTES)
             if not spare:
                 return
-            oldest, own = min(((d, own) for d, own in spare if d is spare[0][0]), key=lambda each: each[1][0])
-            dropped, freed = own.popleft()
-            del oldest.kept[dropped]
-            self._kept_bytes -= freed
+            oldest = spare[0][0][0]
+            dropped = min((own for (each, _), own in spare if each is oldest), key=lambda own: own[0].place).popleft()
+            del oldest.kept[dropped.place]
+            self._kept_bytes -= dropped.nbytes
 
 
 def _in_order(dataset: Dataset) -> Dataset:

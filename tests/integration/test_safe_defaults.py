@@ -159,25 +159,32 @@ def test_a_shuffled_ray_dataset_gives_the_same_batches_after_a_loss(cluster, dat
 
 @long
 def test_a_shuffled_ray_dataset_larger_than_what_is_kept_has_each_row_once(cluster, monkeypatch):
-    monkeypatch.setattr("autodist_ray.driver.supervisor.LEAST_BYTES", 0)
-    monkeypatch.setattr(ray_data.Keeper, "keep_from", lambda *_: None)
-    dataset = ray.data.range(240, override_num_blocks=24).randomize_block_order()
-    with counting_trainer(dataset, failure_config={"snapshot_every": 8}) as trainer:
-        trainer.train(8)
+    monkeypatch.setattr(ray_data.Keeper, "keep_from", lambda self, passes, _: self._actor.keep_from.remote(passes, 0))
+    dataset = ray.data.range(240, override_num_blocks=60).randomize_block_order()
+    with counting_trainer(dataset, config={"batch_size": 2}, failure_config={"snapshot_every": 10}) as trainer:
+        trainer.train(42)
         kill(trainer._supervisor.run.team, 0)
-        trainer.train(4)
+        trainer.train(18)
+        kept = lambda dealer: [len(deal.kept) for deal in dealer._deals.values()]
+        assert max(ray.get(trainer._supervisor._hosting.setup.keeper._actor.__ray_call__.remote(kept))) < 50
         np.testing.assert_array_equal(trainer.get_model()[0], 1)
 
 
 def test_blocks_that_are_kept_are_bounded_and_those_that_went_are_stood_in_for(cluster):
     ids = lambda bundle: ray.get(bundle.block_refs[0])["id"].to_pylist()
     dealer = ray_data._Dealer({"train": ray.data.range(200, override_num_blocks=20).randomize_block_order()}, 500)
-    read = lambda count: [ids(dealer.get("train", 1, (0, 0), 0, number)[0]) for number in range(count)]
+    read = lambda count, ahead=0: [
+        ids(dealer.get("train", 1, (0, 0), 0, number, 10 * (number - ahead))[0]) for number in range(count)
+    ]
     before, (deal,) = read(15), dealer._deals.values()
     assert len(deal.kept) == 500 // 80
     after = read(20)
     assert after[9:15] == before[9:] and list(map(len, after)) == [10] * 20
     assert sorted(row for block in before + after[15:] for row in block) == list(range(200))
+    # What a replica has only read ahead stays, whatever its size.
+    dealer = ray_data._Dealer({"train": ray.data.range(200, override_num_blocks=20)}, 0)
+    read(15, ahead=8)
+    assert sorted(next(iter(dealer._deals.values())).kept) == list(range(6, 15))
 
 
 @pytest.mark.long

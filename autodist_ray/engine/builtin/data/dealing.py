@@ -35,6 +35,8 @@ class Feed:
     ) -> None:
         self._remake, self._first, self._stride, self._tick = remake, first, stride, tick
         self._inputs = [None if is_stream(source) else as_tensors(source) for source in sources]
+        self.on_rows: Callable[[int], None] | None = None
+        """Told about how many rows of the pass have been taken."""
         self._arrays_used = False
         self._streams: dict[int, Stream | Giver | Taker] = {}
         self._whole: dict[int, Stream] = {}
@@ -77,7 +79,10 @@ class Feed:
         if self._arrays_used and not wrap_around:
             return None
         self._arrays_used = not self._streams
-        return self._batch({number: stream.next(wrap_around) for number, stream in self._streams.items()})
+        batch = self._batch({number: stream.next(wrap_around) for number, stream in self._streams.items()})
+        if batch and self.on_rows:
+            self.on_rows(min((stream.index for stream in self._streams.values()), default=0) * batch.rows)
+        return batch
 
     def coming(self) -> Batch | None:
         """Batches that rank 0 hands out are not read ahead."""

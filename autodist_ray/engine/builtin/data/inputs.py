@@ -61,10 +61,15 @@ def open_inputs(code: UserCode, seed: int, datasets: Mapping[str, Shard], tick: 
         for shard in datasets.values():
             shard.begin_pass(passes)
 
+    def note_rows(count: int) -> None:
+        for shard in datasets.values():
+            shard.rows_used = count
+
     begin_pass(-1)
     first, second = both(0)
     training, validation = feed(first, lambda passes: both(passes)[0], code.shards_itself), None
     training.tell_of_passes(begin_pass)
+    training.on_rows = note_rows if datasets else None
     creator = given["validation_data_creator"]
     if creator is not None:
         remake = lambda passes: call("validation_data_creator", passes)
