@@ -65,9 +65,9 @@ def writing(folder: Folder, header: Header) -> Iterator[Writer]:
         if isinstance(error, STORAGE_ERRORS):
             raise parts.unwritable(folder, error) from None
         raise
-    # Parts that no manifest has listed may be those of a writer that is still at work.
     for name in replaced:
         folder.discard(name)
+    # Parts that no manifest has listed may be those of a writer that is still at work.
     with contextlib.suppress(*STORAGE_ERRORS):
         for name in _abandoned_parts(folder):
             folder.discard(name)

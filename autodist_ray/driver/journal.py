@@ -17,8 +17,8 @@ _STATES_KEPT, LEAST_BYTES, _MOST_BYTES = 16, 128 << 20, 2 << 30
 
 
 class Journal:
-    def __init__(self, failure: FailureConfig, replay: Replay | None) -> None:
-        self.replay = replay
+    def __init__(self, failure: FailureConfig) -> None:
+        self.replay: Replay | None = None
         """None where the driver chooses the batches, which the actions then hold, and on the AutoDist engine."""
         self.is_on = failure.max_failures != 0
         """Whether snapshots are taken as the run goes. If not, there is one only while it has no hosts."""

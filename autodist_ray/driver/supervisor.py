@@ -57,7 +57,7 @@ class Supervisor:
         """The latest save in the background. It needs Ray, but no runner."""
         self._failure = failure
         self._why_ended = ""
-        self._journal = Journal(failure, None)
+        self._journal = Journal(failure)
         self._is_changing = self._is_parked = False
         self._first = 0
         """What the running stretch counts its steps from."""
