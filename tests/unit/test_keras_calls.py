@@ -1,13 +1,17 @@
 """The pure parts of `distribute()`: sharing a batch, stopping at one step, and shortening an error."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from ray import cloudpickle
 
 from autodist_ray import tracebacks
 from autodist_ray.engine.builtin.data.sent import Given, OfBlocks, Slice
 from autodist_ray.engine.builtin.gate import Gate
+from autodist_ray.engine.builtin.model import sending
 
 seeded = settings(derandomize=True, max_examples=60, deadline=None)
 
@@ -50,6 +54,28 @@ def test_replicas_that_are_held_at_different_steps_stop_at_the_same(begun):
         gate.release(limit)
         run(gate, 100)
     assert {gate.done for gate in gates} == {max(begun)}
+
+
+FACTOR = 1
+
+
+def factor():
+    return FACTOR
+
+
+def test_sending_takes_a_modules_state_and_leaves_other_threads_pickles_alone(monkeypatch):
+    meanwhile = []
+
+    class Witness:
+        def __reduce__(self):
+            meanwhile.append(ThreadPoolExecutor(1).submit(cloudpickle.dumps, factor).result())
+            return int, ()
+
+    with monkeypatch.context() as patch:
+        patch.setitem(globals(), "FACTOR", 7)
+        sent = sending.send([Witness(), factor])[0]
+    assert sent()[1]() == 7
+    assert meanwhile == [cloudpickle.dumps(factor)]
 
 
 def test_an_error_keeps_the_users_frames_and_its_cause():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import types
 from collections import OrderedDict
 from typing import Any, Iterable, Mapping, NamedTuple
 
@@ -13,6 +14,7 @@ from keras.src.models.model import inject_functional_model_class
 from keras.src.ops.function import Function
 from keras.src.saving.keras_saveable import KerasSaveable
 from keras.src.utils.tracking import Tracker
+from ray.cloudpickle import cloudpickle
 
 # Traces, what they left behind, and the way to whatever else was built on a layer's output.
 _EMPTIED = ("train_function", "test_function", "predict_function", "history", "_eval_epoch_iterator")
@@ -101,6 +103,16 @@ def _rekey(values: Iterable[object], keys: Mapping[str, str]) -> None:
             members = {keys.get(key, key) for key in value}
             set.clear(value)
             set.update(value, members)
+
+
+def by_value(pickler: cloudpickle.Pickler, code: type | types.FunctionType | types.ModuleType) -> object:
+    """For this pickler alone: `register_pickle_by_value` would change what every other thread pickles."""
+    if isinstance(code, type):
+        return cloudpickle._dynamic_class_reduce(code)
+    if isinstance(code, types.FunctionType):
+        return pickler._dynamic_function_reduce(code)
+    names = {name: value for name, value in vars(code).items() if name != "__builtins__"}
+    return cloudpickle.dynamic_subimport, (code.__name__, names)
 
 
 def as_a_new_class(reduced: Any) -> object:

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import copyreg
 import io
 import pickle
 import sys
+import types
 import weakref
-from typing import Any, Callable, Collection, Container, Iterator, NamedTuple, NoReturn, Sequence
+from typing import Any, Callable, Collection, Container, NamedTuple, NoReturn, Sequence
 
 import keras
 import numpy as np
 import tensorflow as tf
-from ray import cloudpickle
 
 from autodist_ray.cluster.shipping import Packed, Recorder
 from autodist_ray.engine.builtin.compat import pickling, tables
@@ -62,14 +61,13 @@ def send(model: object, known: Sequence[object] = (), valueless: Collection[int]
     buffer = io.BytesIO()
     writer = _Writer(buffer, known, valueless)
     try:
-        with _users_modules_by_value():
-            writer.dump(model)
-            for item in writer.hollowed:  # It grows.
-                writer.dump((id(item), item, pickling.contents(item)))
-            writer.dump(None)
-            parts = [item for item in writer.hollowed if isinstance(item, _PARTS)]
-            variables = [item for item in (*known, *writer.variables) if isinstance(item, tf.Variable)]
-            writer.dump((writer.variables, parts, {pickling.key_of(each): each for each in variables}))
+        writer.dump(model)
+        for item in writer.hollowed:  # It grows.
+            writer.dump((id(item), item, pickling.contents(item)))
+        writer.dump(None)
+        parts = [item for item in writer.hollowed if isinstance(item, _PARTS)]
+        variables = [item for item in (*known, *writer.variables) if isinstance(item, tf.Variable)]
+        writer.dump((writer.variables, parts, {pickling.key_of(each): each for each in variables}))
     except (pickle.PickleError, TypeError, ValueError, AttributeError) as error:
         raise ConfigError(f"The model cannot be sent to the hosts: {type(error).__name__}: {error}") from error
     return SentModel(buffer.getvalue(), writer.modules, writer.filenames), Reached(writer.variables, parts, model)
@@ -92,22 +90,11 @@ class _Everything:
         return True
 
 
-@contextlib.contextmanager
-def _users_modules_by_value() -> Iterator[None]:
-    """Imported again on a host, a module would lose what the script has changed in it."""
-    added = []
-    for name, module in list(sys.modules.items()):
-        own = getattr(module, "__dict__", {}) if "." not in name and name != "__main__" else {}
-        place = own.get("__file__") or next(iter(own.get("__path__", ())), None)
-        is_new = own.get("__name__") == name and name not in cloudpickle.list_registry_pickle_by_value()
-        if place and is_new and not place.endswith((".so", ".pyd")) and is_users(place):
-            cloudpickle.register_pickle_by_value(module)
-            added.append(module)
-    try:
-        yield
-    finally:
-        for module in added:
-            cloudpickle.unregister_pickle_by_value(module)
+def _is_users_code(item: type | types.FunctionType | types.ModuleType) -> bool:
+    name = item.__name__ if isinstance(item, types.ModuleType) else str(item.__module__)
+    package = getattr(sys.modules.get(name.partition(".")[0]), "__dict__", {})
+    place = package.get("__file__") or next(iter(package.get("__path__", ())), None)
+    return place is not None and not place.endswith((".so", ".pyd")) and is_users(place)
 
 
 class _Writer(Recorder):
@@ -119,8 +106,12 @@ class _Writer(Recorder):
         self._known = {id(variable): place for place, variable in enumerate(known)}
 
     def reducer_override(self, item: Any) -> Any:
-        if isinstance(item, type):
-            return pickling.as_a_new_class(super().reducer_override(item))
+        if isinstance(item, (type, types.FunctionType, types.ModuleType)):
+            reduced = super().reducer_override(item)
+            if reduced is NotImplemented and _is_users_code(item):
+                # Imported again on a host, a module would lose what the script has changed in it.
+                reduced = pickling.by_value(self, item)
+            return pickling.as_a_new_class(reduced)
         if id(item) in self._known:
             return _known_variable, (self._known[id(item)],)
         if pickling.is_hollowed(item):
