@@ -94,6 +94,10 @@ class Endpoint:
             self._early[message.sender, message.tag].append(message)
         return True
 
+    def take_arrived(self, tag: Tag) -> list[Message]:
+        """Those with this tag that came during waits for others. Any thread may call it, and it reads no socket."""
+        return [message for key in list(self._early) if key[1] == tag for message in self._early.pop(key, ())]
+
     def next_message(self, flags: int = 0) -> Message | None:
         """Whatever comes next, or None after a short wait or a beat."""
         try:

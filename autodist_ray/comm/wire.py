@@ -55,6 +55,8 @@ class Kind(enum.IntEnum):
     BEAT = 21
     # From the replica that reads a source: `engine/builtin/data/handout.py`.
     BATCH = 22
+    # To a replica on another host, which keeps them in case the sender dies.
+    ROW_HASHES = 23
 
 
 class Tag(NamedTuple):

@@ -49,11 +49,14 @@ class Ledger:
         self._passes: dict[tuple[int, int, int], _Pass] = defaultdict(_Pass)
         """By rank, stream and pass."""
 
-    def add(self, marks: RankMarks) -> None:
+    def add(self, marks: RankMarks, is_salvaged: bool = False) -> None:
+        """What is salvaged may stop short of what the ledger has, and is then left out."""
         for rank, streams in marks.items():
             for stream, own in streams.items():
                 for each in own:
-                    self._passes[rank, stream, each.passes].add(each)
+                    known = self._passes[rank, stream, each.passes]
+                    if not is_salvaged or each.first + len(each.sizes) > known.batches:
+                        known.add(each)
 
     def forget_before(self, saved: Sequence[Position]) -> None:
         """`saved` is by rank."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from typing import TYPE_CHECKING
 
 import ray
@@ -10,6 +11,7 @@ import ray
 from autodist_ray.checkpoint.manifest import Header
 from autodist_ray.driver.ledger import Ledger
 from autodist_ray.driver.startup import Run
+from autodist_ray.engine.builtin.data.position import Known
 from autodist_ray.engine.protocol import FullEngine, RankMarks
 from autodist_ray.errors import AutodistRayError
 
@@ -55,12 +57,12 @@ class Replay:
         ready = ray.wait([call.ref for call in calls], num_returns=len(calls), timeout=_ANSWER_S)[0] if calls else []
         for call in calls:
             with contextlib.suppress(AutodistRayError):
-                self.add(team.fetch(call.host, call.ref) if call.ref in ready else {})
+                for marks in team.fetch(call.host, call.ref) if call.ref in ready else ():
+                    self._ledger.add(marks, is_salvaged=True)
 
-    def prepare(self, run: Run, header: Header) -> None:
-        """Before the snapshot is loaded."""
-        if self._is_own:
-            team = run.team
-            known = self._ledger.known([replica["position"] for replica in header.replicas], len(run.replicas))
-            own = [{rank: known[rank] for rank in ranks if rank in known} for ranks in team.ranks]
-            team.gather([team.submit(index, FullEngine.recall, each) for index, each in enumerate(own)])
+    def known(self, run: Run, header: Header) -> dict[int, dict[int, Known]] | None:
+        """For new runners that are about to load the snapshot: the rows that were read, by rank and stream."""
+        for marks in itertools.chain(*run.team.everywhere(FullEngine.last_marks)):
+            self._ledger.add(marks, is_salvaged=True)
+        saved = [replica["position"] for replica in header.replicas]
+        return self._ledger.known(saved, len(run.replicas)) if self._is_own else None

@@ -13,6 +13,7 @@ from autodist_ray.checkpoint.state import Block, Entry, Span
 from autodist_ray.cluster.team import Call
 from autodist_ray.driver.routes import Routes, spans_of
 from autodist_ray.driver.startup import Run
+from autodist_ray.engine.builtin.data.position import Known
 from autodist_ray.engine.protocol import Engine
 from autodist_ray.engine.transfers import Transfers
 from autodist_ray.errors import CheckpointError
@@ -140,7 +141,9 @@ def _check_assets(run: Run, header: Header) -> None:
         raise CheckpointError(f"it has the vocabularies and tables {names[0]}, but this model has {names[1]}.")
 
 
-def load(run: Run, source: Source) -> None:
+def load(run: Run, source: Source, known: Mapping[int, Mapping[int, Known]] | None = None) -> None:
+    """`known` is as for `Engine.resume`."""
     keys = keys_to_load(run, source.header)
-    run.team.everywhere(Engine.resume, source.header.replicas)
+    own = [known and {rank: known[rank] for rank in ranks if rank in known} for ranks in run.team.ranks]
+    run.team.gather([run.team.submit(at, Engine.resume, source.header.replicas, rows) for at, rows in enumerate(own)])
     source.load_into(run, keys)

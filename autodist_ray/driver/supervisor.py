@@ -141,6 +141,7 @@ class Supervisor:
         It ends early if the caller is holding a signal back.
         """
         total: dict[str, Outcome] = {}
+        steps = steps._replace(hashes_rows=self._journal.replay is not None)
         while True:
             self._leave_draining_nodes()
             most = self._journal.steps_left(self.step_count)
@@ -398,10 +399,9 @@ class Supervisor:
     def _load(self) -> None:
         journal = self._journal
         if journal.snapshot:
-            if journal.replay:
-                journal.replay.prepare(self.run, journal.snapshot.header)
+            known = journal.replay.known(self.run, journal.snapshot.header) if journal.replay else None
             try:
-                state_io.load(self.run, journal.snapshot)
+                state_io.load(self.run, journal.snapshot, known)
             except CheckpointError as error:
                 raise CheckpointError(f"The snapshot to go back to is lost, so restore a checkpoint. {error}") from None
             self.step_count = journal.snapshot.header.step

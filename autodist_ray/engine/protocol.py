@@ -154,6 +154,8 @@ class Steps(NamedTuple):
     """How many steps came before, for errors to count from."""
     pauses: bool = False
     """For a validation: more of it may follow."""
+    hashes_rows: bool = False
+    """Whether to return the hashes of the rows that the replicas read, in `Outcome.marks`."""
     takes_summaries: bool = False
     takes_metric_state: bool = False
     metric_state: Mapping[int, np.ndarray] = {}
@@ -323,8 +325,11 @@ class Engine(HostEngine, Protocol):
     def metadata(self) -> dict[int, Metadata]:
         """By rank."""
 
-    def resume(self, saved: Sequence[Metadata]) -> None:
-        """Begin a restore, from the metadata of all ranks. The tensors follow."""
+    def resume(self, saved: Sequence[Metadata], known: Mapping[int, Mapping[int, Known]] | None) -> None:
+        """Begin a restore, from the metadata of all ranks. The tensors follow.
+
+        For this run's own snapshot, `known` has the rows that were read, by rank and stream.
+        """
 
 
 class FullEngine(Engine, Protocol):
@@ -369,11 +374,8 @@ class FullEngine(Engine, Protocol):
     def drop_step(self, number: int) -> None:
         """Free its traces."""
 
-    def last_marks(self) -> RankMarks:
+    def last_marks(self) -> list[RankMarks]:
         """From another thread, after a failure: those that no `Outcome` may have brought."""
-
-    def recall(self, known: Mapping[int, Mapping[int, Known]]) -> None:
-        """Before `resume`, if that is from this run's own snapshot: the rows that were read, by rank and stream."""
 
     def hold(self) -> int:
         """From another thread: let no further step of `train` begin. Returns how many have."""

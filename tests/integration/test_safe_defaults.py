@@ -157,6 +157,31 @@ def test_a_shuffled_ray_dataset_gives_the_same_batches_after_a_loss(cluster, dat
         np.testing.assert_array_equal(trainer.get_model()[0], 2)
 
 
+@pytest.mark.parametrize("counts", [(1, 1), pytest.param((1,), marks=long)])
+def test_a_reader_that_dies_inside_a_call_repeats_its_unordered_batches(cluster, tmp_path, counts):
+    def data_creator():
+        return iter(np.random.default_rng().permutation(96).reshape(-1, 4))
+
+    def note(number, ids):
+        log = tmp_path / f"{autodist_ray.is_chief()}.txt"
+        with log.open("a") as file:
+            print(number, *ids, file=file)
+        if autodist_ray.is_chief() and len(log.read_text().splitlines()) == 7:
+            os._exit(1)
+
+    def step(weight, optimizer, ids):
+        with tf.control_dependencies([tf.numpy_function(note, [optimizer.iterations, ids], [])]):
+            optimizer.apply([tf.identity(tf.ones([]))], [weight])
+
+    model_creator = lambda: (tf.Variable(0.0), keras.optimizers.SGD(1.0))
+    with TFTrainer(AllReduce(), step, model_creator, data_creator, scaling_config=on_cpus(*counts)) as trainer:
+        trainer.train(24 // len(counts))
+    lines = (tmp_path / "True.txt").read_text().splitlines()
+    assert lines[:6] == lines[7:13]
+    steps = [dict(line.split(" ", 1) for line in log.read_text().splitlines()) for log in tmp_path.iterdir()]
+    assert sorted(int(row) for own in steps for ids in own.values() for row in ids.split()) == list(range(96))
+
+
 @long
 def test_a_shuffled_ray_dataset_larger_than_what_is_kept_has_each_row_once(cluster, monkeypatch):
     monkeypatch.setattr(ray_data.Keeper, "keep_from", lambda self, passes, _: self._actor.keep_from.remote(passes, 0))

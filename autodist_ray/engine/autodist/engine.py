@@ -174,7 +174,7 @@ class AutoDistEngine(host.Host):
         marks = [{"data_seed": self._seed, "position": feed.position, "has_trained": True} for feed in self._feeds]
         return dict(zip(self._ranks, marks))
 
-    def resume(self, saved: Sequence[Metadata]) -> None:
+    def resume(self, saved: Sequence[Metadata], known: object) -> None:
         self._seed, size = saved[0]["data_seed"], len(self._replicas)
         for index, rank in enumerate(self._ranks):
             first = saved[0]["position"]

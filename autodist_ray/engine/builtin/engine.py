@@ -20,6 +20,7 @@ from autodist_ray.engine.builtin import calibration, gauges, loop, validation
 from autodist_ray.engine.builtin.added import AddedStep
 from autodist_ray.engine.builtin.buckets import Way
 from autodist_ray.engine.builtin.calibration import GradientsOnly
+from autodist_ray.engine.builtin.data.backup import Backup
 from autodist_ray.engine.builtin.data.inputs import Inputs, open_inputs
 from autodist_ray.engine.builtin.data.position import Known
 from autodist_ray.engine.builtin.data.sources import Types
@@ -105,7 +106,6 @@ class BuiltinEngine(StateAccess):
         self._questions = Questions()
         self._sources: dict[tuple[int, int], SentSteps] = {}
         """By rank and step, where 0 is the one that trains."""
-        self._recalled: Mapping[int, Mapping[int, Known]] | None = None
         self._first_values = Bindings()
         self._rows_to_make: Iterator[None] = iter(())
 
@@ -224,13 +224,16 @@ class BuiltinEngine(StateAccess):
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         gateway = Gateway(self._network) if len(workers) > 1 else None
         endpoints = [self._endpoint(worker.rank, f"rank {worker.rank} on {host}", gateway) for worker in workers]
+        others = [rank for rank, device in enumerate(plan.strategy.replicas) if device.host_address != host]
+        peer = min(others, key=lambda rank: (rank - workers[0].rank) % plan.size, default=None) if workers else None
 
         def place(code: UserCode, inputs: Inputs, analysis: StepAnalysis, worker: Worker, endpoint: Endpoint) -> Placed:
             links = Links(plan, endpoint, self._devices.cpu, self._host.group_key)
             worker.status.waiting_for = links.waiting_for
             variables = ReplicaVariables(analysis, plan, worker.rank)
             has_empty = self._has_empty_shard and code.shards_itself
-            return Placed(code, inputs, analysis, plan, variables, links, worker.status, has_empty)
+            backup = Backup(endpoint, peer, self._job.secret)
+            return Placed(code, inputs, analysis, plan, variables, links, worker.status, backup, has_empty)
 
         self._placed = self._threads.map(place, self._code, self._inputs, self._analyses, workers, endpoints)
         self._inputs = []
@@ -358,16 +361,13 @@ class BuiltinEngine(StateAccess):
     def metadata(self) -> dict[int, Metadata]:
         return {replica.rank: replica.metadata() for replica in self._replicas}
 
-    def resume(self, saved: Sequence[Metadata]) -> None:
-        recalled, self._recalled = self._recalled, None
-        resume = lambda replica: replica.resume(saved, None if recalled is None else recalled.get(replica.rank, {}))
+    def resume(self, saved: Sequence[Metadata], known: Mapping[int, Mapping[int, Known]] | None) -> None:
+        resume = lambda replica: replica.resume(saved, None if known is None else known.get(replica.rank, {}))
         self._threads.map(resume, self._replicas, on_device=False)
 
-    def recall(self, known: Mapping[int, Mapping[int, Known]]) -> None:
-        self._recalled = known
-
-    def last_marks(self) -> RankMarks:
-        return {replica.rank: replica.inputs.training.take_marks(again=True) for replica in self._replicas}
+    def last_marks(self) -> list[RankMarks]:
+        own = {replica.rank: replica.inputs.training.take_marks(again=True) for replica in self._replicas}
+        return [own, *(replica.backup.take() for replica in self._replicas)]
 
     def progress(self) -> Sequence[Progress]:
         self._network.watched_at = time.monotonic()

@@ -28,8 +28,9 @@ def train(replica: Replica, steps: Steps) -> Outcome:
     collectives, gate = replica.links.collectives, replica.gate
     feed = Dealt(steps.shares[replica.rank], steps.forms[replica.rank]) if steps.shares else replica.inputs.training
     replica.end_validation()
-    if not steps.shares:
-        replica.inputs.training.mark_rows()
+    if steps.hashes_rows:
+        replica.backup.clear()
+        replica.inputs.training.mark_rows(replica.backup)
     replica.begin(steps, replica.metrics)
     if steps.fresh and (steps.measured or replica.code.is_compiled):
         replica.metrics.reset()
@@ -40,7 +41,11 @@ def train(replica: Replica, steps: Steps) -> Outcome:
     rows_before = replica.status.rows
     replica.metrics.open(replica.rank)
     gate.begin()
-    last = _run(replica, feed, steps)
+    try:
+        last = _run(replica, feed, steps)
+    finally:
+        if steps.hashes_rows:
+            replica.backup.remove_file()
     gate.end()
     replica.status.step_number = None
     intervals = replica.timeline.take() if steps.profiled else []
@@ -57,7 +62,7 @@ def train(replica: Replica, steps: Steps) -> Outcome:
     if ended:
         feed.rewind(collectives)
     outcome = Outcome(done, value, ended, replica.status.rows - rows_before, intervals={replica.rank: intervals})
-    marks = {} if steps.shares else {replica.rank: replica.inputs.training.take_marks()}
+    marks = {replica.rank: replica.inputs.training.take_marks()} if steps.hashes_rows else {}
     outcome = outcome._replace(compile_s=tuple(replica.training.compile_s), marks=marks)
     return replica.report(outcome, replica.metrics, steps)
 

@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from autodist_ray.engine.builtin.data import position
+from autodist_ray.engine.builtin.data.backup import Backup
 from autodist_ray.engine.builtin.data.handout import Handout
 from autodist_ray.engine.builtin.data.inputs import Inputs, open_inputs
 from autodist_ray.engine.builtin.data.prefetch import Prefetch
@@ -53,6 +54,7 @@ class Placed:
     variables: ReplicaVariables
     links: Links
     status: Status
+    backup: Backup
     has_empty_peer: bool
     """Whether some replica's shard has no training data."""
 
@@ -62,7 +64,12 @@ class Replica:
 
     def __init__(self, placed: Placed) -> None:
         self.code, self.inputs, self.analysis, self.plan = placed.code, placed.inputs, placed.analysis, placed.plan
-        self.variables, self.links, self.status = placed.variables, placed.links, placed.status
+        self.variables, self.links, self.status, self.backup = (
+            placed.variables,
+            placed.links,
+            placed.status,
+            placed.backup,
+        )
         self.rank, self.size, self.has_empty_peer = placed.code.rank, placed.code.size, placed.has_empty_peer
         self.has_trained, self.steps_uncompared = False, 0
         self.variables.release_tables()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Callable, Mapping, Sequence
 
 import numpy as np
@@ -10,6 +11,7 @@ import tensorflow as tf
 from autodist_ray.comm.collectives import Collectives
 from autodist_ray.engine.builtin.compat import datasets
 from autodist_ray.engine.builtin.data import trust
+from autodist_ray.engine.builtin.data.backup import Backup
 from autodist_ray.engine.builtin.data.handout import Giver, Handout, Taker
 from autodist_ray.engine.builtin.data.marks import Marker
 from autodist_ray.engine.builtin.data.pipeline import Pipeline
@@ -17,6 +19,10 @@ from autodist_ray.engine.builtin.data.position import Known, Marks, Position
 from autodist_ray.engine.builtin.data.recall import Recalled
 from autodist_ray.engine.builtin.data.sources import Batch, Types, as_batch, as_tensors, is_stream
 from autodist_ray.engine.builtin.data.streams import END, Reader, Stream, reader_of
+
+# Hashing a batch by itself would cost a third of the quickest steps, which only a pipeline in memory can feed.
+_HASHING_DELAY_S = 0.005
+_UNKNOWN = tf.data.UNKNOWN_CARDINALITY
 
 
 class Feed:
@@ -116,10 +122,13 @@ class Feed:
         for copy in filter(None, self._copies.values()):
             copy.on_open = listener
 
-    def mark_rows(self) -> None:
+    def mark_rows(self, backup: Backup) -> None:
         """From now on."""
-        for stream in self._whole.values():
-            stream.marker = stream.marker or Marker()
+        for place, number in enumerate(self._streams):
+            stream = self._whole.get(number)
+            if stream and not stream.marker:
+                is_quick = self._stride == 1 and stream.reader.can_seek and stream.reader.cardinality != _UNKNOWN
+                stream.marker = Marker(functools.partial(backup.add, place), _HASHING_DELAY_S * is_quick)
 
     def take_marks(self, again: bool = False) -> dict[int, list[Marks]]:
         """By the stream's place in `position`."""

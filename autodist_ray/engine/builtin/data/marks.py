@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import itertools
 import threading
-from typing import Sequence
+import time
+from typing import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from autodist_ray.engine.builtin.data.position import Marks
+from autodist_ray.engine.builtin.data.position import Marks, merged
 from autodist_ray.engine.builtin.data.sources import first_rows
 
-# Batches are hashed many at a time, as a call to TensorFlow costs a tenth of a small step.
 _MOST_WAITING, _WAITING_BYTES = 256, 4 << 20
 _PRIME = np.uint64(1099511628211)
 
@@ -38,10 +38,10 @@ def hashes_of(element: object) -> np.ndarray:
 
 
 class Marker:
-    """`take` may be called from another thread."""
+    """Gives each hash to `backup` before the step on its row, or up to `delay_s` later. `take` is for any thread."""
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
+    def __init__(self, backup: Callable[[Marks], None] = lambda marks: None, delay_s: float = 0.0) -> None:
+        self._lock, self._backup, self._delay_s, self._hashed_at = threading.Lock(), backup, delay_s, 0.0
         self._waiting: list[tuple[int, int, object]] = []
         self._marks: list[Marks] = []
         self._taken: list[Marks] = []
@@ -50,27 +50,30 @@ class Marker:
     def note(self, passes: int, index: int, element: object) -> None:
         with self._lock:
             self._waiting.append((passes, index, element))
-            if len(self._waiting) >= self._most:
-                self._hash()
+            if len(self._waiting) >= self._most or time.monotonic() - self._hashed_at >= self._delay_s:
+                for marks in self._hash():
+                    self._backup(marks)
 
     def take(self, again: bool = False) -> list[Marks]:
         """Those since the last call; `again`, those of the last call too, which may not have arrived."""
         with self._lock:
             self._hash()
-            before, self._taken, self._marks = self._taken, self._marks, []
+            before, self._taken, self._marks = self._taken, merged(self._marks), []
             return before + self._taken if again else self._taken
 
-    def _hash(self) -> None:
-        waiting, self._waiting = self._waiting, []
+    def _hash(self) -> list[Marks]:
+        waiting, self._waiting, before = self._waiting, [], len(self._marks)
         in_a_row = lambda pair: (pair[1][0], pair[1][1] - pair[0])
         for _, run in itertools.groupby(enumerate(waiting), in_a_row):
             passes, indices, elements = zip(*(each for _, each in run))
             self._marks.append(Marks(passes[0], indices[0], *_hashed_together(elements)))
-        if waiting:
+        if waiting and self._delay_s:
             columns = columns_of(waiting[-1][2])
             is_small = columns and all(column.dtype != tf.string for column in columns)
             nbytes = sum(column.shape.num_elements() * column.dtype.size for column in columns or ())
             self._most = min(_WAITING_BYTES // max(nbytes, 1), _MOST_WAITING) if is_small else 1
+        self._hashed_at = time.monotonic()
+        return self._marks[before:]
 
 
 def _hashed_together(elements: Sequence[object]) -> tuple[np.ndarray, np.ndarray]:

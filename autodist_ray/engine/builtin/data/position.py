@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Dict, List, NamedTuple, Sequence
+from typing import Dict, Iterable, List, NamedTuple, Sequence
 
 import numpy as np
 
@@ -28,6 +28,20 @@ class Marks(NamedTuple):
     first: int
     sizes: np.ndarray
     hashes: np.ndarray
+
+
+def merged(marks: Iterable[Marks]) -> list[Marks]:
+    """The same, with those that follow each other as one."""
+    runs: list[list[Marks]] = []
+    for each in marks:
+        last = runs[-1][-1] if runs else None
+        if last is None or (each.passes, each.first) != (last.passes, last.first + len(last.sizes)):
+            runs.append([])
+        runs[-1].append(each)
+    return [
+        run[0]._replace(sizes=np.concatenate([x.sizes for x in run]), hashes=np.concatenate([x.hashes for x in run]))
+        for run in runs
+    ]
 
 
 def resumed(saved: Sequence[Position], rank: int, size: int, shards_itself: bool) -> Position:
