@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-OLDEST := $(shell grep -rl --include='*.py' mark.oldest tests)
+VERSIONS := $(shell grep -rl --include='*.py' mark.versions tests)
+AND_WHICH = $(if $(WHICH), and $(WHICH))
 
 # An environment, its Python, and pytest's arguments.
 define test_in
@@ -16,7 +17,7 @@ endef
 
 .PHONY: setup example hub-example test test-all test-unit test-ray lint bench faults sweep soak proto
 
-setup: .venv/.ready .venv-hub/.ready .venv-autodist/.ready .venv-oldest/.ready
+setup: .venv/.ready .venv-hub/.ready .venv-autodist/.ready .venv-oldest/.ready .venv-newest/.ready
 
 .venv/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -30,12 +31,16 @@ setup: .venv/.ready .venv-hub/.ready .venv-autodist/.ready .venv-oldest/.ready
 	touch $@
 
 .venv-autodist/.ready: pyproject.toml | .venv/.ready
-	scripts/setup-old autodist
+	scripts/setup-other autodist
 	mkdir -p .venv-autodist && touch $@
 
 .venv-oldest/.ready: pyproject.toml tests/oldest.txt | .venv/.ready
-	scripts/setup-old oldest
+	scripts/setup-other oldest
 	mkdir -p .venv-oldest && touch $@
+
+.venv-newest/.ready: pyproject.toml | .venv/.ready
+	scripts/setup-other newest
+	mkdir -p .venv-newest && touch $@
 
 example: .venv/.ready
 	$(BIN)/python examples/keras_fit.py
@@ -52,9 +57,10 @@ test-unit:
 
 test-ray:
 	$(BIN)/python -m pytest tests/integration -m "$(WHICH)"
-	.venv-hub/bin/python -m pytest tests/hub
+	.venv-hub/bin/python -m pytest tests/hub -m "$(WHICH)"
 	$(call test_in,.venv-autodist,3.8,tests/autodist_engine -m "$(WHICH)")
-	$(call test_in,.venv-oldest,3.10,-m oldest $(OLDEST))
+	$(call test_in,.venv-oldest,3.10,-m "versions$(AND_WHICH)" $(VERSIONS))
+	$(call test_in,.venv-newest,3.13,-m "versions$(AND_WHICH)" $(VERSIONS))
 
 lint: .venv/.ready
 	$(BIN)/ruff check .

@@ -5,21 +5,22 @@ from __future__ import annotations
 import importlib
 import os
 import sys
-from typing import TYPE_CHECKING, Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Callable
 
-from autodist_ray.chief import IS_AUTODIST_CHIEF, is_chief
-from autodist_ray.config import FailureConfig, ScalingConfig
-from autodist_ray.engine.autodist import importing
-from autodist_ray.ops import all_gather, all_reduce
+from autodist_ray.api.ops import all_gather, all_reduce
+from autodist_ray.autodist_engine import importing
+from autodist_ray.cluster.config import FailureConfig, ScalingConfig
+from autodist_ray.common.chief import IS_AUTODIST_CHIEF, is_chief
 
 if TYPE_CHECKING:
     from autodist_ray import layers
-    from autodist_ray.keras_calls.block import distribute
-    from autodist_ray.launch import run
-    from autodist_ray.predictor import Predictor
-    from autodist_ray.runner import TFRunner
-    from autodist_ray.trainer import TFTrainer
-    from autodist_ray.tune import to_tune_trainable
+    from autodist_ray.api.distribute import distribute
+    from autodist_ray.api.launch import run
+    from autodist_ray.api.predictor import Predictor
+    from autodist_ray.api.trainer import TFTrainer
+    from autodist_ray.api.tune import to_tune_trainable
+    from autodist_ray.cluster.runner import TFRunner
 
 __all__ = [
     "IS_AUTODIST_CHIEF",
@@ -45,16 +46,16 @@ if sys.version_info < (3, 9):
 
 # Imported on first use, so that `autodist_ray.strategy` loads without Ray.
 _MODULES = {
-    "Predictor": "predictor",
-    "TFRunner": "runner",
-    "TFTrainer": "trainer",
-    "distribute": "keras_calls.block",
-    "run": "launch",
-    "to_tune_trainable": "tune",
+    "Predictor": "api.predictor",
+    "TFRunner": "cluster.runner",
+    "TFTrainer": "api.trainer",
+    "distribute": "api.distribute",
+    "run": "api.launch",
+    "to_tune_trainable": "api.tune",
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> ModuleType | Callable[..., object]:
     if name == "layers":
         return importlib.import_module(f"{__name__}.layers")
     if name not in _MODULES:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import importlib
 import os
 import time
-from typing import Any, Mapping
+from types import ModuleType
+from typing import Mapping
 
 import keras
 import numpy as np
 
-from autodist_ray.engine.protocol import Logs
 from autodist_ray.errors import ConfigError
+from autodist_ray.protocol.messages import Logs
 
 __all__ = ["MLflowLogger", "TensorBoardLogger"]
 
@@ -43,7 +44,7 @@ class MLflowLogger(keras.callbacks.Callback):
         experiment_name: str = "Default",
         run_name: str | None = None,
         tracking_uri: str | None = None,
-        parameters: Mapping[str, object] | None = None,
+        parameters: Mapping[str, str | float] | None = None,
     ) -> None:
         super().__init__()
         self.run_id: str | None = None
@@ -65,7 +66,7 @@ class MLflowLogger(keras.callbacks.Callback):
         self._client.set_terminated(self.run_id)
 
 
-def _extra(module: str, extra: str) -> Any:
+def _extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError:

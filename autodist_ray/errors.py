@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from autodist_ray import tracebacks
+from autodist_ray.common import tracebacks
 
 __all__ = [
     "AutodistRayError",

@@ -10,10 +10,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from autodist_ray import checks
-from autodist_ray.engine.builtin.compat.tables import Table
-from autodist_ray.engine.builtin.model.first_rows import FirstRows
+from autodist_ray.common import checks
 from autodist_ray.errors import ConfigError
+from autodist_ray.model.tables import Table
+from autodist_ray.protocol.first_rows import FirstRows
 
 __all__ = ["ShardedEmbedding"]
 
@@ -36,7 +36,7 @@ class ShardedEmbedding(keras.layers.Layer):
         self,
         input_dim: int,
         output_dim: int,
-        embeddings_initializer: Any = "uniform",
+        embeddings_initializer: str | keras.Initializer = "uniform",
         mask_zero: bool = False,
         seed: int | None = None,
         sparse_updates: bool = False,
@@ -51,7 +51,7 @@ class ShardedEmbedding(keras.layers.Layer):
         self.sparse_updates = checks.flag("sparse_updates", sparse_updates)
         _distribution(self.embeddings_initializer, self.input_dim, self.output_dim)
 
-    def build(self, input_shape: object = None) -> None:
+    def build(self, input_shape: Sequence[int | None] | None = None) -> None:
         if not self.built:
             seeds = self.seed, getattr(self.embeddings_initializer, "seed", None)
             seed = next((each for each in seeds if isinstance(each, int)), None)
@@ -64,12 +64,14 @@ class ShardedEmbedding(keras.layers.Layer):
             self.embeddings = Table(self.input_dim, first_rows, self.sparse_updates)
             self.embeddings.trainable = self.trainable
 
-    def call(self, inputs: Any) -> tf.Tensor | tf.RaggedTensor:
+    def call(self, inputs: tf.Tensor | tf.RaggedTensor | tf.SparseTensor) -> tf.Tensor | tf.RaggedTensor:
         if isinstance(inputs, tf.RaggedTensor):
             return inputs.with_flat_values(self._rows(inputs.flat_values))
         return self._rows(_without_gaps(inputs))
 
-    def compute_mask(self, inputs: Any, mask: object = None) -> Any:
+    def compute_mask(
+        self, inputs: tf.Tensor | tf.RaggedTensor | tf.SparseTensor, mask: None = None
+    ) -> tf.Tensor | None:
         return keras.ops.not_equal(_without_gaps(inputs), 0) if self.mask_zero else None
 
     def compute_output_shape(self, input_shape: Sequence[int | None]) -> tuple[int | None, ...]:
@@ -89,13 +91,13 @@ class ShardedEmbedding(keras.layers.Layer):
         return tf.cast(self.embeddings.rows(ids), self.compute_dtype)
 
 
-def _without_gaps(ids: Any) -> Any:
+def _without_gaps(ids: tf.Tensor | tf.SparseTensor) -> tf.Tensor:
     """As in Keras, a place of a sparse tensor that has no id gets row 0."""
     is_sparse = isinstance(ids, tf.SparseTensor)
     return tf.ensure_shape(tf.sparse.to_dense(ids, validate_indices=False), ids.shape) if is_sparse else ids
 
 
-def _distribution(initializer: Any, length: int, width: int) -> tuple[str, float, float]:
+def _distribution(initializer: keras.Initializer, length: int, width: int) -> tuple[str, float, float]:
     """The first three fields of `FirstRows`."""
     kinds = keras.initializers
     call = getattr(type(initializer), "__call__", None)  # noqa: B004

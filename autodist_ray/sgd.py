@@ -1,8 +1,6 @@
 """RaySGD's TensorFlow API, on the built-in engine."""
 
-from __future__ import annotations
-
-from autodist_ray.fit.raysgd import TFTrainer
+from autodist_ray.api.raysgd import TFTrainer
 
 __all__ = ["TFTrainable", "TFTrainer"]  # noqa: F822
 
@@ -11,6 +9,6 @@ def __getattr__(name: str) -> type:
     """Tune is an extra, so it is imported only for those who ask for the trainable."""
     if name != "TFTrainable":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from autodist_ray.tune import TFTrainable
+    from autodist_ray.api.tune import TFTrainable
 
     return TFTrainable

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import ray
 
-from autodist_ray.engine.servers import free_address
+from autodist_ray.comm.tf_servers import free_address
 
 
 @ray.remote(num_cpus=0)

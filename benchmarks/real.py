@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import keras
 import ray
 
-from autodist_ray.engine.servers import free_address
+from autodist_ray.comm.tf_servers import free_address
 from autodist_ray.strategy import Auto
 from autodist_ray.strategy.compression import COMPRESSIONS
 from benchmarks.models import TASKS

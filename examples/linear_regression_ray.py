@@ -13,7 +13,7 @@ import tensorflow as tf
 from autodist_ray import TFTrainer
 
 # isort: split
-from autodist_ray import strategy  # For the AutoDist engine: from autodist import strategy
+from autodist_ray import strategy
 
 TRUE_W, TRUE_B, ROWS = 3.0, 2.0, 1000
 

@@ -6,15 +6,15 @@ import contextlib
 import re
 import time
 import uuid
-from typing import Any, Collection, Iterable, Iterator
+from typing import Collection, Iterable, Iterator
 
 import numpy as np
 
-from autodist_ray import checks
 from autodist_ray.checkpoint import manifest, mapped, parts
 from autodist_ray.checkpoint.manifest import Header, Manifest, Part
 from autodist_ray.checkpoint.state import Block, Span
-from autodist_ray.checkpoint.storage import STORAGE_ERRORS, Folder
+from autodist_ray.checkpoint.storage import STORAGE_ERRORS, Folder, Place
+from autodist_ray.common import checks
 from autodist_ray.errors import CheckpointError, ConfigError
 
 DEFAULT_PREFIX = "checkpoint"
@@ -113,7 +113,7 @@ def _manifest_of(folder: Folder) -> Manifest:
 class Reader:
     """A checkpoint, or the newest in a folder of them."""
 
-    def __init__(self, place: Any, prefix: str | None = None) -> None:
+    def __init__(self, place: Place, prefix: str | None = None) -> None:
         self.folder = Folder.at(place)
         try:
             self.folder = _newest(self.folder, prefix)

@@ -8,8 +8,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, Mapping, NamedTuple, Sequence
 
-from autodist_ray import checks
 from autodist_ray.checkpoint.state import Entry, Span
+from autodist_ray.common import checks
 from autodist_ray.errors import CheckpointError
 
 NAME = "manifest.json"

@@ -7,14 +7,17 @@ import os
 import posixpath
 import uuid
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Union
 
 import pyarrow as pa
 import pyarrow.fs
 
-from autodist_ray import checks
 from autodist_ray.checkpoint import uris
+from autodist_ray.common import checks
 from autodist_ray.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from ray.train import Checkpoint
 
 # pyarrow reports some storage faults as its own exceptions.
 STORAGE_ERRORS = (OSError, pa.ArrowException)
@@ -27,6 +30,10 @@ class PathOn(str):
     path: str
 
 
+Place = Union[str, "os.PathLike[str]", "Checkpoint", "Folder"]
+"""A path, a storage URI, or a `ray.train.Checkpoint`."""
+
+
 @dataclass(frozen=True)
 class Folder:
     filesystem: pyarrow.fs.FileSystem
@@ -35,8 +42,7 @@ class Folder:
     """The path or URI that opens it again, with any secret."""
 
     @classmethod
-    def at(cls, place: Any) -> Folder:
-        """`place` is a path, a URI or a Ray `Checkpoint`."""
+    def at(cls, place: Place) -> Folder:
         if isinstance(place, Folder):
             return place
         if hasattr(place, "filesystem") and hasattr(place, "path"):

@@ -1,1 +1,1 @@
-"""Everything that talks to Ray: finding hosts, reserving them, shipping code, watching runners."""
+"""Ray's side of a run: choosing hosts, reserving them, and starting and watching their runners."""

@@ -15,7 +15,8 @@ from typing import Iterator
 
 import ray
 
-from autodist_ray.engine import process
+from autodist_ray.cluster.hosts import Request, shapes_wanted
+from autodist_ray.common import process
 from autodist_ray.errors import PlacementError
 
 _RAYS_NOTES = rb"\[[-\d]+ [\d:,]+ [IW] \d+ \d+\] "
@@ -29,12 +30,12 @@ _users: Counter[str | None] = Counter()
 class Connection:
     """Keeps Ray available until closed. A local Ray that we started ends with its last user."""
 
-    def __init__(self, cpus_needed: float) -> None:
+    def __init__(self, request: Request) -> None:
         with _lock, _script_left_alone():
             starts = not ray.is_initialized() and not join_running_cluster()
             if starts:
                 with process.without_lines(_RAYS_NOTES):
-                    _start_local(cpus_needed)
+                    _start_local(sum(cpus for cpus, _ in shapes_wanted(request)))
             self._session = session()
             self.is_local = self._open = starts or _users[self._session] > 0
             _users[self._session] += self._open

@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
 from typing import Callable, TypeVar
 
 import ray
 
 from autodist_ray.cluster import connection, placement
-from autodist_ray.cluster.hosts import Request, with_devices
-from autodist_ray.config import ScalingConfig
+from autodist_ray.cluster.config import ScalingConfig
+from autodist_ray.cluster.hosts import Wanted, with_devices
+from autodist_ray.common.log import logger
 from autodist_ray.errors import UnseenGpuError
 
-logger = logging.getLogger("autodist_ray")
 T = TypeVar("T")
 _with_unseen_gpus: set[str | None] = set()
 """The Ray sessions in which TensorFlow did not see a GPU that Ray granted."""
 
 
-def settled(request: Request) -> Request:
+def settled(request: Wanted) -> Wanted:
     if not isinstance(request, ScalingConfig) or request.use_gpu is not None:
         return request
     if not ray.is_initialized() or connection.session() in _with_unseen_gpus:
@@ -34,7 +33,7 @@ def settled(request: Request) -> Request:
     return config
 
 
-def start_on_usable(request: Request, start: Callable[[Request], T]) -> tuple[Request, T]:
+def start_on_usable(request: Wanted, start: Callable[[Wanted], T]) -> tuple[Wanted, T]:
     """The settled request, and what `start` made of it. GPUs that nobody asked for need not work."""
     chosen = settled(request)
     try:

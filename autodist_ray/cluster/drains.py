@@ -6,13 +6,15 @@ import time
 
 import ray
 
+from autodist_ray.compat.registry import private
+
+_STATE = private("ray._private.state:state")
 _ASKED_EVERY_S = 1.0
 
 
 def draining_ids() -> set[str]:
-    """Ray has no public call for it. Ray Client, and old versions, have none at all."""
-    ask = getattr(ray._private.state.state, "get_draining_nodes", None)
-    return set(ask()) if ask and not ray.util.client.ray.is_connected() else set()
+    """Through Ray Client there is no telling."""
+    return set() if ray.util.client.ray.is_connected() else set(_STATE.get_draining_nodes())
 
 
 class Drains:

@@ -1,6 +1,4 @@
-"""Whether a cluster that cannot meet a request now ever will."""
-
-from __future__ import annotations
+"""Decides how long to wait for hosts, by whether the cluster can ever meet the request."""
 
 import json
 import math
@@ -8,13 +6,14 @@ import re
 from typing import Sequence
 
 import ray
-from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
-from ray.experimental import internal_kv
 
 from autodist_ray.cluster import connection
 from autodist_ray.cluster.hosts import Node, Request, choose_hosts, shapes_wanted
+from autodist_ray.compat.registry import private
 from autodist_ray.errors import PlacementError
 
+GetClusterStatusReply = private("ray.core.generated.autoscaler_pb2:GetClusterStatusReply")
+internal_kv = private("ray.experimental.internal_kv")
 # A scheduler such as Slurm starts a job's nodes a little apart.
 _JOINING_S = 20.0
 # A cluster with no autoscaler reports each node as a type of its own, or of none.

@@ -8,8 +8,8 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Callable, Optional, Sequence, Tuple, Union
 
-from autodist_ray import checks
-from autodist_ray.config import ScalingConfig
+from autodist_ray.cluster.config import ScalingConfig
+from autodist_ray.common import checks
 from autodist_ray.errors import PlacementError
 from autodist_ray.strategy.resource_file import NodeSpec
 from autodist_ray.strategy.resource_spec import ResourceSpec, from_nodes, nodes_of
@@ -58,6 +58,7 @@ class Replicas:
 
 
 # A tuple of hosts asks for the same shapes again, on the same nodes if they still exist.
+Wanted = Union[ScalingConfig, ResourceSpec, Replicas]
 Request = Union[ScalingConfig, ResourceSpec, Replicas, Tuple[Host, ...]]
 _Fit = Callable[[Node], Optional[Host]]
 

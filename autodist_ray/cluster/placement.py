@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-import logging
 import socket
 import time
 from dataclasses import dataclass
@@ -14,13 +13,12 @@ import ray
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from autodist_ray.cluster import growth
+from autodist_ray.cluster import connection, growth
 from autodist_ray.cluster.drains import draining_ids
 from autodist_ray.cluster.hosts import Host, Node, Request, choose_hosts, in_address_order, shapes_wanted
+from autodist_ray.common.log import logger
 from autodist_ray.errors import PlacementError
 from autodist_ray.strategy.resource_spec import ResourceSpec
-
-logger = logging.getLogger("autodist_ray")
 
 # Ray's view of free resources lags a little, so a refusal must stand this long to count.
 _REFUSAL_S = 0.7
@@ -107,7 +105,7 @@ def reserve(request: Request, patience: Patience, prefer: Sequence[str] = (), he
             return _reserve_now(request, prefer, held)
         except PlacementError as error:
             wait_s = patience.seconds
-            if patience.gives_up_early:
+            if patience.gives_up_early or connection.is_ours():
                 wait_s = min(wait_s, growth.worth_waiting_s(request, _with_resolved_names(request, list_nodes())))
             deadline = start + wait_s
             if time.monotonic() >= deadline:

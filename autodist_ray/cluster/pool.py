@@ -9,8 +9,8 @@ from autodist_ray.cluster import placement
 from autodist_ray.cluster.hosts import Request
 from autodist_ray.cluster.placement import Held, Patience, Placement
 from autodist_ray.cluster.survivors import Survivors
-from autodist_ray.cluster.team import Call, Team
-from autodist_ray.engine.protocol import FullEngine
+from autodist_ray.cluster.team import PendingCall, Team
+from autodist_ray.protocol.engine import FullEngine
 
 _SLOTS = itertools.count(1)
 
@@ -20,7 +20,7 @@ class Pool:
 
     def __init__(self) -> None:
         self.team: Team | None = None
-        self.selected: Guest | None = None
+        self.selected: PooledTeam | None = None
         self.has_servers = False
 
     def reserve(
@@ -40,7 +40,7 @@ class Pool:
 
     def lend(self, make_team: Callable[[], Team]) -> Team:
         self.team = self.team or make_team()
-        self.selected = Guest(self, self.team)
+        self.selected = PooledTeam(self, self.team)
         return self.selected
 
     def drop_if_broken(self) -> None:
@@ -54,7 +54,7 @@ class Pool:
             team.close()
 
 
-class Guest(Team):
+class PooledTeam(Team):
     """One run's view of the pool's runners."""
 
     def __init__(self, pool: Pool, team: Team) -> None:
@@ -72,13 +72,13 @@ class Guest(Team):
 
     def _address(self) -> None:
         if self._pool.selected is not self:
-            self.gather([Call(i, runner.select.remote(self.slot)) for i, runner in enumerate(self.runners)])
+            self.gather([PendingCall(i, runner.select.remote(self.slot)) for i, runner in enumerate(self.runners)])
             self._pool.selected = self
 
     def leave(self) -> None:
         if self.is_alive:
             self.everywhere(FullEngine.close)
-            self.gather([Call(i, runner.forget.remote(self.slot)) for i, runner in enumerate(self.runners)])
+            self.gather([PendingCall(i, runner.forget.remote(self.slot)) for i, runner in enumerate(self.runners)])
             self.runners = []
 
     def salvage(self, blamed: str | None = None) -> Survivors:

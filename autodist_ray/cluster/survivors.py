@@ -1,4 +1,4 @@
-"""What a team leaves to the next: its reservations, and the runners that can start again without a new process."""
+"""The reservations and the sound runners that are kept after a failure, for the restart."""
 
 from __future__ import annotations
 

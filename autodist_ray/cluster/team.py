@@ -1,4 +1,4 @@
-"""The runners of one attempt, and the watch that keeps any call to them from hanging."""
+"""The runners of one attempt: makes calls to them, and detects a runner that has died or stalled."""
 
 from __future__ import annotations
 
@@ -12,10 +12,11 @@ from ray.exceptions import RayError
 
 from autodist_ray.cluster import connection
 from autodist_ray.cluster.placement import Placement
+from autodist_ray.cluster.runner import TFRunner
 from autodist_ray.cluster.survivors import Survivors
-from autodist_ray.engine.protocol import HostEngine, Progress
 from autodist_ray.errors import GRACE_S, AutodistRayError, TrainingError, together
-from autodist_ray.runner import TFRunner
+from autodist_ray.protocol.engine import HostEngine
+from autodist_ray.protocol.messages import Progress
 
 if TYPE_CHECKING:
     from ray.actor import ActorHandle
@@ -30,7 +31,7 @@ Watcher = Callable[[Sequence[Progress]], None]
 
 
 @dataclass(frozen=True)
-class Call(Generic[T]):
+class PendingCall(Generic[T]):
     """A call that is out."""
 
     host: int
@@ -39,12 +40,12 @@ class Call(Generic[T]):
     """From `keep`: the reference to its result."""
 
 
-Chat = Generator[Call, Any, None]
+Poll = Generator[PendingCall, Any, None]
 """Goes on while other calls are out: it yields a call, is sent its result, and yields the next."""
 
 
 class Team:
-    """One runner on each host of a placement, which it owns."""
+    """One runner on each host of a placement, which it owns. `team.everywhere(Engine.entries)` calls all engines."""
 
     def __init__(self, placement: Placement, patience_s: float, survivors: Survivors | None = None) -> None:
         self.hosts = placement.hosts
@@ -57,7 +58,7 @@ class Team:
         self.slot = 0
         """Which of the runners' engines is this team's."""
         self.placement, self._session = placement, connection.session()
-        self._unanswered: list[Call[Any]] = []
+        self._unanswered: list[PendingCall[Any]] = []
         self._is_beside_a_call = False
         try:
             warm = survivors.claim(placement) if survivors else {}
@@ -83,18 +84,20 @@ class Team:
         options = self.placement.actor_options(index)
         return ray.remote(TFRunner).options(max_concurrency=len(self.hosts) + 4, **options).remote()
 
-    def submit(self, index: int, method: Callable[Concatenate[E, P], T], *args: P.args, **kwargs: P.kwargs) -> Call[T]:
+    def submit(
+        self, index: int, method: Callable[Concatenate[E, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> PendingCall[T]:
         """Start a method of an engine protocol on one host. Object references among `args` arrive as values."""
         if self._is_beside_a_call:
             return self.submit_aside(index, method, *args, **kwargs)
         self._address()
-        return Call(index, self.runners[index].call.remote(method.__name__, *args, **kwargs))
+        return PendingCall(index, self.runners[index].call.remote(method.__name__, *args, **kwargs))
 
     def submit_aside(
         self, index: int, method: Callable[Concatenate[E, P], T], *args: P.args, **kwargs: P.kwargs
-    ) -> Call[T]:
+    ) -> PendingCall[T]:
         """As `submit`, for a method that runs while another call is out."""
-        return Call(index, self.runners[index].call_aside.remote(method.__name__, *args, **kwargs))
+        return PendingCall(index, self.runners[index].call_aside.remote(method.__name__, *args, **kwargs))
 
     @contextlib.contextmanager
     def beside_a_call(self) -> Iterator[None]:
@@ -105,18 +108,20 @@ class Team:
         finally:
             self._is_beside_a_call = False
 
-    def keep(self, index: int, method: Callable[Concatenate[E, P], T], *args: P.args, **kwargs: P.kwargs) -> Call[None]:
+    def keep(
+        self, index: int, method: Callable[Concatenate[E, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> PendingCall[None]:
         """As `submit`, but the result stays in that host's object store."""
         self._address()
         call = self.runners[index].call_and_keep.options(num_returns=2)
-        return Call(index, *call.remote(method.__name__, *args, **kwargs))
+        return PendingCall(index, *call.remote(method.__name__, *args, **kwargs))
 
     def _address(self) -> None:
         """Have the runners' calls go to this team's engines."""
 
     def submit_everywhere(
         self, method: Callable[Concatenate[E, P], T], *args: P.args, **kwargs: P.kwargs
-    ) -> list[Call[T]]:
+    ) -> list[PendingCall[T]]:
         return [self.submit(index, method, *args, **kwargs) for index in range(len(self.hosts))]
 
     def everywhere(self, method: Callable[Concatenate[E, P], T], *args: P.args, **kwargs: P.kwargs) -> list[T]:
@@ -129,19 +134,21 @@ class Team:
     def on(self, index: int, method: Callable[Concatenate[E, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         return self.gather([self.submit(index, method, *args, **kwargs)])[0]
 
-    def gather(self, calls: Sequence[Call[T]], watcher: Watcher | None = None, chats: Sequence[Chat] = ()) -> list[T]:
+    def gather(
+        self, calls: Sequence[PendingCall[T]], watcher: Watcher | None = None, polls: Sequence[Poll] = ()
+    ) -> list[T]:
         """The results, in order. Raises as soon as any runner fails, dies or stalls, with every error that has come."""
         pending = {call.ref: call.host for call in calls}
         results = {}
         watch = _Watch(self, watcher)
-        talking = {call.ref: (call, chat) for chat in chats for call in [next(chat)]}
+        polling = {call.ref: (call, poll) for poll in polls for call in [next(poll)]}
         try:
             while pending:
-                ready, _ = ray.wait([*pending, *talking], timeout=_PING_S)
-                if ready and ready[0] in talking:
-                    call, chat = talking.pop(ready.pop())
-                    call = chat.send(self.fetch(call.host, call.ref))
-                    talking[call.ref] = call, chat
+                ready, _ = ray.wait([*pending, *polling], timeout=_PING_S)
+                if ready and ready[0] in polling:
+                    call, poll = polling.pop(ready.pop())
+                    call = poll.send(self.fetch(call.host, call.ref))
+                    polling[call.ref] = call, poll
                 for ref in ready:
                     try:
                         results[ref] = self.fetch(pending.pop(ref), ref)

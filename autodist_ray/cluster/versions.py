@@ -7,7 +7,7 @@ import importlib.metadata
 import platform
 from typing import Mapping
 
-from autodist_ray import checks
+from autodist_ray.common import checks
 
 Versions = Mapping[str, str]
 _PACKAGES = {

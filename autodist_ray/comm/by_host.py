@@ -10,7 +10,7 @@ import numpy as np
 from autodist_ray.comm.collectives import Collectives
 from autodist_ray.comm.means import Counts, mean_like, merged_rows, weighted_rows
 from autodist_ray.comm.schedule import segment
-from autodist_ray.comm.wire import Kind, Tag
+from autodist_ray.comm.wire import MessageType, Tag
 from autodist_ray.comm.work import Work
 
 Arrays = Sequence[np.ndarray]
@@ -107,7 +107,7 @@ class ByHost:
             return exchange(arrays, by_host)
         self._sequence += 1
         everyone, (leader, *others) = self._everyone, self._local
-        tag = Tag(Kind.WITHIN_HOST, self._sequence)
+        tag = Tag(MessageType.WITHIN_HOST, self._sequence)
         if everyone.rank != leader:
             everyone.endpoint.send([leader], tag, arrays, label)
             return Work(lambda: everyone.receive(leader, tag, label))

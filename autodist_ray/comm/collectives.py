@@ -9,7 +9,7 @@ import numpy as np
 from autodist_ray.comm import schedule
 from autodist_ray.comm.means import Counts, aligned_empty, sum_dtype, weighted_mean
 from autodist_ray.comm.tcp import Endpoint
-from autodist_ray.comm.wire import Kind, Tag
+from autodist_ray.comm.wire import MessageType, Tag
 from autodist_ray.comm.work import Work
 from autodist_ray.errors import TrainingError
 
@@ -41,13 +41,13 @@ class Collectives:
 
     def all_gather(self, arrays: Sequence[np.ndarray], label: int = 0) -> Work[list[Sequence[np.ndarray]]]:
         """Every replica's arrays, by rank. Their shapes may differ."""
-        tag = Tag(Kind.GATHER, self._next_sequence())
+        tag = Tag(MessageType.GATHER, self._next_sequence())
         self._send(self._others, tag, arrays, label)
         return Work(lambda: [arrays if r == self.rank else self.receive(r, tag, label) for r in range(self.size)])
 
     def all_to_all(self, by_rank: Sequence[Sequence[np.ndarray]], label: int = 0) -> Work[list[Sequence[np.ndarray]]]:
         """Sends each replica its own arrays. Gives those that came for this one, by rank."""
-        tag = Tag(Kind.SCATTER, self._next_sequence())
+        tag = Tag(MessageType.SCATTER, self._next_sequence())
         for rank in self._others:
             self._send([rank], tag, by_rank[rank], label)
         return Work(lambda: [by_rank[r] if r == self.rank else self.receive(r, tag, label) for r in range(self.size)])
@@ -59,14 +59,14 @@ class Collectives:
         sequence, pieces = self._next_sequence(), schedule.pieces(flat.size, flat.itemsize, self.size)
         for index, (rank, span) in sorted(enumerate(pieces), key=lambda item: (item[1].rank - self.rank) % self.size):
             if rank != self.rank:
-                self._send([rank], Tag(Kind.SCATTER, sequence, index), [flat[span]], label)
+                self._send([rank], Tag(MessageType.SCATTER, sequence, index), [flat[span]], label)
 
         def finish() -> np.ndarray:
             mean = aligned_empty(flat.shape, sum_dtype(flat.dtype)) if out is None else out
             for index, (rank, span) in enumerate(pieces):
                 if rank == self.rank:
                     weighted_mean(
-                        self._terms(flat[span], Tag(Kind.SCATTER, sequence, index), label), weights, mean[span]
+                        self._terms(flat[span], Tag(MessageType.SCATTER, sequence, index), label), weights, mean[span]
                     )
             return mean[schedule.segment(flat.size, self.rank, self.size)]
 
@@ -88,7 +88,7 @@ class Collectives:
             for index, (rank, span) in pieces:
                 if rank == self.rank:
                     shared = _rounded(mean[span], flat.dtype, None if leftover is None else leftover[span], gain)
-                    self._send(self._others, Tag(Kind.SHARE, sequence, index), [shared], label)
+                    self._send(self._others, Tag(MessageType.SHARE, sequence, index), [shared], label)
 
         def finish() -> np.ndarray:
             # All that are under way share their sums first, so that their second rounds overlap.
@@ -96,7 +96,7 @@ class Collectives:
                 self._first_rounds.pop(0).wait()
             for index, (rank, span) in pieces:
                 if rank != self.rank:
-                    (mean[span],) = self.receive(rank, Tag(Kind.SHARE, sequence, index), label)
+                    (mean[span],) = self.receive(rank, Tag(MessageType.SHARE, sequence, index), label)
             return mean
 
         self._first_rounds.append(Work(share))
@@ -107,17 +107,19 @@ class Collectives:
 
     def give_up(self) -> None:
         """In place of an `all_gather` that this replica cannot reach. The others' wait for it then raises."""
-        self._send(self._others, Tag(Kind.GATHER, self._next_sequence()), (), _GAVE_UP)
+        self._send(self._others, Tag(MessageType.GATHER, self._next_sequence()), (), _GAVE_UP)
 
     def _in_one_round(self, flat: np.ndarray, weights: Sequence[float], label: int) -> Work[np.ndarray]:
         sequence, spans = self._next_sequence(), schedule.spans(slice(0, flat.size), flat.itemsize)
         for index, span in enumerate(spans):
-            self._send(self._others, Tag(Kind.SCATTER, sequence, index), [flat[span]], label)
+            self._send(self._others, Tag(MessageType.SCATTER, sequence, index), [flat[span]], label)
 
         def finish() -> np.ndarray:
             mean = aligned_empty(flat.shape, sum_dtype(flat.dtype))
             for index, span in enumerate(spans):
-                weighted_mean(self._terms(flat[span], Tag(Kind.SCATTER, sequence, index), label), weights, mean[span])
+                weighted_mean(
+                    self._terms(flat[span], Tag(MessageType.SCATTER, sequence, index), label), weights, mean[span]
+                )
             return mean
 
         return Work(finish)

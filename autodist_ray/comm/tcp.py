@@ -12,7 +12,7 @@ import zmq
 
 from autodist_ray.comm import wire
 from autodist_ray.comm.sockets import Gateway, Network, Pipes, inner_url, take_frames
-from autodist_ray.comm.wire import Kind, Message, Tag
+from autodist_ray.comm.wire import Message, MessageType, Tag
 from autodist_ray.errors import TrainingError, lost
 
 _POLL_MS = 250
@@ -63,7 +63,7 @@ class Endpoint:
         """Call it now and then while peers may be waiting: only a later message shows that the last one was lost."""
         if time.monotonic() - self._beat_at > _BEAT_S:
             self._beat_at = time.monotonic()
-            (head,) = wire.encode(Message(self.number, Tag(Kind.BEAT), ()))
+            (head,) = wire.encode(Message(self.number, Tag(MessageType.BEAT), ()))
             with self._sending:
                 self._post([peer for peer in self._sent if self.contacts[peer].process != self._network.process], head)
 
@@ -114,7 +114,7 @@ class Endpoint:
                 f"The connection from {self.contacts[message.sender].name} to {self.contact.name} was reset, "
                 "and messages were lost."
             )
-        return None if message.tag.kind == Kind.BEAT else message
+        return None if message.tag.kind == MessageType.BEAT else message
 
     def close(self) -> None:
         with self._sending:

@@ -33,7 +33,7 @@ DTYPES = _dtypes()
 _CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 
 
-class Kind(enum.IntEnum):
+class MessageType(enum.IntEnum):
     """Every kind of message."""
 
     # Between replicas: `collectives.py`.
@@ -42,7 +42,7 @@ class Kind(enum.IntEnum):
     SHARE = 3
     # Between a host's leader and its other replicas: `by_host.py`, and with no sequence, `sync/ps/client.py`.
     WITHIN_HOST = 4
-    # Between a replica and an owner: `engine/builtin/sync/ps/protocol.py`.
+    # Between a replica and an owner: `runtime/sync/ps/protocol.py`.
     PULL = 10
     PUSH = 11
     STATISTICS = 12
@@ -53,7 +53,7 @@ class Kind(enum.IntEnum):
     PROBE = 20
     # Empty, to show that nothing was lost.
     BEAT = 21
-    # From the replica that reads a source: `engine/builtin/data/handout.py`.
+    # From the replica that reads a source: `runtime/data/scatter.py`.
     BATCH = 22
     # To a replica on another host, which keeps them in case the sender dies.
     ROW_HASHES = 23

@@ -1,4 +1,4 @@
-"""The result of a collective, before it has arrived."""
+"""A handle on a collective that has been started, and can be waited for."""
 
 from __future__ import annotations
 

@@ -8,10 +8,10 @@ from typing import Callable, Mapping, NamedTuple, Sequence
 
 import tensorflow as tf
 
+from autodist_ray.compat import graphs
+from autodist_ray.compat.tf_internals import ConcreteFunction, FuncGraph
 from autodist_ray.compiler import draws, ir, row_loops, unrolled
 from autodist_ray.compiler.ir import Graph, Node, OptimizerCall, Step, Tensor
-from autodist_ray.engine.builtin.compat import graphs
-from autodist_ray.engine.builtin.compat.tf_internals import ConcreteFunction, FuncGraph
 
 APPLY_MARK, SUMMARY_MARK, OWN_ROWS_MARK = "autodist_apply", "autodist_summary", "autodist_own_rows"
 """Names by which a trace marks our own ops: `<APPLY_MARK>_<call>_`, and `<OWN_ROWS_MARK>_<inputs>_[gradient]`."""

@@ -8,12 +8,19 @@ from __future__ import annotations
 import functools
 import pickle
 from dataclasses import dataclass, field
-from typing import Callable, Iterable, Iterator, Mapping, NamedTuple, Sequence
+from typing import Callable, Iterable, Iterator, Mapping, NamedTuple, Sequence, Tuple, Union
 
 import keras
 import tensorflow as tf
 
-from autodist_ray.engine.builtin.compat.keras_internals import AnyVariable
+from autodist_ray.compat.keras_internals import AnyVariable
+
+Nest = Union[tf.Tensor, Sequence["Nest"], Mapping[str, "Nest"], None]
+"""Tensors or arrays in tuples, lists and dicts, as `tf.nest` takes them."""
+Types = Tuple[Nest, ...]
+"""A step's inputs, with a `tf.TypeSpec` in place of each tensor."""
+NO_STEP = -1
+"""The step number of a summary that was given none."""
 
 # Ops of our own, beside TensorFlow's.
 APPLY = "AutodistApply"

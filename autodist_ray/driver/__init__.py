@@ -1,1 +1,1 @@
-"""What the driver does with its runners: start them, move their state, and replace them."""
+"""The driver's side of a run: starts the runners, asks for steps, and recovers. Start at `supervisor.py`."""

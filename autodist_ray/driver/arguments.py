@@ -5,21 +5,27 @@ from __future__ import annotations
 import importlib.metadata
 import secrets
 import sys
-from typing import Any, Mapping
+from typing import TYPE_CHECKING, Any, Callable, Mapping, Sequence, Union, cast
 
-from autodist_ray import checks, strategy
-from autodist_ray.cluster.hosts import Replicas, Request
+from autodist_ray import strategy
+from autodist_ray.autodist_engine.faults import refuse_additions
+from autodist_ray.cluster.config import Failure, FailureConfig, Scaling, ScalingConfig, Statistics, as_scaling
+from autodist_ray.cluster.hosts import Replicas, Wanted
 from autodist_ray.cluster.placement import Patience
-from autodist_ray.cluster.shipping import pack
-from autodist_ray.config import FailureConfig, ScalingConfig, as_scaling
-from autodist_ray.engine.autodist.faults import refuse_additions
+from autodist_ray.common import checks
 from autodist_ray.errors import ConfigError, UnsupportedError
-from autodist_ray.job import Code, Job, creator_parameters, takes_context
-from autodist_ray.settings import Settings
-from autodist_ray.strategy import Auto, Strategy
+from autodist_ray.protocol.job import Code, Job, ModelCreator, Models, creator_parameters, takes_context
+from autodist_ray.shipping.packing import pack
+from autodist_ray.shipping.settings import Settings
+from autodist_ray.strategy import Auto, Strategy, StrategyBuilder
 from autodist_ray.strategy.plan import implied_resources
 
+if TYPE_CHECKING:
+    from ray.data import Dataset
+
 BUILTIN, AUTODIST = "builtin", "autodist"
+Builder = Union[StrategyBuilder, Strategy, None]
+"""One of AutoDist's own will do too."""
 _CREATORS = ("model_creator", "data_creator", "validation_data_creator")
 
 
@@ -31,7 +37,7 @@ def has_old_tensorflow() -> bool:
     return (int(major), int(minor)) < (2, 16)
 
 
-def as_builder(value: Any) -> Any:
+def as_builder(value: Builder | str) -> Builder:
     """A builder may be given by its name."""
     if not isinstance(value, str):
         return value
@@ -42,7 +48,7 @@ def as_builder(value: Any) -> Any:
     return kinds[value]()
 
 
-def choose_engine(builder: Any) -> tuple[str, Any, Strategy | None]:
+def choose_engine(builder: Builder) -> tuple[str, Builder, Strategy | None]:
     """The engine, then the builder or else the ready strategy."""
     if builder is None and not has_old_tensorflow():
         builder = Auto()
@@ -53,7 +59,7 @@ def choose_engine(builder: Any) -> tuple[str, Any, Strategy | None]:
         is_ready = builder is not None and not hasattr(builder, "build")
         if not is_ready:
             return AUTODIST, builder, None
-        from autodist_ray.engine.autodist.internals import strategy_bytes
+        from autodist_ray.autodist_engine.internals import strategy_bytes
 
         return AUTODIST, None, Strategy.from_bytes(strategy_bytes(builder))
     if not isinstance(builder, Strategy) and not callable(getattr(builder, "build", None)):
@@ -80,7 +86,7 @@ def require_autodist() -> None:
         )
 
 
-def as_request(scaling: object, ready: Strategy | None) -> Request:
+def as_request(scaling: Scaling | Replicas, ready: Strategy | None) -> Wanted:
     if isinstance(scaling, Replicas):
         return scaling
     if scaling is None and ready is not None:
@@ -91,29 +97,29 @@ def as_request(scaling: object, ready: Strategy | None) -> Request:
     return request
 
 
-def first_patience(given: object, failure: FailureConfig) -> Patience:
+def first_patience(given: Failure, failure: FailureConfig) -> Patience:
     """Whoever gives a FailureConfig may know of nodes to come."""
     return Patience(failure.timeout_s, gives_up_early=given is None)
 
 
-def as_creator(engine: str, given: object) -> Any:
+def as_creator(engine: str, given: ModelCreator) -> Callable[..., Models]:
     """A model that was given in place of `model_creator` is sent as it is now, and stays as it is."""
     keras, tf = sys.modules.get("keras"), sys.modules.get("tensorflow")
     first = given[0] if isinstance(given, tuple) and given else given
     if engine != BUILTIN or not keras or not tf or not isinstance(first, (keras.Layer, tf.Module, tf.Variable)):
-        return given
-    from autodist_ray.engine.builtin.model import sending
+        return cast(Callable[..., Models], given)
+    from autodist_ray.model import sending
 
     return sending.send(given)[0]
 
 
-def checked_statistics(value: object) -> str:
+def checked_statistics(value: Statistics) -> Statistics:
     if not isinstance(value, str) or value not in ("global", "local"):
         raise ConfigError(f"batch_statistics must be 'global' or 'local', not {checks.brief(value)}.")
     return value
 
 
-def check_code(engine: str, code: Code, datasets: Any) -> None:
+def check_code(engine: str, code: Code, datasets: Mapping[str, Dataset] | None) -> None:
     optional = {"train_step", "validation_step", "validation_data_creator", *(["data_creator"] if datasets else [])}
     for name, value in code.items():
         if name not in ("config", "is_shipped") and (value is not None or name not in optional):
@@ -128,7 +134,7 @@ def check_code(engine: str, code: Code, datasets: Any) -> None:
         _check_datasets(code, datasets)
 
 
-def _check_datasets(code: Code, datasets: Any) -> None:
+def _check_datasets(code: Code, datasets: Mapping[str, Dataset]) -> None:
     if not isinstance(datasets, Mapping) or not all(hasattr(d, "streaming_split") for d in datasets.values()):
         raise ConfigError(
             f"datasets must be a dict of Ray datasets, such as {{'train': ds}}, not {checks.brief(datasets)}."
@@ -142,7 +148,11 @@ def _check_datasets(code: Code, datasets: Any) -> None:
 
 
 def make_job(
-    engine: str, groups: Mapping[str, Mapping[str, Any]], timeout_s: float, seed: object, scripts: Any = ()
+    engine: str,
+    groups: Mapping[str, Mapping[str, Any]],
+    timeout_s: float,
+    seed: int | None,
+    scripts: Sequence[str] = (),
 ) -> Job:
     if seed is not None:
         seed = checks.whole_number("seed", seed, 0, 2**32 - 1)

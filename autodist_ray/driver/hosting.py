@@ -1,4 +1,4 @@
-"""A trainer's runners over its life: starts them, stops them, and starts them again on the hosts that there are."""
+"""Starts and stops a trainer's runners, and after a failure starts them again on the hosts that are left."""
 
 from __future__ import annotations
 
@@ -11,12 +11,13 @@ from autodist_ray.checkpoint.manifest import Asset
 from autodist_ray.cluster import devices, placement
 from autodist_ray.cluster.connection import Connection
 from autodist_ray.cluster.drains import Drains
-from autodist_ray.cluster.hosts import Request, shapes_wanted
+from autodist_ray.cluster.hosts import Wanted
 from autodist_ray.cluster.placement import Patience
 from autodist_ray.cluster.survivors import Survivors
-from autodist_ray.driver import recovery, startup
+from autodist_ray.driver import startup
 from autodist_ray.driver.arguments import BUILTIN
-from autodist_ray.driver.recovery import Hosts
+from autodist_ray.driver.recovery import policy
+from autodist_ray.driver.recovery.policy import Hosts
 from autodist_ray.driver.startup import Run, Setup
 from autodist_ray.errors import TrainingError
 from autodist_ray.strategy.message import Strategy
@@ -34,19 +35,18 @@ class State(enum.Enum):
 
 
 class Hosting:
-    """It connects to Ray at once, and takes hosts at `start`."""
+    """The hosts of one trainer. Making it connects to Ray, and `start` reserves them."""
 
-    def __init__(self, setup: Setup, request: Request, strategy: Strategy | None, patience: Patience) -> None:
+    def __init__(self, setup: Setup, request: Wanted, strategy: Strategy | None, patience: Patience) -> None:
         self.setup, self.state = setup, State.DOWN
         self._request, self._strategy = request, strategy
         self._run: Run | None = None
         is_sharded = setup.shards_itself and not setup.datasets
-        self._after_failure = recovery.hosts_after_failure(request, not strategy, setup.is_shipped, is_sharded)
+        self._after_failure = policy.hosts_after_failure(request, not strategy, setup.is_shipped, is_sharded)
         self._next_hosts, self._first_hosts = self._after_failure, 0
         self._survivors: Survivors | None = None
         self._drains = Drains()
-        self._connection = Connection(sum(cpus for cpus, _ in shapes_wanted(request)))
-        self._patience = patience._replace(gives_up_early=True) if self._connection.is_local else patience
+        self._connection, self._patience = Connection(request), patience
 
     @property
     def run(self) -> Run:
@@ -72,7 +72,7 @@ class Hosting:
     def stop(self, gently: bool = False) -> None:
         """`gently` leaves a pool's runners alive."""
         if self.has_runners:
-            self.state, self.run.last_snapshot = State.DOWN, None
+            self.state, self.run.kept_tables = State.DOWN, None
             try:
                 with contextlib.suppress(TrainingError):
                     if gently:
@@ -111,12 +111,12 @@ class Hosting:
         self.stop(gently)
         if self._survivors:
             self._survivors.close()
-        if self.setup.keeper:
-            self.setup.keeper.close()
+        if self.setup.shared_datasets:
+            self.setup.shared_datasets.close()
 
     def disconnect(self) -> None:
         self.state = State.ENDED
         self._connection.close()
 
-    def _start_first(self, request: Request) -> Run:
+    def _start_first(self, request: Wanted) -> Run:
         return startup.start(self.setup.reserve(request, self._patience), self.setup, self._strategy)

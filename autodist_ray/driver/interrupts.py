@@ -1,4 +1,4 @@
-"""Holds Ctrl-C and SIGTERM back while the state is in no shape to be kept, and then lets their handlers run."""
+"""Defers Ctrl-C and SIGTERM until the step has ended, and then runs their handlers."""
 
 from __future__ import annotations
 

@@ -11,8 +11,9 @@ from typing import Sequence
 import numpy as np
 
 from autodist_ray.cluster.team import Team
-from autodist_ray.engine.builtin.trace.step_info import Exchanged
-from autodist_ray.engine.protocol import Description, FullEngine, Measurements
+from autodist_ray.protocol.engine import FullEngine
+from autodist_ray.protocol.messages import Description, Measurements
+from autodist_ray.protocol.step_info import Exchanged
 from autodist_ray.strategy.cost_inputs import ClusterCosts, GpuCosts, StepCosts
 
 # A shorter step would seldom win back the seconds that compiling takes.
@@ -57,7 +58,7 @@ def measure(team: Team, description: Description, timeout_s: float) -> Measureme
     rows = [tables for host in team.everywhere(FullEngine.measure_rows) for tables in host] or [{}]
     compute_s = max(seconds for host in team.everywhere(FullEngine.measure_step) for seconds in host)
     compiled_s = compute_s * _compiled_fraction(team, timeout_s) if compute_s >= _COMPILED_FROM_S else math.inf
-    contacts = team.gather([team.submit(index, FullEngine.open_gauge, index) for index in range(len(team.hosts))])
+    contacts = team.gather([team.submit(index, FullEngine.open_probe, index) for index in range(len(team.hosts))])
     hosts = team.everywhere(FullEngine.measure_host, dict(enumerate(contacts)), description)
     cluster = ClusterCosts(
         latency_s=statistics.median(host.latency_s for host in hosts),

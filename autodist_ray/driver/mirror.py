@@ -8,18 +8,20 @@ from typing import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
+from autodist_ray.compat import watching
 from autodist_ray.driver import interrupts
 from autodist_ray.driver.supervisor import Supervisor
-from autodist_ray.engine.builtin.compat import watching
-from autodist_ray.engine.builtin.state import memory
-from autodist_ray.engine.builtin.sync.bridge import view
-from autodist_ray.engine.builtin.trace.step_info import StepInfo
+from autodist_ray.protocol.messages import Outcome, Steps
+from autodist_ray.protocol.step_info import StepInfo
+from autodist_ray.runtime import summaries
+from autodist_ray.runtime.state import memory
+from autodist_ray.runtime.sync.bridge import view
 
 _METRIC = "metric/"
 
 
 class Mirror:
-    """`variables` are by their key in the state. Call `push` before the hosts work, and `note` afterwards.
+    """`variables` are by their key in the state. Call `push` and `ask` before a chunk, and `take` after it.
 
     Use of a variable is seen only inside `watching()`. After any outside it, call `suspect_all`.
     """
@@ -34,7 +36,7 @@ class Mirror:
         """The hosts' value of each variable that is not stale. It shares the variable's memory until either changes."""
         self._stale: set[str] = set()
         self._arrived: dict[str, np.ndarray] = {}
-        """Stale variables whose values came with a stretch."""
+        """Stale variables whose values came with a chunk."""
         self._used: set[str] = set()
         self._read_groups: set[str] = set()
         self._metric_state: dict[int, np.ndarray] = {}
@@ -68,16 +70,18 @@ class Mirror:
             self._stale.add(key)
             self._known.pop(key, None)
 
-    def note(self, changed: Iterable[str], metric_state: Sequence[np.ndarray]) -> None:
-        """The hosts have changed those variables, and nothing else since `push`."""
+    def take(self, outcome: Outcome, changed: Iterable[str]) -> None:
+        """After a chunk, in which the hosts have changed those variables and nothing else."""
+        metric_state = outcome.metric_state
         self.mark_stale(changed)
         fits = (shape.is_compatible_with(values.shape) for shape, values in zip(self._metric_shapes, metric_state))
         if len(metric_state) == len(self._metric_shapes) and all(fits):
             self._arrived = {f"{_METRIC}{n}": values for n, values in enumerate(metric_state)}
             self._stale.update(self._arrived)
+        summaries.write(outcome.summaries)
 
     def push(self) -> None:
-        """Send what has been changed here. The metrics wait for `take_metric_state`."""
+        """Send what has been changed here. The metrics wait for `ask`."""
         with self._own_turn():
             used, self._used = self._used - self._stale, set()
             now = {key: self._variables[key].value() for key in used}
@@ -96,14 +100,17 @@ class Mirror:
         """For where the hosts' metrics may not be what they last reported."""
         self._sends_all_metrics = True
 
-    def take_metric_state(self) -> dict[int, np.ndarray]:
+    def ask(self, steps: Steps) -> Steps:
+        """Before a chunk: add the metrics that were changed here, and ask for the hosts' metrics and summaries."""
         if self._sends_all_metrics:
             with self._own_turn():
                 self._fetch(list(self._arrived))
                 keys = (f"{_METRIC}{number}" for number in range(len(self._metric_shapes)))
                 self._metric_state = {number: view(self._variables[key].value()) for number, key in enumerate(keys)}
         taken, self._metric_state, self._sends_all_metrics = self._metric_state, {}, False
-        return taken
+        return steps._replace(
+            takes_summaries=watching.summary_writer() is not None, takes_metric_state=True, metric_state=taken
+        )
 
     def pull(self) -> None:
         """Bring every variable up to date."""

@@ -1,33 +1,26 @@
 """Brings the trained model to the driver, and gives the hosts other weights."""
 
-from __future__ import annotations
-
 import importlib
-from typing import Any, Sequence
+from typing import Sequence
 
 import numpy as np
 
-from autodist_ray import checks
 from autodist_ray.checkpoint import state
+from autodist_ray.common import checks
+from autodist_ray.driver.arguments import BUILTIN
 from autodist_ray.driver.supervisor import Supervisor
 from autodist_ray.errors import ConfigError
-from autodist_ray.job import Code
+from autodist_ray.protocol.job import Models
+from autodist_ray.protocol.messages import Recipe
 
 
-def get_model(supervisor: Supervisor, code: Code, seed: int | None) -> Any:
-    export = importlib.import_module(f"autodist_ray.engine.{supervisor.engine}.export")
-    run = supervisor.run
-    return export.materialize(
-        code,
-        seed,
-        len(run.replicas),
-        run.description,
-        run.assets,
-        lambda *prefixes: supervisor.tensors(lambda key: key.startswith(prefixes)),
-    )
+def get_model(supervisor: Supervisor, recipe: Recipe) -> Models:
+    engine = "runtime" if supervisor.engine == BUILTIN else "autodist_engine"
+    fetch = lambda *prefixes: supervisor.tensors(lambda key: key.startswith(prefixes))
+    return importlib.import_module(f"autodist_ray.{engine}.export").materialize(recipe, fetch)
 
 
-def set_weights(supervisor: Supervisor, arrays: Sequence[object]) -> None:
+def set_weights(supervisor: Supervisor, arrays: Sequence[np.ndarray]) -> None:
     """If they are refused, nothing changes."""
     description = supervisor.run.description
     entries = [description.step.variables[position] for position in description.weights]

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import logging
 import secrets
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Mapping, Sequence
 
 import ray
 
-from autodist_ray import checks
 from autodist_ray.checkpoint.manifest import Asset
 from autodist_ray.checkpoint.state import BATCH_BYTES, Entry
 from autodist_ray.cluster import versions
@@ -17,14 +15,17 @@ from autodist_ray.cluster.hosts import Request, layout_of, resources_of
 from autodist_ray.cluster.placement import Held, Patience, Placement, reserve
 from autodist_ray.cluster.pool import Pool
 from autodist_ray.cluster.survivors import Survivors
-from autodist_ray.cluster.team import Call, Team
+from autodist_ray.cluster.team import PendingCall, Team
 from autodist_ray.comm.admission import is_encrypted
+from autodist_ray.common import checks
+from autodist_ray.common.log import logger
 from autodist_ray.driver import measuring
-from autodist_ray.driver.recovery import Hosts
-from autodist_ray.driver.routes import Routes
-from autodist_ray.engine.protocol import Description, Engine, FullEngine, HostEngine, HostInfo, Measurements, Stage
+from autodist_ray.driver.recovery.policy import Hosts
+from autodist_ray.driver.state.routes import KeptTables, Routes
 from autodist_ray.errors import ConfigError, PlacementError, TrainingError, UnsupportedError
-from autodist_ray.job import Job
+from autodist_ray.protocol.engine import Engine, FullEngine, HostEngine
+from autodist_ray.protocol.job import DatasetShard, Job
+from autodist_ray.protocol.messages import Description, HostInfo, Measurements, Stage
 from autodist_ray.strategy.message import Strategy, rename_hosts
 from autodist_ray.strategy.plan import in_rank_order
 from autodist_ray.strategy.resource_spec import DeviceSpec, ResourceSpec
@@ -32,10 +33,8 @@ from autodist_ray.strategy.resource_spec import DeviceSpec, ResourceSpec
 if TYPE_CHECKING:
     from ray.data import Dataset
 
-    from autodist_ray.cluster.ray_data import Keeper, Shard
-    from autodist_ray.driver.snapshots import OnHosts
+    from autodist_ray.cluster.ray_data.shared import SharedDatasets
 
-logger = logging.getLogger("autodist_ray")
 
 # A deadline meant for one step would be too short for loading TensorFlow, or for building a model.
 _IMPORT_S, _CREATORS_S = 120.0, 30.0
@@ -56,7 +55,7 @@ class Setup:
     """Whether the driver has the model, and chooses the batches."""
     shards_itself: bool = False
     """Whether each replica reads a shard of the data that depends on how many there are."""
-    keeper: Keeper | None = None
+    shared_datasets: SharedDatasets | None = None
     """Of the `datasets`."""
 
     def reserve(
@@ -80,8 +79,8 @@ class Run:
     entries: list[Entry] | None = None
     compile_s: Sequence[float] = ()
     routes: Routes | None = None
-    last_snapshot: OnHosts | None = None
-    """The one from which the owners count their changes."""
+    kept_tables: KeptTables | None = None
+    """Of the snapshot from which the owners count their changes."""
     has_warned_of_storage: bool = False
     joins: bool = False
     """Whether the replicas compute what one process would on their joined batch."""
@@ -108,7 +107,7 @@ def start_runners(placement: Placement, job: Job, pool: Pool | None = None, surv
         resources, shared, key = resources_of(team.hosts), ray.put(job), 1 + secrets.randbelow(1 << 30)
         host_infos = [HostInfo(host.name, host.node.address, host.cpus, resources, key) for host in team.hosts]
         starts = [runner.start.remote(shared, info, team.slot) for runner, info in zip(team.runners, host_infos)]
-        team.gather([Call(index, ref) for index, ref in enumerate(starts)])
+        team.gather([PendingCall(index, ref) for index, ref in enumerate(starts)])
     except BaseException:
         team.close()
         raise
@@ -116,7 +115,9 @@ def start_runners(placement: Placement, job: Job, pool: Pool | None = None, surv
 
 
 def versions_of(team: Team) -> dict[str, versions.Versions]:
-    calls: list[Call[Any]] = [Call(index, runner.versions.remote()) for index, runner in enumerate(team.runners)]
+    calls: list[PendingCall[Any]] = [
+        PendingCall(index, runner.versions.remote()) for index, runner in enumerate(team.runners)
+    ]
     own = versions.installed()
     return {"the driver": own, **{host.name: found for host, found in zip(team.hosts, team.gather(calls))}}
 
@@ -127,7 +128,9 @@ def join_servers(team: Team) -> None:
         logger.warning("RAY_USE_TLS is set, but AutoDist sends tensors by TensorFlow's servers, which cannot encrypt.")
     addresses = dict(zip((host.name for host in team.hosts), team.everywhere(HostEngine.reserve_port)))
     nodes = [host.node.address for host in team.hosts]
-    asked: list[Call[set[str]]] = [Call(at, each.sources_towards.remote(nodes)) for at, each in enumerate(team.runners)]
+    asked: list[PendingCall[set[str]]] = [
+        PendingCall(at, each.sources_towards.remote(nodes)) for at, each in enumerate(team.runners)
+    ]
     team.everywhere(HostEngine.join_servers, addresses, {source for own in team.gather(asked) for source in own})
 
 
@@ -265,10 +268,10 @@ def _describe(team: Team, setup: Setup, replicas: Sequence[DeviceSpec]) -> tuple
     return by_rank[0], assets
 
 
-def _streams(team: Team, setup: Setup) -> dict[int, dict[str, Shard]]:
+def _streams(team: Team, setup: Setup) -> dict[int, Mapping[str, DatasetShard]]:
     """One shard of each Ray dataset for each replica. Unequal shards drop no row."""
-    if not setup.keeper:
+    if not setup.shared_datasets:
         return {}
     check_spare_cpu(team)
     size = sum(map(len, team.ranks))
-    return {rank: setup.keeper.shards(rank, size) for rank in range(size)}
+    return {rank: setup.shared_datasets.shards(rank, size) for rank in range(size)}

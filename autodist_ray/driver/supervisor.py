@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import logging
+import functools
 import threading
 import time
 from concurrent import futures
@@ -13,36 +13,45 @@ from typing import TYPE_CHECKING, Callable, Collection, Iterator, Mapping, Seque
 import numpy as np
 
 from autodist_ray.checkpoint import mapped
-from autodist_ray.checkpoint.manifest import Asset
+from autodist_ray.checkpoint.manifest import Asset, Header
 from autodist_ray.checkpoint.state import Block
-from autodist_ray.cluster.hosts import Request
+from autodist_ray.cluster.config import FailureConfig
+from autodist_ray.cluster.hosts import Wanted
 from autodist_ray.cluster.placement import Patience
 from autodist_ray.cluster.team import Watcher
-from autodist_ray.config import FailureConfig
-from autodist_ray.driver import interrupts, recovery, snapshots, state_io, stretches
+from autodist_ray.common.log import logger
+from autodist_ray.driver import chunks, interrupts
 from autodist_ray.driver.arguments import BUILTIN
+from autodist_ray.driver.chunks import TrainingChunk
 from autodist_ray.driver.hosting import Hosting, State
-from autodist_ray.driver.journal import LEAST_BYTES, Journal
-from autodist_ray.driver.recovery import Decision
-from autodist_ray.driver.replay import Replay
+from autodist_ray.driver.recovery import policy, snapshots
+from autodist_ray.driver.recovery.journal import LEAST_BYTES, Journal
+from autodist_ray.driver.recovery.policy import Decision
+from autodist_ray.driver.recovery.replay import Replay
 from autodist_ray.driver.startup import Run, Setup
-from autodist_ray.engine.protocol import Answer, Outcome, Steps
+from autodist_ray.driver.state import state_io
 from autodist_ray.errors import AutodistRayError, CheckpointError, TrainingError
+from autodist_ray.protocol.messages import Outcome, Steps
 from autodist_ray.strategy.message import Strategy
 
 if TYPE_CHECKING:
-    from autodist_ray.keras_calls.remote_step import TracedBatch
+    from autodist_ray.driver.distribute.remote_step import Batches
 
-logger = logging.getLogger("autodist_ray")
 T = TypeVar("T")
 _CHANGED = "was shut down because a checkpoint changed while it was being restored"
-# The AutoDist engine cannot end a stretch early, so the clock is read between short ones.
+# The AutoDist engine cannot end a chunk early, so the clock is read between short ones.
 _AUTODIST_STEPS = 100
 
 
 class Supervisor:
+    """Makes every call to a run's hosts, so that it can go back to a snapshot and repeat the calls since.
+
+    supervisor.train(Steps(100))  # Survives a lost host.
+    supervisor.tensors(lambda key: key.startswith("model/"))
+    """
+
     def __init__(
-        self, setup: Setup, request: Request, strategy: Strategy | None, failure: FailureConfig, patience: Patience
+        self, setup: Setup, request: Wanted, strategy: Strategy | None, failure: FailureConfig, patience: Patience
     ) -> None:
         self.engine = setup.job.engine
         self.step_count = 0
@@ -50,7 +59,7 @@ class Supervisor:
         self.version = 0
         """Rises whenever the state may have changed."""
         self.has_ended_pass = False
-        """Whether the last stretch came to the end of the data."""
+        """Whether the last chunk came to the end of the data."""
         self.lock = threading.RLock()
         """Held in every call. The thread that reads the data may use the model too."""
         self.writing: futures.Future[None] | None = None
@@ -60,15 +69,17 @@ class Supervisor:
         self._journal = Journal(failure)
         self._is_changing = self._is_parked = False
         self._first = 0
-        """What the running stretch counts its steps from."""
+        """What the running chunk counts its steps from."""
         self._hosting = Hosting(setup, request, strategy, patience)
         try:
             if setup.datasets:
-                from autodist_ray.cluster.ray_data import Keeper
+                from autodist_ray.cluster.ray_data.shared import SharedDatasets
 
-                self._hosting.setup = dataclasses.replace(setup, keeper=Keeper(setup.datasets, 2 * LEAST_BYTES))
+                self._hosting.setup = dataclasses.replace(
+                    setup, shared_datasets=SharedDatasets(setup.datasets, 2 * LEAST_BYTES)
+                )
             if self.engine == BUILTIN and not setup.is_shipped:
-                self._journal.replay = Replay(setup.shards_itself, self._hosting.setup.keeper)
+                self._journal.replay = Replay(setup.shards_itself, self._hosting.setup.shared_datasets)
             self.guarded(lambda run: None)
             if not setup.is_shipped:  # There the state came from the driver, which calls `rest_on`.
                 self._take_snapshot()
@@ -129,14 +140,8 @@ class Supervisor:
 
         return self._changing(action, note)
 
-    def train(
-        self,
-        steps: Steps,
-        watcher: Watcher | None = None,
-        batches: Sequence[TracedBatch] = (),
-        dealer: stretches.Dealer | None = None,
-    ) -> dict[str, Outcome]:
-        """By host. Steps, rows and intervals cover the whole stretch. `batches` stand in for the hosts' own data.
+    def train(self, steps: Steps, watcher: Watcher | None = None, batches: Batches | None = None) -> dict[str, Outcome]:
+        """What each host did, in as many chunks as snapshots need. `batches` stand in for the hosts' own data.
 
         It ends early if the caller is holding a signal back.
         """
@@ -148,9 +153,9 @@ class Supervisor:
             if most is None and self._journal.is_on and self.engine != BUILTIN:
                 most = _AUTODIST_STEPS
             length = steps.length if most is None else min(steps.length, most)
-            stretch = self._stretch(steps._replace(length=length), watcher, batches[:length], dealer)
-            outcomes = self.change(stretch, sum(each.batch.nbytes for each in batches[:length]))
-            total = {host: stretches.in_sequence(total.get(host), outcome) for host, outcome in outcomes.items()}
+            chunk = TrainingChunk(steps._replace(length=length), batches and batches.between(0, length), watcher)
+            outcomes = self.change(functools.partial(self._train, chunk), chunk.batches.nbytes if chunk.batches else 0)
+            total = {host: chunks.in_sequence(total.get(host), outcome) for host, outcome in outcomes.items()}
             self.run.compile_s = max((outcome.compile_s for outcome in outcomes.values()), key=sum, default=())
             if self._journal.is_due(self.step_count) and not interrupts.is_pending():
                 start = time.monotonic()
@@ -159,15 +164,14 @@ class Supervisor:
                 self._journal.cost_s = time.monotonic() - start
             length = max(outcome.steps for outcome in outcomes.values())
             steps = steps._replace(length=steps.length - length, first=steps.first + length)
-            steps, batches = steps._replace(fresh=False, metric_state={}), batches[length:]
+            steps, batches = steps._replace(fresh=False, metric_state={}), batches and batches.between(length, None)
             if not steps.length or any(outcome.ended for outcome in outcomes.values()) or interrupts.is_pending():
                 return total
 
     def tensors(self, keep: Callable[[str], bool]) -> dict[str, np.ndarray]:
         """Whole tensors by key, with moving statistics averaged. A state that was `kept` needs no hosts."""
         if kept := self.kept:
-            wanted = {entry.key: entry for entry in kept.header.entries if keep(entry.key)}
-            return mapped.whole_tensors(kept.stream(wanted), wanted, kept.header.tables)
+            return _whole(kept.header, kept.stream({e.key for e in kept.header.entries if keep(e.key)}), keep)
         return self.guarded(lambda run: self._read(run, keep))
 
     def rest_on(self, keys: Collection[str], value_of: Callable[[str], np.ndarray]) -> None:
@@ -175,9 +179,9 @@ class Supervisor:
         journal = self._journal
         if journal.is_on and self.state is State.RUNNING and (journal.actions or not journal.snapshot):
             self._protect(lambda run: snapshots.InModel(run, self.engine, self.step_count, keys, value_of))
-            self.run.last_snapshot = None
+            self.run.kept_tables = None
 
-    def restore(self, source: state_io.Source, stream: Callable[[Collection[str]], Iterator[list[Block]]]) -> None:
+    def restore(self, source: state_io.SavedState, stream: Callable[[Collection[str]], Iterator[list[Block]]]) -> None:
         """Check `source` first. If this raises, the state is the old one, or the trainer has ended."""
         header, protects, copy = source.header, self._journal.is_on, None
         if protects and not self.guarded(snapshots.go_on_hosts, needs_state=False):
@@ -250,18 +254,17 @@ class Supervisor:
         return result
 
     def _read(self, run: Run, keep: Callable[[str], bool]) -> dict[str, np.ndarray]:
-        header, stream = state_io.capture(run, self.engine, 0, keep)
-        return mapped.whole_tensors(stream, {e.key: e for e in header.entries if keep(e.key)}, header.tables)
+        return _whole(*state_io.capture(run, self.engine, 0, keep), keep)
 
     def _recovers_from(self, error: BaseException) -> bool:
         """Whether to try again."""
         try:
             is_loss = self._is_loss(error)
-            tries = recovery.tries(self._failure, is_loss)
+            tries = policy.tries(self._failure, is_loss)
             is_at_hand = self._is_parked or (self.state is State.RUNNING and not is_loss)
             # With no snapshot, only a run that has not changed yet can start again.
             can_go_back = bool(self._journal.snapshot) or not self.version
-            decision = recovery.decide(error, self.failures, tries if can_go_back else 0, is_at_hand)
+            decision = policy.decide(error, self.failures, tries if can_go_back else 0, is_at_hand)
             if self._is_changing and self._journal.replay and self.state is State.RUNNING:
                 self._journal.replay.salvage(self.run)
             if decision is Decision.RETRY:
@@ -270,9 +273,9 @@ class Supervisor:
                 logger.warning("Failure %d of %d; going back to step %d. %s", self.failures, tries, step, error)
                 self._hosting.stop_but_keep_runners(getattr(error, "host", None))
             elif decision is Decision.END or (decision is Decision.KEEP and not self._keeps_state(error)):
-                self._end(recovery.why_ended(error))
+                self._end(policy.why_ended(error))
         except BaseException:
-            self._end(recovery.why_ended(error))
+            self._end(policy.why_ended(error))
             raise
         finally:
             self._is_changing = False
@@ -281,7 +284,7 @@ class Supervisor:
     def _is_loss(self, error: BaseException) -> bool:
         """A runner's death may first show as an error of another's."""
         can_ask = isinstance(error, TrainingError) and self._hosting.has_runners
-        return recovery.is_loss(error) or (can_ask and self.run.team.has_lost_a_runner())
+        return policy.is_loss(error) or (can_ask and self.run.team.has_lost_a_runner())
 
     def _end(self, why: str) -> None:
         """`close`, but the last snapshot stays, on the driver."""
@@ -304,7 +307,7 @@ class Supervisor:
 
     def _keeps_state(self, error: BaseException) -> bool:
         """Park the run at a whole step, if that can be done."""
-        step = recovery.failed_step(error)
+        step = policy.failed_step(error)
         if self.engine != BUILTIN or (self._is_changing and step is None):
             return False
         if self.state is State.RUNNING and step is None and self._hosting.setup.pool:
@@ -312,7 +315,7 @@ class Supervisor:
         if self.state is State.RUNNING:
             try:
                 if step is not None:
-                    if not stretches.roll_back(self.run, step - 1 - self._first):
+                    if not chunks.roll_back(self.run, step - 1 - self._first):
                         return False
                     self.step_count += step - 1 - self._first
                 self._journal.begin(self._snapshot_of(self.run))
@@ -324,36 +327,18 @@ class Supervisor:
         self._is_parked = self._journal.snapshot is not None and not self._journal.actions
         return self._is_parked
 
-    def _stretch(
-        self, steps: Steps, watcher: Watcher | None, batches: Sequence[TracedBatch], dealer: stretches.Dealer | None
-    ) -> Callable[[Run], dict[str, Outcome]]:
-        is_repeat = False
-        answers: dict[tuple[int, int], Answer] = {}
+    def _train(self, chunk: TrainingChunk, run: Run) -> dict[str, Outcome]:
+        self._first, self.has_ended_pass = chunk.steps.first, False
+        outcomes = chunk.run(run, self._must_stop)
+        if self._journal.replay:
+            self._journal.replay.add({rank: own for each in outcomes.values() for rank, own in each.marks.items()})
+        lead = outcomes[run.team.hosts[run.lead].name]
+        self.step_count, self.has_ended_pass = self.step_count + lead.steps, lead.ended
+        return outcomes
 
-        def must_stop() -> bool:
-            can_stop = not is_repeat and self.engine == BUILTIN
-            return can_stop and (
-                interrupts.is_pending()
-                or self._journal.is_late
-                or self._journal.is_full
-                or bool(self._hosting.leaving())
-            )
-
-        def train(run: Run) -> dict[str, Outcome]:
-            nonlocal steps, is_repeat
-            self._first, self.has_ended_pass = steps.first, False
-            by_host = dealer.by_host(run, steps, batches[: steps.length]) if dealer else [steps] * len(run.team.hosts)
-            chats = dealer.chats(run, answers) if dealer else ()
-            outcomes = stretches.train(run, by_host, watcher, must_stop, chats)
-            if self._journal.replay:
-                self._journal.replay.add({rank: own for each in outcomes.values() for rank, own in each.marks.items()})
-            lead = outcomes[run.team.hosts[run.lead].name]
-            self.step_count, self.has_ended_pass = self.step_count + lead.steps, lead.ended
-            # If it was stopped early, a repeat must end at the same step.
-            steps, is_repeat = steps if lead.ended else steps._replace(length=lead.steps), True
-            return outcomes
-
-        return train
+    def _must_stop(self) -> bool:
+        is_due = interrupts.is_pending() or self._journal.is_late or self._journal.is_full
+        return self.engine == BUILTIN and (is_due or bool(self._hosting.leaving()))
 
     def _snapshot_of(self, run: Run) -> snapshots.OnDriver:
         """One that needs no hosts."""
@@ -413,6 +398,10 @@ class Supervisor:
             # Some of its copies may have gone with a node.
             journal.begin(snapshots.take(self.run, self.engine, self.step_count))
         self._hosting.state, self._is_parked = State.RUNNING, False
+
+
+def _whole(header: Header, stream: Iterator[list[Block]], keep: Callable[[str], bool]) -> dict[str, np.ndarray]:
+    return mapped.whole_tensors(stream, {e.key: e for e in header.entries if keep(e.key)}, header.tables)
 
 
 def _writing(tensors: Mapping[str, np.ndarray]) -> tuple[Callable[[Run], None], int]:

@@ -1,4 +1,4 @@
-"""One model in training: what `TFTrainer`, RaySGD's trainer and Tune's trials are fronts for."""
+"""`Training`: the common core of `TFTrainer`, RaySGD's trainer, Tune's trials and `distribute()`."""
 
 from __future__ import annotations
 
@@ -6,23 +6,27 @@ import contextlib
 import dataclasses
 import os
 import weakref
-from typing import TYPE_CHECKING, Any, Mapping
+from typing import TYPE_CHECKING, Mapping
 
 from autodist_ray.checkpoint import files, uris
-from autodist_ray.checkpoint.storage import Folder
+from autodist_ray.checkpoint.storage import Folder, Place
+from autodist_ray.cluster.config import Failure, FailureConfig, Scaling, Statistics, as_config
+from autodist_ray.cluster.hosts import Replicas
 from autodist_ray.cluster.pool import Pool
-from autodist_ray.config import FailureConfig, as_config
-from autodist_ray.driver import arguments, checkpoints, model
+from autodist_ray.driver import arguments, model
+from autodist_ray.driver.arguments import Builder
 from autodist_ray.driver.startup import Setup
+from autodist_ray.driver.state import checkpoints
 from autodist_ray.driver.supervisor import Supervisor
-from autodist_ray.job import Code, shards_itself
+from autodist_ray.protocol.job import Code, Models, shards_itself
+from autodist_ray.protocol.messages import Recipe
 from autodist_ray.strategy import Auto
 from autodist_ray.strategy.builders import names_nccl
 
 if TYPE_CHECKING:
     from ray.data import Dataset
 
-    from autodist_ray.fit.model_copy import ModelCopy
+    from autodist_ray.driver.fit.model_copy import ModelCopy
 
 _CODE = ("train_step", "model_creator", "data_creator", "validation_step", "validation_data_creator", "config")
 
@@ -32,14 +36,14 @@ class Training:
 
     def __init__(
         self,
-        strategy_builder: object,
+        strategy_builder: Builder,
         code: Code,
-        scaling_config: object = None,
-        failure_config: object = None,
+        scaling_config: Scaling | Replicas = None,
+        failure_config: Failure = None,
         seed: int | None = None,
         datasets: Mapping[str, Dataset] | None = None,
         pool: Pool | None = None,
-        batch_statistics: str = "global",
+        batch_statistics: Statistics = "global",
     ) -> None:
         engine, builder, ready = arguments.choose_engine(strategy_builder)
         self._code = {**dict.fromkeys(_CODE), **{name: code[name] for name in (*_CODE, "is_shipped") if name in code}}
@@ -69,22 +73,24 @@ class Training:
     def model_copy(self) -> ModelCopy:
         """For callbacks. It is the same one in every fit, so its layers keep their names."""
         # Keras is slow to import, and the driver needs it for nothing else.
-        from autodist_ray.fit.model_copy import ModelCopy
+        from autodist_ray.driver.fit.model_copy import ModelCopy
 
         if self._copy is None or list(self._copy.assets) != list(self.supervisor.run.assets):
-            self._copy = self._open.enter_context(
-                contextlib.closing(ModelCopy(self.supervisor, self._code, self._seed))
-            )
+            self._copy = self._open.enter_context(contextlib.closing(ModelCopy(self.supervisor, self._recipe())))
         return self._copy
 
-    def get_model(self) -> Any:
-        return model.get_model(self.supervisor, self._code, self._seed)
+    def get_model(self) -> Models:
+        return model.get_model(self.supervisor, self._recipe())
 
     def save(self, directory: str | os.PathLike[str], prefix: str | None = None) -> str:
         prefix = files.checked_prefix(files.DEFAULT_PREFIX if prefix is None else prefix)
         place = checkpoints.save(self.supervisor, Folder.at(directory), prefix).folder.given
         return uris.handed_out(place) if "://" in place else place
 
-    def restore(self, place: object, prefix: str | None = None, weights_only: bool = False) -> None:
+    def restore(self, place: Place, prefix: str | None = None, weights_only: bool = False) -> None:
         reader = files.Reader(place, None if prefix is None else files.checked_prefix(prefix))
         checkpoints.restore(self.supervisor, reader, weights_only)
+
+    def _recipe(self) -> Recipe:
+        run = self.supervisor.run
+        return Recipe(self._code, self._seed, len(run.replicas), run.description, run.assets)

@@ -8,7 +8,7 @@ from typing import NamedTuple, Sequence
 
 import numpy as np
 
-from autodist_ray import checks
+from autodist_ray.common import checks
 from autodist_ray.errors import ConfigError, StrategyError
 from autodist_ray.strategy import builders
 from autodist_ray.strategy.compression import COMPRESSIONS

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from autodist_ray import checks
+from autodist_ray.common import checks
 from autodist_ray.errors import ConfigError
 from autodist_ray.strategy import strategy_pb2 as pb
 from autodist_ray.strategy.graph_item import GraphItem, VariableSpec
@@ -29,7 +29,7 @@ def new_strategy(resource_spec: ResourceSpec) -> Strategy:
     return strategy
 
 
-def add_parts(strategy: Strategy, variable: VariableSpec, parts: int = 1, axis: int = 0) -> list[Any]:
+def add_parts(strategy: Strategy, variable: VariableSpec, parts: int = 1, axis: int = 0) -> list[pb.Node]:
     """Add a variable's node, and return the nodes that still need a synchronizer."""
     node = strategy.node_config.add(var_name=variable.name)
     if parts == 1:
@@ -40,13 +40,13 @@ def add_parts(strategy: Strategy, variable: VariableSpec, parts: int = 1, axis: 
 
 
 def all_reduce(
-    node: Any, group: int, spec: str = "AUTO", compressor: str = "NoneCompressor", factors: bool = False
+    node: pb.Node, group: int, spec: str = "AUTO", compressor: str = "NoneCompressor", factors: bool = False
 ) -> None:
     settings = pb.AllReduceSynchronizer(spec=spec, compressor=compressor, group=group, factors=factors)
     node.AllReduceSynchronizer.CopyFrom(settings)
 
 
-def serve(node: Any, owner: str, proxy: bool = False, sync: bool = True, staleness: int = 0) -> None:
+def serve(node: pb.Node, owner: str, proxy: bool = False, sync: bool = True, staleness: int = 0) -> None:
     settings = node.PSSynchronizer
     settings.reduction_destination = owner
     settings.local_replication, settings.sync, settings.staleness = proxy, sync, staleness
@@ -186,11 +186,11 @@ class Parallax(_PSBuilder):
         return strategy
 
 
-def names_nccl(builder: object) -> bool:
+def names_nccl(builder: StrategyBuilder | Strategy | None) -> bool:
     return getattr(builder, "_names_nccl", False)
 
 
-def _choice(name: str, value: Any, enum: Any) -> str:
+def _choice(name: str, value: str, enum: Any) -> str:
     names = enum.keys()
     if value not in names:
         raise ConfigError(f"Unknown {name} {value!r}. {checks.suggestion(str(value), names)}")

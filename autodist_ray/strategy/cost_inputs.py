@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Collection, Mapping, Sequence
 
-from autodist_ray import checks
+from autodist_ray.common import checks
 from autodist_ray.errors import ConfigError
 
 

@@ -25,7 +25,7 @@ _ROWS_FACTOR, _TAKE_FACTOR, _JOIN_FACTOR = 2, 1.5, 7
 _ROW_UPDATE_FACTOR = 2.8
 # Times the cost of adding arrays, a byte: halving a gradient and widening it again, and its way to a low rank and back.
 _HALVING_FACTOR, _LOW_RANK_FACTOR = 12, 16
-# Times the processor's time for sending the gauge's one buffer, which stays in the cache: sending a step's fresh ones.
+# Times the processor's time for sending the probe's one buffer, which stays in the cache: sending a step's fresh ones.
 _FRESH_FACTOR = 1.4
 # The part of the computing during which gradients are made, and so can travel.
 _BACKWARD = 0.6

@@ -1,7 +1,5 @@
 """What a strategy builder knows about the model."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from dataclasses import dataclass
@@ -9,7 +7,7 @@ from typing import Any, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from autodist_ray import checks
+from autodist_ray.common import checks
 from autodist_ray.errors import ConfigError
 
 

@@ -9,7 +9,9 @@ import tempfile
 import uuid
 from typing import Any, Iterable, Iterator, Mapping
 
-from autodist_ray import checks
+from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
+
+from autodist_ray.common import checks
 from autodist_ray.errors import StrategyError
 from autodist_ray.strategy import strategy_file
 from autodist_ray.strategy import strategy_pb2 as pb
@@ -20,7 +22,7 @@ from autodist_ray.strategy.resource_spec import DeviceSpec, ResourceSpec
 class Strategy:
     """Lists the replicas and says how each variable is kept in step. Wraps the protobuf message."""
 
-    def __init__(self, strategy: Any = None) -> None:
+    def __init__(self, strategy: pb.Strategy | None = None) -> None:
         if strategy is None:
             now = datetime.datetime.now(datetime.timezone.utc)
             strategy = pb.Strategy(id=now.strftime("%Y%m%dT%H%M%SM%f"))
@@ -35,18 +37,18 @@ class Strategy:
         return self._proto.path
 
     @property
-    def node_config(self) -> Any:
+    def node_config(self) -> RepeatedCompositeFieldContainer[pb.Node]:
         """One message for each variable. Add one with `node_config.add(var_name=...)`."""
         return self._proto.node_config
 
     @node_config.setter
-    def node_config(self, nodes: Iterable[Any]) -> None:
+    def node_config(self, nodes: Iterable[pb.Node]) -> None:
         copies = [pb.Node.FromString(node.SerializeToString()) for node in nodes]
         del self._proto.node_config[:]
         self._proto.node_config.extend(copies)
 
     @property
-    def graph_config(self) -> Any:
+    def graph_config(self) -> pb.GraphConfig:
         return self._proto.graph_config
 
     def copy(self) -> Strategy:
@@ -127,7 +129,7 @@ def _default_path(strategy_id: str) -> str:
     return os.path.join(tempfile.gettempdir(), "autodist", "strategies", strategy_id)
 
 
-def owner_settings(strategy: Strategy) -> Iterator[Any]:
+def owner_settings(strategy: Strategy) -> Iterator[pb.PSSynchronizer]:
     """Every PSSynchronizer that names an owner."""
     for node in strategy.node_config:
         for part in node.part_config or [node]:

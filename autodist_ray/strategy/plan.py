@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Iterable, Union
+from typing import Iterable, Sequence, Union
 
 import numpy as np
 
-from autodist_ray import checks
+from autodist_ray.common import checks
 from autodist_ray.errors import StrategyError
 from autodist_ray.strategy import strategy_pb2 as pb
 from autodist_ray.strategy.compression import COMPRESSIONS, Compression
@@ -168,7 +168,7 @@ def hosts_in_order(resource_spec: ResourceSpec) -> tuple[str, ...]:
     return (chief, *(host for host in resource_spec.nodes if host != chief))
 
 
-def in_rank_order(names: Any, resource_spec: ResourceSpec) -> tuple[DeviceSpec, ...]:
+def in_rank_order(names: Sequence[str], resource_spec: ResourceSpec) -> tuple[DeviceSpec, ...]:
     """Check a list of replicas, and sort it: hosts, chief first, then devices."""
     known = dict(resource_spec.devices)
     devices = [_device(name, known, "The replica") for name in names]
@@ -187,7 +187,7 @@ def implied_resources(strategy: Strategy) -> ResourceSpec:
         raise StrategyError("The strategy lists no replica. Add devices to graph_config.replicas.")
     owners = dict.fromkeys(settings.reduction_destination for settings in owner_settings(strategy))
     devices = replicas + [DeviceSpec.from_string(name) for name in owners]
-    nodes: list[Any] = []
+    nodes: list[pb.Node] = []
     for host in dict.fromkeys(device.host_address for device in devices):
         cpus, gpus = (
             {d.device_index for d in devices if d.host_address == host and d.device_type is kind} for kind in DeviceType
@@ -228,7 +228,7 @@ class RuleReader:
         self._chief = resource_spec.chief
         self._seen: dict[bytes, Serve] = {}
 
-    def read(self, node: Any, name: str) -> Rule:
+    def read(self, node: pb.Node, name: str) -> Rule:
         kind = node.WhichOneof("synchronizer")
         if kind is None:
             raise StrategyError(f"The strategy gives {name!r} no synchronizer.")
@@ -248,7 +248,7 @@ class RuleReader:
             self._seen[key] = self._serve(node.PSSynchronizer, name)
         return self._seen[key]
 
-    def _serve(self, settings: Any, name: str) -> Serve:
+    def _serve(self, settings: pb.PSSynchronizer, name: str) -> Serve:
         if settings.staleness < 0 or (settings.staleness and not settings.sync):
             raise StrategyError(
                 f"{name!r} has staleness {settings.staleness} with sync={settings.sync}. "
@@ -268,7 +268,7 @@ def _device(name: str, known: dict[str, DeviceSpec], what: str) -> DeviceSpec:
     return device
 
 
-def _shards(node: Any, variable: VariableSpec, rules: RuleReader) -> tuple[Shard, ...]:
+def _shards(node: pb.Node, variable: VariableSpec, rules: RuleReader) -> tuple[Shard, ...]:
     axis, count = _partition(node, variable)
     parts = node.part_config or [node] * count
     if len(parts) != count:
@@ -296,7 +296,7 @@ def _shards(node: Any, variable: VariableSpec, rules: RuleReader) -> tuple[Shard
     )
 
 
-def _partition(node: Any, variable: VariableSpec) -> tuple[int, int]:
+def _partition(node: pb.Node, variable: VariableSpec) -> tuple[int, int]:
     """The axis that is cut, and into how many parts."""
     if not node.partitioner:
         return 0, 1

@@ -9,7 +9,7 @@ from typing import Any, Mapping
 
 import yaml
 
-from autodist_ray import checks
+from autodist_ray.common import checks
 from autodist_ray.errors import ConfigError
 
 MAX_BYTES = 1 << 20

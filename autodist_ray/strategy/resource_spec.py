@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, ItemsView, Iterable, Mapping
 
-from autodist_ray import checks
+from autodist_ray.common import checks
 from autodist_ray.errors import StrategyError
 from autodist_ray.strategy.resource_file import NodeSpec, parse_nodes, read_nodes
 

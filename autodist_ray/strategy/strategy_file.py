@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import re
-from typing import Any
 
 from google.protobuf import message as protobuf_message
 from google.protobuf import text_format
 
-from autodist_ray import checks
+from autodist_ray.common import checks
 from autodist_ray.errors import StrategyError
 from autodist_ray.strategy import strategy_pb2 as pb
 
@@ -23,7 +22,7 @@ _SPELLING = {word.lower(): word for word in (*_FIELDS, *_ENUM_VALUES, "true", "f
 _TOKEN = re.compile(r"""\#[^\n]*|"(?:[^"\\\n]|\\.)*"?|'(?:[^'\\\n]|\\.)*'?|[A-Za-z_]\w*|[{}<>]""")
 
 
-def decode(data: bytes) -> Any:
+def decode(data: bytes) -> pb.Strategy:
     if len(data) > MAX_BYTES:
         raise StrategyError(f"larger than the limit of {MAX_BYTES >> 20} MiB.")
     text = checks.decode_text(data)
@@ -40,7 +39,7 @@ def decode(data: bytes) -> Any:
     return _from_binary(data)
 
 
-def _from_binary(data: bytes) -> Any:
+def _from_binary(data: bytes) -> pb.Strategy:
     try:
         return _not_empty(pb.Strategy.FromString(data))
     except (protobuf_message.DecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -49,7 +48,7 @@ def _from_binary(data: bytes) -> Any:
         ) from None
 
 
-def _from_text(text: str) -> Any:
+def _from_text(text: str) -> pb.Strategy:
     if len(text) > MAX_TEXT_BYTES:
         raise StrategyError(f"larger than the limit of {MAX_TEXT_BYTES >> 20} MiB for the text form.")
     respelt = _respell(text)
@@ -81,7 +80,7 @@ def _respell(text: str) -> str:
     return _TOKEN.sub(correct, text)
 
 
-def _not_empty(proto: Any) -> Any:
+def _not_empty(proto: pb.Strategy) -> pb.Strategy:
     if not proto.node_config and not proto.graph_config.replicas:
         raise StrategyError("not a strategy: it lists no variable and no replica.")
     return proto

@@ -13,6 +13,7 @@ from autodist_ray.errors import TrainingError, UnsupportedError
 from tests.cases import programs
 from tests.support.cluster import HOSTS, ROOT, everything_is_free, run_python
 from tests.support.layouts import on_cpus
+from tests.support.manual import program_of
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -113,7 +114,7 @@ def test_wrong_sparse_arithmetic_is_confirmed_and_warned_of_once(caplog, builder
 
 
 def unguarded(main, autodist):
-    from autodist_ray.engine.autodist import faults
+    from autodist_ray.autodist_engine import faults
 
     faults.review = lambda *arguments: None
     return main(autodist)
@@ -182,3 +183,9 @@ def test_an_unedited_script(cluster, tmp_path, flags, status):
     assert sorted(printed) == list(HOSTS[:2])
     assert sorted(printed.values()) == ["False False", "True True"]
     assert flags or printed[second] == "True True"
+
+
+@pytest.mark.long
+def test_the_manuals_program(cluster, tmp_path):
+    output = run_python(program_of("from-autodist", tmp_path), env={"RAY_ADDRESS": cluster.address})
+    assert re.search(r"127.0.0.2.: 2.99.*127.0.0.3.: 2.99", output), output

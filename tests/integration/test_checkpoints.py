@@ -76,7 +76,7 @@ def test_tensors_larger_than_a_piece(tmp_path):
             np.testing.assert_allclose(ours, theirs, atol=1e-6)
 
 
-@pytest.mark.oldest
+@pytest.mark.versions
 def test_format_version_1_still_opens():
     with zoo.trainer(strategy.Parallax(), ["adam"], on_cpus(1, 1)) as trainer:
         trainer.restore(FIXTURES / "checkpoint-v1")

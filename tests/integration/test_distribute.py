@@ -13,9 +13,10 @@ import tensorflow as tf
 
 import autodist_ray
 from autodist_ray.cluster.team import Team
-from autodist_ray.driver import state_io, stretches
+from autodist_ray.driver import chunks
+from autodist_ray.driver.distribute.program import Program
+from autodist_ray.driver.state import state_io
 from autodist_ray.errors import ConfigError, TrainingError
-from autodist_ray.keras_calls.program import Program
 from autodist_ray.strategy import PS, AllReduce, Auto, Parallax, PartitionedPS
 from tests.cases import keras_programs
 from tests.support.alone import assert_as_alone, assert_close, block, outcome, regression, rows
@@ -28,16 +29,16 @@ BUILDERS = {"tabular": Auto(), "transfer": PartitionedPS(), "gan": PS(), "two_to
 
 @pytest.fixture
 def sent(monkeypatch):
-    """The stretches of training that went to the hosts."""
-    found, train = [], stretches.train
-    monkeypatch.setattr(stretches, "train", lambda run, steps, *rest: found.append(steps) or train(run, steps, *rest))
+    """The chunks of training that went to the hosts."""
+    found, train = [], chunks.train
+    monkeypatch.setattr(chunks, "train", lambda run, steps, *rest: found.append(steps) or train(run, steps, *rest))
     return found
 
 
 @pytest.mark.parametrize(
     "program",
     [
-        pytest.param(keras_programs.PROGRAMS[0], marks=pytest.mark.oldest),
+        pytest.param(keras_programs.PROGRAMS[0], marks=pytest.mark.versions),
         *quick(keras_programs.PROGRAMS[1:], keras_programs.gan, keras_programs.text),
     ],
 )

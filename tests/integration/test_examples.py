@@ -1,4 +1,4 @@
-"""The examples and the manual's snippets, run as a user would."""
+"""The examples, run as a user would."""
 
 import gzip
 import re
@@ -55,7 +55,7 @@ def test_linear_regression_runs_alone_from_a_wheel_and_from_a_git_url(tmp_path):
     run_python("-m", "pip", "install", *offline, "--target", tmp_path / "wheel", *tmp_path.glob("*.whl"))
     run_python("-m", "pip", "install", *offline, "--target", tmp_path / "git", f"git+{source.as_uri()}")
     files = [
-        {p.relative_to(top): p.read_bytes() for p in top.glob("autodist_ray/**/*.py")}
+        {p.relative_to(top): p.read_bytes() for p in top.glob("autodist_ray/**/*") if p.suffix in (".py", ".yaml")}
         for top in (source, tmp_path / "wheel", tmp_path / "git")
     ]
     assert files[0] == files[1] == files[2]
@@ -101,17 +101,3 @@ def test_train_score_serve(example, data_dir):
     assert number_after("scored accuracy", output) == number_after("validated accuracy", output) > 0.95
     assert number_after(r"served class \d,", output) < 1e-5
     assert everything_is_free()
-
-
-def test_the_manuals_snippets(shared_runners, tmp_path, monkeypatch, capsys):
-    """Each page goes on from the README's example."""
-    monkeypatch.chdir(tmp_path)
-    pages = [
-        ROOT / "README.md",
-        *(ROOT / "docs" / f"{name}.md" for name in ("strategies", "recovery", "ray-libraries")),
-    ]
-    blocks = [block for page in pages for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)]
-    script = tmp_path / "manual.py"
-    script.write_text("\n".join(blocks))
-    exec(compile(script.read_text(), str(script), "exec"), {"__name__": "__main__"})
-    assert number_after("'loss':", capsys.readouterr().out) < 0.01

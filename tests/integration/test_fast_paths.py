@@ -115,9 +115,11 @@ def test_tables_on_owners_share_a_round_unless_one_leads_to_the_other(shared_run
 
 
 def test_fused_normalization_beside_a_loss_of_the_whole_batch(shared_runners):
-    """Both replicas have the same inputs, so that their own statistics are those of the joined batch."""
     random = np.random.RandomState(0)
-    x, y = np.float32(random.randn(4, 5, 3) + 2), np.float32(random.randn(2, 4, 5, 3))
+    x, y = (
+        np.float32(random.randn(2, 4, 5, 3) + np.reshape([2, -1], (2, 1, 1, 1))),
+        np.float32(random.randn(2, 4, 5, 3)),
+    )
 
     def model_creator():
         model = keras.Sequential([keras.Input([5, 3]), keras.layers.BatchNormalization(momentum=0.5)])
@@ -127,8 +129,8 @@ def test_fused_normalization_beside_a_loss_of_the_whole_batch(shared_runners):
 
     alone = model_creator()
     for _ in range(3):
-        alone.train_on_batch(np.concatenate([x, x]), np.concatenate(y))
-    data_creator = lambda context: tf.data.Dataset.from_tensors((x, y[context.rank])).repeat()
+        alone.train_on_batch(np.concatenate(x), np.concatenate(y))
+    data_creator = lambda context: tf.data.Dataset.from_tensors((x[context.rank], y[context.rank])).repeat()
     with TFTrainer(AllReduce(), None, model_creator, data_creator, scaling_config=on_cpus(1, 1)) as trainer:
         trainer.train(3)
         np.testing.assert_allclose(trainer.get_model().get_weights(), alone.get_weights(), atol=1e-5)

@@ -13,7 +13,7 @@ import ray
 import tensorflow as tf
 
 from autodist_ray import FailureConfig, ScalingConfig, TFTrainer, to_tune_trainable
-from autodist_ray.checkup import cases, command
+from autodist_ray.api.check import cases, command
 from autodist_ray.cluster import devices
 from autodist_ray.errors import PlacementError
 from autodist_ray.strategy import PS, AllReduce, Auto
@@ -56,7 +56,7 @@ def table_step(table, optimizer, ids):
     return loss
 
 
-@pytest.mark.oldest
+@pytest.mark.versions
 @pytest.mark.long
 def test_rows_stay_on_their_devices_behind_a_leader_that_is_not_the_first_host(cluster):
     builder, scaling = AllReduce(all_reduce_spec="RING"), on_cpus(0, 2, 1)
@@ -77,7 +77,7 @@ def test_rows_stay_on_their_devices_behind_a_leader_that_is_not_the_first_host(c
 @pytest.mark.long
 def test_logical_devices_treated_as_gpus_are_measured_and_get_their_batches_from_the_cpu(cluster):
     def model_creator(config):
-        from autodist_ray.engine.builtin import engine, replica
+        from autodist_ray.runtime import engine, replica
 
         engine.is_gpu = replica.is_gpu = lambda device: True
         tf.config.experimental.get_memory_info = lambda device: {"peak": 0}  # Only GPUs count what they hold.
@@ -123,7 +123,7 @@ def verdicts(output):
     return {name.strip(): verdict for verdict, name in re.findall(r"^(ok|FAILED) +(.{16})  \S", output, re.MULTILINE)}
 
 
-@pytest.mark.oldest
+@pytest.mark.versions
 @pytest.mark.long
 def test_check_passes_on_a_sound_cluster(cluster):
     output = run_python(COMMAND, "check", "--address", cluster.address, "--replicas-per-host", "1,1", "--no-gpu")

@@ -49,7 +49,7 @@ def test_optimizers_that_need_whole_variables(builder):
     check(getattr(strategy, builder)(), list(zoo.NEED_WHOLE_VARIABLES), [1, 1])
 
 
-@pytest.mark.oldest
+@pytest.mark.versions
 def test_owners_leave_out_of_weight_decay_what_the_optimizer_does():
     check(strategy.PartitionedPS(), ["adamw"], [1, 1])
 

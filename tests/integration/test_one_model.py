@@ -11,7 +11,7 @@ import tensorflow as tf
 from keras import layers
 
 from autodist_ray import FailureConfig, Predictor, TFTrainer, to_tune_trainable
-from autodist_ray.driver import snapshots
+from autodist_ray.driver.recovery import snapshots
 from autodist_ray.errors import CheckpointError, ConfigError, UnsupportedError
 from autodist_ray.strategy import AllReduce, Auto
 from tests.support.cluster import ROOT, run_python
@@ -155,7 +155,7 @@ def test_a_tune_trial_with_moving_averages_equals_one_fit(tmp_path):
 
 def test_auto_does_not_count_a_model_that_is_already_built_against_free_memory():
     def model_creator():
-        from autodist_ray.engine import process
+        from autodist_ray.common import process
 
         def once(real=process.free_bytes):
             process.free_bytes = real
@@ -174,9 +174,10 @@ import ray
 from autodist_ray.cluster import connection
 
 connection.join_running_cluster = lambda: False
-old = connection.Connection(1)
+from autodist_ray import ScalingConfig
+old = connection.Connection(ScalingConfig())
 ray.shutdown()
-new = connection.Connection(1)
+new = connection.Connection(ScalingConfig())
 old.close()
 print("after the old one:", ray.is_initialized())
 new.close()

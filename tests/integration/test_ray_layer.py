@@ -14,7 +14,8 @@ import pytest
 import ray
 import tensorflow as tf
 
-from autodist_ray import FailureConfig, ScalingConfig, TFTrainer, cli
+from autodist_ray import FailureConfig, ScalingConfig, TFTrainer
+from autodist_ray.api import cli
 from autodist_ray.errors import PlacementError
 from autodist_ray.strategy import PS, AllReduce, Strategy
 from tests.cases import c11

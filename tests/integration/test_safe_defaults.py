@@ -14,9 +14,12 @@ from ray import tune
 
 import autodist_ray
 from autodist_ray import Predictor, TFTrainer
-from autodist_ray.cluster import growth, ray_data
-from autodist_ray.driver import state_io
+from autodist_ray.cluster import growth
+from autodist_ray.cluster.ray_data.dealer import Dealer
+from autodist_ray.cluster.ray_data.shared import SharedDatasets
+from autodist_ray.driver.state import state_io
 from autodist_ray.errors import PlacementError, TrainingError
+from autodist_ray.shipping.settings import Settings
 from autodist_ray.strategy import AllReduce, UnevenPartitionedPS
 from tests.cases import keras_programs
 from tests.support import faults, noisy, script_faults
@@ -184,20 +187,20 @@ def test_a_reader_that_dies_inside_a_call_repeats_its_unordered_batches(cluster,
 
 @long
 def test_a_shuffled_ray_dataset_larger_than_what_is_kept_has_each_row_once(cluster, monkeypatch):
-    monkeypatch.setattr(ray_data.Keeper, "keep_from", lambda self, passes, _: self._actor.keep_from.remote(passes, 0))
+    monkeypatch.setattr(SharedDatasets, "keep_from", lambda self, passes, _: self._actor.keep_from.remote(passes, 0))
     dataset = ray.data.range(240, override_num_blocks=60).randomize_block_order()
     with counting_trainer(dataset, config={"batch_size": 2}, failure_config={"snapshot_every": 10}) as trainer:
         trainer.train(42)
         kill(trainer._supervisor.run.team, 0)
         trainer.train(18)
         kept = lambda dealer: [len(deal.kept) for deal in dealer._deals.values()]
-        assert max(ray.get(trainer._supervisor._hosting.setup.keeper._actor.__ray_call__.remote(kept))) < 50
+        assert max(ray.get(trainer._supervisor._hosting.setup.shared_datasets._actor.__ray_call__.remote(kept))) < 50
         np.testing.assert_array_equal(trainer.get_model()[0], 1)
 
 
 def test_blocks_that_are_kept_are_bounded_and_those_that_went_are_stood_in_for(cluster):
     ids = lambda bundle: ray.get(bundle.block_refs[0])["id"].to_pylist()
-    dealer = ray_data._Dealer({"train": ray.data.range(200, override_num_blocks=20).randomize_block_order()}, 500)
+    dealer = Dealer({"train": ray.data.range(200, override_num_blocks=20).randomize_block_order()}, 500)
     read = lambda count, ahead=0: [
         ids(dealer.get("train", 1, (0, 0), 0, number, 10 * (number - ahead))[0]) for number in range(count)
     ]
@@ -207,7 +210,7 @@ def test_blocks_that_are_kept_are_bounded_and_those_that_went_are_stood_in_for(c
     assert after[9:15] == before[9:] and list(map(len, after)) == [10] * 20
     assert sorted(row for block in before + after[15:] for row in block) == list(range(200))
     # What a replica has only read ahead stays, whatever its size.
-    dealer = ray_data._Dealer({"train": ray.data.range(200, override_num_blocks=20)}, 0)
+    dealer = Dealer({"train": ray.data.range(200, override_num_blocks=20)}, 0)
     read(15, ahead=8)
     assert sorted(next(iter(dealer._deals.values())).kept) == list(range(6, 15))
 
@@ -253,7 +256,7 @@ def test_l11_creators_get_the_drivers_settings(cluster, monkeypatch, tmp_path):
 
     for name, value in {"NCCL_DEBUG": "WARN", "TF_OF_THE_SCRIPT": "1", "TF_VAR_password": "x"}.items():
         monkeypatch.setenv(name, value)
-    with autodist_ray.settings.Settings().borrowed():
+    with Settings().borrowed():
         monkeypatch.setitem(keras.saving.get_custom_objects(), "test>doubled", lambda x: 2 * x)
         keras.config.set_image_data_format("channels_first")
         keras.config.set_epsilon(0.25)
@@ -273,7 +276,7 @@ def test_l11_a_trial_gets_the_drivers_settings(cluster, tmp_path):
         assert (keras.config.dtype_policy().name, keras.config.epsilon()) == ("mixed_bfloat16", 0.25)
         return regression()
 
-    with autodist_ray.settings.Settings().borrowed():
+    with Settings().borrowed():
         keras.config.set_dtype_policy("mixed_bfloat16")
         keras.config.set_epsilon(0.25)
         data_creator = lambda: tf.data.Dataset.from_tensors(rows(4))

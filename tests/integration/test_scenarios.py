@@ -14,7 +14,7 @@ pytestmark = pytest.mark.usefixtures("shared_runners")
 @pytest.mark.parametrize(
     "program",
     [
-        pytest.param(scenarios.batch_normalization, marks=pytest.mark.oldest),
+        pytest.param(scenarios.batch_normalization, marks=pytest.mark.versions),
         pytest.param(scenarios.draws_of_tf_random, marks=pytest.mark.long),
         pytest.param(scenarios.variables_of_open_shape, marks=pytest.mark.long),
         scenarios.settings_and_python_state_of_the_script,
@@ -51,8 +51,9 @@ def test_a_run_that_loses_a_host_ends_on_the_weights_of_keras(cluster, caplog):
 
 def test_connecting_draws_nothing_from_the_scripts_generators(cluster):
     script = (
-        "import random, numpy; from autodist_ray.cluster.connection import Connection; "
+        "import random, numpy; from autodist_ray import ScalingConfig; "
+        "from autodist_ray.cluster.connection import Connection; "
         "state = lambda: (random.getstate(), numpy.random.get_state()[1].tobytes()); "
-        "before = state(); Connection(1); print('kept:', state() == before)"
+        "before = state(); Connection(ScalingConfig()); print('kept:', state() == before)"
     )
     assert "kept: True" in run_python("-c", script, env={"RAY_ADDRESS": cluster.address})

@@ -11,7 +11,8 @@ import ray
 
 from autodist_ray import FailureConfig, TFTrainer
 from autodist_ray.checkpoint import files, parts
-from autodist_ray.driver import direct, snapshots, state_io
+from autodist_ray.driver.recovery import snapshots
+from autodist_ray.driver.state import host_storage, state_io
 from autodist_ray.errors import CheckpointError
 from autodist_ray.strategy import PartitionedPS, UnevenPartitionedPS
 from tests.support import faults, noisy
@@ -76,8 +77,8 @@ def test_hosts_write_and_read_what_the_driver_would(tmp_path, through_driver, mo
 
 def test_a_fit_goes_on_while_its_checkpoint_is_written(tmp_path, monkeypatch):
     """The first save is held up until the second epoch has ended."""
-    trained, write = threading.Event(), direct.SetAside.write
-    monkeypatch.setattr(direct.SetAside, "write", lambda *given: trained.wait(60) and write(*given))
+    trained, write = threading.Event(), host_storage.SetAside.write
+    monkeypatch.setattr(host_storage.SetAside, "write", lambda *given: trained.wait(60) and write(*given))
     with start(PartitionedPS(), (1, 1)) as trainer:
         tables = []
 

@@ -14,8 +14,8 @@ from ray._raylet import GcsClient
 from ray.cluster_utils import Cluster
 from ray.core.generated import autoscaler_pb2
 
+from autodist_ray.cluster.runner import TFRunner
 from autodist_ray.cluster.team import Team
-from autodist_ray.runner import TFRunner
 
 HOSTS = ("127.0.0.2", "127.0.0.3", "127.0.0.4")
 ROOT = Path(__file__).parents[2]

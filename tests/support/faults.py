@@ -24,7 +24,8 @@ import tensorflow as tf
 
 from autodist_ray import FailureConfig, TFTrainer
 from autodist_ray.cluster.team import Team
-from autodist_ray.driver import snapshots, state_io
+from autodist_ray.driver.recovery import snapshots
+from autodist_ray.driver.state import state_io
 from autodist_ray.layers import ShardedEmbedding
 from autodist_ray.strategy import UnevenPartitionedPS
 from tests.support import noisy

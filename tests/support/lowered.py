@@ -10,14 +10,14 @@ from autodist_ray.comm.collectives import Collectives
 from autodist_ray.comm.sockets import Network
 from autodist_ray.comm.tcp import Endpoint
 from autodist_ray.compiler.draws import Draws
-from autodist_ray.compiler.exchanges import Collect
-from autodist_ray.compiler.propagate import propagate
-from autodist_ray.compiler.split import Part, Role, Split, placed
-from autodist_ray.engine.builtin.joined.lowering import Lowering
-from autodist_ray.engine.builtin.joined.messages import Messages
-from autodist_ray.engine.builtin.joined.rehearsal import Rehearsal
-from autodist_ray.engine.builtin.joined.whole import Settings, WholeTracer
-from autodist_ray.engine.builtin.trace.tracer import Tracer
+from autodist_ray.compiler.partition.exchanges import Collect
+from autodist_ray.compiler.partition.propagate import propagate
+from autodist_ray.compiler.partition.split import Part, Role, Split, placed
+from autodist_ray.compiler.trace.tracer import Tracer
+from autodist_ray.compiler.trace.whole import TraceSettings, WholeTracer
+from autodist_ray.runtime.steps.fake_exchanges import FakeExchanges
+from autodist_ray.runtime.steps.lowering import Lowering
+from autodist_ray.runtime.steps.messages import Messages
 
 
 @contextlib.contextmanager
@@ -40,7 +40,7 @@ class Compiled:
     def __init__(self, function, arrays, lengths, open_axes=(), uses_rules=True, settings=None):
         shape = lambda array: [None if axis in open_axes else size for axis, size in enumerate(array.shape)]
         types = tuple(tf.TensorSpec(shape(array), tf.constant(array).dtype) for array in arrays)
-        self.whole = WholeTracer(function, Draws(0)).trace(types, settings or Settings())
+        self.whole = WholeTracer(function, Draws(0)).trace(types, settings or TraceSettings())
         self._arrays, self._is_static = arrays, 0 not in open_axes
         self._split = Split((Part(Role.ROWS),) * len(arrays), (tuple(lengths),))
         inputs, bases = placed(self.whole.step.graph.inputs, self._split.parts)
@@ -68,8 +68,8 @@ class Compiled:
     def gathered(self):
         """The ops whose rows are made whole, but for the function's results."""
         requests = []
-        rehearsal = Rehearsal(0, len(self._split.lengths[0]))
-        rehearsal.exchange = lambda given: requests.extend(given) or Rehearsal.exchange(rehearsal, given)
+        rehearsal = FakeExchanges(0, len(self._split.lengths[0]))
+        rehearsal.exchange = lambda given: requests.extend(given) or FakeExchanges.exchange(rehearsal, given)
         _traced(self._lowering(rehearsal))
         results = set(map(self.whole.step.producers.get, self.whole.step.graph.outputs))
         sources = (each.source for each in requests if each.how is Collect.ROWS and each.source not in results)

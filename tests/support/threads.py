@@ -17,14 +17,14 @@ import numpy as np
 import tensorflow as tf
 from ray import cloudpickle
 
+from autodist_ray.autotune import engine
 from autodist_ray.cluster.hosts import Node, choose_hosts
 from autodist_ray.cluster.placement import Placement
+from autodist_ray.cluster.runner import TFRunner
 from autodist_ray.cluster.team import Team
-from autodist_ray.driver import stretches
-from autodist_ray.engine.builtin import engine
-from autodist_ray.engine.builtin.compat import tf_internals
+from autodist_ray.compat import tf_internals
+from autodist_ray.driver import chunks
 from autodist_ray.errors import lost
-from autodist_ray.runner import TFRunner
 from tests.support.cluster import HOSTS
 
 _numbers = itertools.count()
@@ -145,23 +145,23 @@ def _reserve(request, *_):
 
 @contextlib.contextmanager
 def losing(when, method="train"):
-    """A runner is lost at the end of each stretch for whose number `when` is true. Yields those that were run."""
-    original, calls = getattr(stretches, method), []
+    """A runner is lost at the end of each chunk for whose number `when` is true. Yields those that were run."""
+    original, calls = getattr(chunks, method), []
 
-    def stretch(*arguments):
+    def chunk(*arguments):
         result = original(*arguments)
         calls.append(arguments)
         if when(len(calls)):
             raise lost("A runner died.")
         return result
 
-    with mock.patch.object(stretches, method, stretch):
+    with mock.patch.object(chunks, method, chunk):
         yield calls
 
 
 @contextlib.contextmanager
 def in_threads():
-    connection = lambda cpus: types.SimpleNamespace(is_local=True, close=lambda: None)
+    connection = lambda request: types.SimpleNamespace(is_local=True, close=lambda: None)
     patches = {
         "ray.put": _put,
         "ray.get": _get,
@@ -171,12 +171,12 @@ def in_threads():
         "autodist_ray.driver.startup.reserve": _reserve,
         "autodist_ray.driver.startup.Team": ThreadTeam,
         "autodist_ray.driver.hosting.Connection": connection,
-        "autodist_ray.keras_calls.programs.Connection": connection,
-        "autodist_ray.engine.builtin.engine.Devices": OneDevice,
+        "autodist_ray.driver.distribute.programs.Connection": connection,
+        "autodist_ray.runtime.engine.Devices": OneDevice,
         # As on a host with one replica and one core.
-        "autodist_ray.engine.builtin.compat.tf_internals.runs_in_turn": lambda: True,
-        "autodist_ray.parcel.Parcel.install": lambda self: None,
-        "autodist_ray.parcel.uninstall_all": lambda: None,
+        "autodist_ray.compat.tf_internals.runs_in_turn": lambda: True,
+        "autodist_ray.shipping.parcel.Parcel.install": lambda self: None,
+        "autodist_ray.shipping.parcel.uninstall_all": lambda: None,
     }
     with contextlib.ExitStack() as stack:
         for name, value in patches.items():

@@ -10,10 +10,9 @@ import numpy as np
 import psutil
 import pytest
 
-from autodist_ray.comm import wire
+from autodist_ray.comm import tf_servers, wire
 from autodist_ray.comm.sockets import Network
 from autodist_ray.comm.tcp import Endpoint
-from autodist_ray.engine import servers
 from autodist_ray.errors import TrainingError
 from autodist_ray.strategy import AllReduce
 from tests.support.alone import assert_as_alone, regression, rows
@@ -95,13 +94,13 @@ def test_a_filtered_port_admits_only_its_hosts_and_drops_those_that_came_early()
     with socket.create_server(("", 0), family=socket.AF_INET6, dualstack_ipv6=True) as listener:
         port = listener.getsockname()[1]
         with connect("127.0.0.77") as early, listener.accept()[0]:
-            servers.admit_only(f"127.0.0.1:{port}", ["10.1.2.3", "127.0.0.2", "fd00::1"])
+            tf_servers.admit_only(f"127.0.0.1:{port}", ["10.1.2.3", "127.0.0.2", "fd00::1"])
             assert early.recv(1) == b""
         connect("127.0.0.2").close()
         for stranger in ("127.0.0.77", "127.0.0.1", "::1"):
             with pytest.raises(socket.timeout):
                 connect(stranger)
-        servers.admit_only(f"127.0.0.1:{port}", ["fd00::1", "::1"])
+        tf_servers.admit_only(f"127.0.0.1:{port}", ["fd00::1", "::1"])
         connect("::1").close()
 
 

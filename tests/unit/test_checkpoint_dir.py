@@ -9,8 +9,8 @@ import keras
 import numpy as np
 import pytest
 
+from autodist_ray.driver.distribute import directory, tape
 from autodist_ray.errors import CheckpointError
-from autodist_ray.keras_calls import directory, tape
 from tests.support.alone import assert_close, block, outcome, rows
 from tests.support.cluster import ROOT
 from tests.support.threads import losing
@@ -47,9 +47,9 @@ def script(random, hooks=(EACH_BATCH,)):
 
 def run(folder, program=script, when=lambda number: False, command="train.py"):
     """What it returns, and how many steps it took on the hosts."""
-    with directory.in_use(str(folder), command), block(counts=(1, 1)), losing(when) as stretches:
+    with directory.in_use(str(folder), command), block(counts=(1, 1)), losing(when) as chunks:
         result = outcome(program)
-    return result, sum(steps[0].length for _, steps, *_ in stretches)
+    return result, sum(steps[0].length for _, steps, *_ in chunks)
 
 
 def copying(folder, *numbers):

@@ -6,18 +6,18 @@ from hypothesis import strategies as st
 
 from autodist_ray import strategy
 from autodist_ray.checkpoint.state import Entry
-from autodist_ray.driver.recovery import Decision, decide
-from autodist_ray.engine.builtin.buckets import Reply
-from autodist_ray.engine.builtin.data.position import resumed
-from autodist_ray.engine.builtin.plan import ClipAt, SyncPlan
-from autodist_ray.engine.builtin.trace.step_info import CallInfo, Form, OptimizerInfo, StepInfo
+from autodist_ray.driver.recovery.policy import Decision, decide
 from autodist_ray.errors import CheckpointError, ConfigError, TrainingError, UnsupportedError
+from autodist_ray.protocol.position import resumed
+from autodist_ray.protocol.step_info import CallInfo, GradientForm, OptimizerInfo, StepInfo
+from autodist_ray.runtime.sync.buckets import Reply
+from autodist_ray.runtime.sync.plan import ClipAt, SyncPlan
 from autodist_ray.strategy import GraphItem, ResourceSpec, VariableSpec
 from autodist_ray.strategy.plan import compile_plan
 from tests.support.layouts import BUILDERS
 
 HOSTS = ResourceSpec.from_dict({"nodes": [{"address": "a", "chief": True, "cpus": [0]}, {"address": "b", "cpus": [0]}]})
-TABLE_AND_DENSE = [((100, 4), Form.ROWS), ((8, 6), Form.DENSE), ((6,), Form.DENSE)]
+TABLE_AND_DENSE = [((100, 4), GradientForm.ROWS), ((8, 6), GradientForm.DENSE), ((6,), GradientForm.DENSE)]
 
 
 def plan_for(builder, variables=TABLE_AND_DENSE, read_whole=(), hosts=HOSTS, **optimizer):
@@ -25,13 +25,17 @@ def plan_for(builder, variables=TABLE_AND_DENSE, read_whole=(), hosts=HOSTS, **o
     positions, forms = tuple(range(len(entries))), tuple(form for _, form in variables)
     infos = (OptimizerInfo("Some", positions, **optimizer),)
     step = StepInfo(entries, (CallInfo(0, positions, forms, depths=positions[::-1]),), infos, frozenset(read_whole))
-    item = GraphItem(VariableSpec(e.name, e.shape, e.dtype, form is Form.ROWS) for e, form in zip(entries, forms))
+    item = GraphItem(
+        VariableSpec(e.name, e.shape, e.dtype, form is GradientForm.ROWS) for e, form in zip(entries, forms)
+    )
     return SyncPlan(compile_plan(builder.build(item, hosts), item, hosts), step)
 
 
 @given(
     st.sampled_from(BUILDERS),
-    st.lists(st.tuples(st.sampled_from([(5, 3), (6,), (700, 400)]), st.sampled_from(Form)), min_size=1, max_size=6),
+    st.lists(
+        st.tuples(st.sampled_from([(5, 3), (6,), (700, 400)]), st.sampled_from(GradientForm)), min_size=1, max_size=6
+    ),
 )
 def test_every_element_of_every_gradient_goes_one_way(builder, variables):
     (call,) = plan_for(getattr(strategy, builder)(), variables).calls
@@ -39,14 +43,19 @@ def test_every_element_of_every_gradient_goes_one_way(builder, variables):
     parts = [*bucketed, *(p for p in call.local if p.is_rows), *(p for c in call.channels for p in c.parts)]
     for index, (_, form) in enumerate(variables):
         assert sum(part.shard.fraction for part in parts if part.index == index) == pytest.approx(
-            0 if form is Form.NONE else 1
+            0 if form is GradientForm.NONE else 1
         )
     assert len({bucket.label for bucket in call.buckets}) == len(call.buckets)
     assert all(len(b.parts) == 1 for b in call.buckets if any(p.shard.nbytes > 1e6 for p in b.parts))
 
 
 def test_buckets_go_in_the_order_of_the_backward_pass():
-    variables = [((6,), Form.DENSE), ((700, 400), Form.DENSE), ((700, 400), Form.DENSE), ((6,), Form.DENSE)]
+    variables = [
+        ((6,), GradientForm.DENSE),
+        ((700, 400), GradientForm.DENSE),
+        ((700, 400), GradientForm.DENSE),
+        ((6,), GradientForm.DENSE),
+    ]
     (call,) = plan_for(strategy.AllReduce(), variables).calls
     assert [[part.index for part in bucket.parts] for bucket in call.buckets] == [[2], [1], [3, 0]]
 

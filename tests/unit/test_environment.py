@@ -77,6 +77,6 @@ def test_the_mlflow_logger_works_with_its_defaults(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("ending", "status", "shown"), [("pass", 0, "why\n"), ("os._exit(3)", 3, "note\nwhy\n")])
 def test_held_back_errors_are_shown_even_if_native_code_ends_the_process(ending, status, shown):
     """As Ray's does when its node is dead."""
-    start = "import os; from autodist_ray.engine.process import without_lines"
+    start = "import os; from autodist_ray.common.process import without_lines"
     program = f"{start}\nwith without_lines(b'note'): os.write(2, b'note\\nwhy\\n'); {ending}"
     assert run_python("-c", program, status=status) == shown

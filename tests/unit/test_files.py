@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from autodist_ray import cli
+from autodist_ray.api import cli
 from autodist_ray.checkpoint import files, manifest, state
 from autodist_ray.checkpoint.storage import Folder
 from autodist_ray.comm import wire

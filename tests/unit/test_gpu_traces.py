@@ -5,16 +5,16 @@ import numpy as np
 import pytest
 
 from autodist_ray import ScalingConfig
-from autodist_ray.engine.builtin.data.sent import Given
-from autodist_ray.engine.builtin.joined.lowering import Lowering, placements_of
-from autodist_ray.engine.builtin.joined.rehearsal import Rehearsal
-from autodist_ray.engine.builtin.trace.tracer import Tracer
-from autodist_ray.fit.hooks import Phase
-from autodist_ray.keras_calls.programs import Programs
-from autodist_ray.keras_calls.tracing import Tracing
+from autodist_ray.compiler.trace.tracer import Tracer
+from autodist_ray.driver.chunks import Phase
+from autodist_ray.driver.distribute.programs import Programs
+from autodist_ray.driver.distribute.tracing import Tracing
+from autodist_ray.runtime.data.sent import TensorBatch
+from autodist_ray.runtime.steps.fake_exchanges import FakeExchanges
+from autodist_ray.runtime.steps.lowering import Lowering, placements_of
 
 pytestmark = pytest.mark.usefixtures("threads")
-BATCH = Given((np.ones([6, 5, 3], "float32"), np.ones([6, 2], "float32")))
+BATCH = TensorBatch((np.ones([6, 5, 3], "float32"), np.ones([6, 2], "float32")))
 
 
 def traced(layer, use_gpu):
@@ -25,11 +25,11 @@ def traced(layer, use_gpu):
     return programs.traced(Tracing(model, Phase.TRAIN), BATCH)
 
 
-@pytest.mark.oldest
+@pytest.mark.versions
 @pytest.mark.parametrize("kind", [keras.layers.LSTM, keras.layers.GRU])
 def test_gpu_hosts_get_cudnn_on_their_own_rows_and_cpu_hosts_do_not(kind):
     assert not any("Cudnn" in node.op for node in traced(kind(2), False).step.graph.walk())
-    whole, split, rehearsal = traced(kind(2), True), BATCH.split(2, 2), Rehearsal(0, 2)
+    whole, split, rehearsal = traced(kind(2), True), BATCH.split(2, 2), FakeExchanges(0, 2)
     lowering = Lowering(whole, split, placements_of(whole, split, (), True), rehearsal, True)
     graph = Tracer("").trace(lowering.function, lowering.types, lambda *_: None).concrete.graph
     shapes = {op.type: op.inputs[0].shape for op in graph.get_operations() if "Cudnn" in op.type}

@@ -10,14 +10,14 @@ from hypothesis import strategies as st
 
 from autodist_ray import ScalingConfig
 from autodist_ray.cluster.hosts import Node, choose_hosts, layout_of, shapes_wanted, with_devices
-from autodist_ray.engine.builtin.buckets import Bucket, Way
-from autodist_ray.engine.builtin.data.dealing import Feed
-from autodist_ray.engine.builtin.data.prefetch import Prefetch
-from autodist_ray.engine.builtin.devices import leader_of
-from autodist_ray.engine.builtin.plan import SyncPlan
-from autodist_ray.engine.builtin.sync.tf_collectives import TensorFlowCarrier
-from autodist_ray.engine.builtin.sync.weights import StepWeights
 from autodist_ray.errors import PlacementError, StrategyError
+from autodist_ray.runtime.data.feed import Feed
+from autodist_ray.runtime.data.prefetch import Prefetch
+from autodist_ray.runtime.devices import leader_of
+from autodist_ray.runtime.sync.buckets import Bucket, Way
+from autodist_ray.runtime.sync.plan import SyncPlan
+from autodist_ray.runtime.sync.tf_collectives import TensorFlowCarrier
+from autodist_ray.runtime.sync.weights import StepWeights
 from autodist_ray.strategy import (
     PS,
     AllReduce,

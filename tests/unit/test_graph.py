@@ -8,12 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autodist_ray.compiler.draws import Draws
-from autodist_ray.engine.builtin.data.sources import types_of
-from autodist_ray.engine.builtin.graph import names, order, rewrite
-from autodist_ray.engine.builtin.graph.compiled_step import CompiledStep
-from autodist_ray.engine.builtin.joined.whole import Settings, WholeTracer
-from autodist_ray.engine.builtin.sync import bridge
-from autodist_ray.engine.builtin.trace import graph_scan, products
+from autodist_ray.compiler.trace import graph_scan, products
+from autodist_ray.compiler.trace.whole import TraceSettings, WholeTracer
+from autodist_ray.compiler.xla import names, order, rewrite
+from autodist_ray.compiler.xla.compiled_step import CompiledStep
+from autodist_ray.runtime.data.batch import types_of
+from autodist_ray.runtime.sync import bridge
 
 CPU = "/device:CPU:0"
 RANDOM = np.random.RandomState(0)
@@ -104,7 +104,7 @@ def test_bucketed_lengths_take_no_more_traces_than_in_keras():
     ours = WholeTracer(lambda x: x + 1, Draws(0))
     for batch in batches:
         theirs(*batch)
-        ours.for_types(types_of(batch), Settings())
+        ours.for_types(types_of(batch), TraceSettings())
     assert len(ours.traces) == theirs.experimental_get_tracing_count() == 2
 
 

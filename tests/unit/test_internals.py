@@ -4,10 +4,11 @@ import keras
 import pytest
 import tensorflow as tf
 
-from autodist_ray.engine.builtin.compat import datasets, hooks, keras_internals, patches, tf_internals
-from autodist_ray.engine.builtin.model.variables import ModelVariables
-from autodist_ray.engine.builtin.trace import tracer
-from autodist_ray.engine.builtin.update import introspect
+from autodist_ray.compat import datasets, hooks, keras_internals, patches, tf_internals
+from autodist_ray.compiler.trace import tracer
+from autodist_ray.model.randomness import RANDOM_OPS
+from autodist_ray.model.variables import ModelVariables
+from autodist_ray.runtime.update import introspect
 
 table = tf.Variable([[1.0], [2.0]])
 EVENTS = {
@@ -37,13 +38,13 @@ def test_public_calls_reach_our_hooks(event):
     def stop(*args, **kwargs):
         raise LookupError(event)
 
-    with patches.applied(), pytest.raises(LookupError, match=event), hooks.handling({event: stop}):
+    with patches.tracing(), pytest.raises(LookupError, match=event), hooks.handling({event: stop}):
         EVENTS[event]()
 
 
 def test_random_ops_in_a_step_follow_their_counter():
     randomness = tracer.StepRandomness(1, 0)
-    step = lambda: [EVENTS[name]() for name in tf_internals.RANDOM_OPS] + [tf.random.normal([3])]
+    step = lambda: [EVENTS[name]() for name in RANDOM_OPS] + [tf.random.normal([3])]
     traced = tracer.Tracer("", randomness).trace(step, (), None)
     first, second = traced.run([])[-1], traced.run([])[-1]
     randomness.state.assign([1, 0])

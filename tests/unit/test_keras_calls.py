@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from ray import cloudpickle
 
-from autodist_ray import tracebacks
-from autodist_ray.engine.builtin.data.sent import Given, OfBlocks, Slice
-from autodist_ray.engine.builtin.gate import Gate
-from autodist_ray.engine.builtin.model import sending
+from autodist_ray.common import tracebacks
+from autodist_ray.model import sending
+from autodist_ray.runtime.data.sent import BlockRows, Slice, TensorBatch
+from autodist_ray.runtime.gate import Gate
 
 seeded = settings(derandomize=True, max_examples=60, deadline=None)
 
@@ -20,7 +20,9 @@ seeded = settings(derandomize=True, max_examples=60, deadline=None)
 @given(st.integers(1, 40), st.integers(1, 9))
 def test_the_shares_of_a_batch_are_its_rows_in_order(count, size):
     ids = np.arange(count)
-    batch = Given(({"id": tf.constant(ids), "twice": tf.ragged.constant([[i] * (i % 3) for i in ids], tf.int64)}, None))
+    batch = TensorBatch(
+        ({"id": tf.constant(ids), "twice": tf.ragged.constant([[i] * (i % 3) for i in ids], tf.int64)}, None)
+    )
     shares = [batch.share(rank, size) for rank in range(size)]
     loaded = [share.load()[0] for share in shares if share]
     assert shares[0] and [i for each in loaded for i in each["id"].numpy()] == list(ids)
@@ -33,7 +35,7 @@ def test_the_shares_of_a_batch_are_its_rows_in_order(count, size):
 @given(st.lists(st.tuples(st.integers(0, 9), st.integers(1, 9)), min_size=1, max_size=5), st.integers(1, 9))
 def test_the_shares_of_blocks_are_their_rows_in_order(spans, size):
     listed = lambda batch: [(each.block, row) for each in batch.slices for row in range(each.start, each.stop)]
-    batch = OfBlocks([Slice(block, start, start + length) for block, (start, length) in enumerate(spans)], None)
+    batch = BlockRows([Slice(block, start, start + length) for block, (start, length) in enumerate(spans)], None)
     shares = filter(None, (batch.share(rank, size) for rank in range(size)))
     assert [row for share in shares for row in listed(share)] == listed(batch)
 

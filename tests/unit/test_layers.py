@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from autodist_ray.checkpoint import files, mapped, state
 from autodist_ray.checkpoint.manifest import Header
 from autodist_ray.checkpoint.storage import Folder
-from autodist_ray.engine.builtin.compat import tables
-from autodist_ray.engine.builtin.compat.keras_internals import raw
-from autodist_ray.engine.builtin.model.first_rows import FirstRows
+from autodist_ray.compat.keras_internals import raw
 from autodist_ray.errors import ConfigError
 from autodist_ray.layers import ShardedEmbedding
+from autodist_ray.model import tables
+from autodist_ray.protocol.first_rows import FirstRows
 
 IDS = tf.ragged.constant([[3, 0, -1], [], [7]])
 
@@ -95,12 +95,12 @@ def test_a_row_depends_only_on_the_seed_and_its_number(draw, seed, start, count)
 @pytest.mark.parametrize(
     "use", [lambda model: model.get_weights(), lambda model: model.predict(np.int32([1]), verbose=0)]
 )
-def test_a_creator_leaves_the_table_hollow_until_it_needs_all_of_it(use):
+def test_a_creator_leaves_the_table_unallocated_until_it_needs_all_of_it(use):
     whole = built(2000, 4, seed=5).embeddings.numpy()
-    with tables.made_hollow(tables.Phase.CREATING):
+    with tables.left_unallocated(tables.Purpose.CREATING):
         model = keras.Sequential([ShardedEmbedding(2000, 4, seed=5)])
         np.testing.assert_equal(model(np.int32([1999, 3])).numpy(), whole[[1999, 3]])
-        assert tables.is_hollow(raw(model.weights[0]))
+        assert tables.is_unallocated(raw(model.weights[0]))
         use(model)
     np.testing.assert_equal(model.get_weights()[0], whole)
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from autodist_ray.engine.builtin.compat import hooks, patches
-from autodist_ray.engine.builtin.trace import normalization
+from autodist_ray.compat import hooks, patches
+from autodist_ray.compiler.trace import normalization
 
 RANDOM = np.random.RandomState(0)
 
@@ -29,7 +29,7 @@ def both(x, called=(), **settings):
         return [y, *gradients, *outer.gradient(penalty, layer.trainable_weights)]
 
     def fused(x):
-        with patches.applied(), hooks.handling(normalization.handlers("/device:CPU:0")):
+        with patches.tracing(), hooks.handling(normalization.handlers("/device:CPU:0")):
             return step(x)
 
     results = []

@@ -13,11 +13,11 @@ import pytest
 import tensorflow as tf
 
 from autodist_ray import TFTrainer
-from autodist_ray.driver import journal, snapshots
-from autodist_ray.engine.builtin import gauges
-from autodist_ray.engine.builtin.data import iterators
+from autodist_ray.autotune import hardware
+from autodist_ray.driver.distribute.program import Program
+from autodist_ray.driver.recovery import journal, snapshots
 from autodist_ray.errors import CheckpointError, TrainingError
-from autodist_ray.keras_calls.program import Program
+from autodist_ray.runtime.data import iterators
 from autodist_ray.strategy import AllReduce
 from tests.support.alone import assert_close, block, outcome, regression, rows
 from tests.support.cluster import eventually
@@ -168,38 +168,38 @@ def test_the_batches_that_are_kept_are_bounded(monkeypatch):
 
 
 @pytest.fixture
-def sigterm_at_stretch():
-    """Sends it while that stretch is on the hosts."""
+def sigterm_at_chunk():
+    """Sends it while that chunk is on the hosts."""
     before = signal.signal(signal.SIGTERM, signal.SIG_DFL)
     yield lambda wanted: losing(lambda number: number == wanted and os.kill(os.getpid(), signal.SIGTERM))
     signal.signal(signal.SIGTERM, before)
 
 
-def test_sigterm_ends_the_step_and_keeps_the_weights(sigterm_at_stretch):
+def test_sigterm_ends_the_step_and_keeps_the_weights(sigterm_at_chunk):
     model, run = fit(30, callbacks=[EACH_BATCH])
-    with block(), sigterm_at_stretch(7), pytest.raises(SystemExit) as caught:
+    with block(), sigterm_at_chunk(7), pytest.raises(SystemExit) as caught:
         run()
     assert caught.value.code == 143 and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
     assert_has(model, 7)
 
 
-def test_l2_the_scripts_own_handler_sees_a_whole_step_and_stops_the_fit(sigterm_at_stretch):
+def test_l2_the_scripts_own_handler_sees_a_whole_step_and_stops_the_fit(sigterm_at_chunk):
     def handler(*details):
         seen.append(int(model.optimizer.iterations))
         model.stop_training = True
 
     (model, run), seen = fit(30, callbacks=[EACH_BATCH]), []
     signal.signal(signal.SIGTERM, handler)
-    with block(), sigterm_at_stretch(7):
+    with block(), sigterm_at_chunk(7):
         run()
     assert seen == [7] and signal.getsignal(signal.SIGTERM) is handler
     assert_has(model, 7)
 
 
-@pytest.mark.parametrize(("stretch", "callbacks"), [(14, [EACH_BATCH]), (2, [])])
-def test_a_trainers_fit_saves_on_sigterm_and_goes_on_from_there(sigterm_at_stretch, tmp_path, stretch, callbacks):
+@pytest.mark.parametrize(("chunk", "callbacks"), [(14, [EACH_BATCH]), (2, [])])
+def test_a_trainers_fit_saves_on_sigterm_and_goes_on_from_there(sigterm_at_chunk, tmp_path, chunk, callbacks):
     options = {"storage_path": tmp_path, "name": "run", "resume_from_checkpoint": "auto", "verbose": False}
-    with trainer_of() as trainer, sigterm_at_stretch(stretch), pytest.raises(SystemExit):
+    with trainer_of() as trainer, sigterm_at_chunk(chunk), pytest.raises(SystemExit):
         trainer.fit(3, callbacks=callbacks, **options)
     assert (tmp_path / f"run/checkpoint-{13 if callbacks else 20}").exists()
     with trainer_of() as trainer:
@@ -232,9 +232,9 @@ def test_l12_a_fit_that_was_wrapped_earlier_runs_on_the_cluster(monkeypatch):
 
     monkeypatch.setattr(keras.Model, "fit", functools.wraps(original)(autolog), raising=False)
     model, run = fit(4)
-    with block(), losing(lambda number: False) as stretches:
+    with block(), losing(lambda number: False) as chunks:
         run()
-    assert logged == [0, 1, 2, 3] and len(stretches) == 4
+    assert logged == [0, 1, 2, 3] and len(chunks) == 4
     monkeypatch.undo()
     assert_has(model, 4)
 
@@ -268,11 +268,11 @@ def test_l13_many_small_predictions_leave_no_threads():
 
 def test_m2_each_timed_copy_is_of_a_new_tensor(monkeypatch):
     copied, identity = [], tf.identity
-    monkeypatch.setattr(gauges.tf, "identity", lambda tensor: copied.append(tensor) or identity(tensor))
-    monkeypatch.setattr(gauges, "_sample_update", lambda step: (time.monotonic, 1))
-    monkeypatch.setattr(gauges.tf_internals, "memory_limits", lambda: {"CPU:0": 1 << 30})
+    monkeypatch.setattr(hardware.tf, "identity", lambda tensor: copied.append(tensor) or identity(tensor))
+    monkeypatch.setattr(hardware, "_sample_update", lambda step: (time.monotonic, 1))
+    monkeypatch.setattr(hardware.tf_internals, "memory_limits", lambda: {"CPU:0": 1 << 30})
     monkeypatch.setattr(tf.config.experimental, "get_memory_info", lambda name: {"peak": 0})
-    assert gauges.devices(["CPU:0"], "CPU:0", None, 0).host_bandwidth > 0
+    assert hardware.devices(["CPU:0"], "CPU:0", None, 0).host_bandwidth > 0
     assert len(set(map(id, copied))) == len(copied) > 3
 
 

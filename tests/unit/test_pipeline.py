@@ -8,8 +8,8 @@ import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autodist_ray.engine.builtin.data.pipeline import Pipeline
-from autodist_ray.engine.builtin.data.trust import fingerprint
+from autodist_ray.runtime.data.fingerprints import fingerprint
+from autodist_ray.runtime.data.pipeline import Pipeline
 
 STAGES = {
     "map": lambda rows: rows.map(lambda x: 2 * x + 1),
@@ -35,7 +35,7 @@ def build(below, above, repeat, repeats_rows):
     return rows if repeats_rows else rows.repeat(repeat)
 
 
-@pytest.mark.oldest
+@pytest.mark.versions
 @settings(max_examples=60)
 @given(SOME, SOME, st.sampled_from([1, 3, -1]), st.booleans(), st.integers(0, 2), st.integers(0, 30), st.integers(1, 3))
 def test_any_place_of_any_pass(below, above, repeat, repeats_rows, passes, index, stride):

@@ -1,10 +1,10 @@
-from autodist_ray.engine import process
+from autodist_ray.common import process
 from tests.support.cluster import ROOT, run_python
 
 # At a threshold of 1, any allocation collects, and this finalizer needs the interpreter's lock on its threads.
 SCRIPT = """
 import faulthandler, gc, sys, threading
-from autodist_ray.engine import process
+from autodist_ray.common import process
 
 class Garbage:
     def __del__(self):

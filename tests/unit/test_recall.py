@@ -11,12 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autodist_ray import TFTrainer
-from autodist_ray.driver.ledger import Ledger
-from autodist_ray.engine.builtin.data import recall, trust
-from autodist_ray.engine.builtin.data.marks import Marker, hashes_of
-from autodist_ray.engine.builtin.data.pipeline import Pipeline
-from autodist_ray.engine.builtin.data.position import KnownPass
-from autodist_ray.engine.builtin.data.streams import reader_of
+from autodist_ray.driver.recovery.ledger import Ledger
+from autodist_ray.protocol.position import KnownPass
+from autodist_ray.runtime.data import fingerprints, recall
+from autodist_ray.runtime.data.marks import Marker, hashes_of
+from autodist_ray.runtime.data.pipeline import Pipeline
+from autodist_ray.runtime.data.streams import reader_of
 from autodist_ray.strategy import AllReduce
 from tests.support.layouts import on_cpus
 from tests.support.threads import losing
@@ -131,7 +131,7 @@ def test_a_trainer_repeats_the_batches_of_an_unordered_source(threads, data_crea
 def test_files_of_one_name_are_the_same_only_if_their_bytes_are(tmp_path, make):
     def fingerprint(text):
         (tmp_path / "rows.txt").write_text(text)
-        return trust.fingerprint(Pipeline(make(str(tmp_path / "rows.txt")), lambda: None))
+        return fingerprints.fingerprint(Pipeline(make(str(tmp_path / "rows.txt")), lambda: None))
 
     assert fingerprint("a\nb\n") == fingerprint("a\nb\n") is not None
     assert fingerprint("a\nb\n") != fingerprint("b\na\n")
@@ -144,4 +144,4 @@ def test_files_whose_names_are_computed_are_read_by_one_replica(tmp_path):
         names.flat_map(lambda name: tf.data.TextLineDataset(joined(name))).map(tf.strings.length),
         names.cache(str(tmp_path / "cache")).map(tf.strings.length),
     ):
-        assert trust.fingerprint(Pipeline(dataset, lambda: None)) is None
+        assert fingerprints.fingerprint(Pipeline(dataset, lambda: None)) is None

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from autodist_ray.engine.builtin.update import kernels
+from autodist_ray.runtime.update import kernels
 
 opt = keras.optimizers
 FUSED = {

@@ -1,33 +1,7 @@
 """How each op can run on slices or on partial sums. Importing this registers every rule. Start at `registry.py`."""
 
-from autodist_ray.compiler.rules import (
-    batched,
-    control,
-    creation,
-    elementwise,
-    entries,
-    indexing,
-    lists,
-    normalization,
-    products,
-    reductions,
-    shaping,
-    slicing,
-    state,
-)
+import importlib
+import pkgutil
 
-__all__ = [
-    "batched",
-    "control",
-    "creation",
-    "elementwise",
-    "entries",
-    "indexing",
-    "lists",
-    "normalization",
-    "products",
-    "reductions",
-    "shaping",
-    "slicing",
-    "state",
-]
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

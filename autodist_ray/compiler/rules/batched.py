@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Callable, Sequence
 
-from autodist_ray.compiler.placements import REPLICATED, SUMMED, Placement, Rows
+from autodist_ray.compiler.partition.placements import REPLICATED, SUMMED, Placement, Rows
+from autodist_ray.compiler.partition.sizes import product
 from autodist_ray.compiler.rules.registry import Choice, NotKnown, Signature, Site, rule, signature
 from autodist_ray.compiler.rules.signatures import along_input
-from autodist_ray.compiler.sizes import product
 
 
 def _first_axis(rank: int) -> list[int | None]:

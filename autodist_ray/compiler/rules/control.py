@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Sequence
+from typing import Sequence
 
 import tensorflow as tf
 
 from autodist_ray.compiler import ir
-from autodist_ray.compiler.placements import REPLICATED, Facts, Partial, Placement, Reduction, Rows
+from autodist_ray.compiler.partition.lower import Scope
+from autodist_ray.compiler.partition.placements import REPLICATED, Facts, Partial, Placement, Reduction, Rows
 from autodist_ray.compiler.rules.registry import Choice, Site, rule
-
-if TYPE_CHECKING:
-    from autodist_ray.compiler.lower import Scope
 
 _ALL = Partial(Reduction.MIN)
 

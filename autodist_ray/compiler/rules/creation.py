@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Sequence
+from typing import Sequence
 
 import tensorflow as tf
 
-from autodist_ray.compiler.placements import REPLICATED, Layout, OwnRows, Rows
+from autodist_ray.compiler.partition.lower import Scope
+from autodist_ray.compiler.partition.placements import REPLICATED, Layout, OwnRows, Rows
+from autodist_ray.compiler.partition.sizes import product, quotient
 from autodist_ray.compiler.rules.registry import Choice, Signature, Site, rule, signature
-from autodist_ray.compiler.sizes import product, quotient
-
-if TYPE_CHECKING:
-    from autodist_ray.compiler.lower import Scope
 
 # TensorFlow's numbers for Philox, and for its own choice, which is Philox unless XLA compiles the op.
 _PHILOX = ([1], [3])

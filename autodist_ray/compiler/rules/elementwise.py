@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from autodist_ray.compiler.placements import REPLICATED, SUMMED, Partial
+from autodist_ray.compiler.partition.placements import REPLICATED, SUMMED, Partial
 from autodist_ray.compiler.rules.registry import ADDS, SCALES, Choice, Signature, Site, linear, rule, signature
 from autodist_ray.compiler.rules.signatures import along_input
 

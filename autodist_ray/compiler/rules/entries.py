@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Sequence
+from typing import Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from autodist_ray.compiler.exchanges import Collect, Request, Span
-from autodist_ray.compiler.placements import REPLICATED, Base, Facts, Layout, OwnRows, Placement, Reduction, Rows
+from autodist_ray.compiler.partition.exchanges import Collect, Request, Span
+from autodist_ray.compiler.partition.lower import Scope
+from autodist_ray.compiler.partition.placements import (
+    REPLICATED,
+    Base,
+    Facts,
+    Layout,
+    OwnRows,
+    Placement,
+    Reduction,
+    Rows,
+)
+from autodist_ray.compiler.partition.sizes import Origin, Size, Symbol, of_symbol, product
 from autodist_ray.compiler.rules.indexing import offset, own_indices
 from autodist_ray.compiler.rules.registry import Choice, Site, rule
-from autodist_ray.compiler.sizes import Origin, Size, Symbol, of_symbol, product
-
-if TYPE_CHECKING:
-    from autodist_ray.compiler.lower import Scope
 
 
 def _sparse(rows: Rows, entries: Layout, width: Size | None) -> list[Facts]:

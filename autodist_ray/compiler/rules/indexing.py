@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Hashable, Sequence
+from typing import Hashable, Sequence
 
 import tensorflow as tf
 
-from autodist_ray.compiler.exchanges import Collect, Request, Span
-from autodist_ray.compiler.placements import REPLICATED, Base, Layout, OwnRows, Placement, Reduction, Rows
+from autodist_ray.compiler.partition.exchanges import Collect, Request, Span
+from autodist_ray.compiler.partition.lower import Scope
+from autodist_ray.compiler.partition.placements import REPLICATED, Base, Layout, OwnRows, Placement, Reduction, Rows
+from autodist_ray.compiler.partition.sizes import Origin, Symbol, of_symbol
 from autodist_ray.compiler.rules.registry import SCALES, Choice, Signature, Site, linear, rule, signature
-from autodist_ray.compiler.sizes import Origin, Symbol, of_symbol
-
-if TYPE_CHECKING:
-    from autodist_ray.compiler.lower import Scope
 
 _SEGMENTS = {
     "UnsortedSegmentSum": Reduction.SUM,

@@ -5,15 +5,13 @@ All the elements of a list have one placement. It is kept in a cell that every v
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Sequence
+from typing import Sequence
 
 import tensorflow as tf
 
-from autodist_ray.compiler.placements import REPLICATED, Facts, Placement, Rows, as_dims
+from autodist_ray.compiler.partition.lower import Scope
+from autodist_ray.compiler.partition.placements import REPLICATED, Facts, Placement, Rows, as_dims
 from autodist_ray.compiler.rules.registry import Choice, Site, rule
-
-if TYPE_CHECKING:
-    from autodist_ray.compiler.lower import Scope
 
 # For each op, the input that is the shape of an element.
 _SHAPES = {

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Sequence
+from typing import Sequence
 
 import tensorflow as tf
 
 from autodist_ray.compiler import ir
-from autodist_ray.compiler.exchanges import Collect, Request
-from autodist_ray.compiler.placements import REPLICATED, SUMMED, Placement, Reduction, Rows
+from autodist_ray.compiler.partition.exchanges import Collect, Request
+from autodist_ray.compiler.partition.lower import Scope
+from autodist_ray.compiler.partition.placements import REPLICATED, SUMMED, Placement, Reduction, Rows
+from autodist_ray.compiler.partition.sizes import product
 from autodist_ray.compiler.rules.registry import Choice, Site, rule
-from autodist_ray.compiler.sizes import product
-
-if TYPE_CHECKING:
-    from autodist_ray.compiler.lower import Scope
 
 LOCAL = "autodist_local"
 """The name scope of a normalization that sees one replica's rows. Its statistics pass for replicated, but differ."""

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Sequence
+from typing import Sequence
 
 import tensorflow as tf
 
-from autodist_ray.compiler.placements import REPLICATED, SUMMED, Partial, Reduction, Rows
+from autodist_ray.compiler.partition.lower import Scope
+from autodist_ray.compiler.partition.placements import REPLICATED, SUMMED, Partial, Reduction, Rows
+from autodist_ray.compiler.partition.sizes import product
+from autodist_ray.compiler.partition.values import broadcast
 from autodist_ray.compiler.rules.elementwise import channel_axis
 from autodist_ray.compiler.rules.registry import SCALES, Choice, Signature, Site, linear, rule, signature
 from autodist_ray.compiler.rules.signatures import along_input
-from autodist_ray.compiler.sizes import product
-from autodist_ray.compiler.values import broadcast
-
-if TYPE_CHECKING:
-    from autodist_ray.compiler.lower import Scope
 
 _REDUCTIONS = {
     "Sum": Reduction.SUM,

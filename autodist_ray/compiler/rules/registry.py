@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Callable, Hashable, Mapping, NamedTuple, Optio
 import tensorflow as tf
 
 from autodist_ray.compiler.ir import Node
-from autodist_ray.compiler.placements import Facts, OwnRows, Placement, Reduction, Rows
-from autodist_ray.compiler.sizes import Size
-from autodist_ray.compiler.values import numbers
+from autodist_ray.compiler.partition.placements import Facts, OwnRows, Placement, Reduction, Rows
+from autodist_ray.compiler.partition.sizes import Size
+from autodist_ray.compiler.partition.values import numbers
 
 if TYPE_CHECKING:
-    from autodist_ray.compiler.lower import Scope
-    from autodist_ray.compiler.propagate import Propagation
+    from autodist_ray.compiler.partition.lower import Scope
+    from autodist_ray.compiler.partition.propagate import Propagation
 
 Labels = Sequence[Optional[Hashable]]
 """One for each axis. None marks an axis that the op needs whole."""

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Sequence
+from typing import Sequence
 
 import tensorflow as tf
 
-from autodist_ray.compiler.placements import REPLICATED, Layout, Rows, Run
+from autodist_ray.compiler.partition.lower import Scope
+from autodist_ray.compiler.partition.placements import REPLICATED, Layout, Rows, Run
+from autodist_ray.compiler.partition.sizes import Size, is_not_one, product, quotient
 from autodist_ray.compiler.rules.registry import ADDS, SCALES, Choice, Signature, Site, linear, rule, signature
 from autodist_ray.compiler.rules.signatures import along_batch, along_input
-from autodist_ray.compiler.sizes import Size, is_not_one, product, quotient
-
-if TYPE_CHECKING:
-    from autodist_ray.compiler.lower import Scope
 
 linear(SCALES, "ExpandDims Reshape Squeeze Transpose Unpack ReverseV2 BroadcastTo Tile", slice(1))
 linear(ADDS, "Pack", slice(None))

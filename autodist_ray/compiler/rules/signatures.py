@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Hashable, Sequence
+from typing import Hashable, Sequence
 
 import tensorflow as tf
 
-from autodist_ray.compiler.placements import REPLICATED, Layout, Partial, Placement, Rows
+from autodist_ray.compiler.partition.lower import Scope
+from autodist_ray.compiler.partition.placements import REPLICATED, Layout, Partial, Placement, Rows
+from autodist_ray.compiler.partition.sizes import Size
+from autodist_ray.compiler.partition.values import broadcast
 from autodist_ray.compiler.rules.registry import Choice, Signature, Site, SomeDims
-from autodist_ray.compiler.sizes import Size
-from autodist_ray.compiler.values import broadcast
-
-if TYPE_CHECKING:
-    from autodist_ray.compiler.lower import Scope
 
 
 def lengths(site: Site, signature: Signature) -> dict[Hashable, Size | None]:

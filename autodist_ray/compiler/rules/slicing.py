@@ -1,18 +1,16 @@
-"""Ops that cut stretches out of axes, or pad them. The split axis can be cut only between whole runs of rows."""
+"""Ops that cut chunks out of axes, or pad them. The split axis can be cut only between whole runs of rows."""
 
 from __future__ import annotations
 
 import itertools
-from typing import TYPE_CHECKING, NamedTuple, Sequence
+from typing import NamedTuple, Sequence
 
 import tensorflow as tf
 
-from autodist_ray.compiler.placements import REPLICATED, Layout, Placement, Rows
+from autodist_ray.compiler.partition.lower import Scope
+from autodist_ray.compiler.partition.placements import REPLICATED, Layout, Placement, Rows
+from autodist_ray.compiler.partition.sizes import Size, quotient
 from autodist_ray.compiler.rules.registry import SCALES, Choice, Signature, Site, linear, rule, signature
-from autodist_ray.compiler.sizes import Size, quotient
-
-if TYPE_CHECKING:
-    from autodist_ray.compiler.lower import Scope
 
 linear(SCALES, "Pad Slice SplitV StridedSlice", slice(1))
 linear(SCALES, "Split", slice(1, 2))
@@ -73,8 +71,8 @@ def _strided_gradient(site: Site) -> Signature:
     return Signature([(), (), (), (), after], [before], shapes={0: before}, dims=[site.sizes(0)])
 
 
-def _stretch(layout: Layout, start: Size | None, stop: Size | None) -> tuple[Layout, Layout] | None:
-    """What lies before a stretch, and the stretch."""
+def _chunk(layout: Layout, start: Size | None, stop: Size | None) -> tuple[Layout, Layout] | None:
+    """What lies before a chunk, and the chunk."""
     if start is None or stop is None or (parts := layout.cut(start)) is None:
         return None
     inner = parts[1].cut(stop - start)
@@ -100,7 +98,7 @@ def _strided_rows(site: Site) -> Choice | None:
         return None
     cuts, rank = _cuts(site, site.dims())
     place, axis, start, stop = cuts[rows.axis]
-    found = _stretch(rows.layout, start, stop)
+    found = _chunk(rows.layout, start, stop)
     if found is None or place is None or axis is None or found[1] == rows.layout:
         return None
 
@@ -157,7 +155,7 @@ def _slice_rows(site: Site) -> Choice | None:
     if rows is None:
         return None
     start, lengths = site.sizes(1)[rows.axis], _slice_lengths(site)
-    found = _stretch(rows.layout, start, start + lengths[rows.axis])
+    found = _chunk(rows.layout, start, start + lengths[rows.axis])
     if found is None:
         return None
     before, inside = (Rows(rows.axis, layout) for layout in found)

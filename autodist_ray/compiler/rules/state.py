@@ -6,16 +6,14 @@ the caller names: a sum that is only added to, and state that belongs to rows.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Sequence
+from typing import Sequence
 
 import tensorflow as tf
 
 from autodist_ray.compiler import ir
-from autodist_ray.compiler.placements import REPLICATED, SUMMED, Placement, Rows
+from autodist_ray.compiler.partition.lower import Scope
+from autodist_ray.compiler.partition.placements import REPLICATED, SUMMED, Placement, Rows
 from autodist_ray.compiler.rules.registry import Choice, Site, rule
-
-if TYPE_CHECKING:
-    from autodist_ray.compiler.lower import Scope
 
 
 @rule("ReadVariableOp")

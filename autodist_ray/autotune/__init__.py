@@ -1,0 +1,1 @@
+"""Measures the step and the hardware on the hosts, for `Auto`. The cost model is in `strategy/`."""

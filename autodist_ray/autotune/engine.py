@@ -1,0 +1,67 @@
+"""The built-in engine, with the calls by which the driver measures the step and the hosts for `Auto`."""
+
+from __future__ import annotations
+
+from typing import Callable, Mapping, Sequence, TypeVar
+
+import tensorflow as tf
+
+from autodist_ray.autotune import hardware, step_timing
+from autodist_ray.autotune.step_timing import GradientsOnly
+from autodist_ray.comm.tcp import Contact, Endpoint
+from autodist_ray.protocol.engine import FullEngine
+from autodist_ray.protocol.job import Job
+from autodist_ray.protocol.messages import Description, HostCosts, HostInfo, TableRows
+from autodist_ray.runtime.devices import is_gpu
+from autodist_ray.runtime.engine import BuiltinEngine
+
+T = TypeVar("T")
+
+
+def create(job: Job, host: HostInfo) -> FullEngine:
+    return MeasuringEngine(job, host)
+
+
+class MeasuringEngine(BuiltinEngine):
+    _samples: Sequence[GradientsOnly] = ()
+    _probe: Endpoint | None = None
+
+    def measure_rows(self) -> list[TableRows]:
+        batches = self._threads.map(
+            step_timing.first_batches, self._code, self._inputs, self._analyses, on_device=False
+        )
+        self._samples = self._threads.map(GradientsOnly, batches, self._analyses)
+        return self._measured(GradientsOnly.rows)
+
+    def measure_step(self) -> list[float]:
+        return self._measured(GradientsOnly.seconds)
+
+    def compile_step(self) -> list[float]:
+        return self._measured(GradientsOnly.compile)
+
+    def measure_compiled_step(self) -> list[float]:
+        return self._measured(GradientsOnly.compiled_fraction)
+
+    def open_probe(self, number: int) -> Contact:
+        self._samples = []
+        self._probe = Endpoint(self._network, number, f"host {self._host.name}")
+        return self._probe.contact
+
+    def measure_host(self, contacts: Mapping[int, Contact], description: Description) -> HostCosts:
+        assert self._probe is not None
+        self._probe.contacts = contacts
+        held = list(map(step_timing.held_bytes, self._analyses))
+        gpus = [worker.device for worker in self._threads.workers if is_gpu(worker.device)]
+        with tf.device(self._devices.cpu):
+            found = hardware.host(self._probe, description.step, 0 if gpus else sum(held))
+        return (
+            found._replace(gpus=hardware.devices(gpus, self._devices.cpu, description.step, held[0])) if gpus else found
+        )
+
+    def close(self) -> None:
+        if self._probe:
+            self._probe.close()
+        super().close()
+
+    def _measured(self, measure: Callable[[GradientsOnly], T | None]) -> list[T]:
+        return [found for found in self._threads.map(measure, self._samples) if found is not None]

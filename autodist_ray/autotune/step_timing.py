@@ -1,0 +1,152 @@
+"""Times the user's step for `Auto`. It uses up no data and changes no variable."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import statistics
+import time
+import timeit
+from typing import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from autodist_ray.autotune.hardware import finish, seconds_of
+from autodist_ray.compat import hooks, tf_internals
+from autodist_ray.compiler.ir import Nest
+from autodist_ray.compiler.trace import normalization
+from autodist_ray.compiler.trace.tracer import ApplyCall, OnLookup, Traced
+from autodist_ray.compiler.xla import rewrite
+from autodist_ray.model import tables
+from autodist_ray.model.user_code import Step, UserCode
+from autodist_ray.protocol.messages import TableRows
+from autodist_ray.runtime.analysis.joined import DryJoinedStep
+from autodist_ray.runtime.analysis.step import StepAnalysis
+from autodist_ray.runtime.data.batch import Batch, Sharding, as_batch, types_of
+from autodist_ray.runtime.data.inputs import Inputs
+from autodist_ray.runtime.metrics import preserved
+from autodist_ray.runtime.sync.bridge import static_bytes
+from autodist_ray.runtime.sync.lookups import as_rows_of, read_and_indexed
+from autodist_ray.runtime.update import introspect
+
+_BATCHES = 4
+_XLA_TURNS = 9
+_STAND_IN_ROWS = 1024
+
+
+def first_batches(code: UserCode, inputs: Inputs, analysis: StepAnalysis) -> list[Batch]:
+    """They stay to come."""
+    training = analysis.training
+    if not (code.is_shipped and isinstance(training, DryJoinedStep)):
+        return [batch for batch in map(inputs.training.peek, range(_BATCHES)) if batch is not None]
+    part = code.created.example.part(code.rank, training.split)
+    return [as_batch((part.load(),))._replace(sharding=Sharding(training.whole.number, training.split))]
+
+
+class GradientsOnly:
+    """One replica's step without its updates, on its first few batches."""
+
+    def __init__(self, batches: Sequence[Batch], analysis: StepAnalysis) -> None:
+        training = analysis.training
+        self._step: Step
+        if isinstance(training, DryJoinedStep):
+            self._step, self._types = training.lowering.function, training.lowering.types
+            self._batches = [inputs for inputs in map(training.trial_inputs, batches) if inputs is not None]
+        else:
+            self._step, self._types = training.step, types_of(batches[0].inputs) if batches else ()
+            self._batches = [batch.flat for batch in batches if types_of(batch.inputs) == self._types]
+        # A pass may end with a smaller batch. Any more shapes would each be compiled for.
+        self._may_compile = training.jit_compile is None and len(batches) - len(self._batches) <= 1
+        self._analysis = analysis
+        self._ids: dict[str, tf.Tensor] = {}
+        self._kept = [*analysis.changed, *(analysis.model.members[at].variable for at in analysis.info.assigned)]
+        self._kept += [v for optimizer in analysis.optimizers for v in introspect.control_state(optimizer).values()]
+
+    def rows(self) -> TableRows | None:
+        """None if the replica has no data that it can try the step on."""
+        try:
+            with preserved(self._kept):
+                found = [self._traced.run(batch) for batch in self._batches]
+        except tf.errors.OpError:
+            if not self._analysis.training.joins:
+                raise
+            # What stands in for the other replicas, or for the user's Python, may not suit the step.
+            self._batches = []
+        if not self._batches:
+            return None
+        return {name: [np.unique(outputs[i].numpy()) for outputs in found] for i, name in enumerate(self._ids)}
+
+    def seconds(self) -> float:
+        with preserved(self._kept):
+            return seconds_of(lambda: self._traced.run(self._batches[0]), 0.3) if self._batches else 0.0
+
+    def compile(self) -> float | None:
+        """The seconds that XLA takes, which are infinite if it may not or cannot compile the step."""
+        if not self._batches:
+            return None
+        start = time.perf_counter()
+        with preserved(self._kept), contextlib.suppress(tf.errors.OpError):
+            if self._may_compile:
+                self._compiled(self._batches[0])
+                return time.perf_counter() - start
+        return math.inf
+
+    def compiled_fraction(self) -> float | None:
+        """After `compile`: the step's time with XLA, over that without. They take turns."""
+        if not self._batches:
+            return None
+        timed = lambda run: timeit.timeit(lambda: finish(lambda: run(self._batches[0])), number=1)
+        with preserved(self._kept):
+            return statistics.median(timed(self._compiled) / timed(self._traced.run) for _ in range(_XLA_TURNS))
+
+    @functools.cached_property
+    def _compiled(self) -> tf_internals.FlatFunction:
+        return rewrite.compiled(self._traced.concrete, self._analysis.tracer.device)
+
+    @functools.cached_property
+    def _traced(self) -> Traced:
+        analysis = self._analysis
+        gradients: list[tf.Tensor] = []
+
+        def keep(index: int, call: ApplyCall) -> None:
+            for gradient, variable in zip(() if call.is_nested else call.gradients, call.variables):
+                member = analysis.model.find(variable)
+                if gradient is not None and isinstance(gradient, tf.IndexedSlices) and member:
+                    self._ids[member.name], gradient = gradient.indices, gradient.values
+                gradients.append(gradient)
+
+        @hooks.unconverted
+        def gradients_only(*batch: Nest) -> Nest:
+            tf_internals.call_converted(self._step, *batch)
+            return list(self._ids.values()), gradients
+
+        fused = lambda: normalization.handlers(analysis.tracer.device)
+        return analysis.tracer.trace(gradients_only, self._types, keep, _lookups(analysis), fused)
+
+
+def _lookups(analysis: StepAnalysis) -> OnLookup:
+    """A few rows stand in for an unallocated table, unless every replica will need a copy of it anyway."""
+    info, members, stand_ins = analysis.info, analysis.model.members, {}
+    for position, first_rows in info.first_rows.items():
+        if info.is_table(position) and position not in info.read_whole:
+            stand_ins[id(members[position].variable)] = tf.constant(first_rows.between(0, _STAND_IN_ROWS))
+        else:
+            analysis.model.sharded[position].fill_if_unallocated()
+    swept = {id(members[position].variable) for position in info.swept}
+
+    def look_up(variable: tf.Variable, ids: tf.Tensor) -> tf.Tensor | None:
+        if id(variable) in stand_ins:
+            return as_rows_of(variable, ids, tf.gather(stand_ins[id(variable)], ids % _STAND_IN_ROWS))
+        return read_and_indexed(swept, variable, ids)
+
+    return look_up
+
+
+def held_bytes(analysis: StepAnalysis) -> int:
+    """Of the variables and optimizer state that the cost model counts, what this replica has already made."""
+    slots = [slot for optimizer in analysis.optimizers for _, _, slot in introspect.slot_state(optimizer)]
+    made = [*slots, *(analysis.model.members[position].variable for position in analysis.trained)]
+    shapes = {tuple(table.shape) for table in analysis.model.sharded.values()}
+    return sum(static_bytes(each) for each in made if not (tuple(each.shape) in shapes and tables.is_unallocated(each)))

@@ -1,0 +1,1 @@
+"""Argument checks, logging, tracebacks and process settings, for every other folder."""

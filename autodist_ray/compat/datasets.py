@@ -1,0 +1,153 @@
+"""Takes a `tf.data` pipeline apart and puts it together again. No public name shows a dataset's stages."""
+
+from __future__ import annotations
+
+import enum
+from typing import Iterator, Sequence
+
+import tensorflow as tf
+
+from autodist_ray.compat.registry import private
+from autodist_ray.compat.tf_internals import ConcreteFunction
+
+dataset_ops = private("tensorflow.python.data.ops.dataset_ops")
+gen_dataset_ops = private("tensorflow.python.ops.gen_dataset_ops")
+
+
+class StageType(enum.Enum):
+    MAP = enum.auto()
+    FLAT_MAP = enum.auto()
+    BATCH = enum.auto()
+    SHUFFLE = enum.auto()
+    REPEAT = enum.auto()
+    TAKE = enum.auto()
+    SKIP = enum.auto()
+    PREFETCH = enum.auto()
+    OPTIONS = enum.auto()
+    IN_MEMORY = enum.auto()
+    """A source of given values, or a zip."""
+    OTHER = enum.auto()
+
+
+_KINDS = {
+    **dict.fromkeys(("_MapDataset", "_ParallelMapDataset"), StageType.MAP),
+    **dict.fromkeys(("_BatchDataset", "_ParallelBatchDataset", "_PaddedBatchDataset"), StageType.BATCH),
+    "_FlatMapDataset": StageType.FLAT_MAP,
+    **{f"_{name}Dataset": StageType[name.upper()] for name in "Shuffle Repeat Take Skip Prefetch Options".split()},
+    **dict.fromkeys(("_TensorSliceDataset", "_TensorDataset", "_RangeDataset", "_ZipDataset"), StageType.IN_MEMORY),
+}
+
+
+class Stage:
+    """The last transformation of a dataset."""
+
+    def __init__(self, dataset: tf.data.Dataset) -> None:
+        self.dataset, self.kind = dataset, _KINDS.get(type(dataset).__name__, StageType.OTHER)
+
+    @property
+    def inputs(self) -> Sequence[tf.data.Dataset]:
+        return self.dataset._inputs()
+
+    @property
+    def count(self) -> int:
+        """A batch's size, or the argument of `repeat`, `take` or `skip`. Below 0 stands for no end."""
+        return int(self.dataset._batch_size if self.kind is StageType.BATCH else self.dataset._count)
+
+    @property
+    def drops_remainder(self) -> bool:
+        return bool(self.dataset._drop_remainder)
+
+    @property
+    def is_seeded(self) -> bool:
+        return bool(self.dataset._seed or self.dataset._seed2)
+
+    @property
+    def function(self) -> ConcreteFunction:
+        return self.dataset._map_func.function
+
+    @property
+    def settings(self) -> list[object]:
+        """Its numbers and tensors."""
+        own = tf.nest.flatten([value for _, value in sorted(vars(self.dataset).items()) if not isinstance(value, dict)])
+        return [x for x in own if isinstance(x, (int, float, tf.Tensor)) and x is not self.dataset._variant_tensor]
+
+    def on(self, source: tf.data.Dataset) -> tf.data.Dataset:
+        """The same transformation of another dataset. Functions are not traced again: their closures may have moved."""
+        own = self.dataset
+        if self.kind in (StageType.MAP, StageType.FLAT_MAP):
+            return dataset_ops._VariantDataset(self._mapped(source._variant_tensor), own.element_spec)
+        if self.kind is StageType.SHUFFLE:
+            return self._shuffled(source, own._seed, own._seed2, own._reshuffle_each_iteration)
+        if hasattr(own, "_padded_shapes"):
+            return source.padded_batch(self.count, own._padded_shapes, own._padding_values, self.drops_remainder)
+        if self.kind is StageType.BATCH:
+            return source.batch(self.count, self.drops_remainder)
+        if self.kind is StageType.PREFETCH:
+            return source.prefetch(int(own._buffer_size))
+        return {StageType.REPEAT: source.repeat, StageType.TAKE: source.take, StageType.SKIP: source.skip}[self.kind](
+            self.count
+        )
+
+    def shuffled_as_in(self, epoch: int | tf.Tensor, source: tf.data.Dataset) -> tf.data.Dataset:
+        """A shuffle's order when it is opened for the `epoch`-th time, without opening it before.
+
+        Each opening seeds itself with the next two numbers of a Philox generator, which gives four at a count.
+        """
+        own = self.dataset
+        if not own._reshuffle_each_iteration:
+            return self.on(source)
+        epoch = tf.cast(epoch, tf.int64)
+        key, counter = (tf.bitcast(tf.stack(x), tf.uint64) for x in ([own._seed], [epoch // 2, own._seed2]))
+        drawn = tf.raw_ops.StatelessRandomUniformFullIntV2(
+            shape=[2, 2], key=key, counter=counter, alg=1, dtype=tf.uint32
+        )
+        seed, seed2 = tf.unstack(tf.gather(tf.cast(drawn, tf.int64), epoch % 2))
+        return self._shuffled(source, seed, seed2, False)
+
+    def _shuffled(
+        self, source: tf.data.Dataset, seed: tf.Tensor, seed2: tf.Tensor, reshuffles: bool
+    ) -> tf.data.Dataset:
+        variant = gen_dataset_ops.shuffle_dataset_v3(
+            source._variant_tensor,
+            buffer_size=self.dataset._buffer_size,
+            seed=seed,
+            seed2=seed2,
+            seed_generator=gen_dataset_ops.dummy_seed_generator(),
+            reshuffle_each_iteration=reshuffles,
+            **source._flat_structure,
+        )
+        return dataset_ops._VariantDataset(variant, source.element_spec)
+
+    def _mapped(self, source: tf.Tensor) -> tf.Tensor:
+        own, function = self.dataset, self.function
+        given = {
+            "input_dataset": source,
+            "other_arguments": function.captured_inputs,
+            "f": function,
+            **own._flat_structure,
+        }
+        if self.kind is StageType.FLAT_MAP:
+            return gen_dataset_ops.flat_map_dataset(**given)
+        given.update(use_inter_op_parallelism=own._use_inter_op_parallelism, preserve_cardinality=True)
+        if hasattr(own, "_num_parallel_calls"):
+            return gen_dataset_ops.parallel_map_dataset_v2(num_parallel_calls=own._num_parallel_calls, **given)
+        return gen_dataset_ops.map_dataset(**given)
+
+
+def stages_of(dataset: tf.data.Dataset) -> Iterator[Stage]:
+    """Its own, and those of all that it reads."""
+    stage = Stage(dataset)
+    yield stage
+    for source in stage.inputs:
+        yield from stages_of(source)
+
+
+def reopens_inputs(dataset: tf.data.Dataset) -> bool:
+    """Whether some stage opens its input more than once a pass, or late, which moves a shuffle's seeds."""
+    reopening = ("_RepeatDataset", "_ConcatenateDataset", "_DirectedInterleaveDataset")
+    return any(type(stage.dataset).__name__ in reopening for stage in stages_of(dataset))
+
+
+def graph_of(dataset: tf.data.Dataset) -> tf.compat.v1.GraphDef:
+    policy = tf.data.experimental.ExternalStatePolicy.IGNORE
+    return tf.compat.v1.GraphDef.FromString(dataset._as_serialized_graph(external_state_policy=policy).numpy())

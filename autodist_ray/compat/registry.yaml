@@ -1,0 +1,180 @@
+# Every private name and every patch of a library that we use. registry.py checks a library when it is first used.
+#
+#   in       a module, or module:name. Of several, separated by " | ", the first that exists.
+#   uses     attributes that it must have, or that its methods must set
+#   patches  for each set of patches.py, an event and the function to replace. Brackets list all of its parameters.
+#   since    the first version that must have them
+tensorflow:
+  - in: tensorflow.python.ops.resource_variable_ops:BaseResourceVariable
+    why: Every lookup ends in a read, which tells the variable. Every op on a variable asks for its handle.
+    patches:
+      tracing: {read: _read_variable_op(self no_copy), sparse_read: sparse_read(self indices name)}
+      watching: {handle: _handle}
+    uses: _unique_id _validate_shape
+  - in: tensorflow.python.ops.resource_variable_ops:UninitializedVariable
+    why: A variable that has its shape and takes no memory.
+  - in: tensorflow.python.ops.gen_resource_variable_ops
+    why: A kernel for each variable's name is most of the cost of making it.
+    patches: {tracing: {variable_handle: var_handle_op(dtype shape container shared_name debug_name allowed_devices name)}}
+  - in: tensorflow.python.ops.gen_array_ops
+    why: Keras's Embedding reads the whole table before it gathers rows.
+    patches: {tracing: {gather: gather_v2(params indices axis batch_dims name)}}
+  - in: tensorflow.python.ops.array_grad
+    why: It scatters into one flat table, which hides that rows stay apart.
+    patches: {tracing: {gather_gradient: _BatchGatherGrad(params_shape values indices batch_dims gather_dim_size)}}
+  - in: tensorflow.python.ops.gen_math_ops
+    why: Every sum ends here, those of a synchronized BatchNormalization too.
+    patches: {tracing: {sum: _sum(input axis keep_dims name)}}
+  - in: tensorflow.python.ops.gen_random_ops
+    why: The state of these kernels cannot be read, so it could not go in a checkpoint.
+    patches:
+      tracing:
+        multinomial: multinomial(logits num_samples seed seed2 output_dtype name)
+        random_shuffle: random_shuffle(value seed seed2 name)
+        random_standard_normal: random_standard_normal(shape dtype seed seed2 name)
+        random_uniform: random_uniform(shape dtype seed seed2 name)
+        random_uniform_int: random_uniform_int(shape minval maxval seed seed2 name)
+        truncated_normal: truncated_normal(shape dtype seed seed2 name)
+  - in: tensorflow.python.framework.random_seed
+    why: Unseeded ops must agree between replicas, and the global seed would change seeded ones too.
+    patches: {tracing: {op_seed: get_seed(op_seed)}}
+  - {in: tensorflow.python.data.util.random_seed, why: Likewise., patches: {tracing: {dataset_seed: get_seed(seed)}}}
+  - in: tensorflow.python.eager.polymorphic_function.polymorphic_function:Function
+    why: A nested tf.function would reuse a trace that holds no synchronisation.
+    patches: {tracing: {function: __call__}}
+    uses: _jit_compile
+  - in: tensorflow.python.eager.polymorphic_function.concrete_function:ConcreteFunction
+    why: The public call takes longer than a small step. An earlier trace holds variables' handles itself.
+    patches: {watching: {call: _call_flat(self tensor_inputs captured_inputs)}}
+  - {in: "tensorflow:nn", why: Its loops lose their shapes., patches: {tracing: {ctc_loss: ctc_loss}}}
+  - {in: "tensorflow:summary", why: The writers are on the driver., patches: {tracing: {summary: write(tag tensor step metadata name)}}}
+  - {in: "tensorflow:compat.v2.summary", why: Likewise., patches: {tracing: {summary: write(tag tensor step metadata name)}}}
+  - in: tensorflow:config
+    why: Keras chooses kernels by the devices that it sees, and the driver traces for the hosts'.
+    patches: {tracing: {devices: list_logical_devices(device_type)}}
+  - in: tensorflow:distribute.ReplicaContext
+    why: These would see only one replica.
+    patches: {tracing: {tf.distribute: all_reduce all_gather merge_call}}
+  - {in: "tensorflow:distribute.Strategy", why: Likewise., patches: {tracing: {tf.distribute: reduce gather}}}
+  - {in: "tensorflow:compat.v1.train.Optimizer", why: It is refused., patches: {tracing: {foreign_optimizer: apply_gradients}}, subclasses: true}
+  - {in: tensorflow.python.eager.context, why: Functions and collectives of a process., uses: FunctionCallOptions context global_seed}
+  - {in: "tensorflow.python.eager.context:Context", why: Likewise., uses: _collective_ops_server_def add_function_def call_function enable_collective_ops}
+  - {in: tensorflow.python.eager.execute, why: Runs one traced op by itself., uses: execute}
+  - {in: tensorflow.python.framework.config, why: Tells whether ops are deterministic., uses: is_op_determinism_enabled disable_op_determinism}
+  - {in: tensorflow.python.client.device_lib, why: Tells each device's memory., uses: list_local_devices}
+  - {in: tensorflow.python.autograph.impl.api, why: Converts the user's step and none of our code., uses: converted_call}
+  - {in: tensorflow.python.autograph.core.converter, why: Likewise., uses: ConversionOptions}
+  - {in: tensorflow.python.autograph.core.ag_ctx, why: Likewise., uses: ControlStatusCtx Status}
+  - {in: tensorflow.python.ops.summary_ops_v2, why: Tells a thread's summary writer., uses: _summary_state}
+  - {in: "tensorflow:__internal__", why: Classes with no public name., uses: EagerTensor FuncGraph tracking}
+  - {in: "tensorflow:__internal__.EagerTensor", why: The public dtype and shape take a tenth of a small step., uses: _datatype_enum _shape_tuple}
+  - {in: "tensorflow:TensorShape", why: Likewise for tracing., uses: _dims}
+  - {in: "tensorflow:Graph", why: Reads nested functions and makes ops from their definitions., uses: _create_op_internal _get_function}
+  - {in: "tensorflow:Operation", why: Likewise., uses: _id _update_input}
+  - {in: tensorflow.python.framework.function_def_to_graph, why: Likewise., uses: function_def_to_graph}
+  - {in: tensorflow.python.framework.op_def_registry, why: Likewise., uses: get}
+  - {in: "tensorflow:lookup.experimental.MutableHashTable", why: Copies a table., uses: _default_value}
+  - in: tensorflow:data.Dataset
+    why: Takes a pipeline apart and puts it together again. A stage whose class is not known is left as it is.
+    uses: _as_serialized_graph _flat_structure _functions _inputs _variant_tensor
+  - {in: tensorflow.python.data.ops.dataset_ops, why: Likewise., uses: _VariantDataset}
+  - {in: tensorflow.python.ops.gen_dataset_ops, why: Likewise., uses: dummy_seed_generator flat_map_dataset map_dataset parallel_map_dataset_v2 shuffle_dataset_v3}
+  - {in: "tensorflow.python.data.ops.map_op:_ParallelMapDataset", why: Likewise., uses: _map_func _num_parallel_calls _use_inter_op_parallelism}
+  - {in: "tensorflow.python.data.ops.padded_batch_op:_PaddedBatchDataset", why: Likewise., uses: _batch_size _drop_remainder _padded_shapes _padding_values}
+  - {in: "tensorflow.python.data.ops.shuffle_op:_ShuffleDataset", why: Likewise., uses: _buffer_size _reshuffle_each_iteration _seed _seed2}
+  - {in: "tensorflow.python.data.ops.repeat_op:_RepeatDataset", why: Likewise., uses: _count}
+  - {in: "tensorflow.python.data.ops.concatenate_op:_ConcatenateDataset", why: It opens its input late.}
+  - {in: "tensorflow.python.data.ops.directed_interleave_op:_DirectedInterleaveDataset", why: Likewise.}
+keras:
+  - in: keras.src.backend.tensorflow.trainer:TensorFlowTrainer | keras.src.backend.tensorflow.trainer:Trainer
+    why: distribute() gives Keras's loops their steps. Without a GPU, compile turns jit_compile="auto" into False.
+    patches:
+      distribute: {train_function: make_train_function, test_function: make_test_function, predict_function: make_predict_function}
+      compile: {compile: compile}
+    uses: _compile_config _distribute_strategy _eval_epoch_iterator _initial_epoch
+  - in: keras.src.backend.tensorflow.trainer:TensorFlowTrainer | keras.src.backend.tensorflow.trainer:Trainer
+    why: distribute() notes each call. MLflow keeps the method that it found, so the swap is inside Keras's own wrapper.
+    patches: {distribute: {train: fit, test: evaluate, predict: predict}}
+    inside_wrapper: true
+  - {in: keras.src.utils.traceback_utils, why: Likewise., uses: filter_traceback}
+  - in: keras.src.backend.tensorflow.trainer
+    why: distribute() gives Keras's loops their batches.
+    patches: {distribute: {iterator: TFEpochIterator}}
+    uses: potentially_ragged_concat
+  - {in: "keras.src.trainers.epoch_iterator:EpochIterator", why: Likewise., uses: _enumerate_iterator _get_iterator catch_stop_iteration}
+  - {in: keras.src.trainers.data_adapters, why: Likewise., uses: get_data_adapter}
+  - {in: "keras.src.trainers.data_adapters.data_adapter:DataAdapter", why: Likewise.}
+  - {in: "keras.src.trainers.data_adapters.array_data_adapter:ArrayDataAdapter", why: Likewise., uses: _inputs _num_samples}
+  - {in: keras.src.trainers.data_adapters.array_slicing, why: Likewise., uses: convert_to_sliceable}
+  - {in: keras.src.trainers.data_adapters.data_adapter_utils, why: Likewise., uses: class_weight_to_sample_weights}
+  - {in: keras.src.trainers.trainer, why: What jit_compile="auto" would be on a GPU., uses: model_supports_jit}
+  - {in: "keras:callbacks.TensorBoard", why: Tells whether it needs every batch., uses: _should_trace}
+  - in: keras.src.optimizers.base_optimizer:BaseOptimizer
+    why: The engine takes the gradients at the outermost call, and Keras has no public way to split an optimizer.
+    patches:
+      tracing:
+        optimizer.__init__: __init__
+        optimizer.build: build exclude_from_weight_decay
+        optimizer.apply: apply(self grads trainable_variables)
+        optimizer.apply_gradients: apply_gradients(self grads_and_vars)
+    subclasses: true
+    uses: >-
+      _accumulated_gradients _apply_weight_decay _backend_apply_gradients _backend_update_step _clip_gradients
+      _get_variable_index _iterations _learning_rate _trainable_variables _use_weight_decay _variables
+  - {in: "keras:optimizers.SGD", why: Fused updates need the state by name., uses: momentums}
+  - {in: "keras:optimizers.Adam", why: Likewise., uses: _momentums _velocities _velocity_hats}
+  - {in: "keras:optimizers.RMSprop", why: Likewise., uses: _average_gradients _momentums _velocities}
+  - {in: "keras:optimizers.Adagrad", why: Likewise., uses: _accumulators}
+  - {in: "keras:optimizers.Adamax", why: Likewise., uses: _m _u}
+  - {in: "keras:optimizers.Adadelta", why: Likewise., uses: _accumulated_delta_vars _accumulated_grads}
+  - {in: "keras:Optimizer", why: Weight decay before the optimizer is built., uses: _is_excluded_from_weight_decay, since: "3.16"}
+  - in: keras:layers.BatchNormalization
+    why: The fused op, local statistics, and synchronized ones in a step of the user's own.
+    patches: {tracing: {normalization: call(self inputs training mask), layer.moments: _moments(self inputs mask)}}
+  - in: keras.src.backend.tensorflow.ops.nn | keras.src.backend.tensorflow.nn
+    why: Likewise.
+    patches: {tracing: {moments: _compute_moments_sync(x axes keepdims)}}
+  - in: keras.src.backend.tensorflow.ops.nn | keras.src.backend.tensorflow.nn
+    why: It remembers which devices the driver has.
+    patches: {tracing: {cpu_only: _cpu_only()}}
+    since: "3.15.1"
+  - in: keras.src.backend.tensorflow.ops.image | keras.src.backend.tensorflow.image
+    why: The elastic transform calls it for one row after another.
+    patches: {tracing: {map_coordinates: map_coordinates}}
+  - {in: "keras:layers.RandomElasticTransform", why: Likewise., patches: {tracing: {elastic: _transform_images}}, since: "3.14"}
+  - in: keras:layers.ContrastLimitedAdaptiveHistogramEqualization
+    why: It computes places in one flat table for all its images.
+    patches: {tracing: {equalization: _clahe(self images)}}
+    since: "3.14"
+  - {in: "keras:initializers.Constant", why: It needs twice the memory., patches: {tracing: {constant: __call__(self shape dtype)}}}
+  - {in: "keras:initializers.Zeros", why: Large state gets huge pages., patches: {tracing: {constant: __call__(self shape dtype)}}}
+  - in: keras:Variable
+    why: Reaches the tf.Variable, wraps a shard, and makes a table with no rows.
+    uses: _constraint _deferred_initialize _initialize _initialize_with_initializer _initializer _ndim _path _shape _value
+  - {in: "keras:Metric", why: Finds the state of nested metrics., uses: _metrics _variables}
+  - {in: keras.src.trainers.compile_utils, why: Likewise., uses: CompileMetrics MetricsList}
+  - {in: "keras:Layer", why: Finds and pickles a model's parts., uses: _flatten_layers _loss_ids _losses _outbound_nodes}
+  - {in: "keras.src.models.functional:Functional", why: Likewise.}
+  - {in: "keras.src.models.model:inject_functional_model_class", why: Likewise.}
+  - {in: "keras.src.ops.function:Function", why: Likewise., uses: _nodes}
+  - {in: "keras.src.saving.keras_saveable:KerasSaveable", why: Likewise.}
+  - {in: "keras.src.utils.tracking:Tracker", why: Likewise., uses: config stored_ids}
+tf_keras:
+  - {in: "tf_keras:optimizers.Optimizer", why: It is refused., patches: {tracing: {foreign_optimizer: apply_gradients}}, subclasses: true}
+  - {in: "tf_keras:optimizers.legacy.Optimizer", why: Likewise., patches: {tracing: {foreign_optimizer: apply_gradients}}, subclasses: true}
+ray:
+  - {in: "ray._private.state:state", why: Tells which nodes are being drained., uses: get_draining_nodes}
+  - {in: ray.experimental.internal_kv, why: Tells whether there is an autoscaler., uses: _internal_kv_get internal_kv_get_gcs_client}
+  - {in: "ray.core.generated.autoscaler_pb2:GetClusterStatusReply", why: Likewise.}
+  - {in: "ray._private.worker:init", why: Keeps a local Ray on loopback. Its SIGTERM handler is not the script's., uses: _node_ip_address}
+  - {in: ray.cloudpickle.cloudpickle, why: Pickles by value for one pickler alone., uses: _dynamic_class_reduce _make_skeleton_class dynamic_subimport}
+  - {in: "ray.cloudpickle.cloudpickle:Pickler", why: Likewise., uses: _dynamic_function_reduce}
+ray.data:
+  - {in: "ray.data:DataIterator", why: A replica's shard is one., uses: _to_ref_bundle_iterator}
+  - {in: "ray.data._internal.stats:DatasetStats", why: Likewise.}
+  - {in: "ray.data:Dataset.copy", why: A copy with options of its own., uses: _deep_copy}
+ray.train:
+  - {in: "ray.train:Result", why: fit returns one., uses: _storage_filesystem}
+ray.tune:
+  - {in: "ray.tune:Trainable", why: Finds out before a trial trains whether it can save., uses: _storage}
+  - {in: "ray.train._internal.storage:StorageContext", why: Likewise., uses: _check_validation_file}

@@ -1,0 +1,1 @@
+"""`TFTrainer.fit`: the loop, its callbacks, its progress bar and its checkpoints."""

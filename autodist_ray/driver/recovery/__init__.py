@@ -1,0 +1,1 @@
+"""Recovery from failures: the retry policy, snapshots, and the replay of what followed one."""

@@ -1,0 +1,65 @@
+"""The last snapshot and the changes since, and the rule for when the next snapshot is due."""
+
+from __future__ import annotations
+
+import time
+from typing import Callable
+
+from autodist_ray.cluster.config import FailureConfig
+from autodist_ray.driver.recovery.replay import Replay
+from autodist_ray.driver.recovery.snapshots import Snapshot
+from autodist_ray.driver.startup import Run
+
+# Snapshots take about a hundredth of the time. Until one has been timed, it is taken to copy at this rate.
+_LEAST_S, _COSTS_APART, _BYTES_PER_S = 5.0, 100, 500e6
+# So many times the state's size may be kept of batches, within these bounds.
+_STATES_KEPT, LEAST_BYTES, _MOST_BYTES = 16, 128 << 20, 2 << 30
+
+
+class Journal:
+    def __init__(self, failure: FailureConfig) -> None:
+        self.replay: Replay | None = None
+        """None where the driver chooses the batches, which the actions then hold, and on the AutoDist engine."""
+        self.is_on = failure.max_failures != 0
+        """Whether snapshots are taken as the run goes. If not, there is one only while it has no hosts."""
+        self.snapshot: Snapshot | None = None
+        self.actions: list[Callable[[Run], object]] = []
+        self.cost_s: float | None = None
+        """Of the last snapshot that copied the state."""
+        self._every, self._nbytes, self._state_bytes, self._since = failure.snapshot_every, 0, 0, time.monotonic()
+
+    def begin(self, snapshot: Snapshot | None) -> None:
+        self.snapshot, self.actions, self._nbytes, self._since = snapshot, [], 0, time.monotonic()
+        self._state_bytes = sum(entry.nbytes for entry in snapshot.header.entries) if snapshot else 0
+        if snapshot and self.replay:
+            self.replay.begin(snapshot.header, self._most_bytes)
+
+    def add(self, action: Callable[[Run], object], nbytes: int) -> None:
+        """`nbytes` is what the action keeps in memory."""
+        if self.snapshot:
+            self.actions.append(action)
+            self._nbytes += nbytes
+
+    @property
+    def is_full(self) -> bool:
+        most = self._most_bytes
+        return self.is_on and (self._nbytes > most or (self.replay is not None and self.replay.is_full(most)))
+
+    @property
+    def _most_bytes(self) -> int:
+        return min(max(_STATES_KEPT * self._state_bytes, LEAST_BYTES), _MOST_BYTES)
+
+    @property
+    def is_late(self) -> bool:
+        cost_s = self._state_bytes / _BYTES_PER_S if self.cost_s is None else self.cost_s
+        by_clock = self.is_on and self._every is None
+        return by_clock and time.monotonic() - self._since > max(_LEAST_S, _COSTS_APART * cost_s)
+
+    def steps_left(self, step: int) -> int | None:
+        """None unless snapshots go by steps."""
+        if not self.is_on or self._every is None:
+            return None
+        return max((self.snapshot.header.step if self.snapshot else step) + self._every - step, 0)
+
+    def is_due(self, step: int) -> bool:
+        return self.is_full or self.is_late or self.steps_left(step) == 0

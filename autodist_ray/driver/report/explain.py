@@ -1,0 +1,107 @@
+"""A strategy in words: where each variable lives, and what that costs."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+from typing import TYPE_CHECKING, Callable, Sequence
+
+from autodist_ray.driver.report.tables import size, table
+from autodist_ray.strategy import strategy_pb2 as pb
+from autodist_ray.strategy.costs import estimate, is_sliced
+from autodist_ray.strategy.message import Strategy
+from autodist_ray.strategy.plan import Reduce, Rule, RuleReader, compile_plan, implied_resources
+
+if TYPE_CHECKING:
+    from autodist_ray.driver.startup import Run
+    from autodist_ray.protocol.step_info import Exchanged
+
+
+class Explanation(str):
+    """Text that also reads well as the value of an expression, in a shell or a notebook."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def explain_file(strategy: Strategy) -> Explanation:
+    rules = RuleReader(implied_resources(strategy))
+    rows = [(node.var_name, *_placement(node, rules)) for node in strategy.node_config]
+    note = "A strategy holds no shapes, so bytes and memory are unknown. trainer.explain() gives them."
+    return _joined(_replicas(strategy), table([("variable", "parts", "kept in step by"), *rows]), note)
+
+
+def explain_run(run: Run, line_of: Callable[[int], str] = lambda origin: "") -> Explanation:
+    """`line_of` gives the user's line for an op, where only the driver knows it."""
+    # The command that explains a file needs no Ray.
+    from autodist_ray.driver import measuring
+
+    strategy, graph_item, resources, compile_s = run.strategy, run.description.graph_item, run.resources, run.compile_s
+    step = run.measurements.step if run.measurements else measuring.known_of_step(run.description)
+    step, exchanges = (step, run.description.step.exchanges) if run.joins else (replace(step, exchanges=()), ())
+    plan = compile_plan(strategy, graph_item, resources)
+    rules, nodes = RuleReader(resources), {node.var_name: node for node in strategy.node_config}
+    rows: list[Sequence[str | list[int]]] = [("variable", "shape", "size", "gradient", "parts", "kept in step by")]
+    for variable in graph_item:
+        kind = "none" if variable.name in step.constant else "rows" if variable.sparse else "dense"
+        parts, how = _placement(nodes[variable.name], rules)
+        how += "; split update" * is_sliced(plan, plan.shards[variable.name][0], step)
+        rows.append((variable.name, list(variable.shape), size(variable.nbytes), kind, parts, how))
+    _, sent, memory = estimate(strategy, graph_item, resources, step=step)
+    hosts = [("host", "bytes sent a step", "memory for variables and optimizer state")]
+    hosts += [(host, size(sent[host]), size(memory[host])) for host in sent]
+    tables = [variable.name for variable in graph_item if variable.sparse]
+    notes = [
+        f"The bytes leave out the rows of {name}, which depend on the data; trainer.profile() counts them."
+        for name in tables
+        if name not in step.rows
+    ]
+    notes += [
+        f"The step also reads {name} whole, so each replica keeps a copy." for name in tables if name in step.read_whole
+    ]
+    if compile_s:
+        shapes = "1 shape" if len(compile_s) == 1 else f"{len(compile_s)} shapes"
+        notes.append(
+            f"XLA has compiled the step for {shapes} of batch, which took {sum(compile_s):.1f} s with a step of each."
+        )
+    why = ["Auto's reasons, with what each other choice would add to a step:", *run.reasons] if run.reasons else []
+    sections = table(rows), table(hosts), _exchanges(exchanges, line_of), "\n".join(notes), "\n".join(why)
+    return _joined(_replicas(strategy), *sections)
+
+
+def _exchanges(exchanges: Sequence[Exchanged], line_of: Callable[[int], str]) -> str:
+    rows = [("message", "what", "bytes from a replica", "op", "your line")]
+    for each in exchanges:
+        nbytes = "depends on the data" if each.nbytes is None else size(each.nbytes)
+        rows.append((str(each.message + 1), each.kind, nbytes, each.name, each.line or line_of(each.origin)))
+    return f"Exchanges inside a step, beside the gradients':\n{table(rows)}" if exchanges else ""
+
+
+def _joined(*sections: str) -> Explanation:
+    return Explanation("\n\n".join(filter(None, sections)))
+
+
+def _replicas(strategy: Strategy) -> str:
+    names = list(strategy.graph_config.replicas)
+    xla = "\nXLA compiles the step." * strategy.graph_config.xla
+    return f"Replicas ({len(names)}): " + ", ".join(names[:16]) + (", ..." if len(names) > 16 else "") + xla
+
+
+def _placement(node: pb.Node, rules: RuleReader) -> tuple[str, str]:
+    parts = node.part_config or [node]
+    counts = Counter(rules.read(part, node.var_name) for part in parts)
+    groups = sorted({part.AllReduceSynchronizer.group for part in parts if part.HasField("AllReduceSynchronizer")})
+    texts = [_rule(rule, groups) + (f" x{count}" if len(parts) > 1 else "") for rule, count in counts.items()]
+    more = f"; and {len(texts) - 4} more" if len(texts) > 4 else ""
+    return node.partitioner or "1", "; ".join(texts[:4]) + more
+
+
+def _rule(rule: Rule, groups: Sequence[int]) -> str:
+    if isinstance(rule, Reduce):
+        details = [f"group {groups[0]}" if len(groups) == 1 else f"groups {groups[0]} to {groups[-1]}"]
+        details += [word for word in (rule.spec, rule.compressor) if word not in ("AUTO", "NoneCompressor")]
+        details += ["factors"] * rule.factors
+        return f"all-reduce ({', '.join(details)})"
+    details = ["proxy"] * rule.proxy + ["asynchronous"] * (not rule.sync)
+    details += [f"staleness {rule.staleness}"] * bool(rule.staleness)
+    return f"PS on {rule.owner}" + (f" ({', '.join(details)})" if details else "")

@@ -1,0 +1,1 @@
+"""Moves weights and optimizer state between the hosts, the driver and storage."""

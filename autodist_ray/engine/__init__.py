@@ -1,1 +1,0 @@
-"""What runs inside a runner. An engine is imported only when it is used."""

@@ -1,1 +1,0 @@
-"""Runs strategies on today's TensorFlow and Keras 3."""

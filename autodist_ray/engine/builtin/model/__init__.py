@@ -1,1 +1,0 @@
-"""What the user gave: code, variables and random state."""

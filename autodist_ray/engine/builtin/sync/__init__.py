@@ -1,1 +1,0 @@
-"""How gradients become means. Start at `step.py`."""

@@ -1,1 +1,0 @@
-"""What the step does, found by tracing it."""

@@ -1,1 +1,0 @@
-"""How means become weights."""

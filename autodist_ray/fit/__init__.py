@@ -1,1 +1,0 @@
-"""Training by epochs: the loop, its callbacks, and what it records."""

@@ -1,0 +1,1 @@
+"""The user's model: calls its creator, finds its variables and tables, and copies it between processes."""

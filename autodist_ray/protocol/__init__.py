@@ -1,0 +1,1 @@
+"""The calls and the values that pass between the driver and the engines. It does not import TensorFlow."""

@@ -1,0 +1,258 @@
+"""The plain values that pass between the driver and the engines. `engine.py` has the calls."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, field
+from typing import Any, Dict, List, Mapping, NamedTuple, Protocol, Sequence, Union
+
+import numpy as np
+
+from autodist_ray.checkpoint.manifest import Asset
+from autodist_ray.protocol.job import Code
+from autodist_ray.protocol.position import Marks
+from autodist_ray.protocol.step_info import StepInfo
+from autodist_ray.strategy.cost_inputs import ClusterCosts, GpuCosts, StepCosts
+from autodist_ray.strategy.graph_item import GraphItem
+from autodist_ray.strategy.resource_spec import DeviceSpec, ResourceSpec
+
+Logs = Dict[str, Any]
+"""Metrics by name: floats or arrays."""
+Metadata = Mapping[str, Any]
+"""A replica's state that is not a tensor, as JSON values. docs/recovery.md lists it."""
+Returned = Union[np.ndarray, Sequence["Returned"], Mapping[str, "Returned"], None]
+"""What a step returned, as NumPy."""
+TableRows = Dict[str, List[np.ndarray]]
+"""For each table, the distinct rows of each of a few batches."""
+RankMarks = Mapping[int, Mapping[int, Sequence[Marks]]]
+"""Of the rows that were read, by rank and then by stream."""
+
+
+class Stage(enum.Enum):
+    """What gets its first values, in this order. The value starts the keys of those tensors."""
+
+    MODEL = "model"
+    OPTIMIZER = "optimizer"
+
+
+class Phase(enum.Enum):
+    TRAIN = "train"
+    TEST = "test"
+    PREDICT = "predict"
+
+    @property
+    def function(self) -> str:
+        """The attribute in which a Keras model keeps the traced step."""
+        return f"{self.value}_function"
+
+
+class Activity(enum.Enum):
+    INPUT = "input"
+    COMPUTE = "compute"
+    COMMUNICATION = "communication"
+    WAITING = "waiting"
+
+
+class Interval(NamedTuple):
+    activity: Activity
+    start: float
+    end: float
+
+
+@dataclass(frozen=True)
+class HostInfo:
+    """A runner's place in the job."""
+
+    name: str
+    address: str
+    cpus: float
+    resources: ResourceSpec
+    group_key: int = 1
+    """For TensorFlow's collectives, which remember every shape and unfinished call of a group while a process lives."""
+
+
+class Progress(NamedTuple):
+    rank: int | None
+    ticks: int
+    """Rises with every batch."""
+    rows: int = 0
+    waiting_for: str | None = None
+    stack: str = ""
+    """Empty while the replica has no work."""
+    steps: int = 0
+    """Since the last fresh chunk."""
+
+
+@dataclass(frozen=True)
+class Description:
+    """What tracing the step revealed. The driver reads it without importing TensorFlow."""
+
+    graph_item: GraphItem
+    signature: Mapping[str, object]
+    """Equal on every replica, or they are not training the same thing."""
+    batch_types: bytes = b""
+    """Pickled."""
+    step: StepInfo = StepInfo((), (), ())  # noqa: RUF009
+    """Empty on the AutoDist engine."""
+    is_compiled: bool = False
+    has_validation: bool = False
+    is_endless: bool = False
+    has_only_arrays: bool = False
+    steps_per_epoch: int | None = None
+    validation_steps: int | None = None
+    weights: Sequence[int] = ()
+    """The positions of the variables that `get_weights` lists."""
+    unmergeable: Mapping[str, str] = field(default_factory=dict)
+    """For "training" or "validation", why its metrics cannot be reported."""
+    digests: Sequence[tuple[bytes, str]] = ()
+    """For each op of a compiled model's steps: what must be equal on every replica, and the op's name."""
+    warnings: Sequence[str] = ()
+
+
+class Recipe(NamedTuple):
+    """What it takes to make the user's model again, outside the runners."""
+
+    code: Code
+    seed: int | None
+    size: int
+    description: Description
+    assets: Sequence[Asset]
+
+
+class HostCosts(NamedTuple):
+    """What one host measured. Those from `alone_s` to `multiply_s` come from the first host alone."""
+
+    free_bytes: float
+    latency_s: float
+    bandwidth: float
+    send_s_per_byte: float
+    crowded_s: float
+    """For a sample update, while all hosts make one."""
+    alone_s: float = 0.0
+    update_s_per_byte: float = 0.0
+    add_s_per_byte: float = 0.0
+    multiply_s: float = 0.0
+    gpus: GpuCosts | None = None
+
+
+class Measurements(NamedTuple):
+    cluster: ClusterCosts
+    step: StepCosts
+
+
+class Needs(NamedTuple):
+    """What a strategy asks of the hosts."""
+
+    replicas: Sequence[DeviceSpec]
+    servers: bool = False
+    """TensorFlow's own servers, joined into a cluster."""
+    rebuild: bool = False
+    """The models must be made again once the servers are joined."""
+    warning: str | None = None
+    joins: bool = False
+    """Whether the replicas' batches are joined."""
+
+
+class Payload(Protocol):
+    nbytes: int
+    refers_to_store: bool
+    """Whether it holds object references, which only Ray itself may pickle."""
+
+
+class Steps(NamedTuple):
+    """A chunk of steps."""
+
+    length: int
+    fresh: bool = True
+    """Whether it starts a call of `train` or an epoch, which resets the metrics."""
+    to_end: bool = False
+    """Stop when the data ends, instead of starting it again."""
+    measured: bool = False
+    profiled: bool = False
+    first: int = 0
+    """How many steps came before, for errors to count from."""
+    pauses: bool = False
+    """For a validation: more of it may follow."""
+    hashes_rows: bool = False
+    """Whether to return the hashes of the rows that the replicas read, in `Outcome.marks`."""
+    takes_summaries: bool = False
+    takes_metric_state: bool = False
+    metric_state: Mapping[int, np.ndarray] = {}
+    """What to set metric variables to first, by their place in `Outcome.metric_state`."""
+    shares: Mapping[int, Payload] = {}
+    """By rank, the batches that the driver has chosen, in place of the replica's own data."""
+
+
+class Summary(NamedTuple):
+    """What one replica gave to `tf.summary`."""
+
+    batch: int
+    rows: int
+    tag: str
+    values: np.ndarray
+    step: int | None
+    metadata: bytes | None
+
+
+class InferenceOptions(NamedTuple):
+    """How a step of `evaluate` or `predict` runs."""
+
+    predicts: bool
+    joins: bool
+    """If not, the replicas take whole batches in turn."""
+    jit_compile: bool
+
+
+class Question(NamedTuple):
+    """A replica asks the driver to run an op of a step. Tensors are serialized."""
+
+    rank: int
+    serial: int
+    """Counts that replica's questions in the chunk."""
+    trace: int
+    origin: int
+    inputs: Sequence[bytes]
+
+
+class Answer(NamedTuple):
+    rank: int
+    outputs: Sequence[bytes]
+    error: str = ""
+
+
+class Outcome(NamedTuple):
+    """What one host did in a chunk."""
+
+    steps: int
+    value: Returned = None
+    ended: bool = False
+    rows: int = 0
+    metrics: Logs = {}
+    """Over all replicas, since the last fresh chunk."""
+    intervals: Mapping[int, Sequence[Interval]] = {}
+    """By rank, when profiled."""
+    batch_logs: Logs = {}
+    """As `metrics`, but what Keras would hand to a batch hook."""
+    metric_state: Sequence[np.ndarray] = ()
+    """From the host of rank 0: every metric variable of the model, merged."""
+    summaries: Sequence[Summary] = ()
+    predictions: Mapping[int, Returned] = {}
+    """By the batch's place in the chunk."""
+    compile_s: Sequence[float] = ()
+    """For each shape of batch that XLA has compiled the training step for, the seconds of its first step."""
+    marks: RankMarks = {}
+
+
+def joined(outcomes: Sequence[Outcome]) -> Outcome:
+    """What several replicas or hosts did in one chunk. Only rank 0 has logs."""
+    return outcomes[0]._replace(
+        value=next((outcome.value for outcome in outcomes if outcome.value is not None), None),
+        rows=sum(outcome.rows for outcome in outcomes),
+        intervals={rank: own for outcome in outcomes for rank, own in outcome.intervals.items()},
+        metrics=next((outcome.metrics for outcome in outcomes if outcome.metrics), {}),
+        batch_logs=next((outcome.batch_logs for outcome in outcomes if outcome.batch_logs), {}),
+        metric_state=next((outcome.metric_state for outcome in outcomes if outcome.metric_state), ()),
+        summaries=[summary for outcome in outcomes for summary in outcome.summaries],
+        marks={rank: own for outcome in outcomes for rank, own in outcome.marks.items()},
+        predictions={place: own for outcome in outcomes for place, own in outcome.predictions.items()},
+    )

@@ -1,0 +1,270 @@
+"""Batches that the driver chooses, and sends with each chunk of steps. Each replica gets a share of the rows."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import dataclasses
+import functools
+from dataclasses import dataclass
+from typing import Any, Callable, Hashable, Mapping, NamedTuple, Sequence
+
+import keras
+import numpy as np
+import ray
+import tensorflow as tf
+
+from autodist_ray.comm import schedule
+from autodist_ray.comm.collectives import Collectives
+from autodist_ray.compat.keras_loops import weights_of_classes
+from autodist_ray.compiler.ir import Nest
+from autodist_ray.compiler.partition.split import Part, Role, Split
+from autodist_ray.runtime.data.batch import Batch, Sharding, as_batch, first_rows, parts_of, types_of
+
+Fetch = Callable[[ray.ObjectRef], Any]
+
+
+class SentBatch(abc.ABC):
+    rows: int
+    nbytes = 0
+    """What it keeps in the driver's memory or the object store until it has been used."""
+    is_divisible = True
+    """False if its tensors differ in length, as a graph's nodes and edges do."""
+    refers_to_store = True
+    """Whether it holds object references, which only Ray itself may pickle."""
+
+    @abc.abstractmethod
+    def cut(self, rows: slice) -> SentBatch:
+        """Those rows alone."""
+
+    @abc.abstractmethod
+    def load(self, fetch: Fetch | None = None) -> Nest:
+        """What Keras would hand to the step."""
+
+    @property
+    @abc.abstractmethod
+    def outline(self) -> Hashable:
+        """Equal for batches of the same types, and quicker to find than those."""
+
+    def share(self, rank: int, size: int) -> SentBatch | None:
+        """A replica's rows as a batch of their own. None if it gets no row, which is never so for rank 0."""
+        if size == 1 or not self.is_divisible:
+            return None if rank else self
+        span = _span(self.rows, rank, size)
+        return self.cut(span) if span.stop > span.start else None
+
+    def split(self, size: int, tensors: int) -> Split:
+        """How the replicas hold it as one joined batch. One row is given to all."""
+        return _split((Part(Role.ROWS),) * tensors, (self.rows,), size)
+
+    def part(self, rank: int, split: Split) -> SentBatch:
+        """A replica's tensors under that split. They may have no rows."""
+        return self.cut(_span(self.rows, rank, len(split.lengths[0]))) if split.lengths else self
+
+
+def _span(length: int, rank: int, size: int) -> slice:
+    return schedule.segment(length, rank, size) if length >= size else slice(min(rank, length), min(rank + 1, length))
+
+
+@functools.lru_cache(maxsize=1024)
+def _split(parts: tuple[Part, ...], totals: tuple[int, ...], size: int) -> Split:
+    """Each group is cut evenly, unless it is shorter than two."""
+    numbers = {group: number for number, group in enumerate(at for at, total in enumerate(totals) if total > 1)}
+    is_cut = lambda part: part.group in numbers and part.role not in (Role.WHOLE, Role.INNER_SPLITS)
+    parts = tuple(Part(part.role, numbers[part.group]) if is_cut(part) else Part(Role.WHOLE) for part in parts)
+    spans = [[_span(totals[group], rank, size) for rank in range(size)] for group in numbers]
+    return Split(parts, tuple(tuple(span.stop - span.start for span in each) for each in spans))
+
+
+class ArrayRows(SentBatch):
+    """Rows of arrays that are in the object store, and so held once a host."""
+
+    def __init__(self, arrays: ray.ObjectRef, numbers: np.ndarray) -> None:
+        self._arrays, self._numbers, self.rows, self.nbytes = arrays, numbers, len(numbers), numbers.nbytes
+
+    def cut(self, rows: slice) -> SentBatch:
+        return ArrayRows(self._arrays, self._numbers[rows])
+
+    @property
+    def outline(self) -> Hashable:
+        return self._arrays.binary(), self.rows
+
+    def load(self, fetch: Fetch | None = None) -> Nest:
+        return _mapped(lambda array: tf.constant(array[self._numbers]), (fetch or ray.get)(self._arrays))
+
+
+class TensorBatch(SentBatch):
+    """Tensors that travel themselves."""
+
+    refers_to_store = False
+
+    def __init__(self, data: Nest) -> None:
+        self._data = _mapped(_for_travel, data)
+        leaves = [leaf for leaf in tf.nest.flatten(self._data) if leaf is not None and len(leaf.shape)]
+        lengths = [len(leaf) if isinstance(leaf, np.ndarray) else first_rows(leaf) for leaf in leaves]
+        self.rows, self.is_divisible = (lengths or [1])[0], len(set(lengths)) == 1
+        self.nbytes = sum(np.asarray(part).nbytes for part in tf.nest.flatten(leaves, expand_composites=True))
+
+    def cut(self, rows: slice) -> SentBatch:
+        def of(leaf: tf.Tensor) -> Nest:
+            if isinstance(leaf, tf.SparseTensor):
+                rest = leaf.shape[1:]
+                return tf.sparse.slice(leaf, [rows.start, *[0] * len(rest)], [rows.stop - rows.start, *rest])
+            return leaf[rows] if len(leaf.shape) else leaf
+
+        return TensorBatch(_mapped(of, self._data))
+
+    @property
+    def outline(self) -> Hashable:
+        of = lambda leaf: (leaf.dtype, leaf.shape) if isinstance(leaf, np.ndarray) else tf.type_spec_from_value(leaf)
+        return repr(_mapped(of, self._data))
+
+    def split(self, size: int, tensors: int) -> Split:
+        if self.is_divisible and all(isinstance(leaf, np.ndarray) and leaf.ndim for leaf in self._leaves()):
+            return super().split(size, tensors)
+        types = types_of((self.load(),))
+        rows = list(dict.fromkeys(spec.shape[0] for spec in tf.nest.flatten(types) if spec and spec.shape.rank))
+        parts = parts_of(types, rows.index, len(rows))
+        entries = {part.group: len(x) for part, x in zip(parts, self._flat()) if part.group >= len(rows)}
+        return _split(parts, (*rows, *entries.values()), size)
+
+    def part(self, rank: int, split: Split) -> SentBatch:
+        def of(values: np.ndarray, part: Part) -> np.ndarray:
+            return values[_span(len(values), rank, len(split.lengths[0]))] if part.role is Role.ROWS else values
+
+        return TensorBatch(tuple(map(of, self._flat(), split.parts)))
+
+    def _leaves(self) -> list[np.ndarray | tf.RaggedTensor | tf.SparseTensor]:
+        return [leaf for leaf in tf.nest.flatten(self._data) if leaf is not None]
+
+    def _flat(self) -> list[np.ndarray]:
+        flat = tf.nest.flatten(self._leaves(), expand_composites=True)
+        return [np.asarray(_for_travel(each)) for each in flat]
+
+    def load(self, fetch: Fetch | None = None) -> Nest:
+        # A copy: TensorFlow would keep an aligned array, and the object store's memory is not ours.
+        return _mapped(lambda leaf: tf.constant(leaf.copy()) if isinstance(leaf, np.ndarray) else leaf, self._data)
+
+
+def _for_travel(leaf: tf.Tensor) -> Nest:
+    if isinstance(leaf, tf.experimental.Optional):
+        return None
+    return (
+        np.asarray(leaf.numpy(), object if leaf.dtype == tf.string else None) if isinstance(leaf, tf.Tensor) else leaf
+    )
+
+
+class Columns(NamedTuple):
+    """Which columns of a Ray dataset are what: each a name, a nest of names, or None."""
+
+    x: Nest
+    y: Nest
+    sample_weight: Nest
+    class_weight: Mapping[int, float] | None
+    floats: str
+    """The driver's float type."""
+    token: str
+    """Tells one dataset from another."""
+
+
+class Slice(NamedTuple):
+    block: ray.ObjectRef
+    start: int
+    stop: int
+
+
+@dataclass
+class BlockRows(SentBatch):
+    """Rows of a Ray dataset, which the hosts fetch for themselves."""
+
+    slices: Sequence[Slice]
+    columns: Columns
+    nbytes: int = 0
+    is_empty: bool = False
+    """Then its one row only shows the columns' shapes."""
+
+    def __post_init__(self) -> None:
+        self.rows = 0 if self.is_empty else sum(each.stop - each.start for each in self.slices)
+
+    @property
+    def outline(self) -> Hashable:
+        return self.columns.token, self.rows
+
+    def cut(self, rows: slice) -> SentBatch:
+        kept, before = [], 0
+        for block, start, stop in self.slices:
+            low, high = max(start, start + rows.start - before), min(stop, start + rows.stop - before)
+            if high > low:
+                kept.append(Slice(block, low, high))
+            before += stop - start
+        first = self.slices[0]._replace(stop=self.slices[0].start + 1)
+        return dataclasses.replace(self, slices=kept or [first], is_empty=not kept)
+
+    def load(self, fetch: Fetch | None = None) -> Nest:
+        from ray.data.block import BlockAccessor
+
+        cuts = [
+            BlockAccessor.for_block((fetch or ray.get)(block)).slice(start, stop, False)
+            for block, start, stop in self.slices
+        ]
+        tables = [BlockAccessor.for_block(cut).to_numpy() for cut in cuts]
+
+        def column(name: str) -> tf.Tensor:
+            values = np.concatenate([table[name] for table in tables])
+            values = np.stack(list(values)) if isinstance(values[0], np.ndarray) and values.ndim == 1 else values
+            return tf.constant(values.astype(self.columns.floats) if values.dtype.kind == "f" else values)
+
+        x, y, weights = _mapped(column, self.columns[:3])
+        if self.columns.class_weight:
+            weights = tf.convert_to_tensor(weights_of_classes(y, self.columns.class_weight))
+        batch = keras.utils.pack_x_y_sample_weight(x, y, weights)
+        return _mapped(lambda tensor: tensor[:0], batch) if self.is_empty else batch
+
+
+def _mapped(function: Callable[[Any], object], structure: Nest) -> Any:
+    if type(structure) is tuple:  # The usual case, and `tf.nest` takes longer than a small step.
+        return tuple([_mapped(function, item) for item in structure])
+    if isinstance(structure, np.ndarray):
+        return function(structure)
+    return tf.nest.map_structure(lambda leaf: None if leaf is None else function(leaf), structure)
+
+
+class Shares:
+    """One replica's part of each batch of a chunk. The driver makes it, and on the host it feeds the loop.
+
+    `rows` has every rank's count for each step, so that the replicas need not tell each other.
+    """
+
+    def __init__(
+        self, shares: Sequence[tuple[SentBatch | None, Sharding | None]], rows: Sequence[Sequence[int]]
+    ) -> None:
+        self.rows, self._shares = rows, list(reversed(shares))
+        self.nbytes = sum(share.nbytes for share, _ in shares if share)
+        self.refers_to_store = any(share.refers_to_store for share, _ in shares if share)
+        self._fetched: dict[ray.ObjectRef, Nest] = {}
+        self._ahead: Batch | None = None
+
+    def next(self, wrap_around: bool) -> Batch | None:
+        if not self._shares:
+            return None
+        share, ahead, self._ahead = self._shares.pop(), self._ahead, None
+        return ahead or self._load(*share)
+
+    def coming(self) -> Batch | None:
+        with contextlib.suppress(Exception):  # `next` will raise it, in the step that it belongs to.
+            self._ahead = self._load(*self._shares[-1]) if self._shares else None
+        return self._ahead
+
+    def abandon(self) -> None:
+        """No other replica reads from this one."""
+
+    def rewind(self, collectives: Collectives) -> None:
+        """The driver starts the passes."""
+
+    def _load(self, share: SentBatch | None, sharding: Sharding | None) -> Batch:
+        return Batch((), [], 0) if share is None else as_batch((share.load(self._fetch),))._replace(sharding=sharding)
+
+    def _fetch(self, ref: ray.ObjectRef) -> Nest:
+        if ref not in self._fetched:
+            self._fetched[ref] = ray.get(ref)
+        return self._fetched[ref]

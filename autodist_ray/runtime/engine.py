@@ -1,0 +1,371 @@
+"""The built-in engine: the replicas and the owner of one host, as the driver sees them."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import time
+from typing import Callable, Collection, Iterator, Mapping, Sequence, TypeVar
+
+import numpy as np
+import tensorflow as tf
+
+from autodist_ray.checkpoint.manifest import Asset
+from autodist_ray.checkpoint.state import Block, Entry, Span, assemble
+from autodist_ray.comm import tf_servers
+from autodist_ray.comm.admission import is_encrypted
+from autodist_ray.comm.sockets import Gateway, Network
+from autodist_ray.comm.tcp import Contact, Endpoint
+from autodist_ray.compiler.ir import Types
+from autodist_ray.compiler.trace.tracer import Tracer
+from autodist_ray.compiler.trace.whole import WholeStep
+from autodist_ray.errors import AutodistRayError, StrategyError, UnsupportedError, located
+from autodist_ray.model import assets, randomness
+from autodist_ray.model.user_code import UserCode
+from autodist_ray.protocol.job import DatasetShard, Job
+from autodist_ray.protocol.messages import (
+    Answer,
+    Description,
+    HostInfo,
+    InferenceOptions,
+    Measurements,
+    Metadata,
+    Needs,
+    Outcome,
+    Progress,
+    Question,
+    RankMarks,
+    Stage,
+    Steps,
+    joined,
+)
+from autodist_ray.protocol.position import Known
+from autodist_ray.runtime import evaluation, training
+from autodist_ray.runtime.analysis import dry_steps
+from autodist_ray.runtime.analysis.description import describe
+from autodist_ray.runtime.analysis.step import StepAnalysis
+from autodist_ray.runtime.data.backup import Backup
+from autodist_ray.runtime.data.inputs import Inputs, open_inputs
+from autodist_ray.runtime.devices import Devices, Threads, Worker
+from autodist_ray.runtime.evaluation import InferenceStep
+from autodist_ray.runtime.replica import Replica
+from autodist_ray.runtime.state import memory
+from autodist_ray.runtime.state.access import StateAccess
+from autodist_ray.runtime.state.bindings import Bindings
+from autodist_ray.runtime.state.owner_state import OwnerState, OwnerVariables
+from autodist_ray.runtime.state.replica_state import ReplicaVariables
+from autodist_ray.runtime.steps.questions import Questions
+from autodist_ray.runtime.steps.shipping import SentSteps
+from autodist_ray.runtime.sync.buckets import Way
+from autodist_ray.runtime.sync.build import Links
+from autodist_ray.runtime.sync.plan import SyncPlan
+from autodist_ray.runtime.sync.ps.server import ParameterServer
+from autodist_ray.shipping.parcel import Parcel
+from autodist_ray.strategy.auto import Auto, choose
+from autodist_ray.strategy.message import Strategy
+from autodist_ray.strategy.plan import compile_plan
+from autodist_ray.strategy.resource_spec import DeviceSpec
+
+R = TypeVar("R")
+T = TypeVar("T")
+_POLL_S, _ABANDON_S = 0.02, 2.0
+
+
+class BuiltinEngine(StateAccess):
+    """Implements `FullEngine`, which describes each method. Each list has an item for each replica of this host."""
+
+    def __init__(self, job: Job, host: HostInfo) -> None:
+        super().__init__()
+        self._job, self._host = job, host
+        self._devices = Devices(host)
+        self._network = Network(host.address, job.secret, job.timeout_s)
+        self._endpoints: list[Endpoint] = []
+        self._threads = Threads(host.name, [])
+        self._code: list[UserCode] = []
+        self._inputs: list[Inputs] = []
+        self._analyses: list[StepAnalysis] = []
+        self._has_empty_shard = False
+        self._placed: list[Replica] = []
+        self._owner: tuple[OwnerVariables, Endpoint] | None = None
+        self._replicas: list[Replica] = []
+        self._inference_steps: dict[int, list[InferenceStep]] = {}
+        self._questions = Questions()
+        self._sources: dict[tuple[int, int], SentSteps] = {}
+        """By rank and step, where 0 is the one that trains."""
+        self._first_values = Bindings()
+        self._rows_to_make: Iterator[None] = iter(())
+
+    def create_models(self, replicas: Sequence[DeviceSpec]) -> int | None:
+        job, name = self._job, self._host.name
+        own = [(rank, device) for rank, device in enumerate(replicas) if device.host_address == name]
+        workers = [Worker(rank, self._devices.name_of(device), self._devices.cpu, name) for rank, device in own]
+        self._threads = Threads(name, workers)
+
+        def create(worker: Worker) -> tuple[UserCode, int]:
+            with randomness.CREATOR_LOCK:
+                job.settings.adopt()
+                code = UserCode(job.parcel.load("code"), worker.rank, len(replicas), job.seed)
+                return code, int(np.random.randint(2**31 - 1))
+
+        # In turn, so that a generator seeded at import gives rank 0 the values of one process.
+        made = self._threads.in_turn(create)
+        self._code = [code for code, _ in made]
+        return made[0][1] if made else None
+
+    def assets(self) -> list[Asset]:
+        return self._threads.map(lambda code: assets.read(code.models), self._code[:1])[0]
+
+    def adopt_assets(self, given: Sequence[Asset]) -> list[str]:
+        replaced = self._threads.in_turn(lambda worker: assets.adopt(self._code_of(worker).models, given))
+        return [name for names in replaced for name in names]
+
+    def open_data(self, seed: int, streams: Mapping[int, Mapping[str, DatasetShard]]) -> list[list[bytes | None]]:
+        def open_(code: UserCode, worker: Worker) -> Inputs:
+            return open_inputs(code, seed, streams.get(worker.rank, {}), worker.status.tick)
+
+        self._inputs = self._threads.map(open_, self._code, self._threads.workers, on_device=False)
+        return self._threads.map(Inputs.first_types, self._inputs, on_device=False)
+
+    def describe(self, firsts: Sequence[Sequence[bytes | None]]) -> list[Description]:
+        def filled(by_rank: Sequence[bytes | None]) -> list[Types]:
+            """A replica that has read nothing yet is taken to be like the first that has."""
+            known = next(filter(None, by_rank), None)
+            return [pickle.loads(each or known) for each in by_rank] if known else []
+
+        def analyse(code: UserCode, inputs: Inputs, worker: Worker) -> StepAnalysis:
+            tracer = Tracer(worker.device, randomness.StepRandomness(inputs.seed, worker.rank))
+            if code.is_shipped:
+                source = self._sources[worker.rank, 0] = SentSteps(self._questions, worker.rank)
+                return StepAnalysis(code, tracer, dry_steps.of_driver(code, tracer, source))
+            types, is_local = list(map(filled, zip(*firsts))), self._job.batch_statistics == "local"
+            return StepAnalysis(code, tracer, dry_steps.of_creators(code, tracer, inputs.seed, is_local, types))
+
+        self._has_empty_shard = any(types[0] is None for types in firsts)
+        self._analyses = self._threads.map(analyse, self._code, self._inputs, self._threads.workers)
+        _check_nothing_is_shared(self._analyses)
+        return [describe(*each) for each in zip(self._code, self._inputs, self._analyses)]
+
+    def build_strategy(self, description: Description, measurements: Measurements | None) -> tuple[bytes, list[str]]:
+        builder = self._job.parcel.load("builder")["strategy_builder"]
+        if isinstance(builder, Auto):
+            strategy, reasons = choose(builder, description.graph_item, self._host.resources, measurements)
+        else:
+            strategy, reasons = builder.build(description.graph_item, self._host.resources), []
+        if not isinstance(strategy, Strategy):
+            raise StrategyError(
+                f"{type(builder).__name__}.build must return a Strategy, not {type(strategy).__name__}."
+            )
+        return strategy.to_bytes(), reasons
+
+    def needs(self, strategy: bytes, description: Description) -> Needs:
+        plan = self._plan(strategy, description)
+        replicas = plan.strategy.replicas
+        has_servers = plan.uses_tf_collectives and len(plan.ranks) > 1
+        return Needs(replicas, has_servers, rebuild=has_servers, joins=plan.joins)
+
+    def reserve_port(self) -> str:
+        return tf_servers.free_address(self._host.address)
+
+    def join_servers(self, addresses: Mapping[str, str], sources: Collection[str]) -> None:
+        self._code, self._inputs, self._analyses = [], [], []
+        self._devices.join_collectives(addresses)
+        tf_servers.admit_only(addresses[self._host.name], sources)
+
+    def listen(self, strategy: bytes, description: Description) -> Mapping[int, Contact]:
+        host, plan, workers = self._host.name, self._plan(strategy, description), self._threads.workers
+        if plan.uses_tf_collectives and len(plan.ranks) == 1 and not self._job.names_nccl:
+            # NCCL's devices find each other by a socket, even inside a host.
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        gateway = Gateway(self._network) if len(workers) > 1 else None
+        endpoints = [self._endpoint(worker.rank, f"rank {worker.rank} on {host}", gateway) for worker in workers]
+        others = [rank for rank, device in enumerate(plan.strategy.replicas) if device.host_address != host]
+        peer = min(others, key=lambda rank: (rank - workers[0].rank) % plan.size, default=None) if workers else None
+
+        def place(
+            code: UserCode, inputs: Inputs, analysis: StepAnalysis, worker: Worker, endpoint: Endpoint
+        ) -> Replica:
+            links = Links(plan, endpoint, self._devices.cpu, self._host.group_key)
+            worker.status.waiting_for = links.waiting_for
+            variables = ReplicaVariables(analysis, plan, worker.rank)
+            has_empty = self._has_empty_shard and code.shards_itself
+            backup = Backup(endpoint, peer, self._job.secret)
+            return Replica(code, inputs, analysis, plan, variables, links, worker.status, backup, has_empty)
+
+        self._placed = self._threads.map(place, self._code, self._inputs, self._analyses, workers, endpoints)
+        self._inputs = []
+        found = [binding for placed in self._placed for binding in placed.variables.bindings()]
+        if plan.owned_by(host):
+            with tf.device(self._devices.cpu):
+                variables = OwnerVariables(plan, host)
+            self._owner = variables, self._endpoint(plan.owner_number(host), f"the owner on {host}")
+            found += variables.bindings()
+        self._bindings = Bindings(found)
+        self._rows_to_make = self._bindings.make_rows(plan.step)
+        return {endpoint.number: endpoint.contact for endpoint in self._endpoints}
+
+    def connect(self, contacts: Mapping[int, Contact]) -> None:
+        for endpoint in self._endpoints:
+            endpoint.contacts = contacts
+
+    def make_rows(self) -> bool:
+        until = time.monotonic() + 1
+        return any(time.monotonic() > until for _ in self._rows_to_make)
+
+    def initial_entries(self, stage: Stage) -> list[Entry]:
+        holder = self._placed[0].variables if stage is Stage.MODEL else self._replicas[0].optimizers
+        self._first_values = Bindings(holder.first_values())
+        return self._first_values.entries()
+
+    def read_initial(self, spans: Sequence[Span]) -> list[Block]:
+        return assemble(spans, self._first_values.read(spans))
+
+    def finish_stage(self, stage: Stage) -> None:
+        self._first_values = Bindings()
+        if stage is Stage.OPTIMIZER:
+            self._threads.map(Replica.compile, self._replicas)
+            if any(replica.plan.remote for replica in self._replicas):
+                memory.return_freed_memory()
+            return
+        self._threads.map(Replica.build, self._placed)
+        self._replicas, self._placed = self._placed, []
+        found = [binding for replica in self._replicas for binding in replica.bindings()]
+        if self._owner:
+            variables, endpoint = self._owner
+            with tf.device(self._devices.cpu):
+                state = OwnerState(variables)
+            self._threads.serve(ParameterServer(variables.plan, state, endpoint).serve, self._devices.cpu)
+            found, self._changes = found + state.bindings(), state.changes
+        self._bindings = Bindings(found)
+
+    def train(self, steps: Steps) -> Outcome | None:
+        outcomes = self._chunk(lambda replica: training.train(replica, steps), self._replicas)
+        return joined(outcomes) if outcomes else None
+
+    def train_pickled(self, *pieces: bytes) -> Outcome | None:
+        return self.train(pickle.loads(b"".join(pieces)))
+
+    def validate(self, steps: Steps, in_fit: bool) -> Outcome | AutodistRayError | None:
+        return self._of_host(self._chunk(lambda replica: evaluation.validate(replica, steps, in_fit), self._replicas))
+
+    def add_trace(self, number: int, parcel: Parcel, how: InferenceOptions | None) -> bool:
+        parcel.install()
+
+        def add(replica: Replica) -> tuple[WholeStep, SentSteps]:
+            source = self._sources.setdefault((replica.rank, number), SentSteps(self._questions, replica.rank))
+            return source.add(parcel.load("code")["trace"].open(replica.code.created.known).model), source
+
+        added = self._threads.map(add, self._replicas)
+        if how and number not in self._inference_steps:
+            make = lambda replica, pair: InferenceStep(replica, pair[1], pair[0], how)
+            self._inference_steps[number] = self._threads.map(make, self._replicas, added)
+        return all(replica.context.can_run(whole) for replica, (whole, _) in zip(self._replicas, added))
+
+    def infer(self, number: int, steps: Steps) -> Outcome | AutodistRayError | None:
+        return self._of_host(self._chunk(lambda step: step.run(steps), self._inference_steps[number]))
+
+    def drop_step(self, number: int) -> None:
+        self._inference_steps.pop(number, None)
+        self._sources = {key: source for key, source in self._sources.items() if key[1] != number}
+
+    def next_question(self, answer: Answer | None) -> Question | None:
+        return self._questions.next(answer)
+
+    def hold(self) -> int:
+        return max((replica.gate.hold() for replica in self._replicas), default=0)
+
+    def release(self, limit: int | None) -> None:
+        for replica in self._replicas:
+            replica.gate.release(limit)
+
+    def halt(self, limit: int) -> None:
+        for replica in self._replicas:
+            replica.gate.halt(limit)
+        self._questions.halt()
+        self._threads.halt()
+
+    def roll_back(self, limit: int) -> bool:
+        for replica, worker in zip(self._replicas, self._threads.workers):
+            while worker.is_busy and not replica.is_stuck_in_tensorflow:
+                time.sleep(_POLL_S)
+        return all(replica.undo.roll_back(replica.gate.done, limit) for replica in self._replicas)
+
+    def abandon(self) -> bool:
+        self.halt(0)
+        until = time.monotonic() + _ABANDON_S
+        while any(worker.is_busy for worker in self._threads.workers):
+            if time.monotonic() > until:
+                return False
+            time.sleep(_POLL_S)
+        return not self._devices.has_servers
+
+    def close(self) -> None:
+        for replica in self._replicas:
+            replica.links.endpoint.close()
+        for worker in self._threads.workers:
+            worker.close()
+        self._network.close()
+        self._threads.join_owner(_ABANDON_S)
+
+    def prepare_profile(self) -> None:
+        self._threads.map(lambda replica: replica.profiling.prepare(), self._replicas)
+        for endpoint in self._endpoints:
+            endpoint.bytes_sent = 0
+
+    def bytes_profiled(self) -> int:
+        return sum(endpoint.bytes_sent for endpoint in self._endpoints)
+
+    def metadata(self) -> dict[int, Metadata]:
+        return {replica.rank: replica.metadata() for replica in self._replicas}
+
+    def resume(self, saved: Sequence[Metadata], known: Mapping[int, Mapping[int, Known]] | None) -> None:
+        resume = lambda replica: replica.resume(saved, None if known is None else known.get(replica.rank, {}))
+        self._threads.map(resume, self._replicas, on_device=False)
+
+    def last_marks(self) -> list[RankMarks]:
+        own = {replica.rank: replica.inputs.training.take_marks(again=True) for replica in self._replicas}
+        return [own, *(replica.backup.take() for replica in self._replicas)]
+
+    def progress(self) -> Sequence[Progress]:
+        self._network.watched_at = time.monotonic()
+        for endpoint in list(self._endpoints):
+            endpoint.beat()
+        return self._threads.progress()
+
+    def _chunk(self, run: Callable[[R], T], each: Sequence[R]) -> list[T]:
+        try:
+            return self._threads.map(run, each, on_device=False)
+        finally:
+            self._questions.end_chunk()
+
+    def _of_host(self, results: Sequence[Outcome | Exception | None]) -> Outcome | AutodistRayError | None:
+        for replica, result in zip(self._replicas, results):
+            if isinstance(result, Exception):
+                return located(result, self._host.name, replica.rank, replica.status.step_number)
+        outcomes = [result for result in results if isinstance(result, Outcome)]
+        return joined(outcomes) if outcomes else None
+
+    def _code_of(self, worker: Worker) -> UserCode:
+        return self._code[self._threads.workers.index(worker)]
+
+    def _plan(self, strategy: bytes, description: Description) -> SyncPlan:
+        compiled = compile_plan(Strategy.from_bytes(strategy), description.graph_item, self._host.resources)
+        named = [Way.RING, Way.NCCL] if self._job.names_nccl else [Way.RING]
+        # TensorFlow's servers cannot encrypt.
+        return SyncPlan(compiled, description.step, [] if is_encrypted() else named)
+
+    def _endpoint(self, number: int, name: str, gateway: Gateway | None = None) -> Endpoint:
+        self._endpoints.append(Endpoint(self._network, number, name, gateway))
+        return self._endpoints[-1]
+
+
+def _check_nothing_is_shared(analyses: Sequence[StepAnalysis]) -> None:
+    seen: set[int] = set()
+    for analysis in analyses:
+        own = {id(m.variable): m.name for m in analysis.model.members if m.position in analysis.trained}
+        own.update((id(vars(optimizer)), type(optimizer).__name__) for optimizer in analysis.optimizers)
+        for key in seen.intersection(own):
+            raise UnsupportedError(
+                f"The replicas of this host share {own[key]}, which a module made when it was imported. "
+                "Make it in model_creator, so that each replica has its own."
+            )
+        seen.update(own)

@@ -1,0 +1,214 @@
+"""One replica: its model, data, links to the others, and traced steps."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import zlib
+from dataclasses import dataclass
+from typing import Mapping, Sequence, Union
+
+import numpy as np
+import tensorflow as tf
+
+from autodist_ray.model.user_code import UserCode
+from autodist_ray.protocol import position
+from autodist_ray.protocol.messages import Metadata, Outcome, Steps
+from autodist_ray.runtime.analysis.dry_steps import AnyDryStep
+from autodist_ray.runtime.analysis.joined import DryJoinedStep
+from autodist_ray.runtime.analysis.merging import merges_for
+from autodist_ray.runtime.analysis.step import StepAnalysis
+from autodist_ray.runtime.data.backup import Backup
+from autodist_ray.runtime.data.inputs import Inputs, open_inputs
+from autodist_ray.runtime.data.prefetch import Prefetch
+from autodist_ray.runtime.data.scatter import ScatterLink
+from autodist_ray.runtime.devices import Status, is_gpu
+from autodist_ray.runtime.gate import Gate
+from autodist_ray.runtime.metrics import Metrics, get_value
+from autodist_ray.runtime.profiling import Marks, Timeline
+from autodist_ray.runtime.state.bindings import Binding
+from autodist_ray.runtime.state.replica_state import ReplicaOptimizers, ReplicaVariables
+from autodist_ray.runtime.state.undo import Undo
+from autodist_ray.runtime.steps.joined import JoinedTraces
+from autodist_ray.runtime.steps.logs import KerasLogs
+from autodist_ray.runtime.steps.own import OwnTraces, StepContext
+from autodist_ray.runtime.steps.providers import TracedHere
+from autodist_ray.runtime.steps.sums import Sums
+from autodist_ray.runtime.summaries import Summaries
+from autodist_ray.runtime.sync.build import Links, build_step
+from autodist_ray.runtime.sync.plan import SyncPlan
+
+AnyTraces = Union[OwnTraces, JoinedTraces]
+AnyMetrics = Union[Metrics, KerasLogs]
+
+
+@dataclass(eq=False)
+class Replica:
+    """One copy of the model, with its data and its links. Call its methods on the replica's own thread.
+
+    It can train after `build`, once its variables have their first values, and `compile`, once its optimizers have.
+    """
+
+    code: UserCode
+    inputs: Inputs
+    analysis: StepAnalysis
+    plan: SyncPlan
+    variables: ReplicaVariables
+    links: Links
+    status: Status
+    backup: Backup
+    has_empty_peer: bool
+    """Whether some replica's shard has no training data."""
+
+    def build(self) -> None:
+        self.rank, self.size = self.code.rank, self.code.size
+        self.has_trained, self.steps_uncompared = False, 0
+        self.variables.release_tables()
+        self.optimizers = ReplicaOptimizers(self.analysis, self.plan, self.variables, self.rank)
+        self.timeline = Timeline(self.links.collectives if self.plan.is_lockstep else None)
+        self.gate, self.summaries = Gate(), Summaries()
+        device = self.analysis.tracer.device
+        self.prefetch = Prefetch(device if is_gpu(device) else None)
+        self.links.endpoint.waits_in_vain = self.gate.waits_in_vain
+        synced = build_step(self.plan, self.variables, self.optimizers.copies, self.links)
+        self._exchange_state = synced.state()
+        self.context = context = StepContext(self.analysis, self.plan, synced, self.links, self.summaries)
+        self._metric_variables = self.analysis.model.metric_variables()
+        training, validation = self.analysis.training, self.analysis.validation
+        self.metrics = self._logs_of(training, self.plan.joins)
+        self.training = self._traces_of(context, training, self.plan.joins)
+        marked = dataclasses.replace(synced, marks=Marks(self.timeline))
+        self.profiling = self._traces_of(dataclasses.replace(context, synced=marked), training, self.plan.joins)
+        self.validation = None
+        if validation:
+            self.validation = (
+                self._traces_of(context, validation, validation.joins),
+                self._logs_of(validation, validation.joins),
+            )
+        self._has_first_ranks_state = not self.plan.joins
+        self.validating: contextlib.ExitStack | None = None
+        """Undoes the validation that is under way."""
+        self.undo = Undo(self.analysis, self.plan, self.bindings())
+        self._settle_inputs()
+
+    @property
+    def is_stuck_in_tensorflow(self) -> bool:
+        """In a collective whose peer has failed."""
+        return bool(self.links.tensorflow and self.links.tensorflow.is_waiting and self.gate.waits_in_vain())
+
+    def begin(self, steps: Steps, metrics: AnyMetrics) -> None:
+        """Give the metric variables values that `metrics` will merge to those that the driver has set."""
+        self.summaries.is_on = steps.takes_summaries
+        if not self._has_first_ranks_state:
+            # A generator outside the model, for one, starts differently in each process.
+            sums = self.metrics.sums if isinstance(self.metrics, KerasLogs) else None
+            terms = sums.ids if sums and sums.is_open else ()
+            self.take_first_ranks_bits([each for each in self.analysis.outside.values() if id(each) not in terms])
+            self._has_first_ranks_state = True
+        if isinstance(self.metrics, KerasLogs) and len(steps.metric_state) == len(self._metric_variables):
+            self.metrics.sums.is_open = False
+        for number, value in steps.metric_state.items():
+            variable = self._metric_variables[number]
+            variable.assign(np.zeros_like(value) if self.rank and metrics.is_summed(variable) else np.array(value))
+
+    def report(self, outcome: Outcome, metrics: AnyMetrics, steps: Steps) -> Outcome:
+        """Add what `steps` asks for. All replicas call it together."""
+        if not steps.measured:
+            return outcome
+        logs, batch_logs = metrics.merged(self.links.collectives)
+        state = []
+        if steps.takes_metric_state and not self.rank:
+            merged = metrics.merged_values if isinstance(metrics, Metrics) else {}
+            state = [
+                merged[id(v)] if id(v) in merged else np.asarray(get_value(v).numpy()) for v in self._metric_variables
+            ]
+        summaries = self.summaries.take()
+        return outcome._replace(metrics=logs, batch_logs=batch_logs, metric_state=state, summaries=summaries)
+
+    def take_first_ranks_bits(self, variables: Sequence[tf.Variable]) -> None:
+        """Hosts with other processors or numbers of threads round differently, which must not add up."""
+        if not variables or self.size == 1:
+            return
+        gather = lambda arrays: self.links.collectives.all_gather(arrays).wait()
+        own = [np.asarray(variable.numpy()) for variable in variables]
+        sums = np.array([sent[0] for sent in gather([np.array([zlib.crc32(values.tobytes()) for values in own])])])
+        differing = np.flatnonzero((sums != sums[0]).any(axis=0)).tolist()
+        if differing:
+            as_bytes = lambda values: [np.array(values.shape, np.int64), np.frombuffer(values.tobytes(), np.uint8)]
+            first = gather([] if self.rank else [part for at in differing for part in as_bytes(own[at])])[0]
+            for at, shape, data in zip(differing, first[::2], first[1::2]):
+                variables[at].assign(np.array(data.view(own[at].dtype).reshape(shape)))
+
+    def end_validation(self) -> None:
+        if self.validating:
+            self.validating.close()
+        self.validating = None
+
+    def compile(self) -> None:
+        """Once the optimizers have their first values."""
+        self.optimizers.release_unused_state()
+        training = self.analysis.training
+        reads_state = any(info.scales_dynamically or info.step_reads_state for info in self.plan.step.optimizers)
+        if reads_state and isinstance(training, DryJoinedStep) and isinstance(training.source, TracedHere):
+            training.source.tracer.forget()  # The step reads what building an optimizer has made.
+        self.training.prepare()
+
+    def bindings(self) -> list[Binding]:
+        carried = [self.variables.own_binding(key, value, "residual") for key, value in self._exchange_state.items()]
+        return self.variables.bindings() + self.optimizers.bindings() + carried
+
+    def metadata(self) -> Metadata:
+        return {
+            "data_seed": self.inputs.seed,
+            "position": self.inputs.training.position,
+            **self.metrics.save(),
+            "has_trained": self.has_trained,
+        }
+
+    def resume(self, saved: Sequence[Metadata], known: Mapping[int, position.Known] | None) -> None:
+        """Take up where a run left off. `saved` is by rank; the tensors are written afterwards.
+
+        `known` has the rows that this run has read, by stream. It is None for a checkpoint.
+        """
+        own = saved[self.rank if len(saved) == self.size else 0]
+        self.has_trained = own["has_trained"]
+        self.metrics.reset()
+        self._has_first_ranks_state = not self.plan.joins
+        if len(saved) == self.size:
+            self.metrics.load(own)
+        for variable in self._exchange_state.values():
+            variable.assign(tf.zeros_like(variable))
+        if self.inputs.datasets and known is None:
+            # Another run's blocks are gone, and may never come the same way, so the pass starts again.
+            self.inputs.training.rewind(self.links.collectives)
+            return
+        place = position.resumed([each["position"] for each in saved], self.rank, self.size, self.code.shards_itself)
+        is_there = (own["data_seed"], place) == (self.inputs.seed, self.inputs.training.position)
+        has_moved = np.array(bool(known) or not is_there, np.int32)
+        if any(sent[0] for sent in self.links.collectives.all_gather([has_moved]).wait()):
+            self.inputs = open_inputs(self.code, own["data_seed"], self.inputs.datasets, self.status.tick)
+            self._settle_inputs()
+            shards = self.inputs.datasets.values()
+            self.inputs.training.recall(known or {}, lambda: any(shard.has_stand_ins for shard in shards))
+            self.inputs.training.seek(place)
+
+    def _traces_of(self, context: StepContext, dry: AnyDryStep, joins: bool) -> AnyTraces:
+        if isinstance(dry, DryJoinedStep):
+            return JoinedTraces(context, dry.source, joins, dry.sums, dry.jit_compile, dry)
+        return OwnTraces(context, dry)
+
+    def _logs_of(self, dry: AnyDryStep, joins: bool) -> AnyMetrics:
+        if isinstance(dry, DryJoinedStep):
+            return KerasLogs(self.code.compiled, dry.whole.outputs, Sums(dry.whole.step, self._metric_variables, joins))
+        merges = merges_for(self.analysis, dry)[0] if self.size > 1 else {}
+        return Metrics(list(dry.traced.outputs.scalars), self.analysis.metrics_of(dry), merges)
+
+    def _settle_inputs(self) -> None:
+        feeds = self.inputs.training, self.inputs.validation
+        for number, (feed, step) in enumerate(zip(feeds, self.analysis.steps)):
+            if feed:
+                feed.settle(
+                    ScatterLink(self.links.endpoint, self.links.collectives, number),
+                    step.first_types,
+                    self.code.is_compiled,
+                )

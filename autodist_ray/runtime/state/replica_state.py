@@ -1,0 +1,157 @@
+"""The state of one replica under a plan: its variables, its optimizers, and their checkpoint keys."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+import tensorflow as tf
+
+from autodist_ray.checkpoint.state import Block, replica_key
+from autodist_ray.compat import keras_internals
+from autodist_ray.model import randomness, tables
+from autodist_ray.model.variables import entry_of
+from autodist_ray.runtime.analysis.step import StepAnalysis
+from autodist_ray.runtime.state import bindings, memory
+from autodist_ray.runtime.state.bindings import Binding
+from autodist_ray.runtime.sync import gradients
+from autodist_ray.runtime.sync.exchange import ByShard
+from autodist_ray.runtime.sync.plan import CallPlan, SyncPlan
+from autodist_ray.runtime.update import introspect
+from autodist_ray.runtime.update.shard_optimizer import ShardOptimizer
+from autodist_ray.strategy.plan import Shard
+
+
+class ReplicaVariables:
+    """Rank 0 keeps its sharded tables whole until their first values have gone to the owners."""
+
+    def __init__(self, analysis: StepAnalysis, plan: SyncPlan, rank: int) -> None:
+        self._members, self._plan, self._rank = analysis.model.members, plan, rank
+        for position in plan.step.sharded - plan.remote:
+            memory.zeros_if_unallocated(self.at(position))
+        self._outside = analysis.outside
+        self.shards = {
+            shard: memory.new_variable(shard) if shard.runs else self.at(position)
+            for position, every in enumerate(plan.shards)
+            for shard in every
+            if not shard.owner
+        }
+        """The variable behind each all-reduced shard, and behind this replica's slices."""
+        self.slices = {position: memory.new_variable(plan.slice_of(position, rank)) for position in plan.split}
+        self.shards.update((plan.slice_of(position, rank), variable) for position, variable in self.slices.items())
+        for variable in () if plan.joins else filter(randomness.is_seed, self._outside.values()):
+            variable.assign(randomness.for_rank(variable.numpy(), rank))
+        if rank:
+            self.release_tables()
+
+    def at(self, position: int) -> tf.Variable:
+        return self._members[position].variable
+
+    def release_tables(self) -> None:
+        for position in self._plan.remote:
+            tables.release(self.at(position))
+
+    def take(self, call: CallPlan, replies: ByShard) -> None:
+        """Trace the writing of whole variables, from the owners' replies and the shards that are updated here."""
+        pieces: dict[int, dict[Shard, tf.Tensor]] = {part.position: {} for part in call.local if part.shard.runs}
+        for part, values in replies.items():
+            if isinstance(values, gradients.Rows):
+                self.at(part.position).scatter_update(tf.IndexedSlices(values.values, values.ids))
+            else:
+                pieces.setdefault(part.position, {})[part.shard] = values
+        for position, given in pieces.items():
+            every = [(s, given[s] if s in given else self.shards[s]) for s in self._plan.shards[position]]
+            self.at(position).assign(gradients.join(every))
+
+    def refresh(self, position: int, shard: Shard, values: np.ndarray) -> None:
+        """Write an owner's values into this replica's copy."""
+        variable = self.at(position)
+        if shard.runs:
+            whole = variable.numpy()
+            whole[shard.place] = values
+            values = whole
+        bindings.of_model(self._plan.step, position, variable, False).write(Block("", 0, values))
+
+    def first_values(self) -> list[Binding]:
+        step = self._plan.step
+        given = [member for member in self._members if member.position not in step.first_rows]
+        return [bindings.of_model(step, member.position, member.variable, True) for member in given]
+
+    def bindings(self) -> list[Binding]:
+        found, step, leads = [], self._plan.step, self._rank == 0
+        for member in self._members:
+            position, every = member.position, self._plan.shards[member.position]
+            moves = position in self._plan.own_state
+            if position not in self._plan.remote:
+                is_source = leads and not moves and self.shards.get(every[0]) is member.variable
+                found.append(bindings.of_model(step, position, member.variable, is_source))
+                if randomness.is_seed(member.variable) and moves:
+                    found[-1].adapt = functools.partial(randomness.for_rank, rank=self._rank)
+            if moves:
+                found.append(self.own_binding(member.entry.key, member.variable, member.name))
+            if position in self.slices:
+                own = self._plan.slice_of(position, self._rank)
+                found.append(bindings.of_model(step, position, self.slices[position], False, own))
+            for shard in every:
+                if shard.runs and shard in self.shards:
+                    found.append(bindings.of_model(step, position, self.shards[shard], leads, shard))
+        return found + [self.own_binding(key, each, each.name) for key, each in self._outside.items()]
+
+    def own_binding(self, key: str, variable: tf.Variable, name: str) -> Binding:
+        return Binding(entry_of(replica_key(self._rank, key), variable, name), variable, True)
+
+
+class ReplicaOptimizers:
+    """Builds the optimizers. Make it once the variables have their first values."""
+
+    def __init__(self, analysis: StepAnalysis, plan: SyncPlan, variables: ReplicaVariables, rank: int) -> None:
+        self._optimizers, self._step, self._leads = analysis.optimizers, plan.step, rank == 0
+        self._was_built = [optimizer.built for optimizer in analysis.optimizers]
+        self._places = {id(member.variable): (member.position, None) for member in analysis.model.members}
+        sharded = {call.info.optimizer for call in plan.calls if not call.is_whole}
+        self.copies = {index: ShardOptimizer(plan, index, rank, variables.shards) for index in sorted(sharded)}
+        self._slices = {plan.slice_of(position, rank) for position in plan.split}
+        for index, optimizer in enumerate(analysis.optimizers):
+            trained = list(analysis.variables_of[index].values())
+            if index in sharded:
+                # The user's optimizer then only steers, and needs no state for the variables.
+                trained = [keras_internals.stand_in((1,), self.copies[index].spare.dtype, "spare")]
+            if not optimizer.built:
+                with memory.making_state():
+                    optimizer.build(trained)
+                optimizer.built = True
+        # An optimizer that `distribute()` sent has no state for its sharded tables yet. The driver writes that later.
+        self._unsent = set()
+        for index, optimizer in enumerate(analysis.optimizers):
+            for _, variable, slot in introspect.slot_state(optimizer):
+                if self._places.get(id(variable), [None])[0] in plan.step.sharded and tables.is_unallocated(slot):
+                    self._unsent.add(id(slot))
+                    if index not in sharded:
+                        memory.zeros_if_unallocated(slot)
+
+    def first_values(self) -> list[Binding]:
+        """An optimizer that came built may have been loaded from a file."""
+        found = []
+        for index, optimizer in enumerate(self._optimizers):
+            state = {**introspect.control_state(optimizer), **introspect.other_state(optimizer)}
+            found += bindings.of_variables(self._step, index, state, True)
+            if self._was_built[index]:
+                found += bindings.of_slots(self._step, index, optimizer, self._places, True)
+        return [binding for binding in found if id(binding.variable) not in self._unsent]
+
+    def release_unused_state(self) -> None:
+        for index in self.copies:
+            for _, _, slot in introspect.slot_state(self._optimizers[index]):
+                tables.release(slot)
+
+    def bindings(self) -> list[Binding]:
+        found = []
+        for index, optimizer in enumerate(self._optimizers):
+            copy = self.copies.get(index)
+            working = copy.optimizer if copy else optimizer
+            state = {**introspect.control_state(optimizer), **introspect.other_state(working)}
+            found += bindings.of_variables(self._step, index, state, self._leads)
+            found += bindings.of_slots(self._step, index, working, copy.places if copy else self._places, self._leads)
+        for binding in found:
+            binding.is_source |= binding.shard in self._slices
+        return found

@@ -1,0 +1,106 @@
+"""One replica's function for a whole step and one way of splitting its batch."""
+
+from __future__ import annotations
+
+import functools
+from typing import Callable, Collection, Sequence
+
+import tensorflow as tf
+
+from autodist_ray.compat import graphs, hooks, tf_internals
+from autodist_ray.compiler import ir
+from autodist_ray.compiler.partition import schedule
+from autodist_ray.compiler.partition.exchanges import Exchanges, Span
+from autodist_ray.compiler.partition.lower import lower
+from autodist_ray.compiler.partition.placements import SUMMED, Layout, Placement, Rows
+from autodist_ray.compiler.partition.propagate import Propagation, propagate
+from autodist_ray.compiler.partition.split import Part, Role, Split, placed
+from autodist_ray.compiler.trace.whole import WholeStep
+
+Finish = Callable[[Sequence[tf.Tensor]], Sequence[tf.Tensor]]
+
+
+def unsplit(whole: WholeStep) -> Split:
+    """For a replica whose own rows are the batch."""
+    return Split((Part(Role.WHOLE),) * len(whole.step.graph.inputs), ())
+
+
+def placements_of(whole: WholeStep, split: Split, sums: Collection[int], on_gpus: bool) -> Propagation:
+    """`sums` are the `id`s of the variables of which each replica holds a term."""
+    inputs, bases = placed(whole.step.graph.inputs, split.parts)
+    by_rows = set(map(id, whole.row_state)) if bases else ()
+    variables: dict[ir.Tensor, Placement] = {}
+    for handle, variable in whole.step.variables.items():
+        if id(variable) in by_rows:
+            variables[handle] = Rows(0, Layout.of(bases[0]))
+        elif id(variable) in sums:
+            variables[handle] = SUMMED
+    uses_rules = bool(bases or variables) and split.can_use_rules
+    return propagate(whole.step, inputs, bases, variables, on_gpus, uses_rules)
+
+
+class Lowering:
+    """Trace `function` for `types`, and call the trace with `inputs(...)`. `finish` then gives the step's outputs.
+
+    Where `is_static`, the replica's share is a constant of the trace. Otherwise it is the shape of one more input.
+    """
+
+    def __init__(
+        self, whole: WholeStep, split: Split, propagation: Propagation, exchanges: Exchanges, is_static: bool
+    ) -> None:
+        self.whole, self.propagation, self.exchanges = whole, propagation, exchanges
+        self.finish: Finish = list
+        self._split, self._is_static = split, is_static
+        self.types = tuple(map(self._local_type, whole.step.graph.inputs, split.parts))
+        self.types += () if is_static else (tf.TensorSpec([None, None, None, 0], tf.int32),) * len(split.lengths)
+
+    def with_exchanges(self, exchanges: Exchanges) -> Lowering:
+        return Lowering(self.whole, self._split, self.propagation, exchanges, self._is_static)
+
+    def inputs(self, flat: Sequence[tf.Tensor], split: Split) -> Sequence[tf.Tensor]:
+        if self._is_static:
+            return flat
+        return [*flat, *(_shaped(_span(lengths, self.exchanges.rank)) for lengths in split.lengths)]
+
+    @hooks.unconverted
+    def function(self, *inputs: tf.Tensor) -> list[tf.Tensor]:
+        propagation, count = self.propagation, len(self._split.parts)
+        graphs.add_functions(self.whole.step.library)
+        spans = {}
+        for group, base in enumerate(propagation.bases):
+            if self._is_static:
+                span = _span(self._split.lengths[group], self.exchanges.rank)
+            else:
+                span = Span(*tf.unstack(tf.shape(inputs[count + group]))[:3])
+            spans[base.symbol] = span._replace(total=base.total) if isinstance(base.total, int) else span
+        finish = lower(propagation, inputs[:count], spans, self.exchanges, has_rows(self._split, self.exchanges.rank))
+        if not (schedule.deferred(propagation) or propagation.exchanged_at_end(propagation.step.graph)):
+            return finish()
+        # Logs are wanted once for many steps, so the step returns what they are made of, and exchanges nothing for it.
+        self.finish, needed = tf_internals.split_off(finish)
+        return needed
+
+    def _local_type(self, tensor: ir.Tensor, part: Part) -> tf.TensorSpec:
+        if part.role is not Role.ROWS or not tensor.shape:
+            return tf.TensorSpec(tensor.shape, tensor.dtype)
+        length = self._split.lengths[part.group][self.exchanges.rank] if self._is_static else None
+        return tf.TensorSpec([length, *tensor.shape[1:]], tensor.dtype)
+
+
+def has_rows(split: Split, rank: int) -> bool:
+    """A trace for a replica that has some serves only such batches: kernels that fail on none are not guarded."""
+    return all(lengths[rank] for lengths in split.lengths)
+
+
+def has_static_rows(propagation: Propagation) -> bool:
+    return all(isinstance(base.total, int) for base in propagation.bases)
+
+
+def _span(lengths: Sequence[int], rank: int) -> Span:
+    return Span(sum(lengths[:rank]), lengths[rank], sum(lengths))
+
+
+@functools.lru_cache(maxsize=1024)
+def _shaped(span: Span) -> tf.Tensor:
+    """XLA compiles for each shape, and so takes these numbers as constants."""
+    return tf.zeros([*span, 0], tf.int32)

@@ -1,0 +1,149 @@
+"""Carries the exchanges inside a step: each is one call from the graph, and one message to each other replica."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from typing import Callable, Iterator, NamedTuple, Optional, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from autodist_ray.comm import wire
+from autodist_ray.comm.collectives import Collectives
+from autodist_ray.comm.means import Counts, total_of
+from autodist_ray.comm.schedule import takes_one_round
+from autodist_ray.compiler.ir import Node
+from autodist_ray.compiler.partition.exchanges import Collect, Request
+from autodist_ray.compiler.partition.placements import Reduction
+from autodist_ray.errors import TrainingError
+from autodist_ray.runtime.sync import bridge
+from autodist_ray.runtime.sync.across import FIRST_LABEL
+
+Elsewhere = Callable[[Node, Sequence[tf.Tensor]], Optional["list[tf.Tensor]"]]
+_FOLDS = {Reduction.MAX: np.maximum, Reduction.MIN: np.minimum, Reduction.PRODUCT: np.multiply}
+
+
+class _Item(NamedTuple):
+    """What Python needs of a request."""
+
+    name: str
+    how: Reduction | Collect
+    axis: int
+    is_interleaved: bool
+    """Then the lengths of its runs follow its tensor."""
+
+
+class Messages:
+    """The `Exchanges` of one trace. With no `collectives`, the replica is by itself."""
+
+    def __init__(self, collectives: Collectives | None, elsewhere: Elsewhere) -> None:
+        self.rank, self.size = (collectives.rank, collectives.size) if collectives else (0, 1)
+        self._collectives, self._elsewhere = collectives, elsewhere
+        self._labels = itertools.count(FIRST_LABEL, -1)
+
+    def elsewhere(self, node: Node, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor] | None:
+        return self._elsewhere(node, inputs)
+
+    def exchange(self, requests: Sequence[Request]) -> list[tf.Tensor]:
+        assert self._collectives is not None
+        items, inputs = [], []
+        for request in requests:
+            is_interleaved = len(request.runs) > 1 or any(tf.get_static_value(run[0]) != 1 for run in request.runs)
+            name = request.source.name if request.source else "the batch"
+            # Python would get a scalar string as bytes, so everything has one more axis on its way.
+            is_text = request.tensor.dtype == tf.string
+            items.append(_Item(name, request.how, request.axis + is_text, is_interleaved))
+            inputs.append(request.tensor[None] if is_text else request.tensor)
+            inputs += [tf.convert_to_tensor([run[:2] for run in request.runs], tf.int32)] if is_interleaved else []
+        run = functools.partial(_exchange, self._collectives, next(self._labels), items)
+        outputs = bridge.call(run, inputs, [tf.TensorSpec(None, request.tensor.dtype) for request in requests])
+        results = [each[0] if each.dtype == tf.string else each for each in outputs]
+        for result, request in zip(results, requests):
+            result.set_shape(request.shape)
+        return results
+
+
+def _exchange(collectives: Collectives, label: int, items: Sequence[_Item], *arrays: np.ndarray) -> list[np.ndarray]:
+    given = iter(arrays)
+    own = [list(itertools.islice(given, 1 + item.is_interleaved)) for item in items]
+    is_large = lambda item, values: (
+        item.how is Reduction.SUM and values.dtype.kind == "f" and not takes_one_round(values.nbytes, collectives.size)
+    )
+    large = {at for at, item in enumerate(items) if is_large(item, own[at][0])}
+    small = [array for at, each in enumerate(own) if at not in large for array in each]
+    sent = collectives.all_gather([part for array in small for part in _encoded(array)], label).wait()
+    ones = Counts([1.0] * collectives.size)
+    sums = {at: collectives.all_reduce(own[at][0].reshape(-1), ones, label) for at in sorted(large)}
+    by_rank, results = [iter(each) for each in sent], []
+    for at, (item, like) in enumerate(zip(items, own)):
+        if at in sums:
+            results.append(sums[at].wait().astype(like[0].dtype, copy=False).reshape(like[0].shape))
+        else:
+            results.append(_combined(item, collectives.rank, [[_decoded(x, parts) for x in like] for parts in by_rank]))
+    return results
+
+
+def _encoded(array: np.ndarray) -> list[np.ndarray]:
+    """As arrays of the dtypes that can travel."""
+    if array.dtype == object:
+        lengths = np.array([len(text) for text in array.flat], np.int64).reshape(array.shape)
+        return [lengths, np.frombuffer(b"".join(array.flat), np.uint8)]
+    return [array if array.dtype in wire.DTYPES else np.ascontiguousarray(array[..., None]).view(np.uint8)]
+
+
+def _decoded(like: np.ndarray, parts: Iterator[np.ndarray]) -> np.ndarray:
+    first = next(parts)
+    if like.dtype == object:
+        data, ends = next(parts).tobytes(), np.cumsum(first).tolist()
+        return np.array([data[start:end] for start, end in zip([0, *ends], ends)], object).reshape(first.shape)
+    return first if like.dtype in wire.DTYPES else first.view(like.dtype)[..., 0]
+
+
+def _combined(item: _Item, rank: int, by_rank: Sequence[Sequence[np.ndarray]]) -> np.ndarray:
+    terms = [each[0] for each in by_rank]
+    if item.how is Collect.FIRST:
+        return np.array(terms[0])
+    if item.how is Collect.SPAN:
+        return np.array([sum(terms[:rank]), sum(terms)], np.int32)
+    if item.how is Collect.ROWS:
+        held = [each for each in by_rank if each[0].shape[item.axis]] or by_rank[:1]
+        _check_alike(item, [each[0].shape[: item.axis] + each[0].shape[item.axis + 1 :] for each in held], terms)
+        return _interleaved(held, item.axis) if item.is_interleaved else np.concatenate([x for (x,) in held], item.axis)
+    _check_alike(item, [term.shape for term in terms], terms)
+    if item.how is Collect.MOMENTS:
+        return _pooled(terms)
+    with np.errstate(all="ignore"):
+        return total_of(terms) if item.how is Reduction.SUM else np.array(functools.reduce(_FOLDS[item.how], terms))
+
+
+def _check_alike(item: _Item, shapes: Sequence[tuple[int, ...]], terms: Sequence[np.ndarray]) -> None:
+    if len(set(shapes)) > 1:
+        raise TrainingError(
+            f"The step looks across the batch at {item.name}, but the replicas hold the shapes "
+            f"{[term.shape for term in terms]} of it, which cannot be joined. Pad all batches to one shape."
+        )
+
+
+def _interleaved(held: Sequence[Sequence[np.ndarray]], axis: int) -> np.ndarray:
+    """Each replica's slice, with the outer length and the chunk of each of its runs."""
+    before, after = held[0][0].shape[:axis], held[0][0].shape[axis + 1 :]
+    by_run = []
+    for values, runs in held:
+        pieces = np.split(values, np.cumsum(runs.prod(axis=1))[:-1], axis)
+        by_run.append([piece.reshape(*before, *run, *after) for piece, run in zip(pieces, runs.tolist())])
+    joined = [np.concatenate(pieces, axis + 1) for pieces in zip(*by_run)]
+    return np.concatenate(
+        [each.reshape(*before, math.prod(each.shape[axis : axis + 2]), *after) for each in joined], axis
+    )
+
+
+def _pooled(terms: Sequence[np.ndarray]) -> np.ndarray:
+    """The variance of all is the mean of the replicas' variances, plus the variance of their means."""
+    counts, means, variances = np.array([term for term in terms if term[0, 0]] or terms, np.float64).swapaxes(0, 1)
+    count = counts.sum(axis=0)
+    with np.errstate(all="ignore"):
+        mean = (counts * means).sum(axis=0) / count
+        variance = (counts * (variances + (means - mean) ** 2)).sum(axis=0) / count
+    return np.array([count, mean, variance], np.float32)

@@ -1,0 +1,158 @@
+"""The payload of `distribute()`: a model's variables, its optimizers and its traced steps."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import importlib
+import sys
+from dataclasses import dataclass
+from typing import Callable, NamedTuple, Sequence
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from autodist_ray.compat import graphs
+from autodist_ray.compat.keras_internals import AnyVariable
+from autodist_ray.compiler.ir import Node, Step, Tensor, Types
+from autodist_ray.compiler.trace.whole import WholeStep
+from autodist_ray.errors import UnsupportedError
+from autodist_ray.model import sending
+from autodist_ray.model.variables import StandIn
+from autodist_ray.runtime.data.sent import TensorBatch
+from autodist_ray.runtime.steps.questions import Questions
+from autodist_ray.runtime.sync import bridge
+
+
+class State(NamedTuple):
+    """A model's variables and optimizers, in place of what `model_creator` returns. Their order fixes positions."""
+
+    variables: list[AnyVariable]
+    optimizers: list[keras.Optimizer]
+    rest: StandIn
+
+
+class _Table(NamedTuple):
+    keys: tf.Tensor
+    values: tf.Tensor
+
+
+class SentStep(NamedTuple):
+    whole: WholeStep
+    """Static lookup tables are in it as their contents. Other resources stay on the driver."""
+    libraries: Sequence[str]
+    """The driver's packages that may register ops."""
+
+    def opened(self) -> WholeStep:
+        step = self.whole.step
+        for library in self.libraries if _unknown_ops(step) else ():
+            with contextlib.suppress(ImportError):
+                importlib.import_module(library)
+        for op in _unknown_ops(step):
+            raise UnsupportedError(f"The step uses the op {op}, which no package on this host has. Install it there.")
+        step.constants = {
+            key: _table(each) if isinstance(each, _Table) else each for key, each in step.constants.items()
+        }
+        return self.whole
+
+
+@dataclass
+class Shipped:
+    """A model as the hosts get it. With no `first`, it does not train."""
+
+    state: State
+    first: SentStep | None = None
+    example: TensorBatch | None = None
+    jit_compile: bool | None = None
+    known: Sequence[object] = ()
+    """On a host: all that came with it, for later steps to refer to."""
+
+
+def arrive(sent: sending.SentModel) -> Shipped:
+    """As a `model_creator`."""
+    reached = sent.open()
+    return dataclasses.replace(reached.model, known=reached.known)
+
+
+def for_sending(whole: WholeStep) -> SentStep:
+    step = whole.step
+    constants = {
+        key: _contents(step, key) if key.dtype is tf.resource else each for key, each in step.constants.items()
+    }
+    kept = dataclasses.replace(whole, step=dataclasses.replace(step, constants=constants), ops=(), traced=None)
+    kept.outputs = whole.outputs.without_metrics()
+    return SentStep(kept, [name for name in list(sys.modules) if name.startswith("tensorflow_") and "." not in name])
+
+
+def why_it_cannot_leave(whole: WholeStep) -> str | None:
+    """Only numbers and text can pass between the driver and the hosts."""
+    step = whole.step
+    for node in step.run_once.values():
+        passed = [tensor for tensor in (*node.inputs, *node.outputs) if tensor not in step.constants]
+        if any(tensor.dtype in (tf.resource, tf.variant) for tensor in passed):
+            return f"the op {node.op} in its step"
+    return "a dataset or a list in its step" if any(key.dtype is tf.variant for key in step.constants) else None
+
+
+def is_static_table(handle: tf.Tensor) -> bool:
+    """Only such a table refuses to change. A mutable one checks the dtype of the keys first, and changes nothing."""
+    for dtype in (tf.string, tf.int64, tf.int32):
+        try:
+            tf.raw_ops.LookupTableRemoveV2(table_handle=handle, keys=tf.zeros([0], dtype))
+        except tf.errors.UnimplementedError:
+            return True
+        except tf.errors.OpError:
+            continue
+    return False
+
+
+def _contents(step: Step, handle: Tensor) -> _Table | None:
+    find = next((node for node in step.consumers[handle] if not node.runs_once), None)
+    if find is None:
+        return None
+    types = [tensor.dtype for tensor in (find.inputs[1:] if find.op == "LookupTableFindV2" else find.outputs)]
+    guesses = [types] if len(types) == 2 else [[a, b] for a in (tf.string, tf.int64) for b in (tf.int64, tf.string)]
+    for keys, values in guesses:
+        with contextlib.suppress(tf.errors.InvalidArgumentError):
+            return _Table(
+                *tf.raw_ops.LookupTableExportV2(table_handle=step.constants[handle], Tkeys=keys, Tvalues=values)
+            )
+    raise UnsupportedError(f"The lookup table of {find.name} cannot be read.")
+
+
+def _table(contents: _Table) -> tf.Tensor:
+    handle = tf.raw_ops.AnonymousHashTable(key_dtype=contents.keys.dtype, value_dtype=contents.values.dtype)
+    tf.raw_ops.LookupTableImportV2(table_handle=handle, keys=contents.keys, values=contents.values)
+    return handle
+
+
+def _unknown_ops(step: Step) -> list[str]:
+    ops = {node.op for node in step.graph.walk() if not (node.runs_once or node.op.startswith("Autodist"))}
+    return sorted(op for op in ops if not graphs.is_registered(op))
+
+
+class SentSteps:
+    """The `Source` of one step that the driver traces. `asker` tells this replica's questions from the others'."""
+
+    def __init__(self, questions: Questions, asker: int) -> None:
+        self._ask: Callable[[int, int, Sequence[bytes]], Sequence[bytes]] = functools.partial(questions.ask, asker)
+        self._traces: dict[int, WholeStep] = {}
+
+    def add(self, sent: SentStep) -> WholeStep:
+        return self._traces.setdefault(sent.whole.number, sent.opened())
+
+    def numbered(self, number: int) -> WholeStep:
+        return self._traces[number]
+
+    def for_types(self, types: Types, takes_summaries: bool) -> WholeStep:
+        return next(whole for whole in self._traces.values() if whole.types is types)
+
+    def elsewhere(self, whole: WholeStep, node: Node, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        """The driver runs it, where the user's Python and its state are."""
+        given = [value for tensor, value in zip(node.inputs, inputs) if tensor.dtype is not tf.resource]
+        packed = tf.stack([tf.constant(b""), *map(tf.io.serialize_tensor, given)])
+        ask = lambda texts: [np.array(self._ask(whole.number, node.origin, texts[1:].tolist()), object)]
+        (answers,) = bridge.call(ask, [packed], [tf.TensorSpec([len(node.outputs)], tf.string)])
+        return [tf.io.parse_tensor(answers[index], tensor.dtype) for index, tensor in enumerate(node.outputs)]

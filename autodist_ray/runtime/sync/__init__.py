@@ -1,0 +1,1 @@
+"""Synchronises gradients, by all-reduce or by parameter servers. Start at `step.py`."""

@@ -1,0 +1,84 @@
+"""A chunk of training steps on one replica: what comes before the loop, and what after."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import cast
+
+import numpy as np
+import tensorflow as tf
+
+from autodist_ray.compat import keras_internals
+from autodist_ray.protocol.messages import Outcome, Steps
+from autodist_ray.runtime.data.sent import Shares
+from autodist_ray.runtime.loop import run_steps
+from autodist_ray.runtime.replica import Replica
+from autodist_ray.runtime.steps.own import OwnTraces
+
+_STEPS_A_COMPARISON = 100
+
+
+def train(replica: Replica, steps: Steps) -> Outcome:
+    """All replicas call it together."""
+    collectives, gate, metrics = replica.links.collectives, replica.gate, replica.metrics
+    feed = cast(Shares, steps.shares[replica.rank]) if steps.shares else replica.inputs.training
+    replica.end_validation()
+    replica.begin(steps, metrics)
+    if steps.fresh:
+        replica.status.steps = 0
+        if steps.measured or replica.code.is_compiled:
+            metrics.reset()
+        if steps.to_end:
+            feed.rewind(collectives)
+    rows_before = replica.status.rows
+    metrics.open(replica.rank)
+    gate.begin()
+    if steps.hashes_rows:
+        replica.inputs.training.mark_rows(replica.backup)
+    with replica.backup.for_one_call() if steps.hashes_rows else contextlib.nullcontext():
+        last = run_steps(replica, feed, replica.profiling if steps.profiled else replica.training, metrics, steps, gate)
+    gate.end()
+    replica.status.step_number = None
+    intervals = {replica.rank: replica.timeline.take() if steps.profiled else []}
+    done, ended = gate.done, steps.to_end and gate.done < steps.length and not gate.has_stopped
+    for position, shard, values in replica.links.client.leave():
+        replica.variables.refresh(position, shard, values)
+    if replica.plan.is_lockstep:
+        replica.take_first_ranks_bits(_to_compare(replica, done, ended))
+    else:
+        done, ended = _catch_up(replica, done, ended)
+    metrics.close(collectives)
+    # Sent batches are Keras's, whose logs are all that it wants.
+    value = last.outputs.join(last.tensors) if last and not steps.shares else None
+    if ended:
+        feed.rewind(collectives)
+    marks = {replica.rank: replica.inputs.training.take_marks()} if steps.hashes_rows else {}
+    rows, compile_s = replica.status.rows - rows_before, tuple(replica.training.compile_s)
+    outcome = Outcome(done, value, ended, rows, intervals=intervals, compile_s=compile_s, marks=marks)
+    return replica.report(outcome, metrics, steps)
+
+
+def _to_compare(replica: Replica, done: int, ended: bool) -> list[tf.Variable]:
+    """What each replica computes for itself. Comparing all takes as long as a step, so short chunks share that."""
+    plan, training = replica.plan, replica.training
+    always = (
+        training.assigned
+        if isinstance(training, OwnTraces)
+        else list(map(replica.variables.at, sorted(plan.step.assigned)))
+    )
+    replica.steps_uncompared += done
+    if replica.steps_uncompared < _STEPS_A_COMPARISON and not ended:
+        return always
+    replica.steps_uncompared = 0
+    due = [*(at for at in plan.multiplied if len(plan.shards[at]) == 1), *sorted(plan.step.moving - plan.own_state)]
+    return [*always, *map(replica.variables.at, due)]
+
+
+def _catch_up(replica: Replica, done: int, ended: bool) -> tuple[int, bool]:
+    """Replicas that did not wait for each other may have taken different numbers of steps."""
+    counters = [keras_internals.counter(keras_internals.inner(each)) for each in replica.analysis.optimizers]
+    own = np.array([done, not ended, *(int(counter.numpy()) for counter in counters)], np.int64)
+    most, goes_on, *counts = np.max([sent[0] for sent in replica.links.collectives.all_gather([own]).wait()], axis=0)
+    for counter, count in zip(counters, counts):
+        counter.assign(count)
+    return int(most), not goes_on

@@ -1,0 +1,62 @@
+"""Gives a stock optimizer faster updates. Each gives what Keras's gives on a dense gradient."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Collection, Iterator, Mapping
+
+import keras
+import tensorflow as tf
+
+from autodist_ray.compat import keras_internals
+from autodist_ray.runtime.update import fused, introspect, rows, touched
+
+# Below this many numbers, the passes that Keras makes stay in the cache, and compiling would not pay.
+_COMPILED_SIZE = 1 << 19
+
+
+@contextlib.contextmanager
+def sped_up(optimizer: keras.Optimizer, ids: Mapping[int, tf.Tensor], lazy: Collection[int] = ()) -> Iterator[None]:
+    """For one call. `ids` has the distinct rows of each table whose gradient is only those. See `with_means`."""
+    of_keras = optimizer.update_step
+
+    @functools.lru_cache(maxsize=None)
+    def kernel_in(graph: tf.Graph, dtype: tf.DType) -> fused.Kernel | None:
+        return fused.kernel_for(optimizer, dtype)
+
+    @functools.lru_cache(maxsize=None)
+    def row_kernel_in(graph: tf.Graph, dtype: tf.DType) -> rows.RowKernel | None:
+        return rows.kernel_for(optimizer, dtype)
+
+    def update_step(gradient: tf.Tensor, variable: tf.Variable, learning_rate: tf.Tensor) -> None:
+        own = keras_internals.raw(variable)
+        rate, numbers = tf.cast(learning_rate, own.dtype), ids.get(id(own))
+        if numbers is None:
+            update_whole(tf.cast(gradient, own.dtype), variable, rate)
+        elif id(own) in lazy:
+            touched.update(optimizer, of_keras, own, rate, numbers, gradient)
+        elif kernel := row_kernel_in(tf.compat.v1.get_default_graph(), own.dtype):
+            kernel(own, rate, numbers, gradient)
+        else:
+            shape = tf.constant(list(own.shape), numbers.dtype)
+            update_whole(tf.scatter_nd(numbers[:, None], gradient, shape), variable, rate)
+
+    def update_whole(gradient: tf.Tensor, variable: tf.Variable, rate: tf.Tensor) -> None:
+        own = keras_internals.raw(variable)
+        kernel = kernel_in(tf.compat.v1.get_default_graph(), own.dtype)
+        if not (kernel and fused.is_one_op(optimizer)) and _is_worth_compiling(optimizer, own):
+            tf.function(lambda g, r: of_keras(g, variable, r), autograph=False, jit_compile=True)(gradient, rate)
+        elif kernel:
+            kernel(own, rate, gradient)
+        else:
+            of_keras(gradient, variable, rate)
+
+    with keras_internals.replaced(optimizer, "update_step", update_step), keras_internals.undecayed(optimizer, lazy):
+        yield
+
+
+def _is_worth_compiling(optimizer: keras.Optimizer, variable: tf.Variable) -> bool:
+    """For a formula that TensorFlow has no one op for. On a GPU, XLA needs tools that a host may lack."""
+    is_large = variable.dtype == tf.float32 and variable.shape.num_elements() >= _COMPILED_SIZE
+    return is_large and "CPU" in variable.device and introspect.is_elementwise(optimizer)

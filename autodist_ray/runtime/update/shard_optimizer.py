@@ -1,0 +1,38 @@
+"""A copy of the user's optimizer, built on the shards that are held in one place."""
+
+from __future__ import annotations
+
+import pickle
+from typing import Mapping
+
+import tensorflow as tf
+
+from autodist_ray.compat import keras_internals
+from autodist_ray.runtime.state import memory
+from autodist_ray.runtime.sync.plan import SyncPlan
+from autodist_ray.runtime.update.introspect import Portable
+from autodist_ray.strategy.plan import Serve, Shard
+
+
+class ShardOptimizer:
+    """Make it only once `values` are final: some optimizers start their state from them."""
+
+    def __init__(self, plan: SyncPlan, index: int, holder: Serve | int, values: Mapping[Shard, tf.Variable]) -> None:
+        info = plan.step.optimizers[index]
+        portable: Portable = pickle.loads(info.pickled)
+        held = plan.held(index, holder)
+        self.rate_dtype = portable.rate_dtype
+        self.is_scaled = info.scales_dynamically or portable.settings.get("loss_scale_factor") is not None
+        self.places = {id(values[shard]): (position, shard) for position, shard in held}
+        self.variables, undecayed = {}, []
+        for position, shard in held:
+            name, path, constraint, is_decayed = portable.variables[position]
+            self.variables[shard] = keras_internals.adopt(values[shard], name, path, constraint)
+            if not is_decayed:
+                undecayed.append(self.variables[shard])
+        # Keras refuses a call with no gradient, but counters and averages must move at every call.
+        self.spare = keras_internals.stand_in((1,), plan.step.variables[info.positions[0]].dtype, "spare")
+        settings = {**portable.settings, "loss_scale_factor": None}
+        variables = [self.spare, *self.variables.values()]
+        with memory.making_state():
+            self.optimizer = keras_internals.clone(portable.kind, settings, variables, undecayed)
