@@ -61,6 +61,14 @@ class Piece(NamedTuple):
     indices: np.ndarray | None = None
 
 
+class Holding(NamedTuple):
+    """What a host holds of a tensor lies within rows [start, stop)."""
+
+    start: int
+    stop: int
+    is_source: bool
+
+
 def numpy_dtype(name: str) -> np.dtype:
     try:
         return np.dtype(name)

@@ -15,7 +15,6 @@ from autodist_ray.cluster.placement import Placement
 from autodist_ray.cluster.runner import TFRunner
 from autodist_ray.cluster.survivors import Survivors
 from autodist_ray.errors import GRACE_S, AutodistRayError, TrainingError, together
-from autodist_ray.protocol.engine import HostEngine
 from autodist_ray.protocol.messages import Progress
 
 if TYPE_CHECKING:
@@ -25,7 +24,7 @@ if TYPE_CHECKING:
     P = ParamSpec("P")
 
 T = TypeVar("T")
-E = TypeVar("E", bound=HostEngine)
+E = TypeVar("E")
 _PING_S, _ROLL_CALL_S, _RESET_S = 0.25, 1.0, 5.0
 Watcher = Callable[[Sequence[Progress]], None]
 

@@ -52,6 +52,7 @@ from autodist_ray.runtime.replica import Replica
 from autodist_ray.runtime.state import memory
 from autodist_ray.runtime.state.access import StateAccess
 from autodist_ray.runtime.state.bindings import Bindings
+from autodist_ray.runtime.state.changes import Changes
 from autodist_ray.runtime.state.owner_state import OwnerState, OwnerVariables
 from autodist_ray.runtime.state.replica_state import ReplicaVariables
 from autodist_ray.runtime.steps.questions import Questions
@@ -75,7 +76,7 @@ class BuiltinEngine(StateAccess):
     """Implements `FullEngine`, which describes each method. Each list has an item for each replica of this host."""
 
     def __init__(self, job: Job, host: HostInfo) -> None:
-        super().__init__()
+        self._bindings, self._changes = Bindings(), Changes()
         self._job, self._host = job, host
         self._devices = Devices(host)
         self._network = Network(host.address, job.secret, job.timeout_s)

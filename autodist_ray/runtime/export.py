@@ -21,7 +21,7 @@ from autodist_ray.model.variables import ModelVariables
 from autodist_ray.protocol.job import Models
 from autodist_ray.protocol.messages import Recipe
 from autodist_ray.protocol.step_info import StepInfo
-from autodist_ray.runtime.analysis.own import dry_trace
+from autodist_ray.runtime.analysis.dry_steps import dry_trace
 from autodist_ray.runtime.state import bindings, memory
 from autodist_ray.runtime.update import introspect
 

@@ -162,7 +162,7 @@ if not IS_AUTODIST_CHIEF:
 # Deletes the files once they are packed, so that no host can find them on the disk.
 COMMAND = """
 import os, sys
-from autodist_ray import cli, launch
+from autodist_ray.api import cli, launch
 start = launch._on_every_host
 launch._on_every_host = lambda *arguments: [*map(os.remove, os.listdir()), start(*arguments)]
 sys.exit(cli.main())

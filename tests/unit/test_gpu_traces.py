@@ -6,9 +6,9 @@ import pytest
 
 from autodist_ray import ScalingConfig
 from autodist_ray.compiler.trace.tracer import Tracer
-from autodist_ray.driver.chunks import Phase
 from autodist_ray.driver.distribute.programs import Programs
 from autodist_ray.driver.distribute.tracing import Tracing
+from autodist_ray.protocol.messages import Phase
 from autodist_ray.runtime.data.sent import TensorBatch
 from autodist_ray.runtime.steps.fake_exchanges import FakeExchanges
 from autodist_ray.runtime.steps.lowering import Lowering, placements_of

@@ -13,35 +13,23 @@ from autodist_ray.compat import hooks, keras_internals
 from autodist_ray.compiler.rules.normalization import LOCAL
 from autodist_ray.compiler.trace.own_rows import opaque
 
+Fuses = Callable[[keras.Layer, tf.Tensor], bool]
+
 
 def handlers(device: str) -> dict[str, hooks.Handler]:
     """For one trace of a step that is one replica's own code. Get them inside the traced function."""
-    return {"normalization": functools.partial(_own, tf.compat.v1.get_default_graph())} if "CPU" in device else {}
+    is_wanted = lambda layer, inputs: inputs.shape.rank > 2 and not layer.synchronized
+    return whole_batch_handlers(is_wanted, None) if "CPU" in device else {}
 
 
-def whole_batch_handlers(fuses: bool, local_state: list[tf.Variable] | None) -> dict[str, hooks.Handler]:
+def whole_batch_handlers(fuses: Fuses, local_state: list[tf.Variable] | None) -> dict[str, hooks.Handler]:
     """With `local_state`, a layer that is not synchronized sees one replica's rows, and lists its statistics there."""
     return {"normalization": functools.partial(_whole, tf.compat.v1.get_default_graph(), fuses, local_state)}
 
 
-def _own(
-    graph: tf.Graph,
-    original: hooks.Handler,
-    layer: keras.Layer,
-    inputs: tf.Tensor,
-    training: bool | None = None,
-    mask: tf.Tensor | None = None,
-) -> tf.Tensor:
-    is_fused = _can_fuse(graph, layer, inputs, training, mask) and inputs.shape.rank > 2 and not layer.synchronized
-    if not is_fused:
-        return original(layer, inputs, training=training, mask=mask)
-    with hooks.handling({}):
-        return _fused(layer, inputs, False)
-
-
 def _whole(
     graph: tf.Graph,
-    fuses: bool,
+    fuses: Fuses,
     local_state: list[tf.Variable] | None,
     original: hooks.Handler,
     layer: keras.Layer,
@@ -52,7 +40,7 @@ def _whole(
     is_local = local_state is not None and _trains(layer, inputs, training) and not layer.synchronized
     if local_state is not None and is_local:
         local_state += map(keras_internals.raw, (layer.moving_mean, layer.moving_variance))
-    if fuses and _can_fuse(graph, layer, inputs, training, mask):
+    if _can_fuse(graph, layer, inputs, training, mask) and fuses(layer, inputs):
         with hooks.handling({}):
             return _fused(layer, inputs, is_local)
     if is_local:

@@ -142,7 +142,7 @@ class WholeTracer:
 
         def handlers() -> dict[str, hooks.Handler]:
             del calls[:], local_state[:]  # A function that makes variables is traced twice.
-            fuses = not (settings.on_gpus or settings.is_compiled)
+            fuses = lambda layer, inputs: not (settings.on_gpus or settings.is_compiled)
             own = normalization.whole_batch_handlers(fuses, local_state if settings.local_statistics else None)
             marks = {"summary": functools.partial(_mark_summary, writer)} if settings.takes_summaries else {}
             return {**own_rows.handlers(), **own, **marks, **_device_handlers(settings.on_gpus)}

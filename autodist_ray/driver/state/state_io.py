@@ -16,7 +16,7 @@ from autodist_ray.driver.state.routes import Routes, spans_of
 from autodist_ray.errors import CheckpointError
 from autodist_ray.protocol.engine import Engine
 from autodist_ray.protocol.position import Known
-from autodist_ray.protocol.transfers import Transfers
+from autodist_ray.runtime.state.access import StateAccess
 
 # A smaller state is no burden to the driver, and there it outlives any number of hosts.
 BULK_BYTES = 64 << 20
@@ -56,7 +56,10 @@ def read(run: Run, wanted: Sequence[Entry]) -> Iterator[list[Block]]:
 def set_aside(run: Run, spans: Sequence[Span]) -> list[PendingCall]:
     """The `value` of the last call is their blocks, in the object store of their home."""
     others = routes(run).from_others(spans)
-    return [*others, run.team.keep(routes(run).home(spans), Transfers.blocks, spans, *(call.value for call in others))]
+    return [
+        *others,
+        run.team.keep(routes(run).home(spans), StateAccess.blocks, spans, *(call.value for call in others)),
+    ]
 
 
 def write(run: Run, stream: Iterable[list[Block]]) -> None:

@@ -9,9 +9,9 @@ from autodist_ray.compiler.trace import drift
 from autodist_ray.model import assets
 from autodist_ray.model.user_code import UserCode
 from autodist_ray.protocol.messages import Description
+from autodist_ray.runtime.analysis.dry_steps import DryStep
 from autodist_ray.runtime.analysis.joined import DryJoinedStep
 from autodist_ray.runtime.analysis.merging import merges_for
-from autodist_ray.runtime.analysis.own import DryStep
 from autodist_ray.runtime.analysis.step import StepAnalysis
 from autodist_ray.runtime.data.inputs import Inputs
 from autodist_ray.strategy.graph_item import GraphItem, VariableSpec

@@ -1,22 +1,52 @@
-"""Chooses and makes the dry runs of a replica's training and validation steps."""
+"""Makes the dry runs of a replica's training and validation steps: traces without their communication."""
 
 from __future__ import annotations
 
 from typing import NamedTuple, Sequence, Union
 
+from autodist_ray.compat import hooks, keras_internals
 from autodist_ray.compiler.draws import Draws
 from autodist_ray.compiler.ir import Types
-from autodist_ray.compiler.trace.tracer import Tracer
+from autodist_ray.compiler.trace import graph_scan
+from autodist_ray.compiler.trace.crossing import Crossing, Marking
+from autodist_ray.compiler.trace.tracer import Traced, Tracer
 from autodist_ray.compiler.trace.whole import TraceSettings, WholeTracer
 from autodist_ray.errors import UnsupportedError
 from autodist_ray.model import tables
 from autodist_ray.model.user_code import Step, UserCode
 from autodist_ray.runtime.analysis import joined
 from autodist_ray.runtime.analysis.joined import DryJoinedStep
-from autodist_ray.runtime.analysis.own import DryStep
 from autodist_ray.runtime.devices import is_gpu
 from autodist_ray.runtime.steps.providers import TracedHere
 from autodist_ray.runtime.steps.shipping import SentSteps
+
+
+class DryStep:
+    """The dry run of a step of the user's own, for one shape of batch."""
+
+    joins = False
+
+    def __init__(self, tracer: Tracer, step: Step, types: Types, size: int, jit: bool | None) -> None:
+        self.step, self.first_types = step, types
+        self.traced, self.marks = dry_trace(tracer, step, types, size)
+        self.jit_compile = self.traced.asks_for_xla or jit
+        """None leaves it to the strategy."""
+        self.usage = graph_scan.scan(self.traced.concrete, self.traced.lookups)
+        self.changes_tables = self.usage.changes_tables
+        self.variables = graph_scan.variables_in_order(self.traced.concrete)
+
+
+def dry_trace(tracer: Tracer, step: Step, types: Types, size: int = 1) -> tuple[Traced, Marking]:
+    """It may build the model."""
+    marks: list[Marking] = []
+
+    def handlers() -> dict[str, hooks.Handler]:
+        marks.append(Marking())
+        return Crossing(marks[-1], size).handlers()
+
+    traced = tracer.trace(step, types, lambda _, call: keras_internals.show_loss_scale(call.optimizer), None, handlers)
+    return traced, marks[-1]
+
 
 AnyDryStep = Union[DryStep, DryJoinedStep]
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from autodist_ray.compat.keras_internals import leaves_of, own_variables, raw
 from autodist_ray.compiler.trace.graph_scan import Update
-from autodist_ray.runtime.analysis.own import DryStep
+from autodist_ray.runtime.analysis.dry_steps import DryStep
 from autodist_ray.runtime.analysis.step import StepAnalysis
 from autodist_ray.runtime.metrics import MERGES, Merge
 

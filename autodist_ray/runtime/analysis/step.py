@@ -19,9 +19,8 @@ from autodist_ray.model.randomness import is_seed
 from autodist_ray.model.user_code import UserCode
 from autodist_ray.model.variables import ModelVariables, is_state
 from autodist_ray.protocol.step_info import CallInfo, GradientForm, StepInfo
-from autodist_ray.runtime.analysis.dry_steps import AnyDryStep, DrySteps
+from autodist_ray.runtime.analysis.dry_steps import AnyDryStep, DryStep, DrySteps
 from autodist_ray.runtime.analysis.joined import DryJoinedStep
-from autodist_ray.runtime.analysis.own import DryStep
 from autodist_ray.runtime.data.batch import rows_of_types
 from autodist_ray.runtime.update import introspect
 

@@ -93,7 +93,7 @@ class Feed:
         return batch
 
     def coming(self) -> Batch | None:
-        """Batches that rank 0 hands out are not read ahead."""
+        """What `next` is likely to give, unless rank 0 scatters it. It raises nothing, and moves no position."""
         return self._batch({n: each.coming() if isinstance(each, Stream) else END for n, each in self._streams.items()})
 
     def abandon(self) -> None:

@@ -3,21 +3,16 @@
 from __future__ import annotations
 
 from concurrent import futures
-from typing import Hashable, Protocol
+from typing import Hashable
 
 import tensorflow as tf
 
 from autodist_ray.runtime.data.batch import Batch
+from autodist_ray.runtime.data.feed import Feed
+from autodist_ray.runtime.data.sent import Shares
 
 # TensorFlow keeps these in the host's memory, whichever device uses them.
 _STAY = (tf.string, tf.int32, tf.variant, tf.resource)
-
-
-class BatchFeed(Protocol):
-    def next(self, wrap_around: bool) -> Batch | None: ...
-
-    def coming(self) -> Batch | None:
-        """What `next` is likely to give. It raises nothing, and moves no position."""
 
 
 class Prefetch:
@@ -28,7 +23,7 @@ class Prefetch:
         self._thread = futures.ThreadPoolExecutor(1, "autodist-prefetch")
         self._copies: dict[Hashable, futures.Future[tf.Tensor]] = {}
 
-    def next(self, source: BatchFeed, wrap_around: bool) -> Batch | None:
+    def next(self, source: Feed | Shares, wrap_around: bool) -> Batch | None:
         batch = source.next(wrap_around)
         if batch is None or self._device is None:
             return batch

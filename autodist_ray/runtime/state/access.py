@@ -1,4 +1,4 @@
-"""The engine's calls that read and write a host's state. See `Engine` and `Transfers` for what each does."""
+"""The calls that read and write a host's state, and move it to other hosts or to storage. The driver imports this."""
 
 from __future__ import annotations
 
@@ -6,22 +6,25 @@ import hashlib
 import itertools
 import pickle
 import uuid
-from typing import Collection, Mapping, Sequence, TypeVar
+from typing import TYPE_CHECKING, Collection, Mapping, Sequence, TypeVar
 
 from autodist_ray.checkpoint import parts
 from autodist_ray.checkpoint.manifest import Part
-from autodist_ray.checkpoint.state import Block, Entry, Piece, Span, assemble
+from autodist_ray.checkpoint.state import Block, Entry, Holding, Piece, Span, assemble
 from autodist_ray.checkpoint.storage import Folder
-from autodist_ray.protocol.transfers import Holding
-from autodist_ray.runtime.state.bindings import Bindings
-from autodist_ray.runtime.state.changes import Changes
+
+if TYPE_CHECKING:
+    from autodist_ray.runtime.state.bindings import Bindings
+    from autodist_ray.runtime.state.changes import Changes
 
 T = TypeVar("T")
 
 
 class StateAccess:
-    def __init__(self) -> None:
-        self._bindings, self._changes = Bindings(), Changes()
+    """Each is called on one host, unless it says. `others` are what other hosts' `read` gave for the spans."""
+
+    _bindings: Bindings
+    _changes: Changes
 
     def entries(self) -> list[Entry]:
         return self._bindings.entries()
@@ -34,28 +37,39 @@ class StateAccess:
         self._bindings.write(blocks)
 
     def holdings(self) -> dict[str, set[Holding]]:
+        """On all: by key."""
         return self._bindings.holdings()
 
     def blocks(self, spans: Sequence[Span], *others: Sequence[Piece]) -> list[Block]:
+        """The values of the spans."""
         return assemble(spans, itertools.chain(self.read(spans), *others))
 
     def copy(self, value: T) -> T:
+        """So that this host's object store has one of its own."""
         return value
 
     def write_as(self, keys: Mapping[str, str], blocks: Sequence[Block]) -> None:
+        """`write` the blocks to the tensors that `keys` gives for their own."""
         self.write([block._replace(key=keys[block.key]) for block in blocks])
 
     def take_changes(self) -> dict[str, int | None]:
+        """On all: for each tensor whose changes the owner here follows, how many rows did since the last call.
+
+        None if it cannot tell.
+        """
         return self._changes.take()
 
     def changed_rows(self, spans: Sequence[Span]) -> list[Piece]:
+        """The spans count among those rows."""
         return list(map(self._changes.read, spans))
 
     def write_rows(self, pieces: Sequence[Piece]) -> None:
+        """Set every copy that this host holds of what `changed_rows` gave."""
         self._changes.lose_track_of(piece.key for piece in pieces)
         self._bindings.write_rows(pieces)
 
     def can_use(self, pickled_folder: bytes, name: str, digest: str, writes: bool) -> bool:
+        """On all: whether it finds that file as the driver does, and if it `writes`, can write beside it."""
         try:
             folder: Folder = pickle.loads(pickled_folder)
             if hashlib.sha256(folder.read(name)).hexdigest() != digest:
@@ -71,9 +85,11 @@ class StateAccess:
     def write_part(
         self, folder: Folder, name: str, tables: Collection[str], spans: Sequence[Span], *others: Sequence[Piece]
     ) -> Part:
+        """Write `blocks` to a part of a checkpoint."""
         return parts.write(folder, name, tables, self.blocks(spans, *others))
 
     def load_part(self, folder: Folder, part: Part, spans: Sequence[Span], only_checks: bool) -> None:
+        """`write` the spans from it."""
         blocks = parts.read(folder, part, spans)
         if not only_checks:
             self.write(blocks)

@@ -10,10 +10,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from autodist_ray.checkpoint.state import Block, Entry, Piece, Span, batches
+from autodist_ray.checkpoint.state import Block, Entry, Holding, Piece, Span, batches
 from autodist_ray.model.variables import entry_of
 from autodist_ray.protocol.step_info import StepInfo
-from autodist_ray.protocol.transfers import Holding
 from autodist_ray.runtime.sync import bridge
 from autodist_ray.runtime.update import introspect
 from autodist_ray.strategy.plan import Shard

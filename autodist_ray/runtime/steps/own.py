@@ -19,7 +19,7 @@ from autodist_ray.compiler.trace.whole import WholeStep
 from autodist_ray.compiler.walk import all_nodes
 from autodist_ray.compiler.xla import rewrite
 from autodist_ray.compiler.xla.compiled_step import CompiledStep
-from autodist_ray.runtime.analysis.own import DryStep
+from autodist_ray.runtime.analysis.dry_steps import DryStep
 from autodist_ray.runtime.analysis.step import StepAnalysis
 from autodist_ray.runtime.data.batch import Batch, emptied, made_up, types_of
 from autodist_ray.runtime.metrics import preserved
