@@ -77,7 +77,8 @@ def test_rows_stay_on_their_devices_behind_a_leader_that_is_not_the_first_host(c
 @pytest.mark.long
 def test_logical_devices_treated_as_gpus_are_measured_and_get_their_batches_from_the_cpu(cluster):
     def model_creator(config):
-        from autodist_ray.runtime import engine, replica
+        from autodist_ray.autotune import engine
+        from autodist_ray.runtime import replica
 
         engine.is_gpu = replica.is_gpu = lambda device: True
         tf.config.experimental.get_memory_info = lambda device: {"peak": 0}  # Only GPUs count what they hold.
@@ -135,7 +136,7 @@ def test_check_passes_on_a_sound_cluster(cluster):
 def test_check_names_other_versions_and_missing_gpus_and_goes_on(cluster, tmp_path):
     (tmp_path / "numpy-1.0.dist-info").mkdir()
     (tmp_path / "numpy-1.0.dist-info/METADATA").write_text("Metadata-Version: 2.1\nName: numpy\nVersion: 1.0\n")
-    driver = f"import sys; from autodist_ray import cli; sys.path.insert(0, {str(tmp_path)!r}); sys.exit(cli.main())"
+    driver = f"import sys; from autodist_ray.api import cli; sys.path.insert(0, {str(tmp_path)!r}); sys.exit(cli.main())"
     with with_gpus(cluster, 64):
         output = run_python("-c", driver, "check", "--address", cluster.address, "--num-hosts", 1, status=1)
     assert [name for name, verdict in verdicts(output).items() if verdict != "ok"] == ["versions", "devices"], output

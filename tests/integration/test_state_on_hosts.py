@@ -102,7 +102,7 @@ def test_a_snapshot_adds_only_changed_rows_and_is_on_two_nodes(tmp_path, through
         trainer.train(6)
         assert all(key.startswith(("replica/", "model/")) and key != "model/0" for key in through_driver)
         assert isinstance(supervisor._journal.snapshot, snapshots.OnHosts)
-        kept = supervisor._journal.snapshot.tables
+        kept = supervisor._journal.snapshot._tables.batches
         changed = [piece for each in kept if each.are_changes for piece in ray.get(next(iter(each.copies.values())))]
         assert changed and max(len(piece.values) for piece in changed) <= 21
         for each in (each for each in kept if not each.are_changes):
