@@ -73,6 +73,7 @@ def test_a_parameter_server_weighs_unequal_hosts_alike_and_says_so(caplog):
     assert caplog.text.count("for W:0, b:0, V:0, each host counts the same") == 1
 
 
+@pytest.mark.long
 def test_a_checkpoint_restores_under_another_strategy(tmp_path):
     """A checkpoint moves between strategies, on a Keras model that is built by its first step, from unseeded values."""
 
@@ -124,6 +125,7 @@ def test_a_failure_names_its_host_and_a_try_recovers_from_it(tmp_path):
     assert len(list(tmp_path.iterdir())) == 2
 
 
+@pytest.mark.long
 def test_both_engines_agree_and_run_each_others_strategy_files(tmp_path):
     built, weights = both_engines.train(strategy.PartitionedPS())
     TheirStrategy(strategy_pb2.Strategy.FromString(built.to_bytes())).serialize(str(tmp_path / "theirs"))

@@ -36,6 +36,7 @@ def test_a_task_takes_raw_text_inside_distribute():
     assert_as_alone(program)
 
 
+@pytest.mark.long
 def test_a_trainer_and_a_predictor_run_a_tasks_preprocessor():
     batches = lambda size: tf.data.Dataset.from_tensor_slices((LINES, LABELS)).batch(size)
     with TFTrainer(AllReduce(), None, classifier, lambda: batches(3), scaling_config=on_cpus(1, 1)) as trainer:
@@ -47,5 +48,6 @@ def test_a_trainer_and_a_predictor_run_a_tasks_preprocessor():
     np.testing.assert_allclose(predicted, alone.predict(LINES, verbose=0), atol=1e-5)
 
 
+@pytest.mark.long
 def test_orbax_saves_as_in_keras(tmp_path):
     assert_as_in_keras(NEEDS_JAX, tmp_path)

@@ -28,17 +28,7 @@ def test_keras_has_no_callback_that_the_tests_do_not_know():
     assert {name for name, _ in inspect.getmembers(keras.callbacks, inspect.isclass)} == set(CASES)
 
 
-@pytest.mark.parametrize(
-    "name",
-    quick(
-        sorted(set(CASES) - {NEEDS_JAX}),
-        "EarlyStopping",
-        "LambdaCallback",
-        "ModelCheckpoint",
-        "ReduceLROnPlateau",
-        "TensorBoard",
-    ),
-)
+@pytest.mark.parametrize("name", quick(sorted(set(CASES) - {NEEDS_JAX}), "ModelCheckpoint"))
 def test_a_callback_behaves_as_in_keras(name, tmp_path):
     assert_as_in_keras(name, tmp_path)
 

@@ -38,8 +38,8 @@ def sent(monkeypatch):
 @pytest.mark.parametrize(
     "program",
     [
-        pytest.param(keras_programs.PROGRAMS[0], marks=pytest.mark.versions),
-        *quick(keras_programs.PROGRAMS[1:], keras_programs.gan, keras_programs.text),
+        pytest.param(keras_programs.PROGRAMS[0], marks=[pytest.mark.versions, pytest.mark.long]),
+        *quick(keras_programs.PROGRAMS[1:], keras_programs.text),
     ],
 )
 def test_a_program_gives_what_it_gives_alone(program, sent):
@@ -133,6 +133,7 @@ def test_batches_arrive_whole_inside_a_call_and_through_the_store(monkeypatch):
     assert [name for name in methods if name.startswith("train")] == ["train_pickled"] * 4 + ["train"] * 4
 
 
+@pytest.mark.long
 def test_a_ray_dataset_is_its_rows_in_order():
     x, y = rows(50)
     data = ray.data.from_items([{"features": a, "label": int(b[0] > 0)} for a, b in zip(x, y)], override_num_blocks=4)
@@ -185,6 +186,7 @@ def classifier():
     return model
 
 
+@pytest.mark.long
 def test_a_bad_batch_is_explained_in_a_screenful_and_leaves_a_whole_step():
     ids, targets = np.arange(48) % 9, rows(48)[0]
     options = {"batch_size": 6, "shuffle": False, "verbose": 0}

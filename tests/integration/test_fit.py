@@ -16,6 +16,7 @@ from autodist_ray.errors import ConfigError, TrainingError
 from autodist_ray.strategy import PS, AllReduce, PartitionedPS
 from tests.support.cluster import run_python
 from tests.support.layouts import on_cpus
+from tests.support.tiers import quick
 
 pytestmark = pytest.mark.usefixtures("shared_runners")
 
@@ -44,11 +45,7 @@ def assert_same_weights(model, expected):
 
 @pytest.mark.parametrize(
     ("builder", "counts", "config"),
-    [
-        (AllReduce(), (1,), {}),
-        (PartitionedPS(), (1, 1), {"use_ema": True}),
-        pytest.param(AllReduce(), (2, 2), {}, marks=pytest.mark.long),
-    ],
+    [(PartitionedPS(), (1, 1), {"use_ema": True}), *quick([(AllReduce(), (1,), {}), (AllReduce(), (2, 2), {})])],
 )
 def test_fit_equals_keras_fit(builder, counts, config):
     """Weights, history and validation, with a short last batch."""

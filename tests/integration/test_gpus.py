@@ -136,7 +136,7 @@ def test_check_passes_on_a_sound_cluster(cluster):
 def test_check_names_other_versions_and_missing_gpus_and_goes_on(cluster, tmp_path):
     (tmp_path / "numpy-1.0.dist-info").mkdir()
     (tmp_path / "numpy-1.0.dist-info/METADATA").write_text("Metadata-Version: 2.1\nName: numpy\nVersion: 1.0\n")
-    driver = f"import sys; from autodist_ray.api import cli; sys.path.insert(0, {str(tmp_path)!r}); sys.exit(cli.main())"
+    driver = f"import sys; from autodist_ray.api.cli import main; sys.path.insert(0, {str(tmp_path)!r}); exit(main())"
     with with_gpus(cluster, 64):
         output = run_python("-c", driver, "check", "--address", cluster.address, "--num-hosts", 1, status=1)
     assert [name for name, verdict in verdicts(output).items() if verdict != "ok"] == ["versions", "devices"], output
@@ -144,6 +144,7 @@ def test_check_names_other_versions_and_missing_gpus_and_goes_on(cluster, tmp_pa
     assert "Ray granted 64 GPUs" in output and "2 of 7 checks failed" in output
 
 
+@pytest.mark.long
 def test_check_notices_a_wrong_weight_and_a_trainer_notices_other_versions(cluster, monkeypatch, caplog):
     monkeypatch.setattr("autodist_ray.cluster.versions.installed", lambda: {"Keras": "3.0"})
     monkeypatch.setattr(command, "LINE", cases.LINE._replace(data_creator=lambda context: cases._points(0)))

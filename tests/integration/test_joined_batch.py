@@ -15,6 +15,7 @@ from autodist_ray.strategy import PS, AllReduce, Auto, PartitionedPS
 from tests.support import replicas
 from tests.support.joined import assert_equals_keras, batched
 from tests.support.layouts import on_cpus
+from tests.support.tiers import quick
 
 pytestmark = pytest.mark.usefixtures("shared_runners")
 SGD = keras.optimizers.SGD
@@ -189,7 +190,7 @@ class Centred(layers.Layer):
         return (x - total / count) * (1 + all_reduce(ops.mean(x)))
 
 
-@pytest.mark.parametrize("builder", [AllReduce(), PS()])
+@pytest.mark.parametrize("builder", [AllReduce(), *quick([PS()])])
 def test_operations_across_replicas_in_layers_and_losses(builder):
     def model_creator():
         stack = [
@@ -204,6 +205,7 @@ def test_operations_across_replicas_in_layers_and_losses(builder):
     assert_equals_keras(model_creator, (X, Y), builder, validation=(X[:14], Y[:14]))
 
 
+@pytest.mark.long
 def test_synchronized_batch_normalization_with_a_mask():
     def model_creator():
         stack = [layers.Embedding(9, 4, mask_zero=True), layers.BatchNormalization(synchronized=True), layers.Dense(9)]
@@ -291,6 +293,7 @@ def followed(context=None):
     return model
 
 
+@pytest.mark.long
 def test_a_step_may_assign_what_is_already_in_step():
     assert_equals_keras(followed, (X, Y), Auto())
     with start(None, followed, lambda: batched((X, Y), 4), counts=(2, 1)) as trainer:
@@ -312,6 +315,7 @@ def test_a_step_may_not_assign_what_differs(builder, step, message):
         start(step, lambda: (tf.Variable(1.0, name="w"), tf.Variable(0.0, False)), lambda: 1.0, builder)
 
 
+@pytest.mark.long
 def test_each_row_of_a_stateful_layer_keeps_its_own_state():
     def model_creator(rows):
         model = keras.Sequential([keras.Input([5, 1], batch_size=rows), layers.LSTM(3, stateful=True), layers.Dense(2)])
@@ -351,6 +355,7 @@ def test_tracing_keeps_xla_helpers_casts_and_the_order_of_reads():
     assert (rounded.item(), before.item()) == (1, 1)
 
 
+@pytest.mark.long
 def test_grouped_convolutions_train():
     def model_creator():
         model = keras.Sequential(

@@ -10,6 +10,7 @@ import tensorflow as tf
 from autodist_ray import TFTrainer, strategy
 from tests.support import replicas
 from tests.support.layouts import on_cpus
+from tests.support.tiers import quick
 
 pytestmark = pytest.mark.usefixtures("shared_runners")
 STEPS, BATCH, IDS, WORDS = 3, 16, 64, 5000
@@ -59,7 +60,7 @@ def keras_weights(size):
     [
         (strategy.AllReduce(), (2, 1)),
         pytest.param(strategy.AllReduce(), (2, 2), marks=pytest.mark.long),
-        (strategy.PartitionedPS(), (2, 1)),
+        pytest.param(strategy.PartitionedPS(), (2, 1), marks=pytest.mark.long),
         pytest.param(strategy.Parallax(), (2, 2), marks=pytest.mark.long),
     ],
     ids=repr,
@@ -76,7 +77,8 @@ def test_large_tensors_equal_keras_on_every_replica(builder, counts):
 
 
 @pytest.mark.parametrize(
-    ("builder", "policy"), [(strategy.AllReduce(), "mixed_float16"), (strategy.PartitionedPS(), "mixed_bfloat16")]
+    ("builder", "policy"),
+    [(strategy.AllReduce(), "mixed_float16"), *quick([(strategy.PartitionedPS(), "mixed_bfloat16")])],
 )
 def test_a_mixed_precision_policy(builder, policy):
     """Half-width sums depend on how rows are batched, so the one process takes the replicas' batches one by one."""

@@ -23,6 +23,7 @@ def test_no_strategy_starts_a_server(cluster, name):
         assert listening_here() == before
 
 
+@pytest.mark.long
 def test_the_servers_of_a_ring_admit_only_the_runs_hosts(cluster):
     with noisy.trainer(strategy.AllReduce(all_reduce_spec="RING"), on_cpus(1, 1)) as trainer:
         assert assert_closed_to_outsiders(trainer._supervisor.run.team) == 2

@@ -10,6 +10,7 @@ from autodist_ray import strategy
 from autodist_ray.strategy import Strategy, StrategyBuilder
 from tests.support import replicas, zoo
 from tests.support.layouts import on_cpus
+from tests.support.tiers import quick
 
 pytestmark = pytest.mark.usefixtures("shared_runners")
 STEPS = 20
@@ -29,14 +30,8 @@ def check(builder, optimizers, counts):
     return nets, explained
 
 
-@pytest.mark.parametrize(
-    "builder",
-    [
-        "AllReduce",
-        pytest.param("UnevenPartitionedPS", marks=pytest.mark.long),
-        pytest.param("PartitionedAR", marks=pytest.mark.long),
-    ],
-)
+@pytest.mark.long
+@pytest.mark.parametrize("builder", ["AllReduce", "UnevenPartitionedPS", "PartitionedAR"])
 def test_every_optimizer(builder):
     nets, _ = check(getattr(strategy, builder)(), list(zoo.OPTIMIZERS), [1, 1])
     for net, name in zip(nets, zoo.OPTIMIZERS):
@@ -44,7 +39,7 @@ def test_every_optimizer(builder):
             assert ours.numpy() == pytest.approx(theirs.numpy(), abs=1e-4), (name, ours.name)
 
 
-@pytest.mark.parametrize("builder", ["AllReduce", "PSLoadBalancing", "PartitionedAR"])
+@pytest.mark.parametrize("builder", quick(["AllReduce", "PSLoadBalancing", "PartitionedAR"], "PartitionedAR"))
 def test_optimizers_that_need_whole_variables(builder):
     check(getattr(strategy, builder)(), list(zoo.NEED_WHOLE_VARIABLES), [1, 1])
 

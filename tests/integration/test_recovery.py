@@ -40,7 +40,9 @@ def _raise():
     [
         (_raise, r"ValueError: bad row.*in _raise"),
         (lambda: os._exit(3), "died"),
-        (lambda: time.sleep(1000), "timed out.*test_recovery.py.*Thread autodist-engine"),
+        pytest.param(
+            lambda: time.sleep(1000), "timed out.*test_recovery.py.*Thread autodist-engine", marks=pytest.mark.long
+        ),
     ],
 )
 def test_a_failure_names_host_rank_and_cause_and_leaves_nothing(cluster, action, cause):

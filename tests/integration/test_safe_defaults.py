@@ -43,10 +43,8 @@ def test_an_unedited_script_ends_as_it_does_alone_through_a_fault(cluster, seed)
     script_faults.play(cluster, *script_faults.draw(seed))
 
 
-@pytest.mark.parametrize(
-    ("builder", "counts"),
-    [(AllReduce(), (1, 1)), pytest.param(RING, (2,), marks=long), pytest.param(RING, (1, 1), marks=long)],
-)
+@long
+@pytest.mark.parametrize(("builder", "counts"), [(AllReduce(), (1, 1)), (RING, (2,)), (RING, (1, 1))])
 def test_l4_a_runner_is_killed_inside_a_call_and_between_two(cluster, builder, counts):
     def program(random):
         model, strike = regression("adam"), lambda: [kill(each._programs._pool.team, -1) for each in blocks]
@@ -64,6 +62,7 @@ def test_l4_a_runner_is_killed_inside_a_call_and_between_two(cluster, builder, c
     assert everything_is_free()
 
 
+@long
 def test_l9_l10_a_ring_on_one_host_trains_other_variables_and_after_a_failed_step(cluster):
     def program(random):
         model, (x, y) = regression(), rows(16)
@@ -147,7 +146,8 @@ def own_batches(context):
     return context.datasets["train"].iter_batches(batch_size=10, local_shuffle_buffer_size=20)
 
 
-@pytest.mark.parametrize("data_creator", [None, pytest.param(own_batches, marks=long)])
+@long
+@pytest.mark.parametrize("data_creator", [None, own_batches])
 def test_a_shuffled_ray_dataset_gives_the_same_batches_after_a_loss(cluster, data_creator):
     dataset = ray.data.range(240, override_num_blocks=8).randomize_block_order()
     with counting_trainer(dataset, data_creator, failure_config={"snapshot_every": 15}) as trainer:
@@ -160,7 +160,8 @@ def test_a_shuffled_ray_dataset_gives_the_same_batches_after_a_loss(cluster, dat
         np.testing.assert_array_equal(trainer.get_model()[0], 2)
 
 
-@pytest.mark.parametrize("counts", [(1, 1), pytest.param((1,), marks=long)])
+@long
+@pytest.mark.parametrize("counts", [(1, 1), (1,)])
 def test_a_reader_that_dies_inside_a_call_repeats_its_unordered_batches(cluster, tmp_path, counts):
     def data_creator():
         return iter(np.random.default_rng().permutation(96).reshape(-1, 4))
@@ -234,6 +235,7 @@ def test_what_can_never_fit_is_refused_and_what_can_is_waited_for(shared_runners
         assert len(trainer.train()) == 3 and "Waiting up to 300 s" in caplog.text
 
 
+@long
 def test_l11_creators_get_the_drivers_settings(cluster, monkeypatch, tmp_path):
     def model_creator():
         config = keras.config

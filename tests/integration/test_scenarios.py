@@ -18,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("shared_runners")
         pytest.param(scenarios.draws_of_tf_random, marks=pytest.mark.long),
         pytest.param(scenarios.variables_of_open_shape, marks=pytest.mark.long),
         scenarios.settings_and_python_state_of_the_script,
-        scenarios.a_frozen_saved_model_under_a_new_head,
+        pytest.param(scenarios.a_frozen_saved_model_under_a_new_head, marks=pytest.mark.long),
         scenarios.python_in_the_step,
     ],
 )

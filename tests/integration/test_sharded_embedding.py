@@ -13,6 +13,7 @@ from autodist_ray.layers import ShardedEmbedding
 from autodist_ray.strategy import PS, AllReduce, Auto, PartitionedPS, RandomAxisPartitionAR, UnevenPartitionedPS
 from tests.support.alone import assert_as_alone
 from tests.support.layouts import on_cpus
+from tests.support.tiers import quick
 
 pytestmark = pytest.mark.usefixtures("shared_runners")
 
@@ -41,7 +42,8 @@ def bag_batches(size):
 
 
 @pytest.mark.parametrize(
-    ("builder", "counts"), [(Auto(), (1, 1)), (UnevenPartitionedPS(), (2, 1, 0)), (RandomAxisPartitionAR(), (1, 1))]
+    ("builder", "counts"),
+    [(Auto(), (1, 1)), *quick([(UnevenPartitionedPS(), (2, 1, 0)), (RandomAxisPartitionAR(), (1, 1))])],
 )
 def test_every_layout_gives_the_model_of_plain_keras(builder, counts):
     creator = lambda: Bags(keras.optimizers.Adam(0.05))
@@ -89,7 +91,7 @@ def lazy_step(layers, optimizers, ids):
         optimizer.apply(tape.gradient(loss, layer.weights), layer.weights)
 
 
-@pytest.mark.parametrize("builder", [PartitionedPS(), AllReduce(), PS(local_proxy_variable=True)])
+@pytest.mark.parametrize("builder", [PartitionedPS(), *quick([AllReduce(), PS(local_proxy_variable=True)])])
 def test_sparse_updates_are_those_of_keras_with_the_other_rows_put_back(builder):
     ids, (layers, optimizers) = np.random.RandomState(0).randint(12, size=(5, 2, 3)), lazy_tables()
     for joined in ids.reshape(5, -1):

@@ -156,6 +156,7 @@ def test_large_stale_variables_each_take_every_update_once(shared_runners, tmp_p
         np.testing.assert_allclose(actual, wanted, rtol=1e-6)
 
 
+@pytest.mark.long
 def test_stale_tables_beside_all_reduced_variables_still_learn(shared_runners):
     with zoo.trainer(Parallax(staleness=2), ["global_clipnorm", "sgd"], on_cpus(2, 1)) as trainer:
         trainer.train(20)
@@ -192,6 +193,7 @@ def test_a_stale_norm_that_spans_owners_is_clipped_on_each_replica(shared_runner
     np.testing.assert_allclose(bias, -6 * dense * (0.1 + 2 / norms[1]) / 2, rtol=1e-5)
 
 
+@pytest.mark.long
 def test_collectives_match_one_process(cluster):
     """NCCL where there are two GPUs; else RING, through the same communicator."""
     scaling, optimizers = one_node(), ["adagrad", "loss scale"]

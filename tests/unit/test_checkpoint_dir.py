@@ -56,6 +56,7 @@ def copying(folder, *numbers):
     return lambda number: number in numbers and shutil.copytree(folder, f"{folder}-{number}") and False
 
 
+@pytest.mark.long
 def test_the_same_command_goes_on_with_the_unbroken_result(tmp_path):
     expected = outcome(script)
     found, steps = run(tmp_path / "run", when=copying(tmp_path / "run", 7, 19))

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from tests.cases import ops
 from tests.support import lowered, random_programs
+from tests.support.tiers import quick
 
 LENGTHS = st.lists(st.integers(0, 4), min_size=2, max_size=3).filter(lambda lengths: sum(lengths) > 1)
 OPEN_AXES = st.sampled_from([(), (0,), (0, 1)])
@@ -34,6 +35,6 @@ def test_what_does_not_mix_rows_gathers_none(name, open_axes):
     assert compiled(ops.BY_ROWS[name], [4, 3], 3, open_axes).gathered() == []
 
 
-@pytest.mark.parametrize("seed", [*range(12), 462])
+@pytest.mark.parametrize("seed", [*range(4), *quick(range(4, 12)), 462])
 def test_a_random_program(seed):
     assert random_programs.failure(seed) is None

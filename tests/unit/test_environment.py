@@ -61,6 +61,7 @@ def test_on_this_python_the_import_fix_for_autodist_loads_and_hooks_nothing():
     assert run_python("-c", f"import sys; print({loaded})") == "[] False\n"
 
 
+@pytest.mark.long
 def test_the_mlflow_logger_works_with_its_defaults(tmp_path, monkeypatch):
     import mlflow
 

@@ -27,7 +27,7 @@ def imports(module, with_types=True):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("autodist_ray"):
             for alias in node.names if with_types or node not in left_out else ():
                 name = f"{node.module}.{alias.name}".partition(".")[2]
-                yield name if name in TREES else name.rpartition(".")[0] or "__init__"
+                yield name if name in TREES or name.endswith("_pb2") else name.rpartition(".")[0] or "__init__"
 
 
 def layer(module):

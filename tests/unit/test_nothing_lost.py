@@ -97,6 +97,7 @@ def test_l3_when_tries_run_out_the_model_has_the_snapshot():
     assert_has(model, 20)
 
 
+@pytest.mark.long
 def test_a_trainer_survives_three_losses_and_then_keeps_its_snapshot(tmp_path, monkeypatch):
     monkeypatch.setattr(journal, "_LEAST_S", 0)
     monkeypatch.setattr(journal, "_COSTS_APART", 0)
@@ -114,6 +115,7 @@ def test_a_trainer_survives_three_losses_and_then_keeps_its_snapshot(tmp_path, m
         assert_has(second.get_model(), 9)
 
 
+@pytest.mark.long
 def test_a_long_call_is_stopped_for_snapshots_by_the_clock(monkeypatch):
     monkeypatch.setattr(journal, "_LEAST_S", 0.1)
     monkeypatch.setattr(journal, "_COSTS_APART", 0)
@@ -256,6 +258,7 @@ def test_l13_an_iterator_that_is_slow_to_end_holds_up_no_other():
     slow.set()
 
 
+@pytest.mark.long
 def test_l13_many_small_predictions_leave_no_threads():
     model, count = regression(), lambda: len(os.listdir("/proc/self/task"))
     with block(counts=(1,)):

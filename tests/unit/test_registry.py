@@ -53,11 +53,11 @@ def test_other_parameters_are_refused_unless_the_function_is_the_users(monkeypat
 
 
 def test_only_an_older_version_may_lack_a_later_name(monkeypatch):
-    monkeypatch.delattr(keras.layers.RandomElasticTransform, "_transform_images")
+    monkeypatch.delattr(keras.layers.ContrastLimitedAdaptiveHistogramEqualization, "_clahe")
     monkeypatch.setattr(keras, "__version__", "3.13.2")
-    assert "elastic" not in [target.event for target in check("keras")]
+    assert "equalization" not in [target.event for target in check("keras")]
     monkeypatch.setattr(keras, "__version__", "3.20.0")
-    with refused("keras", "3.20.0", "_transform_images"):
+    with refused("keras", "3.20.0", "_clahe"):
         check("keras")
 
 

@@ -7,9 +7,10 @@ import pytest
 import tensorflow as tf
 
 from tests.support import alone, sweep
+from tests.support.tiers import quick
 
 
-@pytest.mark.parametrize("family", ["layer", "loss", "metric"])
+@pytest.mark.parametrize("family", quick(["layer", "loss", "metric"], "layer"))
 def test_a_sample_equals_keras(threads, family):
     cases = [case for group in sweep.groups() for case in group if case.family == family and case.reduction]
     assert sweep.failures(random.Random(0).sample([case for case in cases if case.name not in sweep.MIX_ROWS], 6)) == []

@@ -17,6 +17,7 @@ from tests.support.alone import assert_as_alone, block, exchanged, regression, r
 from tests.support.cluster import ROOT
 from tests.support.joined import assert_equals_keras, batched
 from tests.support.layouts import BUILDERS, on_cpus
+from tests.support.tiers import quick
 
 pytestmark = pytest.mark.usefixtures("threads")
 RANDOM = np.random.RandomState(0)
@@ -41,7 +42,7 @@ def everything(random):
     return model, model.fit(ids, targets, batch_size=13, epochs=2, verbose=0).history
 
 
-@pytest.mark.parametrize("builder", [*BUILDERS, "Auto"])
+@pytest.mark.parametrize("builder", quick([*BUILDERS, "Auto"], "AllReduce", "Parallax", "PartitionedAR"))
 def test_every_builder_gives_the_same_answer(builder):
     assert_as_alone(everything, getattr(strategy, builder)())
 
@@ -58,6 +59,7 @@ def test_xla_and_factors_give_the_same_answer():
     assert_as_alone(everything, WithFactors())
 
 
+@pytest.mark.long
 def test_masked_statistics_and_recurrent_dropout():
     def program(random):
         ids = random.randint(1, 9, (20, 6)) * (np.arange(6) < random.randint(1, 7, (20, 1)))
