@@ -98,8 +98,14 @@ def _can_pickle(value: Any) -> bool:
     return True
 
 
-def _imports(text: str) -> Iterator[str]:
-    """Every module that the text may import: inside functions too, or by a name in a string."""
+@functools.lru_cache(maxsize=10_000)
+def _imports(text: str) -> frozenset[str]:
+    """Every module that the text may import. Parsing is most of the time that packing takes."""
+    return frozenset(name for name in _names_in(text) if name.partition(".")[0].isidentifier())
+
+
+def _names_in(text: str) -> Iterator[str]:
+    """Those in imports, inside functions too, and short strings."""
     try:
         tree = ast.parse(text)
     except (SyntaxError, ValueError):
@@ -131,7 +137,7 @@ class _Finder:
                 if name not in seen and parts[0] != _PACKAGE.name and parts[depth - 1].isidentifier():
                     seen.add(name)
                     for source in self._add(name):
-                        queue.extend(_imports(source.text))
+                        queue.extend(sorted(_imports(source.text)))
 
     def _add(self, name: str) -> list[ModuleText]:
         parent = name.rpartition(".")[0]
