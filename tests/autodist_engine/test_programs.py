@@ -188,4 +188,4 @@ def test_an_unedited_script(cluster, tmp_path, flags, status):
 @pytest.mark.long
 def test_the_manuals_program(cluster, tmp_path):
     output = run_python(program_of("from-autodist", tmp_path), env={"RAY_ADDRESS": cluster.address})
-    assert re.search(r"127.0.0.2.: 2.99.*127.0.0.3.: 2.99", output), output
+    assert sorted(re.findall(r"'([\d.]+)': 2\.99", output)) == ["127.0.0.2", "127.0.0.3"], output
