@@ -15,6 +15,7 @@ from benchmarks import (  # noqa: E402
     accuracy,
     across,
     choosing,
+    cores,
     distributing,
     earlier,
     inputs,
@@ -32,6 +33,7 @@ from tests.support.cluster import SharedTeam  # noqa: E402
 COLD = [
     real.real_models,
     real.low_rank,
+    cores.one_host,
     across.batch_statistics,
     earlier.against_a_commit,
     overheads.overheads,

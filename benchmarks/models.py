@@ -43,7 +43,8 @@ class Task(NamedTuple):
             return self.model(keras), self.make_optimizer(keras.optimizers)
 
         data_creator = lambda context: self.data(context.rank)
-        return TFTrainer(builder, self.step, model_creator, data_creator, scaling_config={**scaling, "use_gpu": False})
+        scaling = {**scaling, "use_gpu": False, "cpus_per_replica": 1}
+        return TFTrainer(builder, self.step, model_creator, data_creator, scaling_config=scaling)
 
 
 def mlp(keras):

@@ -60,6 +60,7 @@ class Workload(NamedTuple):
 
         data_creator = lambda context: self.data(context.rank)
         scaling = {"num_hosts": hosts, "use_gpu": False, "replicas_per_host": replicas_per_host, "min_hosts": min_hosts}
+        scaling["cpus_per_replica"] = 1
         return TFTrainer(
             builder, None if compiled else train_step, model_creator, data_creator, scaling_config=scaling, **options
         )

@@ -81,7 +81,7 @@ def _on_every_host(
     with contextlib.ExitStack() as stack:
         stack.enter_context(contextlib.closing(Connection(request)))
         job = dataclasses.replace(job, is_program=True)
-        start = lambda settled: startup.start_runners(placement.reserve(settled, patience), job)
+        start = lambda settled: startup.start_runners(placement.reserve(settled, patience), startup.Setup(job))
         team = stack.enter_context(contextlib.closing(devices.start_on_usable(request, start)[1]))
         startup.join_servers(team)
         team.patience_s, team.times_only_waits = job.timeout_s, True

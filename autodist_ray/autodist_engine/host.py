@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 import threading
 from typing import Any, Collection, Iterator, Mapping
@@ -50,7 +49,7 @@ class Host:
         """In this process: AutoDist's own starter kills other servers by name."""
         config = tf.compat.v1.ConfigProto(
             device_count={"CPU": max(self._node.cpus) + 1, "GPU": len(self._node.gpus)},
-            intra_op_parallelism_threads=max(math.ceil(self._host_info.cpus), 1),
+            intra_op_parallelism_threads=self._host_info.threads,
         )
         config.gpu_options.allow_growth = True
         config.experimental.collective_group_leader = "/job:worker/replica:0/task:0"

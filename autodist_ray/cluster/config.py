@@ -23,14 +23,15 @@ class ScalingConfig:
         replicas_per_host: One number, or one for each host. A host with 0 only owns variables.
             Default: one for each GPU, else one.
         use_gpu: Default: whether the cluster has enough GPUs, and TensorFlow sees them.
-        cpus_per_replica: CPUs reserved, and compute threads started, for each replica.
+        cpus_per_replica: CPUs reserved, and compute threads started, for each replica. Default: one is reserved,
+            and the replicas' threads share the node's free CPUs.
         min_hosts: Lets the run start or go on with fewer hosts than it asked for.
     """
 
     num_hosts: int | None = None
     replicas_per_host: int | Sequence[int] | None = None
     use_gpu: bool | None = None
-    cpus_per_replica: float = 1
+    cpus_per_replica: float | None = None
     min_hosts: int | None = None
 
     def __post_init__(self) -> None:
@@ -39,7 +40,8 @@ class ScalingConfig:
                 checks.whole_number(name, getattr(self, name), 1, 10_000)
         if self.use_gpu is not None:
             checks.flag("use_gpu", self.use_gpu)
-        checks.positive_number("cpus_per_replica", self.cpus_per_replica)
+        if self.cpus_per_replica is not None:
+            checks.positive_number("cpus_per_replica", self.cpus_per_replica)
         counts = self.replicas_per_host
         if isinstance(counts, (list, tuple)):
             counts = tuple(checks.whole_number("Each of replicas_per_host", n, 0, 1024) for n in counts)

@@ -34,6 +34,9 @@ class Host:
     """Its address is the host's name in strategies and results."""
     node: Node
     cpus: float
+    """Those that are reserved."""
+    takes_free_cores: bool = False
+    """Whether it may compute on more than those."""
 
     @property
     def name(self) -> str:
@@ -81,7 +84,7 @@ def shapes_wanted(request: Request) -> list[tuple[float, int]]:
         counts = request.replicas_per_host or 1
         if isinstance(counts, int):
             counts = [counts] * (request.num_hosts or request.min_hosts or 1)
-        return [(max(n, 1) * request.cpus_per_replica, n if request.use_gpu else 0) for n in counts]
+        return [(max(n, 1) * (request.cpus_per_replica or 1), n if request.use_gpu else 0) for n in counts]
     return [(host.cpus, host.gpus) for host in request]
 
 
@@ -122,7 +125,13 @@ def choose_hosts(request: Request, nodes: Sequence[Node]) -> list[Host]:
             f"Asked for {asked}. Available:\n{table}\n"
             "Lower num_hosts, replicas_per_host or cpus_per_replica, or add nodes."
         )
-    return hosts
+    return [dataclasses.replace(host, takes_free_cores=_leaves_threads_open(request)) for host in hosts]
+
+
+def _leaves_threads_open(request: Request) -> bool:
+    if isinstance(request, ScalingConfig):
+        return request.cpus_per_replica is None
+    return request[0].takes_free_cores if isinstance(request, tuple) else isinstance(request, ResourceSpec)
 
 
 def _by_config(config: ScalingConfig, nodes: list[Node]) -> tuple[list[Host], str]:
@@ -134,10 +143,10 @@ def _by_config(config: ScalingConfig, nodes: list[Node]) -> tuple[list[Host], st
         counts, needed = list(given), config.min_hosts or len(given)
 
     def fit(count: int | None) -> _Fit:
-        return lambda node: _host(node, count, bool(config.use_gpu), config.cpus_per_replica)
+        return lambda node: _host(node, count, bool(config.use_gpu), config.cpus_per_replica or 1)
 
     hosts = [h for h in _assign([fit(n) for n in counts], [n or 0 for n in counts], nodes) if h]
-    each = f"{config.cpus_per_replica:g} CPUs" + (" and 1 GPU" if config.use_gpu else "")
+    each = f"{config.cpus_per_replica or 1:g} CPUs" + (" and 1 GPU" if config.use_gpu else "")
     shown = list(given) if isinstance(given, tuple) else given or 1
     asked = f"{needed} hosts with {shown} replicas each, at {each} a replica; {len(hosts)} hosts have that free"
     return _named(hosts) if len(hosts) >= needed else [], asked

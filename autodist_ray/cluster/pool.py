@@ -6,6 +6,7 @@ import itertools
 from typing import Callable, Sequence
 
 from autodist_ray.cluster import placement
+from autodist_ray.cluster.cores import ThreadChoice
 from autodist_ray.cluster.hosts import Request
 from autodist_ray.cluster.placement import Held, Patience, Placement
 from autodist_ray.cluster.survivors import Survivors
@@ -22,6 +23,7 @@ class Pool:
         self.team: Team | None = None
         self.selected: PooledTeam | None = None
         self.has_servers = False
+        self.threads = ThreadChoice()
 
     def reserve(
         self, request: Request, patience: Patience, prefer: Sequence[str] = (), held: Held | None = None

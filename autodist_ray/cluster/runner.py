@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Callable, Sequence
 
 from autodist_ray.cluster import versions
+from autodist_ray.cluster.cores import Cores, cores_here
 from autodist_ray.comm import tf_servers
 from autodist_ray.common import process
 from autodist_ray.common.chief import WORKER_VARIABLE
@@ -39,6 +40,9 @@ class TFRunner:
     def versions(self) -> dict[str, str]:
         """Of Python and the libraries on this host."""
         return versions.installed()
+
+    def cores(self) -> Cores:
+        return cores_here()
 
     def sources_towards(self, hosts: Sequence[str]) -> set[str]:
         """The addresses by which those hosts see this one."""

@@ -11,6 +11,7 @@ import ray
 from autodist_ray.checkpoint.manifest import Asset
 from autodist_ray.checkpoint.state import BATCH_BYTES, Entry
 from autodist_ray.cluster import versions
+from autodist_ray.cluster.cores import Cores, ThreadChoice
 from autodist_ray.cluster.hosts import Request, layout_of, resources_of
 from autodist_ray.cluster.placement import Held, Patience, Placement, reserve
 from autodist_ray.cluster.pool import Pool
@@ -57,6 +58,8 @@ class Setup:
     """Whether each replica reads a shard of the data that depends on how many there are."""
     shared_datasets: SharedDatasets | None = None
     """Of the `datasets`."""
+    threads: ThreadChoice = field(default_factory=ThreadChoice)
+    """Those of the `pool`, if there is one."""
 
     def reserve(
         self, request: Request, patience: Patience, prefer: Sequence[str] = (), held: Held | None = None
@@ -95,23 +98,31 @@ def host_index(team: Team, name: str) -> int:
     return [host.name for host in team.hosts].index(name)
 
 
-def start_runners(placement: Placement, job: Job, pool: Pool | None = None, survivors: Survivors | None = None) -> Team:
+def start_runners(placement: Placement, setup: Setup, survivors: Survivors | None = None) -> Team:
     """The placement is the team's from here on, and is freed if this fails."""
+    job, pool = setup.job, setup.pool
     make = lambda: Team(placement, max(job.timeout_s, _IMPORT_S), survivors)
     team = pool.lend(make) if pool else make()
     try:
-        logger.info("Layout: %s.", layout_of(team.hosts))
+        # What other jobs hold depends on the moment, which a deterministic run's bits must not.
+        minds_others = not (job.settings.switches and job.settings.switches.is_deterministic)
+        threads = setup.threads.for_hosts(team.hosts, lambda: _cores_of(team), minds_others)
+        logger.info("Layout: %s. Threads in all: %d.", layout_of(team.hosts), sum(threads))
         differences = versions.differences(versions_of(team))
         if differences:
             logger.warning("Versions differ, which can stop a run or change its results: %s.", differences)
         resources, shared, key = resources_of(team.hosts), ray.put(job), 1 + secrets.randbelow(1 << 30)
-        host_infos = [HostInfo(host.name, host.node.address, host.cpus, resources, key) for host in team.hosts]
+        host_infos = [HostInfo(host.name, host.node.address, n, resources, key) for host, n in zip(team.hosts, threads)]
         starts = [runner.start.remote(shared, info, team.slot) for runner, info in zip(team.runners, host_infos)]
         team.gather([PendingCall(index, ref) for index, ref in enumerate(starts)])
     except BaseException:
         team.close()
         raise
     return team
+
+
+def _cores_of(team: Team) -> list[Cores]:
+    return team.gather([PendingCall(index, runner.cores.remote()) for index, runner in enumerate(team.runners)])
 
 
 def versions_of(team: Team) -> dict[str, versions.Versions]:
@@ -135,7 +146,7 @@ def join_servers(team: Team) -> None:
 
 
 def start(placement: Placement, setup: Setup, strategy: Strategy | None, survivors: Survivors | None = None) -> Run:
-    team = start_runners(placement, setup.job, setup.pool, survivors)
+    team = start_runners(placement, setup, survivors)
     try:
         team.patience_s = max(setup.job.timeout_s, _CREATORS_S)
         run = _plan(team, setup, strategy)

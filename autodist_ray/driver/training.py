@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Mapping
 from autodist_ray.checkpoint import files, uris
 from autodist_ray.checkpoint.storage import Folder, Place
 from autodist_ray.cluster.config import Failure, FailureConfig, Scaling, Statistics, as_config
+from autodist_ray.cluster.cores import ThreadChoice
 from autodist_ray.cluster.hosts import Replicas
 from autodist_ray.cluster.pool import Pool
 from autodist_ray.driver import arguments, model
@@ -62,6 +63,7 @@ class Training:
             pool=pool,
             is_shipped=bool(code.get("is_shipped")),
             shards_itself=shards_itself(self._code),
+            threads=pool.threads if pool else ThreadChoice(),
         )
         self._seed = job.seed
         self.supervisor = Supervisor(setup, request, ready, failure, arguments.first_patience(failure_config, failure))

@@ -65,7 +65,8 @@ class HostInfo:
 
     name: str
     address: str
-    cpus: float
+    threads: int
+    """For computing, of all its replicas together."""
     resources: ResourceSpec
     group_key: int = 1
     """For TensorFlow's collectives, which remember every shape and unfinished call of a group while a process lives."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import threading
 from concurrent import futures
 from typing import Callable, Mapping, Sequence, TypeVar
@@ -42,7 +41,7 @@ class Devices:
             tf.config.experimental.set_memory_growth(gpu, True)
         logical = [tf.config.LogicalDeviceConfiguration() for _ in node.cpus]
         tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], logical)
-        tf.config.threading.set_intra_op_parallelism_threads(max(math.ceil(host_info.cpus), 1))
+        tf.config.threading.set_intra_op_parallelism_threads(host_info.threads)
         # An op that waits for a peer holds a thread, and the owner needs one to answer it.
         tf.config.threading.set_inter_op_parallelism_threads(2 * len(node.gpus or node.cpus) + 1)
         tf.config.list_logical_devices()

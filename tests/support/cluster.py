@@ -1,6 +1,7 @@
 """A Ray cluster on loopback addresses, which needs no root, and runners that tests can share."""
 
 import contextlib
+import dataclasses
 import os
 import resource
 import shutil
@@ -118,6 +119,11 @@ class SharedTeam(Team):
     """Takes runners that have already loaded TensorFlow, which is most of a start-up, and hands them back."""
 
     idle = {}
+
+    def __init__(self, placement, *arguments):
+        # Their threads must follow from their kind, whatever is free.
+        placement.hosts = [dataclasses.replace(host, takes_free_cores=False) for host in placement.hosts]
+        super().__init__(placement, *arguments)
 
     def _new_runner(self, index):
         host = self.hosts[index]

@@ -18,6 +18,7 @@ import tensorflow as tf
 from ray import cloudpickle
 
 from autodist_ray.autotune import engine
+from autodist_ray.cluster.cores import Cores
 from autodist_ray.cluster.hosts import Node, choose_hosts
 from autodist_ray.cluster.placement import Placement
 from autodist_ray.cluster.runner import TFRunner
@@ -79,6 +80,9 @@ class OneDevice:
 class Runner(TFRunner):
     def _start(self, job, host_info):
         self._engine = engine.create(job, host_info)
+
+    def cores(self):
+        return Cores("this one", frozenset([0]), 0)
 
     def call(self, method, *args):
         with _generators_kept() if method in ("create_models", "open_data", "resume") else contextlib.nullcontext():
