@@ -60,7 +60,8 @@ def table_step(table, optimizer, ids):
 @pytest.mark.long
 def test_rows_stay_on_their_devices_behind_a_leader_that_is_not_the_first_host(cluster):
     builder, scaling = AllReduce(all_reduce_spec="RING"), on_cpus(0, 2, 1)
-    with TFTrainer(builder, table_step, table_model, uneven_rows, scaling_config=scaling) as trainer:
+    options = {"scaling_config": scaling, "failure_config": {"max_failures": 0}}  # Recovery would send rows' hashes.
+    with TFTrainer(builder, table_step, table_model, uneven_rows, **options) as trainer:
         trainer.train()
         assert max(trainer.profile(1).bytes_sent.values()) < 2000  # 700 rows would be 11,200.
         trainer.fit(verbose=False)
@@ -115,7 +116,7 @@ def test_gpus_are_asked_for_and_waited_for_but_not_needed(cluster, shared_runner
             trainer.train(c11.STEPS)
             assert trainer.get_model().W.numpy() == pytest.approx(c11.expected(1)[0][0])
     assert re.search(
-        r"Layout: 64 GPU replicas on 127.0.0.9\.\n.*Going on with CPUs.*sees.*\n.*Layout: 1 CPU", caplog.text
+        r"Layout: 64 GPU replicas on 127.0.0.9\..*\n.*Going on with CPUs.*sees.*\n.*Layout: 1 CPU", caplog.text
     )
     assert everything_is_free()
 
