@@ -1,5 +1,6 @@
 """Auto against the eight fixed builders, and its cost model against the clock."""
 
+import functools
 import statistics
 import time
 from unittest import mock
@@ -38,7 +39,7 @@ def _auto(testbed, workload, hosts, link):
     """Auto's trainer, and the seconds that measuring added. The link is slow only from the measuring on."""
     spent = []
 
-    def measure(*args, plain=measuring.measure):
+    def timed(plain, *args):
         testbed.shape(link)
         start = time.perf_counter()
         result = plain(*args)
@@ -46,8 +47,9 @@ def _auto(testbed, workload, hosts, link):
         testbed.shape(None)
         return result
 
-    with mock.patch.object(measuring, "measure", measure):
-        return workload.trainer(Auto(), hosts), spent[0]
+    parts = {name: functools.partial(timed, getattr(measuring, name)) for name in ("measure", "with_xla_trial")}
+    with mock.patch.multiple(measuring, **parts):
+        return workload.trainer(Auto(), hosts), sum(spent)
 
 
 def _predicted_s(trainer, measurements):

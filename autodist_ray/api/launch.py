@@ -17,8 +17,8 @@ from autodist_ray.cluster.hosts import resources_of
 from autodist_ray.cluster.placement import Patience
 from autodist_ray.cluster.team import Team
 from autodist_ray.common import checks
-from autodist_ray.common.log import logger
-from autodist_ray.driver import arguments, startup
+from autodist_ray.common.log import announce, logger
+from autodist_ray.driver import arguments, layout, startup
 from autodist_ray.driver.arguments import Builder
 from autodist_ray.errors import ConfigError
 from autodist_ray.protocol.engine import ProgramEngine
@@ -83,6 +83,7 @@ def _on_every_host(
         job = dataclasses.replace(job, is_program=True)
         start = lambda settled: startup.start_runners(placement.reserve(settled, patience), startup.Setup(job))
         team = stack.enter_context(contextlib.closing(devices.start_on_usable(request, start)[1]))
+        announce(layout.in_a_line(team, layout.why_all(request)))
         startup.join_servers(team)
         team.patience_s, team.times_only_waits = job.timeout_s, True
         relay = _Relay(team)

@@ -16,7 +16,6 @@ from autodist_ray.comm.collectives import Collectives
 from autodist_ray.comm.means import weighted_mean
 from autodist_ray.comm.tcp import Endpoint
 from autodist_ray.comm.wire import MessageType, Tag
-from autodist_ray.common import process
 from autodist_ray.compat import keras_internals, tf_internals
 from autodist_ray.protocol.messages import HostCosts
 from autodist_ray.protocol.step_info import StepInfo
@@ -28,11 +27,11 @@ _TURNS = 5
 _SAMPLE_SHAPE = (1024, 1024)
 
 
-def seconds_of(action: Callable[[], object], budget_s: float) -> float:
+def seconds_of(action: Callable[[], object], budget_s: float, most_calls: float = math.inf) -> float:
     """The mean time of a call, after one to warm up. A median would miss the turns lost on shared cores."""
     finish(action)
     start, calls = time.perf_counter(), 0
-    while not calls or time.perf_counter() - start < budget_s:
+    while not calls or (calls < most_calls and time.perf_counter() - start < budget_s):
         finish(action)
         calls += 1
     return (time.perf_counter() - start) / calls
@@ -44,10 +43,10 @@ def finish(action: Callable[[], object]) -> None:
     tf.raw_ops.SyncDevice()
 
 
-def host(probe: Endpoint, step: StepInfo, held: int) -> HostCosts:
-    """All hosts call this together. A plan may use the `held` bytes as well as the free ones."""
+def host(probe: Endpoint, step: StepInfo) -> HostCosts:
+    """All hosts call this together."""
     hosts = Collectives(probe, len(probe.contacts))
-    free_bytes, links = process.free_bytes() + held, _links(probe, hosts)
+    links = _links(probe, hosts)
     update, nbytes = _sample_update(step)
     crowded, alone = [], []
     for _ in range(_TURNS):
@@ -56,7 +55,7 @@ def host(probe: Endpoint, step: StepInfo, held: int) -> HostCosts:
         hosts.barrier().wait()
         if hosts.rank == 0:
             alone.append(seconds_of(update, 0.05) if hosts.size > 1 else crowded[-1])
-    found = HostCosts(free_bytes, *links, statistics.median(crowded))
+    found = HostCosts(*links, statistics.median(crowded))
     if hosts.rank == 0:
         terms, out = [np.ones(_SAMPLE_SHAPE, np.float32)] * 2, np.empty(_SAMPLE_SHAPE, np.float32)
         add_s, alone_s = seconds_of(lambda: weighted_mean(terms, [1, 1], out), 0.03), statistics.median(alone)
@@ -86,14 +85,18 @@ def devices(names: Sequence[str], cpu: str, step: StepInfo, held: int) -> GpuCos
     limits = tf_internals.memory_limits()
     room = min(limits[name] - tf.config.experimental.get_memory_info(name)["peak"] for name in names)
     with tf.device(names[0]):
-        update, nbytes = _sample_update(step)
-        update_s = seconds_of(update, 0.05) / nbytes
+        update_s = update_s_per_byte(step)
     return GpuCosts(
         memory=max(room + held, 1),
         update_s_per_byte=update_s,
         host_bandwidth=2 / (copy_s(cpu, names[0]) + copy_s(names[0], cpu)),
         peer_bandwidth=1 / copy_s(names[0], names[-1]),
     )
+
+
+def update_s_per_byte(step: StepInfo) -> float:
+    update, nbytes = _sample_update(step)
+    return seconds_of(update, 0.05) / nbytes
 
 
 def _multiply_s() -> float:

@@ -80,7 +80,7 @@ class GradientsOnly:
 
     def seconds(self) -> float:
         with preserved(self._kept):
-            return seconds_of(lambda: self._traced.run(self._batches[0]), 0.3) if self._batches else 0.0
+            return seconds_of(lambda: self._traced.run(self._batches[0]), 0.3, 100) if self._batches else 0.0
 
     def compile(self) -> float | None:
         """The seconds that XLA takes, which are infinite if it may not or cannot compile the step."""

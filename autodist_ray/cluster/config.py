@@ -19,7 +19,8 @@ class ScalingConfig:
     """The hosts and devices to train on.
 
     Attributes:
-        num_hosts: Default: every host with free CPUs, or with free GPUs if they are used.
+        num_hosts: Default: every host with free CPUs, or with free GPUs if they are used. Of those,
+            `distribute()` keeps as many as make a model faster.
         replicas_per_host: One number, or one for each host. A host with 0 only owns variables.
             Default: one for each GPU, else one.
         use_gpu: Default: whether the cluster has enough GPUs, and TensorFlow sees them.

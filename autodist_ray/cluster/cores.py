@@ -54,11 +54,22 @@ class ThreadChoice:
     def __init__(self) -> None:
         self._per_replica: dict[bool, int] = {}
         """By whether it is on GPUs: a run that finds them unusable starts again on CPUs."""
+        self._found: Sequence[Cores] = ()
 
     def for_hosts(self, hosts: Sequence[Host], ask: Callable[[], Sequence[Cores]], minds_others: bool) -> list[int]:
         if not all(host.takes_free_cores for host in hosts):
             return [max(math.ceil(host.cpus), 1) for host in hosts]
         on_gpus = any(host.gpus for host in hosts)
         if on_gpus not in self._per_replica:
-            self._per_replica[on_gpus] = threads_per_replica(hosts, ask(), minds_others)
+            self._found = ask()
+            self._per_replica[on_gpus] = threads_per_replica(hosts, self._found, minds_others)
         return [max(host.replicas, 1) * self._per_replica[on_gpus] for host in hosts]
+
+    def would_rise_on(self, first: Sequence[Host]) -> bool:
+        """Whether the first few hosts would get more by themselves, as where the others share their machine."""
+        now = self._per_replica.get(False)
+        return bool(now and threads_per_replica(first, self._found[: len(first)], minds_others=True) > now)
+
+    def forget(self) -> None:
+        """Once the processes have ended."""
+        self._per_replica.clear()

@@ -18,14 +18,14 @@ _with_unseen_gpus: set[str | None] = set()
 """The Ray sessions in which TensorFlow did not see a GPU that Ray granted."""
 
 
-def settled(request: Wanted) -> Wanted:
+def settled(request: Wanted, quietly: bool = False) -> Wanted:
     if not isinstance(request, ScalingConfig) or request.use_gpu is not None:
         return request
     if not ray.is_initialized() or connection.session() in _with_unseen_gpus:
         return dataclasses.replace(request, use_gpu=False)
     nodes = placement.nodes_in_reach()
     config = with_devices(request, nodes)
-    if not config.use_gpu and any(node.gpus for node in nodes):
+    if not (config.use_gpu or quietly) and any(node.gpus for node in nodes):
         logger.warning(
             "The cluster has too few GPUs for the replicas asked for, so all of them use CPUs. "
             "Ask for fewer, or pass use_gpu=True to wait for more GPUs."

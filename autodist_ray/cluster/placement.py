@@ -40,7 +40,7 @@ class Seat(NamedTuple):
 
 @dataclass
 class Placement:
-    """At first all seats are in one group. Hosts that replace lost ones are in another."""
+    """Seats share a group unless they were reserved apart. Hosts that replace lost ones are in another."""
 
     hosts: list[Host]
     seats: list[Seat]
@@ -54,6 +54,9 @@ class Placement:
             "resources": {_address_resource(host): 0.001} if self.is_ours else {},
             "scheduling_strategy": PlacementGroupSchedulingStrategy(*self.seats[index]),
         }
+
+    def first(self, count: int) -> Placement:
+        return Placement(self.hosts[:count], self.seats[:count], self.is_ours)
 
     def release(self, but_for: Placement | None = None) -> None:
         kept = {group.id for group, _ in (but_for.seats if but_for else ())}
@@ -93,8 +96,10 @@ class Held:
         placement.release(but_for)
 
 
-def reserve(request: Request, patience: Patience, prefer: Sequence[str] = (), held: Held | None = None) -> Placement:
-    """Reserve hosts, waiting for nodes to come free or to join."""
+def reserve(
+    request: Request, patience: Patience, prefer: Sequence[str] = (), held: Held | None = None, apart: bool = False
+) -> Placement:
+    """Reserve hosts, waiting for nodes to come free or to join. Those reserved `apart` can be freed singly."""
     enclosing, held = enclosing_group(), held or Held()
     if enclosing is not None:
         hosts = choose_hosts(request, _bundle_nodes(enclosing))
@@ -102,7 +107,7 @@ def reserve(request: Request, patience: Patience, prefer: Sequence[str] = (), he
     start, warned = time.monotonic(), False
     while True:
         try:
-            return _reserve_now(request, prefer, held)
+            return _reserve_now(request, prefer, held, apart)
         except PlacementError as error:
             wait_s = patience.seconds
             if patience.gives_up_early or connection.is_ours():
@@ -187,20 +192,21 @@ def list_nodes(prefer: Sequence[str] = ()) -> list[Node]:
     return sorted(in_address_order(nodes), key=lambda n: [*first, n.address].index(n.address))
 
 
-def _reserve_now(request: Request, prefer: Sequence[str], held: Held) -> Placement:
+def _reserve_now(request: Request, prefer: Sequence[str], held: Held, apart: bool) -> Placement:
     """Ray does not say what is free on which node, so ask, and learn from each refusal."""
     nodes = _with_resolved_names(request, held.without_the_silent(list_nodes(prefer)))
     for _ in range(100):
         hosts = choose_hosts(request, nodes)
         new = [host for host in hosts if not held.seat_of(host)]
-        groups = [_ask(new)] if new else []
+        groups = [_ask([host]) for host in new] if apart or not new else [_ask(new)]
         try:
             granted = all(_granted(groups))
         except BaseException:
             _remove(groups)
             raise
         if granted:
-            return Placement(hosts, [held.seat_of(h) or Seat(groups[0], new.index(h)) for h in hosts], is_ours=True)
+            seats = [Seat(groups[at], 0) if apart else Seat(groups[0], at) for at in range(len(new))]
+            return Placement(hosts, [held.seat_of(host) or seats[new.index(host)] for host in hosts], is_ours=True)
         _remove(groups)
         refused = [host for host, free in zip(new, _are_free(new)) if not free]
         if held.hosts_among(host.node for host in refused if not host.gpus):

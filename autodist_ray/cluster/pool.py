@@ -17,9 +17,14 @@ _SLOTS = itertools.count(1)
 
 
 class Pool:
-    """A failure of any run's team ends every other run too."""
+    """Each run has the first few hosts, or all. A failure of any run's team ends every other run too.
 
-    def __init__(self) -> None:
+    If it `can_narrow`, the hosts that no run uses can be freed.
+    """
+
+    def __init__(self, can_narrow: bool = False) -> None:
+        self.can_narrow = can_narrow
+        self._lent: list[PooledTeam] = []
         self.team: Team | None = None
         self.selected: PooledTeam | None = None
         self.has_servers = False
@@ -33,17 +38,27 @@ class Pool:
             # TensorFlow's servers start once in a process.
             self.team.renew_runners()
             self.has_servers = False
-        return self.team.placement if self.team else placement.reserve(request, patience, prefer, held)
+        count = len(request) if isinstance(request, tuple) else None
+        if self.team and count and count > len(self.team.hosts):
+            self.close()
+        if self.team:
+            return self.team.placement.first(count or len(self.team.hosts))
+        return placement.reserve(request, patience, prefer, held, self.can_narrow)
 
-    def hold(self, request: Request, patience_s: float) -> Team:
-        """The runners, before any run has loaded an engine."""
-        self.team = self.team or Team(self.reserve(request, Patience(0)), patience_s)
-        return self.team
-
-    def lend(self, make_team: Callable[[], Team]) -> Team:
+    def lend(self, make_team: Callable[[], Team], count: int) -> Team:
         self.team = self.team or make_team()
-        self.selected = PooledTeam(self, self.team)
+        self.selected = PooledTeam(self, self.team, count)
+        self._lent = [*self.in_use, self.selected]
         return self.selected
+
+    @property
+    def in_use(self) -> list[PooledTeam]:
+        return [team for team in self._lent if team.is_alive]
+
+    def free_unused(self) -> None:
+        count = max(len(team.hosts) for team in self.in_use)
+        if self.team and count < len(self.team.hosts):
+            self.team.keep_first(count)
 
     def drop_if_broken(self) -> None:
         """Between runs' calls, when none has a state that is only on the hosts."""
@@ -59,15 +74,17 @@ class Pool:
 class PooledTeam(Team):
     """One run's view of the pool's runners."""
 
-    def __init__(self, pool: Pool, team: Team) -> None:
-        vars(self).update(vars(team), slot=next(_SLOTS), ranks=[[] for _ in team.hosts])
+    def __init__(self, pool: Pool, team: Team, count: int) -> None:
+        vars(self).update(vars(team), slot=next(_SLOTS), ranks=[[] for _ in range(count)])
+        self.placement, self.hosts, self.runners = team.placement.first(count), team.hosts[:count], team.runners[:count]
         self._pool, self._team = pool, team
 
     @property
     def is_alive(self) -> bool:
         """Servers that another run starts leave the earlier runs' variables unusable."""
         is_displaced = self._pool.has_servers and self._pool.selected is not self
-        return self._pool.team is self._team and self.runners is self._team.runners and not is_displaced
+        has_runners = bool(self.runners) and set(map(id, self.runners)) <= set(map(id, self._team.runners))
+        return self._pool.team is self._team and has_runners and not is_displaced
 
     def note_servers(self) -> None:
         self._pool.has_servers = True

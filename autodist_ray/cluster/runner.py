@@ -8,6 +8,7 @@ import importlib
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import ModuleType
 from typing import Any, Callable, Sequence
 
 from autodist_ray.cluster import versions
@@ -20,6 +21,7 @@ from autodist_ray.protocol.engine import HostEngine
 from autodist_ray.protocol.job import Job
 from autodist_ray.protocol.messages import HostInfo, Progress
 from autodist_ray.shipping import parcel
+from autodist_ray.shipping.settings import Settings
 
 _ENGINES = {"builtin": "autotune.engine", "autodist": "autodist_engine.engine"}
 
@@ -47,6 +49,11 @@ class TFRunner:
     def sources_towards(self, hosts: Sequence[str]) -> set[str]:
         """The addresses by which those hosts see this one."""
         return tf_servers.sources_towards(hosts)
+
+    def preload(self, settings: Settings) -> None:
+        """Load TensorFlow ahead of `start`, which reports any failure."""
+        if "tensorflow" not in sys.modules:
+            self._thread.submit(_load, _ENGINES["builtin"], settings)
 
     def start(self, job: Job, host_info: HostInfo, slot: int = 0) -> None:
         """Take the user's code, and load an engine. Those in other slots wait to be selected."""
@@ -96,12 +103,9 @@ class TFRunner:
 
     def _start(self, job: Job, host_info: HostInfo) -> None:
         os.environ[WORKER_VARIABLE] = "" if host_info.name == host_info.resources.chief else host_info.name
-        job.settings.adopt_environment()
-        process.keep_freed_memory()
-        loading = contextlib.nullcontext() if "tensorflow" in sys.modules else process.loading_for_good()
-        with process.quiet_tensorflow(), loading:
-            module = "autodist_engine.program" if job.is_program else _ENGINES[job.engine]
-            engine = importlib.import_module(f"autodist_ray.{module}").create(job, host_info)
+        module = _load("autodist_engine.program" if job.is_program else _ENGINES[job.engine], job.settings)
+        with process.quiet_tensorflow():
+            engine = module.create(job, host_info)
         job.parcel.install()
         self._engine = engine
 
@@ -111,3 +115,11 @@ class TFRunner:
         if error is not None:
             raise located(error, self._host, None)
         return future.result()
+
+
+def _load(module: str, settings: Settings) -> ModuleType:
+    settings.adopt_environment()
+    process.keep_freed_memory()
+    loading = contextlib.nullcontext() if "tensorflow" in sys.modules else process.loading_for_good()
+    with process.quiet_tensorflow(), loading:
+        return importlib.import_module(f"autodist_ray.{module}")

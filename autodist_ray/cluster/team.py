@@ -54,6 +54,8 @@ class Team:
         """Let hosts take as long as they like while none waits for another."""
         self.ranks: list[list[int]] = [[] for _ in self.hosts]
         self.runners: list[ActorHandle] = []
+        self.threads = 0
+        """For computing, on all hosts together."""
         self.slot = 0
         """Which of the runners' engines is this team's."""
         self.placement, self._session = placement, connection.session()
@@ -75,6 +77,15 @@ class Team:
         for runner in self.runners:
             ray.kill(runner)
         self.runners = [self._new_runner(index) for index in range(len(self.hosts))]
+
+    def keep_first(self, count: int) -> None:
+        """End the other runners, and free their hosts."""
+        before, ended = self.placement, self.runners[count:]
+        self.placement, self.runners, self.ranks = before.first(count), self.runners[:count], self.ranks[:count]
+        self.hosts = self.placement.hosts
+        for runner in ended:
+            ray.kill(runner)
+        before.release(but_for=self.placement)
 
     def note_servers(self) -> None:
         """The runners are starting TensorFlow's servers. That matters only if they are shared."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, Sequence
 
 ONE_ROUND_BYTES = 16 << 10
 # A larger gradient travels alone, as soon as it is made. Fusing it would copy it twice, and hold it back.
@@ -25,6 +25,17 @@ def takes_one_round(nbytes: float, size: int) -> bool:
 def segment(length: int, rank: int, size: int) -> slice:
     """The part of a flat array that a rank sums."""
     return slice(length * rank // size, length * (rank + 1) // size)
+
+
+def lengths_of(total: int, weights: Sequence[float]) -> list[int]:
+    """In proportion, as nearly as whole numbers allow, and with at least one each. The total must allow that."""
+    lengths, left, rest = [0] * len(weights), total, sum(weights)
+    # The lightest come first, so that the heaviest make up for any that was raised to one.
+    for done, index in enumerate(sorted(range(len(weights)), key=weights.__getitem__), 1):
+        most = left - (len(weights) - done)
+        lengths[index] = most if done == len(weights) else min(max(round(left * weights[index] / rest), 1), most)
+        left, rest = left - lengths[index], rest - weights[index]
+    return lengths
 
 
 def spans(whole: slice, itemsize: int) -> list[slice]:

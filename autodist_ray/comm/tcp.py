@@ -39,6 +39,8 @@ class Endpoint:
         self.bytes_sent = 0
         """To other hosts."""
         self.waiting_for: str | None = None
+        self.waited_s = 0.0
+        """In `receive`, all told."""
         self.waits_in_vain: Callable[[], bool] = lambda: False
         """Asked whenever nothing has come for a moment."""
         self._network = network
@@ -79,7 +81,7 @@ class Endpoint:
                 raise TrainingError("Another replica has failed.")
             elif time.monotonic() - max(since, self._network.watched_at) > self._network.timeout_s:
                 raise lost(f"Nothing came from {self.waiting_for} in {self._network.timeout_s:g} s.")
-        self.waiting_for = None
+        self.waiting_for, self.waited_s = None, self.waited_s + time.monotonic() - since
         message = self._early[key].popleft()
         if not self._early[key]:
             del self._early[key]

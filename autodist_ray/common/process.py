@@ -10,6 +10,7 @@ import mmap
 import os
 import platform
 import re
+import resource
 import subprocess
 import sys
 import tempfile
@@ -131,6 +132,11 @@ def _shown(frame: FrameType | None, limit: int) -> str:
     frames = traceback.walk_stack(frame) if frame else iter(())
     summary = traceback.StackSummary.extract(frames, limit=limit, lookup_lines=False)
     return "\n".join(f"  {f.filename}, line {f.lineno}, in {f.name}" for f in reversed(summary))
+
+
+def peak_bytes() -> int:
+    """The most that this process has had resident."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def free_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> float:

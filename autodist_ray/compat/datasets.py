@@ -58,6 +58,18 @@ class Stage:
         return bool(self.dataset._drop_remainder)
 
     @property
+    def pads(self) -> bool:
+        return hasattr(self.dataset, "_padded_shapes")
+
+    @property
+    def parallel_calls(self) -> tf.Tensor | None:
+        return getattr(self.dataset, "_num_parallel_calls", None)
+
+    @property
+    def reshuffles(self) -> bool:
+        return bool(self.dataset._reshuffle_each_iteration)
+
+    @property
     def is_seeded(self) -> bool:
         return bool(self.dataset._seed or self.dataset._seed2)
 
@@ -78,7 +90,7 @@ class Stage:
             return dataset_ops._VariantDataset(self._mapped(source._variant_tensor), own.element_spec)
         if self.kind is StageType.SHUFFLE:
             return self._shuffled(source, own._seed, own._seed2, own._reshuffle_each_iteration)
-        if hasattr(own, "_padded_shapes"):
+        if self.pads:
             return source.padded_batch(self.count, own._padded_shapes, own._padding_values, self.drops_remainder)
         if self.kind is StageType.BATCH:
             return source.batch(self.count, self.drops_remainder)

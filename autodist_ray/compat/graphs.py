@@ -37,13 +37,13 @@ def definition_of(op: tf.Operation) -> tf.compat.v1.NodeDef:
 
 
 @functools.lru_cache(maxsize=None)
-def _is_stateful(kind: str) -> bool:
+def is_stateful_kind(kind: str) -> bool:
     definition = op_def_registry.get(kind)
     return definition is None or definition.is_stateful
 
 
 def is_stateful(op: tf.Operation) -> bool:
-    return _is_stateful(op.type)
+    return is_stateful_kind(op.type)
 
 
 def is_registered(kind: str) -> bool:

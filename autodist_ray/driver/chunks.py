@@ -38,6 +38,8 @@ class TrainingChunk:
         outcomes = train(
             run, by_host, self.watcher, bool if self.is_repeat else must_stop, batches.polls(run) if batches else ()
         )
+        if batches and not self.is_repeat:
+            batches.rebalance(run, joined(list(outcomes.values())))
         # If it was stopped early, a repeat must end at the same step.
         lead = outcomes[run.team.hosts[run.lead].name]
         self.steps, self.is_repeat = steps if lead.ended else steps._replace(length=lead.steps), True

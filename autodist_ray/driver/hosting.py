@@ -14,7 +14,7 @@ from autodist_ray.cluster.drains import Drains
 from autodist_ray.cluster.hosts import Wanted
 from autodist_ray.cluster.placement import Patience
 from autodist_ray.cluster.survivors import Survivors
-from autodist_ray.driver import startup
+from autodist_ray.driver import layout, startup
 from autodist_ray.driver.arguments import BUILTIN
 from autodist_ray.driver.recovery import policy
 from autodist_ray.driver.recovery.policy import Hosts
@@ -119,4 +119,4 @@ class Hosting:
         self._connection.close()
 
     def _start_first(self, request: Wanted) -> Run:
-        return startup.start(self.setup.reserve(request, self._patience), self.setup, self._strategy)
+        return layout.start(request, self.setup, self._strategy, self._patience)

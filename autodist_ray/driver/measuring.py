@@ -6,12 +6,15 @@ import dataclasses
 import math
 import statistics
 from collections import Counter
+from dataclasses import dataclass, field
 from typing import Sequence
 
 import numpy as np
 
+from autodist_ray.cluster.hosts import Host
 from autodist_ray.cluster.team import Team
 from autodist_ray.protocol.engine import FullEngine
+from autodist_ray.protocol.job import Job
 from autodist_ray.protocol.messages import Description, Measurements
 from autodist_ray.protocol.step_info import Exchanged
 from autodist_ray.strategy.cost_inputs import ClusterCosts, GpuCosts, StepCosts
@@ -20,6 +23,28 @@ from autodist_ray.strategy.cost_inputs import ClusterCosts, GpuCosts, StepCosts
 _COMPILED_FROM_S = 0.02
 _COMPILING_S = 600.0
 _RANGES = 256
+
+
+@dataclass
+class Remembered:
+    """The hardware, which is measured once for all the models of a `distribute()` block."""
+
+    hosts: Sequence[Host] = ()
+    cluster: ClusterCosts = field(default_factory=ClusterCosts)
+    update_s: dict[tuple[tuple[str, int], ...], float] = field(default_factory=dict)
+    """A byte, by the optimizers' names and slots."""
+    vain_gain: float = 1.0
+    """The largest speed-up that was predicted for more hosts, and that measuring on them did not bear out."""
+
+    def covers(self, hosts: Sequence[Host]) -> bool:
+        """What is left of a GPU's memory depends on the model."""
+        are_first = [host.node.id for host in hosts] == [host.node.id for host in self.hosts[: len(hosts)]]
+        return are_first and not any(host.gpus for host in hosts)
+
+    def of_first(self, count: int) -> ClusterCosts:
+        """Hosts that share cores crowd each other only once they outnumber them."""
+        crowding = max(self.cluster.crowding * count / len(self.hosts), 1.0) if count > 1 else 1.0
+        return dataclasses.replace(self.cluster, crowding=crowding)
 
 
 def known_of_step(description: Description) -> StepCosts:
@@ -54,27 +79,11 @@ def _exchanges(exchanges: Sequence[Exchanged]) -> list[float]:
     return list(by_message.values())
 
 
-def measure(team: Team, description: Description, timeout_s: float) -> Measurements:
+def measure(team: Team, description: Description, job: Job, remembered: Remembered) -> Measurements:
+    """All but XLA's effect. Under op determinism, the cost model's defaults stand in for every time."""
     rows = [tables for host in team.everywhere(FullEngine.measure_rows) for tables in host] or [{}]
-    compute_s = max(seconds for host in team.everywhere(FullEngine.measure_step) for seconds in host)
-    compiled_s = compute_s * _compiled_fraction(team, timeout_s) if compute_s >= _COMPILED_FROM_S else math.inf
-    contacts = team.gather([team.submit(index, FullEngine.open_probe, index) for index in range(len(team.hosts))])
-    hosts = team.everywhere(FullEngine.measure_host, dict(enumerate(contacts)), description)
-    cluster = ClusterCosts(
-        latency_s=statistics.median(host.latency_s for host in hosts),
-        bandwidth=min(host.bandwidth for host in hosts),
-        memory={host.name: own.free_bytes for host, own in zip(team.hosts, hosts)},
-        add_s_per_byte=hosts[0].add_s_per_byte,
-        send_s_per_byte=statistics.median(host.send_s_per_byte for host in hosts),
-        multiply_s=hosts[0].multiply_s,
-        crowding=max(statistics.median(host.crowded_s for host in hosts) / hosts[0].alone_s, 1.0),
-        gpus=_weakest([host.gpus for host in hosts if host.gpus]),
-    )
     step = dataclasses.replace(
         known_of_step(description),
-        compute_s=compute_s,
-        compiled_s=compiled_s,
-        update_s_per_byte=hosts[0].update_s_per_byte,
         rows={name: _rows([tables[name] for tables in rows]) for name in rows[0]},
         lookups={
             table.name: _counts([ids for tables in rows for ids in tables[table.name]], table.shape[0])
@@ -82,7 +91,42 @@ def measure(team: Team, description: Description, timeout_s: float) -> Measureme
             if table.sparse and table.name in rows[0]
         },
     )
-    return Measurements(cluster, step)
+    compute_s = max(seconds for host in team.everywhere(FullEngine.measure_step) for seconds in host)
+    memory = team.everywhere(FullEngine.measure_memory)
+    free = {host.name: own.free_bytes for host, own in zip(team.hosts, memory)}
+    cluster, update_s = _hardware(team, description, remembered)
+    if job.settings.is_deterministic:
+        return Measurements(ClusterCosts(memory=free, gpus=GpuCosts(cluster.gpus.memory)), step)
+    step = dataclasses.replace(step, compute_s=compute_s, update_s_per_byte=update_s)
+    return Measurements(dataclasses.replace(cluster, memory=free), step, max(own.step_bytes for own in memory))
+
+
+def with_xla_trial(team: Team, measured: Measurements, timeout_s: float) -> Measurements:
+    compute_s = measured.step.compute_s
+    compiled_s = compute_s * _compiled_fraction(team, timeout_s) if compute_s >= _COMPILED_FROM_S else math.inf
+    return measured._replace(step=dataclasses.replace(measured.step, compiled_s=compiled_s))
+
+
+def _hardware(team: Team, description: Description, remembered: Remembered) -> tuple[ClusterCosts, float]:
+    """Also the optimizer's seconds for a byte."""
+    optimizers = tuple((each.name, each.slots) for each in description.step.optimizers)
+    if remembered.covers(team.hosts):
+        if optimizers not in remembered.update_s:
+            remembered.update_s[optimizers] = team.on(0, FullEngine.measure_update, description)
+        return remembered.of_first(len(team.hosts)), remembered.update_s[optimizers]
+    contacts = team.gather([team.submit(index, FullEngine.open_probe, index) for index in range(len(team.hosts))])
+    hosts = team.everywhere(FullEngine.measure_host, dict(enumerate(contacts)), description)
+    remembered.hosts, remembered.update_s = team.hosts, {optimizers: hosts[0].update_s_per_byte}
+    remembered.cluster = ClusterCosts(
+        latency_s=statistics.median(host.latency_s for host in hosts),
+        bandwidth=min(host.bandwidth for host in hosts),
+        add_s_per_byte=hosts[0].add_s_per_byte,
+        send_s_per_byte=statistics.median(host.send_s_per_byte for host in hosts),
+        multiply_s=hosts[0].multiply_s,
+        crowding=max(statistics.median(host.crowded_s for host in hosts) / hosts[0].alone_s, 1.0),
+        gpus=_weakest([host.gpus for host in hosts if host.gpus]),
+    )
+    return remembered.cluster, hosts[0].update_s_per_byte
 
 
 def _compiled_fraction(team: Team, timeout_s: float) -> float:

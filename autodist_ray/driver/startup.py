@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import secrets
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Iterator, Mapping, NamedTuple, Sequence
 
 import ray
 
@@ -21,12 +22,16 @@ from autodist_ray.comm.admission import is_encrypted
 from autodist_ray.common import checks
 from autodist_ray.common.log import logger
 from autodist_ray.driver import measuring
+from autodist_ray.driver.balance import Balance
+from autodist_ray.driver.measuring import Remembered
 from autodist_ray.driver.recovery.policy import Hosts
 from autodist_ray.driver.state.routes import KeptTables, Routes
 from autodist_ray.errors import ConfigError, PlacementError, TrainingError, UnsupportedError
 from autodist_ray.protocol.engine import Engine, FullEngine, HostEngine
 from autodist_ray.protocol.job import DatasetShard, Job
 from autodist_ray.protocol.messages import Description, HostInfo, Measurements, Stage
+from autodist_ray.shipping.settings import Settings
+from autodist_ray.strategy.auto import Auto
 from autodist_ray.strategy.message import Strategy, rename_hosts
 from autodist_ray.strategy.plan import in_rank_order
 from autodist_ray.strategy.resource_spec import DeviceSpec, ResourceSpec
@@ -45,8 +50,8 @@ _REPLACEMENT_S = 30.0
 @dataclass(frozen=True)
 class Setup:
     job: Job
-    measures: bool = False
-    """Whether the builder wants measurements."""
+    auto: Auto | None = None
+    """The builder, if it wants measurements."""
     datasets: Mapping[str, Dataset] = field(default_factory=dict)
     assets: Sequence[Asset] | None = None
     """Default: those of rank 0."""
@@ -60,6 +65,11 @@ class Setup:
     """Of the `datasets`."""
     threads: ThreadChoice = field(default_factory=ThreadChoice)
     """Those of the `pool`, if there is one."""
+    remembered: Remembered = field(default_factory=Remembered)
+    needs_all_hosts: bool = True
+    """Otherwise it takes only as many of the `pool`'s as make it faster."""
+    input_s: float = 0.0
+    """For one thread to decode a whole batch, which the replicas do."""
 
     def reserve(
         self, request: Request, patience: Patience, prefer: Sequence[str] = (), held: Held | None = None
@@ -87,11 +97,38 @@ class Run:
     has_warned_of_storage: bool = False
     joins: bool = False
     """Whether the replicas compute what one process would on their joined batch."""
+    balance: Balance = field(default_factory=Balance)
+    """Of the batches that the driver deals."""
+    layout: str = ""
+    """What it took and why, in one line."""
 
     @property
     def lead(self) -> int:
         """The index of the host of rank 0."""
         return host_index(self.team, self.replicas[0].host_address)
+
+
+class Survey(NamedTuple):
+    """A team that has traced the step, and has no strategy yet."""
+
+    team: Team
+    replicas: Sequence[DeviceSpec]
+    description: Description
+    assets: Sequence[Asset]
+    measurements: Measurements | None
+
+
+def hold(pool: Pool, request: Request) -> Team:
+    """The pool's runners, before any run has loaded an engine. It does not wait for hosts."""
+    pool.team = pool.team or Team(pool.reserve(request, Patience(0)), _IMPORT_S)
+    return pool.team
+
+
+def preload(pool: Pool, request: Request) -> None:
+    """Have the hosts load TensorFlow while the driver does something else, if they are free now."""
+    with contextlib.suppress(PlacementError):
+        for runner in hold(pool, request).runners:
+            runner.preload.remote(Settings.of_this_process(has_keras_3=False))
 
 
 def host_index(team: Team, name: str) -> int:
@@ -102,12 +139,13 @@ def start_runners(placement: Placement, setup: Setup, survivors: Survivors | Non
     """The placement is the team's from here on, and is freed if this fails."""
     job, pool = setup.job, setup.pool
     make = lambda: Team(placement, max(job.timeout_s, _IMPORT_S), survivors)
-    team = pool.lend(make) if pool else make()
-    try:
+    team = pool.lend(make, len(placement.hosts)) if pool else make()
+    with _closing_on_error(team):
+        team.patience_s = max(job.timeout_s, _IMPORT_S)
         # What other jobs hold depends on the moment, which a deterministic run's bits must not.
-        minds_others = not (job.settings.switches and job.settings.switches.is_deterministic)
+        minds_others = not job.settings.is_deterministic
         threads = setup.threads.for_hosts(team.hosts, lambda: _cores_of(team), minds_others)
-        logger.info("Layout: %s. Threads in all: %d.", layout_of(team.hosts), sum(threads))
+        team.threads = sum(threads)
         differences = versions.differences(versions_of(team))
         if differences:
             logger.warning("Versions differ, which can stop a run or change its results: %s.", differences)
@@ -115,10 +153,16 @@ def start_runners(placement: Placement, setup: Setup, survivors: Survivors | Non
         host_infos = [HostInfo(host.name, host.node.address, n, resources, key) for host, n in zip(team.hosts, threads)]
         starts = [runner.start.remote(shared, info, team.slot) for runner, info in zip(team.runners, host_infos)]
         team.gather([PendingCall(index, ref) for index, ref in enumerate(starts)])
+    return team
+
+
+@contextlib.contextmanager
+def _closing_on_error(team: Team) -> Iterator[None]:
+    try:
+        yield
     except BaseException:
         team.close()
         raise
-    return team
 
 
 def _cores_of(team: Team) -> list[Cores]:
@@ -147,9 +191,27 @@ def join_servers(team: Team) -> None:
 
 def start(placement: Placement, setup: Setup, strategy: Strategy | None, survivors: Survivors | None = None) -> Run:
     team = start_runners(placement, setup, survivors)
-    try:
-        team.patience_s = max(setup.job.timeout_s, _CREATORS_S)
-        run = _plan(team, setup, strategy)
+    if strategy is not None and len(team.hosts) == 1:
+        with _closing_on_error(team):
+            strategy = rename_hosts(strategy, dict.fromkeys(("localhost", "127.0.0.1"), team.hosts[0].name))
+    return make_ready(survey(team, setup, strategy), setup, strategy)
+
+
+def survey(team: Team, setup: Setup, strategy: Strategy | None = None) -> Survey:
+    """It closes the team if it fails, as `make_ready` does."""
+    with _closing_on_error(team):
+        team.patience_s, resources = max(setup.job.timeout_s, _CREATORS_S), resources_of(team.hosts)
+        replicas = in_rank_order(resources.replicas if strategy is None else strategy.graph_config.replicas, resources)
+        description, assets = _describe(team, setup, replicas)
+        measures = setup.auto is not None and strategy is None
+        measurements = measuring.measure(team, description, setup.job, setup.remembered) if measures else None
+    return Survey(team, replicas, description, assets, measurements)
+
+
+def make_ready(surveyed: Survey, setup: Setup, strategy: Strategy | None = None) -> Run:
+    team = surveyed.team
+    with _closing_on_error(team):
+        run = _plan(surveyed, setup, strategy)
         contacts = team.everywhere(Engine.listen, ray.put(run.strategy.to_bytes()), run.description)
         team.everywhere(Engine.connect, {number: contact for own in contacts for number, contact in own.items()})
         while run.description.step.first_rows and any(team.everywhere(FullEngine.make_rows)):
@@ -158,9 +220,6 @@ def start(placement: Placement, setup: Setup, strategy: Strategy | None, survivo
             _spread_first_values(run, stage)
             team.everywhere(Engine.finish_stage, stage)
         team.patience_s = setup.job.timeout_s
-    except BaseException:
-        team.close()
-        raise
     return run
 
 
@@ -220,19 +279,13 @@ def check_spare_cpu(team: Team) -> None:
             )
 
 
-def _plan(team: Team, setup: Setup, strategy: Strategy | None) -> Run:
+def _plan(surveyed: Survey, setup: Setup, strategy: Strategy | None) -> Run:
+    team, replicas, description, assets, measurements = surveyed
     resources = resources_of(team.hosts)
     chief = host_index(team, resources.chief)
-    if strategy is not None and len(team.hosts) == 1:
-        local = dict.fromkeys(("localhost", "127.0.0.1"), resources.chief)
-        strategy = rename_hosts(strategy, local)
-    names = resources.replicas if strategy is None else strategy.graph_config.replicas
-    replicas = in_rank_order(names, resources)
-    description, assets = _describe(team, setup, replicas)
     reasons: list[str] = []
-    measurements = None
     if strategy is None:
-        measurements = measuring.measure(team, description, setup.job.timeout_s) if setup.measures else None
+        measurements = measurements and measuring.with_xla_trial(team, measurements, setup.job.timeout_s)
         data, reasons = team.on(chief, Engine.build_strategy, description, measurements)
         strategy = Strategy.from_bytes(data)
     needs = team.on(chief, Engine.needs, strategy.to_bytes(), description)

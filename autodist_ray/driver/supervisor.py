@@ -146,7 +146,7 @@ class Supervisor:
         It ends early if the caller is holding a signal back.
         """
         total: dict[str, Outcome] = {}
-        steps = steps._replace(hashes_rows=self._journal.replay is not None)
+        steps = steps._replace(hashes_rows=self._journal.replay is not None, backs_up_hashes=self._journal.is_on)
         while True:
             self._leave_draining_nodes()
             most = self._journal.steps_left(self.step_count)

@@ -6,16 +6,17 @@ import contextlib
 import dataclasses
 import os
 import weakref
-from typing import TYPE_CHECKING, Mapping
+from typing import TYPE_CHECKING, Mapping, NamedTuple
 
 from autodist_ray.checkpoint import files, uris
 from autodist_ray.checkpoint.storage import Folder, Place
 from autodist_ray.cluster.config import Failure, FailureConfig, Scaling, Statistics, as_config
-from autodist_ray.cluster.cores import ThreadChoice
 from autodist_ray.cluster.hosts import Replicas
 from autodist_ray.cluster.pool import Pool
+from autodist_ray.common.log import announce
 from autodist_ray.driver import arguments, model
 from autodist_ray.driver.arguments import Builder
+from autodist_ray.driver.measuring import Remembered
 from autodist_ray.driver.startup import Setup
 from autodist_ray.driver.state import checkpoints
 from autodist_ray.driver.supervisor import Supervisor
@@ -32,6 +33,15 @@ if TYPE_CHECKING:
 _CODE = ("train_step", "model_creator", "data_creator", "validation_step", "validation_data_creator", "config")
 
 
+class Sharing(NamedTuple):
+    """What trainings that use the same runners in turn have in common. `Setup` describes the fields."""
+
+    pool: Pool
+    remembered: Remembered
+    needs_all_hosts: bool = True
+    input_s: float = 0.0
+
+
 class Training:
     """Checks the arguments, reserves the hosts and traces the step. `close` frees them, as does collecting it."""
 
@@ -43,8 +53,8 @@ class Training:
         failure_config: Failure = None,
         seed: int | None = None,
         datasets: Mapping[str, Dataset] | None = None,
-        pool: Pool | None = None,
         batch_statistics: Statistics = "global",
+        sharing: Sharing | None = None,
     ) -> None:
         engine, builder, ready = arguments.choose_engine(strategy_builder)
         self._code = {**dict.fromkeys(_CODE), **{name: code[name] for name in (*_CODE, "is_shipped") if name in code}}
@@ -58,19 +68,21 @@ class Training:
         job = dataclasses.replace(job, batch_statistics=statistics, names_nccl=names_nccl(builder))
         setup = Setup(
             job,
-            isinstance(builder, Auto),
+            builder if isinstance(builder, Auto) else None,
             dict(datasets or {}),
-            pool=pool,
             is_shipped=bool(code.get("is_shipped")),
             shards_itself=shards_itself(self._code),
-            threads=pool.threads if pool else ThreadChoice(),
         )
+        if sharing:
+            setup = dataclasses.replace(setup, threads=sharing.pool.threads, **sharing._asdict())
         self._seed = job.seed
         self.supervisor = Supervisor(setup, request, ready, failure, arguments.first_patience(failure_config, failure))
         self._copy: ModelCopy | None = None
         self._open = contextlib.ExitStack()
         self._open.callback(self.supervisor.close)
         self.close = weakref.finalize(self, self._open.close)
+        if sharing is None:
+            announce(self.supervisor.run.layout)
 
     def model_copy(self) -> ModelCopy:
         """For callbacks. It is the same one in every fit, so its layers keep their names."""

@@ -12,6 +12,7 @@ from autodist_ray.protocol.messages import (
     Answer,
     Description,
     HostCosts,
+    HostMemory,
     InferenceOptions,
     Measurements,
     Metadata,
@@ -129,6 +130,12 @@ class FullEngine(Engine, Protocol):
 
     def measure_step(self) -> list[float]:
         """Then each replica's seconds for its gradients, with all computing at once as in training."""
+
+    def measure_memory(self) -> HostMemory:
+        """Then what that has shown, and what is left."""
+
+    def measure_update(self, description: Description) -> float:
+        """The optimizer's seconds for a byte, where the rest of `measure_host` is known."""
 
     def compile_step(self) -> list[float]:
         """Then perhaps, from each replica that has data: the seconds that XLA takes to compile those, if it can."""

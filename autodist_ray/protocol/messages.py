@@ -123,7 +123,6 @@ class Recipe(NamedTuple):
 class HostCosts(NamedTuple):
     """What one host measured. Those from `alone_s` to `multiply_s` come from the first host alone."""
 
-    free_bytes: float
     latency_s: float
     bandwidth: float
     send_s_per_byte: float
@@ -136,9 +135,17 @@ class HostCosts(NamedTuple):
     gpus: GpuCosts | None = None
 
 
+class HostMemory(NamedTuple):
+    free_bytes: float
+    """That a plan may use."""
+    step_bytes: float
+    """At least what the host's steps took while they ran."""
+
+
 class Measurements(NamedTuple):
     cluster: ClusterCosts
     step: StepCosts
+    step_bytes: float = 0.0
 
 
 class Needs(NamedTuple):
@@ -176,12 +183,16 @@ class Steps(NamedTuple):
     """For a validation: more of it may follow."""
     hashes_rows: bool = False
     """Whether to return the hashes of the rows that the replicas read, in `Outcome.marks`."""
+    backs_up_hashes: bool = False
+    """Whether those must outlive the replica's process."""
     takes_summaries: bool = False
     takes_metric_state: bool = False
     metric_state: Mapping[int, np.ndarray] = {}
     """What to set metric variables to first, by their place in `Outcome.metric_state`."""
     shares: Mapping[int, Payload] = {}
     """By rank, the batches that the driver has chosen, in place of the replica's own data."""
+    balance: int = 0
+    """Rises when the driver changes each replica's fraction of the rows."""
 
 
 class Summary(NamedTuple):
@@ -221,6 +232,16 @@ class Answer(NamedTuple):
     error: str = ""
 
 
+class Effort(NamedTuple):
+    """What a chunk of training took one replica."""
+
+    steps: int
+    rows: int
+    seconds: float
+    busy_s: float
+    """Those in which it waited for no peer."""
+
+
 class Outcome(NamedTuple):
     """What one host did in a chunk."""
 
@@ -242,6 +263,8 @@ class Outcome(NamedTuple):
     compile_s: Sequence[float] = ()
     """For each shape of batch that XLA has compiled the training step for, the seconds of its first step."""
     marks: RankMarks = {}
+    efforts: Mapping[int, Effort] = {}
+    """By rank."""
 
 
 def joined(outcomes: Sequence[Outcome]) -> Outcome:
@@ -255,5 +278,6 @@ def joined(outcomes: Sequence[Outcome]) -> Outcome:
         metric_state=next((outcome.metric_state for outcome in outcomes if outcome.metric_state), ()),
         summaries=[summary for outcome in outcomes for summary in outcome.summaries],
         marks={rank: own for outcome in outcomes for rank, own in outcome.marks.items()},
+        efforts={rank: own for outcome in outcomes for rank, own in outcome.efforts.items()},
         predictions={place: own for outcome in outcomes for place, own in outcome.predictions.items()},
     )

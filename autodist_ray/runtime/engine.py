@@ -149,7 +149,8 @@ class BuiltinEngine(StateAccess):
     def build_strategy(self, description: Description, measurements: Measurements | None) -> tuple[bytes, list[str]]:
         builder = self._job.parcel.load("builder")["strategy_builder"]
         if isinstance(builder, Auto):
-            strategy, reasons = choose(builder, description.graph_item, self._host.resources, measurements)
+            measured = (measurements.cluster, measurements.step) if measurements else None
+            strategy, reasons = choose(builder, description.graph_item, self._host.resources, measured)
         else:
             strategy, reasons = builder.build(description.graph_item, self._host.resources), []
         if not isinstance(strategy, Strategy):

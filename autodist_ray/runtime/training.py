@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from typing import cast
 
 import numpy as np
 import tensorflow as tf
 
 from autodist_ray.compat import keras_internals
-from autodist_ray.protocol.messages import Outcome, Steps
+from autodist_ray.protocol.messages import Effort, Outcome, Steps
 from autodist_ray.runtime.data.sent import Shares
 from autodist_ray.runtime.loop import run_steps
 from autodist_ray.runtime.replica import Replica
+from autodist_ray.runtime.steps.joined import JoinedTraces
 from autodist_ray.runtime.steps.own import OwnTraces
 
 _STEPS_A_COMPARISON = 100
@@ -30,13 +32,18 @@ def train(replica: Replica, steps: Steps) -> Outcome:
             metrics.reset()
         if steps.to_end:
             feed.rewind(collectives)
-    rows_before = replica.status.rows
+    if isinstance(replica.training, JoinedTraces):
+        replica.training.follow(steps.balance)
+    endpoint = replica.links.endpoint
+    rows_before, waited_before, start = replica.status.rows, endpoint.waited_s, time.monotonic()
     metrics.open(replica.rank)
     gate.begin()
     if steps.hashes_rows:
         replica.inputs.training.mark_rows(replica.backup)
-    with replica.backup.for_one_call() if steps.hashes_rows else contextlib.nullcontext():
+    with replica.backup.for_one_call(steps.backs_up_hashes) if steps.hashes_rows else contextlib.nullcontext():
         last = run_steps(replica, feed, replica.profiling if steps.profiled else replica.training, metrics, steps, gate)
+    seconds, rows = time.monotonic() - start, replica.status.rows - rows_before
+    effort = Effort(gate.done, rows, seconds, seconds - (endpoint.waited_s - waited_before))
     gate.end()
     replica.status.step_number = None
     intervals = {replica.rank: replica.timeline.take() if steps.profiled else []}
@@ -53,8 +60,8 @@ def train(replica: Replica, steps: Steps) -> Outcome:
     if ended:
         feed.rewind(collectives)
     marks = {replica.rank: replica.inputs.training.take_marks()} if steps.hashes_rows else {}
-    rows, compile_s = replica.status.rows - rows_before, tuple(replica.training.compile_s)
-    outcome = Outcome(done, value, ended, rows, intervals=intervals, compile_s=compile_s, marks=marks)
+    compile_s, efforts = tuple(replica.training.compile_s), {replica.rank: effort}
+    outcome = Outcome(done, value, ended, rows, intervals=intervals, compile_s=compile_s, marks=marks, efforts=efforts)
     return replica.report(outcome, metrics, steps)
 
 

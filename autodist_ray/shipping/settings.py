@@ -45,6 +45,10 @@ class Settings:
             return cls(environment)
         return cls(environment, _switches(), _custom_objects() if with_objects else None)
 
+    @property
+    def is_deterministic(self) -> bool:
+        return bool(self.switches and self.switches.is_deterministic)
+
     def adopt_environment(self) -> None:
         """Before TensorFlow is loaded. A host's own `NCCL_*` stand, as they may name its devices."""
         while _replaced:

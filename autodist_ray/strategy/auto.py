@@ -57,6 +57,23 @@ class Auto(StrategyBuilder):
         return choose(self, graph_item, resource_spec, None)[0]
 
 
+def is_measured(auto: Auto) -> bool:
+    """Whether the user has left all that it plans for to be measured."""
+    return auto._cluster is None and auto._step is None
+
+
+def predicted_s(
+    auto: Auto, graph_item: GraphItem, resources: ResourceSpec, cluster: ClusterCosts, step: StepCosts
+) -> float:
+    """A step under the best strategy for those hosts. Infinite if none fits in their memory."""
+    model = CostModel(resources, resources.replicas, cluster, step)
+    try:
+        choices = _Search(model, graph_item, auto._lossy).best()
+    except StrategyError:
+        return math.inf
+    return model.seconds(sum((choice.load for choice in choices), model.empty()))
+
+
 def choose(
     auto: Auto, graph_item: GraphItem, resources: ResourceSpec, measured: tuple[ClusterCosts, StepCosts] | None
 ) -> tuple[Strategy, list[str]]:

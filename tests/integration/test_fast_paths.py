@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from autodist_ray import TFTrainer
 from autodist_ray.strategy import PS, AllReduce
-from tests.support.layouts import on_cpus
+from tests.support.layouts import Factored, on_cpus
 
 
 def power_sgd(gradients, steps):
@@ -52,14 +52,6 @@ def test_a_step_that_loss_scaling_skips_leaves_nothing_behind_in_power_sgd(share
     ) as trainer:
         trainer.train(4)
         np.testing.assert_allclose(-trainer.get_model()[0].numpy(), power_sgd(gradients, 3), atol=1e-3)
-
-
-class Factored(AllReduce):
-    def build(self, graph_item, resource_spec):
-        strategy = super().build(graph_item, resource_spec)
-        for node in strategy.node_config:
-            node.AllReduceSynchronizer.factors = True
-        return strategy
 
 
 def mlp(jit_compile):

@@ -115,9 +115,7 @@ def test_gpus_are_asked_for_and_waited_for_but_not_needed(cluster, shared_runner
         with TFTrainer(*arguments, scaling_config={"num_hosts": 1}) as trainer:
             trainer.train(c11.STEPS)
             assert trainer.get_model().W.numpy() == pytest.approx(c11.expected(1)[0][0])
-    assert re.search(
-        r"Layout: 64 GPU replicas on 127.0.0.9\..*\n.*Going on with CPUs.*sees.*\n.*Layout: 1 CPU", caplog.text
-    )
+    assert re.search(r"Going on with CPUs.*granted 64 GPUs.*sees.*\n.*Running 1 CPU", caplog.text)
     assert everything_is_free()
 
 

@@ -1,7 +1,16 @@
 """The ways in which tests spread replicas over hosts."""
 
 from autodist_ray import ScalingConfig
+from autodist_ray.strategy import AllReduce
 from tests.support.cluster import count_gpus
+
+
+class Factored(AllReduce):
+    def build(self, graph_item, resource_spec):
+        strategy = super().build(graph_item, resource_spec)
+        for node in strategy.node_config:
+            node.AllReduceSynchronizer.factors = True
+        return strategy
 
 
 def on_cpus(*counts):

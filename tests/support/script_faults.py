@@ -1,4 +1,4 @@
-"""Seeded faults under `distribute()` with no arguments. `python -m tests.support.script_faults ROUNDS` runs many."""
+"""Seeded faults in a script with default settings. `python -m tests.support.script_faults ROUNDS` runs them."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ import numpy as np
 import ray
 
 from tests.support import unedited
-from tests.support.cluster import HOSTS, LoopbackCluster, eventually, everything_is_free
+from tests.support.cluster import HOSTS, LoopbackCluster, count_gpus, eventually, everything_is_free
 
 FAULTS = ("kill the driver", "terminate the driver", "kill a runner", "kill a node", "drain a node")
 
@@ -23,8 +23,11 @@ def result_in(folder):
         return list(arrays.values())
 
 
-def play(cluster, fault, batch):
-    """The result must be that of Keras alone. A lost node is not replaced until the end."""
+def play(cluster, fault, batch, on_every_host):
+    """The result must be that of Keras alone. A lost node is not replaced until the end.
+
+    `Auto` keeps this small model on one host, so some rounds name a builder.
+    """
     with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
         folder = Path(name)
         unedited.main(folder)
@@ -32,12 +35,13 @@ def play(cluster, fault, batch):
         (folder / "result.npz").unlink()
         (folder / f"at-{batch}").touch()
         saving = ["--checkpoint-dir", folder / "saved"] * ("driver" in fault)
-        command = [Path(sys.executable).with_name("autodist-ray"), "run", *saving, unedited.__file__, folder]
+        options = [*saving, *["--strategy", "AllReduce"] * on_every_host]
+        command = [Path(sys.executable).with_name("autodist-ray"), "run", *options, unedited.__file__, folder]
         start = lambda: subprocess.Popen(command, env={**os.environ, "RAY_ADDRESS": cluster.address}, stderr=log)
         driver = start()
         stack.callback(lambda: driver.kill())
         assert eventually(lambda: (folder / "reached").exists() or driver.poll() is not None, 200)
-        assert eventually(lambda: len(_runner_pids()) == len(HOSTS)), (folder / "log").read_text()
+        assert eventually(lambda: len(_runners()) >= (len(HOSTS) if on_every_host else 1)), (folder / "log").read_text()
         _strike(cluster, fault, driver, stack)
         (folder / "go").touch()
         if "driver" in fault:
@@ -51,20 +55,21 @@ def play(cluster, fault, batch):
     assert everything_is_free()
 
 
-def _runner_pids():
+def _runners():
     actors = ray._private.state.actors().values()
     is_drivers = lambda actor: actor["JobID"] != ray.get_runtime_context().get_job_id()
-    return [a["Pid"] for a in actors if (a["ActorClassName"], a["State"]) == ("TFRunner", "ALIVE") and is_drivers(a)]
+    return [a for a in actors if (a["ActorClassName"], a["State"]) == ("TFRunner", "ALIVE") and is_drivers(a)]
 
 
 def _strike(cluster, fault, driver, stack):
     if "driver" in fault:
         driver.send_signal(signal.SIGTERM if "terminate" in fault else signal.SIGKILL)
     elif "runner" in fault:
-        os.kill(_runner_pids()[0], signal.SIGKILL)
+        os.kill(_runners()[0]["Pid"], signal.SIGKILL)
     else:
-        node = cluster.nodes[HOSTS[1]]
-        stack.callback(lambda: cluster.nodes.update({HOSTS[1]: cluster.add(HOSTS[1])}))
+        host = min(runner["Address"]["IPAddress"] for runner in _runners())
+        node = cluster.nodes[host]
+        stack.callback(lambda: cluster.nodes.update({host: cluster.add(host, gpus=count_gpus() * (host == HOSTS[0]))}))
         if "drain" in fault:
             cluster.drain(node)
             eventually(lambda: False, 1.5)  # The driver asks once a second.
@@ -74,7 +79,8 @@ def _strike(cluster, fault, driver, stack):
 
 
 def draw(seed):
-    return FAULTS[seed % len(FAULTS)], random.Random(seed).randint(10, unedited.STEPS * unedited.EPOCHS - 10)
+    batch = random.Random(seed).randint(10, unedited.STEPS * unedited.EPOCHS - 10)
+    return FAULTS[seed % len(FAULTS)], batch, bool(seed % 2)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,8 @@ from autodist_ray.cluster.connection import Connection
 from autodist_ray.cluster.hosts import Wanted, layout_of
 from autodist_ray.cluster.pool import Pool
 from autodist_ray.driver import startup
-from autodist_ray.driver.training import Training
+from autodist_ray.driver.measuring import Remembered
+from autodist_ray.driver.training import Sharing, Training
 from autodist_ray.errors import AutodistRayError, PlacementError, UnseenGpuError
 from autodist_ray.protocol.messages import Steps
 from autodist_ray.strategy import PS, AllReduce, Auto, PartitionedPS, StrategyBuilder
@@ -69,7 +70,7 @@ class Checks:
         self._pool.close()
 
     def versions(self) -> str:
-        found = startup.versions_of(self._pool.hold(self._request, self._failure.timeout_s))
+        found = startup.versions_of(startup.hold(self._pool, self._request))
         if versions.differences(found):
             raise Failed(f"{versions.differences(found)}.")
         own = ", ".join(f"{name} {version}" for name, version in versions.installed().items())
@@ -127,7 +128,9 @@ class Checks:
 
     @contextlib.contextmanager
     def _training(self, case: Case, builder: StrategyBuilder) -> Iterator[Training]:
-        training = Training(builder, case._asdict(), self._request, self._failure, pool=self._pool)
+        training = Training(
+            builder, case._asdict(), self._request, self._failure, sharing=Sharing(self._pool, Remembered())
+        )
         try:
             yield training
         finally:

@@ -29,6 +29,7 @@ from autodist_ray.driver.fit.batch_hooks import Callbacks, needs_batches
 from autodist_ray.driver.hosting import State
 from autodist_ray.errors import TrainingError
 from autodist_ray.protocol.messages import Outcome, Phase
+from autodist_ray.runtime.data.decoded import EncodedRows
 from autodist_ray.runtime.data.sent import SentBatch
 from autodist_ray.runtime.steps.shipping import why_it_cannot_leave
 
@@ -120,6 +121,7 @@ class KerasCall:
         if why := why_it_cannot_leave(whole):
             programs.say_once(f"With {why}, a model runs on the driver alone.")
             self._leave_latest()
+            programs.free_if_unused()
             return 1, [function([batches[0].load()])]
         if self._tape and self._is_on_tape(self._tape, tracing.phase, TracedBatch(batches[0], whole), starts_epoch):
             return 1, [self._tape.play()]
@@ -140,6 +142,9 @@ class KerasCall:
             with interrupts.deferred():
                 count, outcome = self._run_traced(program, step, traced)
         except TrainingError as error:
+            failed = -1 if error.step is None else error.step - 1 - self._steps[tracing.phase]
+            if 0 <= failed < len(traced) and isinstance(traced[failed].batch, EncodedRows):
+                traced[failed].batch.load()  # A file that cannot be decoded raises what it does under Keras alone.
             if error.origin:
                 trace, op = error.origin
                 error.args, error.origin = ("\n".join([str(error), *tracing.numbered(trace).frames(op)]),), None

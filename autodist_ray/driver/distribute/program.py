@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from typing import Callable
+from typing import Callable, NamedTuple
 
 import keras
 import tensorflow as tf
@@ -27,10 +27,19 @@ from autodist_ray.protocol.messages import InferenceOptions, Outcome, Phase, Ste
 from autodist_ray.runtime import export
 from autodist_ray.runtime.data.sent import SentBatch, TensorBatch
 from autodist_ray.runtime.steps import shipping
+from autodist_ray.runtime.sync.bridge import static_bytes
 from autodist_ray.runtime.update import introspect
 
 _NUMBERS = itertools.count(1)
 _MAX_INFERENCE_STEPS = 8
+
+
+class Demands(NamedTuple):
+    """What decides a program's builder and its hosts."""
+
+    trains: bool
+    is_sharded: bool
+    input_s: float
 
 
 class Program:
@@ -42,7 +51,7 @@ class Program:
         whole: WholeStep,
         batch: SentBatch,
         jit_compile: bool | None,
-        start: Callable[[Code, bool], Training],
+        start: Callable[[Code, Demands], Training],
     ) -> None:
         self.model, self.trains, self._first = tracing.model, tracing.phase is Phase.TRAIN, whole
         shipped = shipping.Shipped(_state_of(self.model, whole), jit_compile=jit_compile)
@@ -52,10 +61,12 @@ class Program:
         large = _of_sharded_tables(inventory)
         sent, reached = sending.send(shipped, valueless=large)
         code = {"train_step": lambda: None, "data_creator": lambda: 0, "is_shipped": True}
-        self._training = start({**code, "model_creator": functools.partial(shipping.arrive, sent)}, self.trains)
+        code["model_creator"] = functools.partial(shipping.arrive, sent)
+        self._training = start(code, Demands(self.trains, bool(large), batch.load_s()))
         self.supervisor, self._known = self._training.supervisor, reached.known
         step = self.supervisor.run.description.step
         by_key = export.variables_by_key(inventory, export.held_optimizers(inventory, step), step)
+        self.nbytes = sum(map(static_bytes, by_key.values()))
         self.mirror = Mirror(self.supervisor, by_key, inventory.metric_variables())
         self.mirror.rest()
         self.mirror.send(key for key, variable in by_key.items() if id(variable) in large)

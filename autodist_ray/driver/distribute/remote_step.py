@@ -10,15 +10,16 @@ import tensorflow as tf
 
 from autodist_ray.cluster.team import Poll
 from autodist_ray.common import tracebacks
-from autodist_ray.compat import graphs, watching
+from autodist_ray.compat import graphs, tf_internals, watching
 from autodist_ray.compiler import ir
 from autodist_ray.compiler.trace.whole import TraceSettings, WholeStep
 from autodist_ray.driver.distribute.tracing import Tracing
 from autodist_ray.driver.startup import Run
 from autodist_ray.model import sending
 from autodist_ray.protocol.engine import FullEngine
-from autodist_ray.protocol.messages import Answer, InferenceOptions, Question, Steps
+from autodist_ray.protocol.messages import Answer, InferenceOptions, Outcome, Question, Steps
 from autodist_ray.runtime.data.batch import Sharding
+from autodist_ray.runtime.data.decoded import EncodedRows
 from autodist_ray.runtime.data.sent import SentBatch, Shares
 from autodist_ray.runtime.steps import shipping
 from autodist_ray.shipping.packing import pack
@@ -69,7 +70,7 @@ class RemoteStep:
         """Each rank's part of the batch of step `number`, and how the step takes it."""
         size = len(run.replicas)
         if self.joins(run):
-            split = batch.split(size, len(whole.step.graph.inputs))
+            split = batch.split(size, len(whole.step.graph.inputs), None if self.how else run.balance.weights)
             sharding = Sharding(whole.number, split, batch.rows)
             return [(batch.part(rank, split), sharding) for rank in range(size)]
         if not (self.how or self._keeps_whole or size == 1):
@@ -130,7 +131,17 @@ class Batches:
         self.step.ship(run)
         rows = [[share.rows if share else 0 for share, _ in dealt] for dealt in by_step]
         shares = [Shares([dealt[rank] for dealt in by_step], rows) for rank in range(len(run.replicas))]
+        steps = steps._replace(balance=run.balance.changes)
         return [steps._replace(shares={rank: shares[rank] for rank in ranks}) for ranks in run.team.ranks]
+
+    def rebalance(self, run: Run, outcome: Outcome) -> None:
+        """After they were trained on. Timing must not decide what changes the answer, or its bits if those count."""
+        batch, whole = self.items[0]
+        is_exact = not (whole.settings.local_statistics or tf_internals.is_deterministic())
+        # A wait for the driver looks like work, and decoding beside a GPU's step looks like none.
+        is_misleading = self.step.asks_driver or (whole.settings.on_gpus and isinstance(batch, EncodedRows))
+        if self.step.joins(run) and is_exact and not is_misleading:
+            run.balance.note([outcome.efforts[rank] for rank in range(len(run.replicas))])
 
     def polls(self, run: Run) -> list[Poll]:
         """For the ops that the hosts ask the driver to run, in the middle of their steps."""

@@ -1,5 +1,6 @@
 """Turns the data arguments of a Keras call into the batches that Keras would make, in a form that hosts can be sent."""
 
+import functools
 import uuid
 from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 
@@ -10,7 +11,9 @@ import tensorflow as tf
 
 from autodist_ray.common import checks
 from autodist_ray.compat import keras_loops, watching
+from autodist_ray.driver.distribute import pipeline
 from autodist_ray.errors import ConfigError
+from autodist_ray.runtime.data.decoded import EncodedRows
 from autodist_ray.runtime.data.iterators import elements_of
 from autodist_ray.runtime.data.sent import ArrayRows, BlockRows, Columns, SentBatch, Slice, TensorBatch
 
@@ -32,6 +35,10 @@ def source_of(model: keras.Model, arguments: Mapping[str, Any]) -> BatchSource:
     adapter = keras_loops.adapter_for(**arguments)
     arrays = keras_loops.take_arrays(adapter)
     dataset = adapter.get_tf_dataset()
+    if arrays is None and (cut := pipeline.for_hosts(dataset)):
+        head, function = cut
+        encoded = functools.partial(_encoded, head, ray.put(function), function.token)
+        return BatchSource(adapter, encoded, watching.handles_in(dataset))
     if arrays is None:
         given = lambda: (batch for batch in map(TensorBatch, elements_of(dataset)) if batch.rows)
         return BatchSource(adapter, given, watching.handles_in(dataset))
@@ -46,6 +53,11 @@ def source_of(model: keras.Model, arguments: Mapping[str, Any]) -> BatchSource:
             yield from (ArrayRows(stored, some[start : start + size]) for start in range(0, len(some), size))
 
     return BatchSource(adapter, picked)
+
+
+def _encoded(dataset: tf.data.Dataset, function: ray.ObjectRef, token: str) -> Iterator[SentBatch]:
+    columns = lambda batch: [tensor.numpy() for tensor in tf.nest.flatten(batch)]
+    return (EncodedRows(function, token, columns(batch)) for batch in elements_of(dataset))
 
 
 def _of_ray_dataset(model: keras.Model, arguments: Mapping[str, Any]) -> BatchSource:

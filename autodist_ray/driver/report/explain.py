@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import replace
 from typing import TYPE_CHECKING, Callable, Sequence
 
+from autodist_ray.common import checks
 from autodist_ray.driver.report.tables import size, table
 from autodist_ray.strategy import strategy_pb2 as pb
 from autodist_ray.strategy.costs import estimate, is_sliced
@@ -59,6 +60,9 @@ def explain_run(run: Run, line_of: Callable[[int], str] = lambda origin: "") -> 
     notes += [
         f"The step also reads {name} whole, so each replica keeps a copy." for name in tables if name in step.read_whole
     ]
+    if run.balance.weights:
+        shares = checks.listed([f"{weight:.0%}" for weight in run.balance.weights], 16)
+        notes.append(f"The replicas differ in speed, so by rank they get {shares} of a batch's rows.")
     if compile_s:
         shapes = "1 shape" if len(compile_s) == 1 else f"{len(compile_s)} shapes"
         notes.append(

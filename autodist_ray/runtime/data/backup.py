@@ -23,10 +23,12 @@ class Backup:
     """The copies go to `peer`, a replica on another host. With none, they go to a file that the next runner finds."""
 
     def __init__(self, endpoint: Endpoint, peer: int | None, secret: bytes) -> None:
-        self._endpoint, self._peer = endpoint, peer
+        self._endpoint, self._peer, self._is_wanted = endpoint, peer, True
         self._file = Path(tempfile.gettempdir(), f"autodist_ray-{hashlib.sha256(secret).hexdigest()}-{endpoint.number}")
 
     def add(self, stream: int, marks: Marks) -> None:
+        if not self._is_wanted:
+            return
         head = self._endpoint.number, stream, marks.passes, marks.first, len(marks.sizes), len(marks.hashes)
         record = np.concatenate([head, marks.sizes, marks.hashes.view(np.int64)])
         if self._peer is not None:
@@ -36,8 +38,9 @@ class Backup:
             file.write(record.tobytes())
 
     @contextlib.contextmanager
-    def for_one_call(self) -> Iterator[None]:
+    def for_one_call(self, is_wanted: bool) -> Iterator[None]:
         """The driver has the hashes of earlier calls, and gets those of this one unless the process dies inside it."""
+        self._is_wanted = is_wanted
         self._endpoint.take_arrived(_TAG)
         try:
             yield

@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import functools
 from dataclasses import dataclass
-from typing import Any, Callable, Hashable, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Hashable, Mapping, NamedTuple, Optional, Sequence, Tuple
 
 import keras
 import numpy as np
@@ -22,6 +22,8 @@ from autodist_ray.compiler.partition.split import Part, Role, Split
 from autodist_ray.runtime.data.batch import Batch, Sharding, as_batch, first_rows, parts_of, types_of
 
 Fetch = Callable[[ray.ObjectRef], Any]
+Weights = Optional[Tuple[float, ...]]
+"""Each rank's fraction of the rows. None stands for equal ones."""
 
 
 class SentBatch(abc.ABC):
@@ -46,6 +48,13 @@ class SentBatch(abc.ABC):
     def outline(self) -> Hashable:
         """Equal for batches of the same types, and quicker to find than those."""
 
+    def begin(self, fetch: Fetch) -> None:  # noqa: B027
+        """It will be loaded after the step that is about to run on a GPU, so any work for that can start."""
+
+    def load_s(self) -> float:
+        """The processor's time for loading it, where that is more than a copy."""
+        return 0.0
+
     def share(self, rank: int, size: int) -> SentBatch | None:
         """A replica's rows as a batch of their own. None if it gets no row, which is never so for rank 0."""
         if size == 1 or not self.is_divisible:
@@ -53,27 +62,37 @@ class SentBatch(abc.ABC):
         span = _span(self.rows, rank, size)
         return self.cut(span) if span.stop > span.start else None
 
-    def split(self, size: int, tensors: int) -> Split:
+    def split(self, size: int, tensors: int, weights: Weights = None) -> Split:
         """How the replicas hold it as one joined batch. One row is given to all."""
-        return _split((Part(Role.ROWS),) * tensors, (self.rows,), size)
+        return _split((Part(Role.ROWS),) * tensors, (self.rows,), size, weights)
 
     def part(self, rank: int, split: Split) -> SentBatch:
         """A replica's tensors under that split. They may have no rows."""
-        return self.cut(_span(self.rows, rank, len(split.lengths[0]))) if split.lengths else self
+        return self.cut(_held(split.lengths[0], rank)) if split.lengths else self
 
 
 def _span(length: int, rank: int, size: int) -> slice:
     return schedule.segment(length, rank, size) if length >= size else slice(min(rank, length), min(rank + 1, length))
 
 
+def _held(lengths: Sequence[int], rank: int) -> slice:
+    start = sum(lengths[:rank])
+    return slice(start, start + lengths[rank])
+
+
+def _lengths(total: int, size: int, weights: Weights) -> tuple[int, ...]:
+    if weights and total >= size:
+        return tuple(schedule.lengths_of(total, weights))
+    return tuple(span.stop - span.start for span in (_span(total, rank, size) for rank in range(size)))
+
+
 @functools.lru_cache(maxsize=1024)
-def _split(parts: tuple[Part, ...], totals: tuple[int, ...], size: int) -> Split:
-    """Each group is cut evenly, unless it is shorter than two."""
+def _split(parts: tuple[Part, ...], totals: tuple[int, ...], size: int, weights: Weights) -> Split:
+    """Each group is cut, unless it is shorter than two."""
     numbers = {group: number for number, group in enumerate(at for at, total in enumerate(totals) if total > 1)}
     is_cut = lambda part: part.group in numbers and part.role not in (Role.WHOLE, Role.INNER_SPLITS)
     parts = tuple(Part(part.role, numbers[part.group]) if is_cut(part) else Part(Role.WHOLE) for part in parts)
-    spans = [[_span(totals[group], rank, size) for rank in range(size)] for group in numbers]
-    return Split(parts, tuple(tuple(span.stop - span.start for span in each) for each in spans))
+    return Split(parts, tuple(_lengths(totals[group], size, weights) for group in numbers))
 
 
 class ArrayRows(SentBatch):
@@ -103,7 +122,7 @@ class TensorBatch(SentBatch):
         leaves = [leaf for leaf in tf.nest.flatten(self._data) if leaf is not None and len(leaf.shape)]
         lengths = [len(leaf) if isinstance(leaf, np.ndarray) else first_rows(leaf) for leaf in leaves]
         self.rows, self.is_divisible = (lengths or [1])[0], len(set(lengths)) == 1
-        self.nbytes = sum(np.asarray(part).nbytes for part in tf.nest.flatten(leaves, expand_composites=True))
+        self.nbytes = sum(bytes_of(np.asarray(part)) for part in tf.nest.flatten(leaves, expand_composites=True))
 
     def cut(self, rows: slice) -> SentBatch:
         def of(leaf: tf.Tensor) -> Nest:
@@ -119,18 +138,18 @@ class TensorBatch(SentBatch):
         of = lambda leaf: (leaf.dtype, leaf.shape) if isinstance(leaf, np.ndarray) else tf.type_spec_from_value(leaf)
         return repr(_mapped(of, self._data))
 
-    def split(self, size: int, tensors: int) -> Split:
+    def split(self, size: int, tensors: int, weights: Weights = None) -> Split:
         if self.is_divisible and all(isinstance(leaf, np.ndarray) and leaf.ndim for leaf in self._leaves()):
-            return super().split(size, tensors)
+            return super().split(size, tensors, weights)
         types = types_of((self.load(),))
         rows = list(dict.fromkeys(spec.shape[0] for spec in tf.nest.flatten(types) if spec and spec.shape.rank))
         parts = parts_of(types, rows.index, len(rows))
         entries = {part.group: len(x) for part, x in zip(parts, self._flat()) if part.group >= len(rows)}
-        return _split(parts, (*rows, *entries.values()), size)
+        return _split(parts, (*rows, *entries.values()), size, weights)
 
     def part(self, rank: int, split: Split) -> SentBatch:
         def of(values: np.ndarray, part: Part) -> np.ndarray:
-            return values[_span(len(values), rank, len(split.lengths[0]))] if part.role is Role.ROWS else values
+            return values[_held(split.lengths[part.group], rank)] if part.role is Role.ROWS else values
 
         return TensorBatch(tuple(map(of, self._flat(), split.parts)))
 
@@ -144,6 +163,11 @@ class TensorBatch(SentBatch):
     def load(self, fetch: Fetch | None = None) -> Nest:
         # A copy: TensorFlow would keep an aligned array, and the object store's memory is not ours.
         return _mapped(lambda leaf: tf.constant(leaf.copy()) if isinstance(leaf, np.ndarray) else leaf, self._data)
+
+
+def bytes_of(array: np.ndarray) -> int:
+    """With the text that an array of strings refers to."""
+    return array.nbytes + (sum(map(len, array.flat)) if array.dtype == object else 0)
 
 
 def _for_travel(leaf: tf.Tensor) -> Nest:
@@ -253,6 +277,8 @@ class Shares:
     def coming(self) -> Batch | None:
         with contextlib.suppress(Exception):  # `next` will raise it, in the step that it belongs to.
             self._ahead = self._load(*self._shares[-1]) if self._shares else None
+            if len(self._shares) > 1 and (following := self._shares[-2][0]):
+                following.begin(self._fetch)
         return self._ahead
 
     def abandon(self) -> None:

@@ -68,6 +68,7 @@ class JoinedTraces:
         self._ready: dict[Hashable, _Ready] = {}
         self._shardings: dict[Hashable, tuple[Sharding, Sequence[tf.Tensor] | None]] = {}
         self._by_sharding: dict[Sharding, _Ready] = {}
+        self._balance = 0
         self._ones = Counts([1.0] * context.plan.size)
         if dry and self.joins and dry.sums == sums:
             self._propagations[dry.whole, dry.split.parts, dry.split.can_use_rules] = dry.propagation
@@ -76,6 +77,11 @@ class JoinedTraces:
         if self._dry and (self.joins or not self._dry.split.lengths):
             whole, split = self._source.for_types(self._dry.whole.types, False), self._dry.split
             self._for(Sharding(whole.number, split if self.joins else None))
+
+    def follow(self, balance: int) -> None:
+        """When `Steps.balance` changes, the ways in which batches were split will not come again."""
+        if balance != self._balance:
+            self._balance, self._ready, self._by_sharding = balance, {}, {}
 
     def agree(self, batch: Batch | None) -> tuple[Batch | None, int]:
         """This replica's part of the next joined batch, and the rows of all: -1 if none has a batch. All call it."""

@@ -1,0 +1,137 @@
+"""Cuts a function of a `tf.data` pipeline in two: what must run where the pipeline is, and what can run anywhere."""
+
+from __future__ import annotations
+
+import re
+from typing import Callable, Collection, NamedTuple, Sequence
+
+import tensorflow as tf
+
+from autodist_ray.compat import graphs
+from autodist_ray.compat.tf_internals import ConcreteFunction
+from autodist_ray.compiler.walk import all_nodes, needs, walk
+
+Flat = Callable[[Sequence[tf.Tensor]], Sequence[tf.Tensor]]
+# TensorFlow calls some of these stateless, though they depend on the machine or the process.
+_OF_THIS_PROCESS = re.compile("File|PyFunc|Dataset|Reader|ImmutableConst|Var|Table|Print")
+_DECODES = re.compile("Decode(Jpeg|AndCropJpeg|Png|Gif|Bmp|WebP|Image|Wav)$")
+_ELEMENTWISE = frozenset("Add AddV2 Cast ClipByValue Identity Maximum Minimum Mul Neg RealDiv Sub".split())
+_ALONG_THE_FIRST = frozenset("ResizeArea ResizeBicubic ResizeBilinear ResizeNearestNeighbor".split())
+
+
+class Fragment(NamedTuple):
+    """Ops of a traced function. Calling it copies them into the function that is being traced."""
+
+    graph: bytes
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+
+    def __call__(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        graph, given = tf.compat.v1.GraphDef.FromString(self.graph), dict(zip(self.inputs, tensors))
+        return tf.graph_util.import_graph_def(graph, given, list(self.outputs), name="fragment")
+
+
+class Halves(NamedTuple):
+    """The function is `rest(front(inputs))`. With no `front`, it is `rest(inputs)`."""
+
+    front: Fragment | None
+    rest: Fragment
+    between: Sequence[tf.TensorSpec]
+
+
+def traced(function: Flat, specs: Sequence[tf.TensorSpec]) -> ConcreteFunction:
+    return tf.function(lambda *tensors: list(function(tensors)), autograph=False).get_concrete_function(*specs)
+
+
+def whole(function: ConcreteFunction, with_shapes: bool = True) -> Fragment:
+    """Its inputs end with the function's captures. With no shapes, it takes any for which its ops work."""
+    return _fragment(function.graph, function.graph.get_operations(), function.inputs, function.outputs, with_shapes)
+
+
+def halves(function: ConcreteFunction) -> Halves:
+    """`front` has the ops that read files, draw numbers or call Python, and all that those need. It has no captures."""
+    graph, library = function.graph, _library(function)
+    given = {tensor.op for tensor in function.inputs}
+    bound = [op for op in graph.get_operations() if op not in given and not _is_pure(op.node_def, library)]
+    front = set(walk(bound, needs)) | given
+    # What passes between the halves is batched, so it should have the shape that the function gives it.
+    front |= {op for op in graph.get_operations() if op.type == "EnsureShape" and op.inputs[0].op in front}
+    rest = [op for op in graph.get_operations() if op not in front or op.type == "Const"]
+    used = [tensor for op in rest for tensor in op.inputs] + list(function.outputs)
+    crossing = {tensor.name: tensor for tensor in used if tensor.op in front and tensor.op.type != "Const"}
+    between = list(crossing.values()) if bound else function.inputs
+    return Halves(
+        _fragment(graph, front, function.inputs, between) if bound else None,
+        _fragment(graph, rest, between, function.outputs),
+        [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in between],
+    )
+
+
+def decodes(function: ConcreteFunction) -> bool:
+    """Images or sound."""
+    return any(_DECODES.match(node.op) for node in all_nodes(function.graph.as_graph_def()))
+
+
+def works_row_by_row(function: ConcreteFunction) -> bool:
+    """Whether a function of a batch gives, for one row, what it gives for that row among any others."""
+    own = function.inputs[: len(function.inputs) - len(function.captured_inputs)]
+    with_rows, library = {tensor.op for tensor in own}, _library(function)
+    for op in function.graph.get_operations():
+        if not _is_pure(op.node_def, library):
+            return False
+        has_rows = [tensor.op in with_rows for tensor in op.inputs]
+        if any(has_rows):
+            is_along = op.type in _ALONG_THE_FIRST or (op.type == "OneHot" and op.get_attr("axis") == -1)
+            if not (_keeps_rows(op, has_rows) if op.type in _ELEMENTWISE else is_along and not any(has_rows[1:])):
+                return False
+            with_rows.add(op)
+    return all(tensor.op in with_rows for tensor in function.outputs)
+
+
+def _keeps_rows(op: tf.Operation, has_rows: Sequence[bool]) -> bool:
+    """Broadcasting neither moves the rows to another axis, nor pairs them with the entries of a constant."""
+    ranks, rank = [tensor.shape.rank for tensor in op.inputs], op.outputs[0].shape.rank
+    return None not in (rank, *ranks) and all(
+        own == rank if is_rows else own < rank or tensor.shape[0] == 1
+        for tensor, own, is_rows in zip(op.inputs, ranks, has_rows)
+    )
+
+
+def _library(function: ConcreteFunction) -> dict[str, Sequence[tf.compat.v1.NodeDef]]:
+    return {each.signature.name: each.node_def for each in function.graph.as_graph_def().library.function}
+
+
+def _is_pure(node: tf.compat.v1.NodeDef, library: dict[str, Sequence[tf.compat.v1.NodeDef]]) -> bool:
+    """An op that is not TensorFlow's own may be missing elsewhere."""
+    if not hasattr(tf.raw_ops, node.op) or _OF_THIS_PROCESS.search(node.op):
+        return False
+    called = [each.name for value in node.attr.values() for each in (value.func, *value.list.func) if each.name]
+    if called:
+        return all(name in library and all(_is_pure(inner, library) for inner in library[name]) for name in called)
+    return node.op == "Assert" or not graphs.is_stateful_kind(node.op)
+
+
+def _fragment(
+    graph: tf.Graph,
+    ops: Collection[tf.Operation],
+    inputs: Sequence[tf.Tensor],
+    outputs: Sequence[tf.Tensor],
+    with_shapes: bool = True,
+) -> Fragment:
+    """A placeholder takes the place of each input. What `ops` wait for outside themselves has run before."""
+    source, kept = graph.as_graph_def(add_shapes=with_shapes), {op.name for op in ops} - {x.op.name for x in inputs}
+    made = tf.compat.v1.GraphDef(versions=source.versions, library=source.library)
+    renamed = {tensor.name: f"fragment_input_{number}:0" for number, tensor in enumerate(inputs)}
+    for tensor, name in zip(inputs, renamed.values()):
+        made.node.add(name=name[:-2], op="Placeholder").attr["dtype"].type = tensor.dtype.as_datatype_enum
+    for node in (node for node in source.node if node.name in kept):
+        names = [name for name in node.input if not name.startswith("^") or name[1:] in kept]
+        node.input[:] = [renamed.get(name if ":" in name else f"{name}:0", name) for name in names]
+        node.device = ""
+        node.attr.pop("_class", None)
+        made.node.append(node)
+    return Fragment(
+        made.SerializeToString(deterministic=True),
+        list(renamed.values()),
+        [renamed.get(x.name, x.name) for x in outputs],
+    )

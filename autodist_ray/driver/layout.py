@@ -1,0 +1,123 @@
+"""Starts a run on as many hosts as make it faster, where that is left open, and says what it took."""
+
+from __future__ import annotations
+
+import math
+from typing import Mapping
+
+from autodist_ray.cluster.config import ScalingConfig
+from autodist_ray.cluster.hosts import Wanted, layout_of
+from autodist_ray.cluster.placement import Patience, Placement
+from autodist_ray.cluster.pool import Pool
+from autodist_ray.cluster.team import Team
+from autodist_ray.driver import startup
+from autodist_ray.driver.arguments import Builder
+from autodist_ray.driver.forecast import Forecast, fewest
+from autodist_ray.driver.startup import Run, Setup, Survey
+from autodist_ray.strategy.auto import Auto, is_measured
+from autodist_ray.strategy.message import Strategy
+
+# Each of these costs seconds, so it takes the prospect of this speed-up: timing the whole batch on one host, and
+# taking freed hosts back.
+_WORTH_A_TRIAL, _WORTH_WIDENING = 1.25, 1.2
+# A shorter step has a small graph, so its trial is quick.
+_SHORT_S = 0.02
+# A shorter step gains too little from threads to start a runner again for them.
+_THREADS_FROM_S = 0.005
+
+
+def is_open(request: Wanted, builder: Builder) -> bool:
+    """Whether the number of hosts is `Auto`'s to choose."""
+    return isinstance(builder, Auto) and is_measured(builder) and not _names_hosts(request)
+
+
+def start(request: Wanted, setup: Setup, strategy: Strategy | None, patience: Patience) -> Run:
+    pool = setup.pool
+    if pool and pool.can_narrow:
+        if not (setup.needs_all_hosts or setup.job.settings.is_deterministic or getattr(request, "use_gpu", False)):
+            try:
+                return _start_on_best(request, setup, pool, patience)
+            except BaseException:
+                pool.close()
+                raise
+        if pool.team and len(pool.team.hosts) < len(setup.remembered.hosts):
+            _start_over(setup, pool)
+    run = startup.start(setup.reserve(request, patience), setup, strategy)
+    run.layout = in_a_line(run.team, why_all(request))
+    return run
+
+
+def in_a_line(team: Team, why: str) -> str:
+    return f"Running {layout_of(team.hosts)}, with {team.threads} thread{'s' * (team.threads > 1)} in all: {why}."
+
+
+def why_all(request: Wanted) -> str:
+    return "the hosts that were asked for" if _names_hosts(request) else "every host that has room"
+
+
+def _names_hosts(request: Wanted) -> bool:
+    if not isinstance(request, ScalingConfig):
+        return True
+    return bool(request.num_hosts or request.min_hosts) or isinstance(request.replicas_per_host, tuple)
+
+
+def _start_on_best(request: Wanted, setup: Setup, pool: Pool, patience: Patience) -> Run:
+    placement, remembered = setup.reserve(request, patience), setup.remembered
+    held = len(placement.hosts)
+    surveys = {held: _survey(placement, setup)}
+    seconds = _forecast(setup, surveys).up_to(len(remembered.hosts))
+    gain = seconds[held] / min(each for count, each in seconds.items() if count >= held)
+    if gain > _WORTH_WIDENING * remembered.vain_gain:
+        _start_over(setup, pool)
+        run = _start_on_best(request, setup, pool, patience)
+        if len(run.team.hosts) <= held and gain < math.inf:
+            remembered.vain_gain = gain
+        return run
+    count = fewest({count: each for count, each in seconds.items() if count <= held})
+    worth = _WORTH_A_TRIAL if seconds[count] > _SHORT_S else 1
+    if count > 1 and seconds[count] > worth * _forecast(setup, surveys).at_best_on_one():
+        surveys[1] = _survey(placement.first(1), setup)
+        seconds = _forecast(setup, surveys).up_to(held)
+        count = fewest(seconds)
+    chosen = surveys.pop(count, None)
+    for other in surveys.values():
+        other.team.leave()
+    is_alone = all(chosen and team is chosen.team for team in pool.in_use)
+    hosts = tuple(placement.hosts[:count])
+    if count < held and is_alone and seconds[count] >= _THREADS_FROM_S and pool.threads.would_rise_on(hosts):
+        pool.close()
+        pool.threads.forget()
+        chosen = None
+    chosen = chosen or _survey(setup.reserve(hosts, patience), setup)
+    pool.free_unused()
+    run = startup.make_ready(chosen, setup)
+    run.layout = in_a_line(run.team, _why(seconds, count))
+    run.reasons = [*run.reasons, run.layout]
+    return run
+
+
+def _survey(placement: Placement, setup: Setup) -> Survey:
+    return startup.survey(startup.start_runners(placement, setup), setup)
+
+
+def _forecast(setup: Setup, surveys: Mapping[int, Survey]) -> Forecast:
+    assert setup.auto is not None
+    measured = {count: each.measurements for count, each in surveys.items() if each.measurements}
+    widest = surveys[max(surveys)]
+    input_s = setup.input_s * len(widest.team.hosts) / widest.team.threads
+    return Forecast(setup.auto, widest.description.graph_item, setup.remembered, measured, input_s)
+
+
+def _start_over(setup: Setup, pool: Pool) -> None:
+    """To get every host again. New runners must load TensorFlow anyway, so keeping the others would save no time."""
+    pool.close()
+    pool.threads.forget()
+    setup.remembered.hosts = ()
+
+
+def _why(seconds: Mapping[int, float], count: int) -> str:
+    if len(seconds) == 1:
+        return "the only host that has room"
+    other = 1 if count == max(seconds) else max(seconds)
+    instead = f"{seconds[other] * 1e3:.1f} ms" if seconds[other] < math.inf else "too much memory"
+    return f"a step should take {seconds[count] * 1e3:.1f} ms, against {instead} on {other} host{'s' * (other > 1)}"

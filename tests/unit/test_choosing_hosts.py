@@ -1,0 +1,130 @@
+"""With no number of hosts, `distribute()` takes as many as make a model faster, and gives Keras's answer on any."""
+
+import logging
+from unittest import mock
+
+import keras
+import pytest
+import tensorflow as tf
+
+from autodist_ray import distribute
+from autodist_ray.compat import tf_internals
+from autodist_ray.driver import startup
+from autodist_ray.driver.distribute import programs
+from autodist_ray.strategy import AllReduce, Auto
+from tests.support.alone import assert_close, outcome, regression, rows
+from tests.support.pretending import computing_takes, heavy, replicas_of, tiny
+from tests.support.threads import losing
+
+pytestmark = pytest.mark.usefixtures("threads")
+long = pytest.mark.long
+CPUS = {"use_gpu": False}
+
+
+def fitted(random=None, model=None):
+    model = model or regression("adam")
+    return model.fit(*rows(), 6, epochs=2, validation_split=0.2, verbose=0).history, model
+
+
+@pytest.mark.parametrize(
+    ("seconds_on", "options", "hosts", "measured_on"),
+    [
+        pytest.param(tiny, {}, 1, [3, 1], id="a tiny step"),
+        pytest.param(heavy, {}, 3, [3], id="a long step"),
+        pytest.param(heavy, {"bandwidth": 50}, 1, [3, 1], id="a slow link", marks=long),
+        pytest.param(lambda hosts: 0.002, {}, 1, [3, 1], id="a step that does not go with the rows"),
+        pytest.param(lambda hosts: 0.0045 / hosts, {}, 3, [3, 1], id="a short one that does", marks=long),
+        pytest.param(tiny, {"step_bytes": 3e9}, 3, [3], id="a batch too large for fewer", marks=long),
+    ],
+)
+def test_it_takes_the_hosts_that_pay(seconds_on, options, hosts, measured_on):
+    expected = outcome(fitted)
+    with computing_takes(seconds_on, **options) as counts, distribute(scaling_config=CPUS) as run:
+        assert_close(outcome(fitted), expected)
+        assert (replicas_of(run), len(run._programs._pool.team.hosts), counts) == (hosts, hosts, measured_on)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"scaling_config": {**CPUS, "num_hosts": 3}},
+        {"scaling_config": CPUS, "batch_statistics": "local"},
+        pytest.param({"scaling_config": {**CPUS, "min_hosts": 2}}, marks=long),
+        pytest.param({"scaling_config": CPUS, "strategy_builder": AllReduce()}, marks=long),
+    ],
+)
+def test_what_the_user_chose_is_obeyed(arguments):
+    with computing_takes(tiny), distribute(**arguments) as run:
+        fitted()
+    assert replicas_of(run) == 3
+
+
+def test_under_op_determinism_no_time_is_used():
+    tf.config.experimental.enable_op_determinism()
+    try:
+        with distribute(Auto(), scaling_config=CPUS) as run:
+            fitted()
+    finally:
+        tf_internals.set_deterministic(False)
+    assert replicas_of(run) == 3
+    assert "Planned for 9,600 Mbit/s and 0.10 ms a message, with 0.00 ms of computing" in run.explain()
+
+
+def test_each_model_of_a_block_gets_its_own_number():
+    def program(random, taken=None):
+        models, results = [regression("adam") for _ in range(2)], []
+        for index in (0, 1, 0, 1):
+            with computing_takes((tiny, heavy)[index]):
+                results.append(fitted(model=models[index])[0])
+            if taken is not None:
+                taken.append((replicas_of(run), len(run._programs._pool.team.hosts)))
+        return results, models
+
+    expected, taken = outcome(program), []
+    with distribute(scaling_config=CPUS) as run:
+        assert_close(outcome(lambda random: program(random, taken)), expected)
+    assert taken == [(1, 1), (3, 3), (1, 3), (3, 3)]
+
+
+def test_hosts_are_taken_back_in_vain_only_once():
+    with distribute(scaling_config=CPUS) as run, computing_takes(lambda hosts: 0.004) as counts:
+        for _ in range(3):
+            fitted()
+            assert replicas_of(run) == 1
+    assert counts == [3, 1, 1, 3, 1, 1]
+
+
+def test_a_model_that_only_predicts_gets_every_host():
+    with distribute(scaling_config=CPUS) as run, computing_takes(tiny):
+        fitted()
+        regression().predict(rows()[0], 4, verbose=0)
+        assert len(run._programs._pool.team.hosts) == 3
+
+
+def test_a_loss_on_fewer_hosts_is_survived():
+    expected = outcome(fitted)
+    with distribute(scaling_config=CPUS) as run, computing_takes(tiny), losing(lambda number: number == 2):
+        assert_close(outcome(fitted), expected)
+        assert replicas_of(run) == 1
+
+
+def test_it_says_once_what_it_took_unless_the_logger_is_set(capsys):
+    with distribute(scaling_config=CPUS), computing_takes(tiny):
+        fitted(), fitted()
+    (line,) = [line for line in capsys.readouterr().err.splitlines() if line.startswith("autodist_ray:")]
+    assert "1 CPU replica on 127.0.0.2, with 1 thread in all: a step should take" in line and "on 3 hosts" in line
+    with mock.patch.object(logging.getLogger("autodist_ray"), "level", logging.WARNING):
+        with distribute(AllReduce(), scaling_config={**CPUS, "num_hosts": 1}):
+            fitted()
+    assert "autodist_ray:" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("small_bytes", "starts"), [(256 << 20, 4), pytest.param(0, 5, marks=long)])
+def test_more_than_three_models_stay_loaded_if_they_are_small(monkeypatch, small_bytes, starts):
+    monkeypatch.setattr(programs, "_SMALL_BYTES", small_bytes)
+    models = [keras.Sequential([keras.Input([3]), keras.layers.Dense(1)]) for _ in range(4)]
+    with mock.patch.object(startup, "start", wraps=startup.start) as start:
+        with distribute(scaling_config={**CPUS, "num_hosts": 1}):
+            for model in [*models, models[0]]:
+                model.predict(rows()[0], verbose=0)
+    assert start.call_count == starts
