@@ -14,6 +14,7 @@ from autodist_ray.compiler.walk import all_nodes, needs, walk
 Flat = Callable[[Sequence[tf.Tensor]], Sequence[tf.Tensor]]
 # TensorFlow calls some of these stateless, though they depend on the machine or the process.
 _OF_THIS_PROCESS = re.compile("File|PyFunc|Dataset|Reader|ImmutableConst|Var|Table|Print")
+_PREFIX = "of_a_pipeline_"
 _DECODES = re.compile("Decode(Jpeg|AndCropJpeg|Png|Gif|Bmp|WebP|Image|Wav)$")
 _ELEMENTWISE = frozenset("Add AddV2 Cast ClipByValue Identity Maximum Minimum Mul Neg RealDiv Sub".split())
 _ALONG_THE_FIRST = frozenset("ResizeArea ResizeBicubic ResizeBilinear ResizeNearestNeighbor".split())
@@ -28,6 +29,7 @@ class Fragment(NamedTuple):
 
     def __call__(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         graph, given = tf.compat.v1.GraphDef.FromString(self.graph), dict(zip(self.inputs, tensors))
+        graphs.add_functions(each.SerializeToString() for each in graph.library.function)
         return tf.graph_util.import_graph_def(graph, given, list(self.outputs), name="fragment")
 
 
@@ -105,10 +107,21 @@ def _is_pure(node: tf.compat.v1.NodeDef, library: dict[str, Sequence[tf.compat.v
     """An op that is not TensorFlow's own may be missing elsewhere."""
     if not hasattr(tf.raw_ops, node.op) or _OF_THIS_PROCESS.search(node.op):
         return False
-    called = [each.name for value in node.attr.values() for each in (value.func, *value.list.func) if each.name]
+    called = [each.name for each in _called(node)]
     if called:
         return all(name in library and all(_is_pure(inner, library) for inner in library[name]) for name in called)
     return node.op == "Assert" or not graphs.is_stateful_kind(node.op)
+
+
+def _called(node: tf.compat.v1.NodeDef) -> list[tf.compat.v1.NameAttrList]:
+    return [each for value in node.attr.values() for each in (value.func, *value.list.func) if each.name]
+
+
+def _rename_functions(graph: tf.compat.v1.GraphDef) -> None:
+    """TensorFlow numbers them in each process, so a host may have others of the same names."""
+    own = [each.signature for each in graph.library.function]
+    for named in [*own, *(each for node in all_nodes(graph) for each in _called(node))]:
+        named.name = named.name if named.name.startswith(_PREFIX) else _PREFIX + named.name
 
 
 def _fragment(
@@ -120,7 +133,7 @@ def _fragment(
 ) -> Fragment:
     """A placeholder takes the place of each input. What `ops` wait for outside themselves has run before."""
     source, kept = graph.as_graph_def(add_shapes=with_shapes), {op.name for op in ops} - {x.op.name for x in inputs}
-    made = tf.compat.v1.GraphDef(versions=source.versions, library=source.library)
+    made = tf.compat.v1.GraphDef(versions=source.versions, library={"function": source.library.function})
     renamed = {tensor.name: f"fragment_input_{number}:0" for number, tensor in enumerate(inputs)}
     for tensor, name in zip(inputs, renamed.values()):
         made.node.add(name=name[:-2], op="Placeholder").attr["dtype"].type = tensor.dtype.as_datatype_enum
@@ -130,6 +143,7 @@ def _fragment(
         node.device = ""
         node.attr.pop("_class", None)
         made.node.append(node)
+    _rename_functions(made)
     return Fragment(
         made.SerializeToString(deterministic=True),
         list(renamed.values()),

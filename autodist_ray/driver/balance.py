@@ -29,6 +29,7 @@ class Balance:
         """By rank. None stands for equal ones."""
         self.changes = 0
         self._chunks: list[Sequence[Effort]] = []
+        self._chunks_s = 0.0
         self._change_s: float | None = None
         """What the first chunk with these weights took, which is mostly tracing."""
         self._on_trial: tuple[tuple[float, ...] | None, float] | None = None
@@ -41,8 +42,10 @@ class Balance:
             self._change_s = _seconds(efforts)
         elif all(effort.rows >= effort.steps > 0 and effort.busy_s > 0 for effort in efforts):
             self._chunks.append(efforts)
-            is_long = sum(map(_seconds, self._chunks)) >= _LEAST_S * self._patience
+            self._chunks_s += _seconds(efforts)
+            is_long = self._chunks_s >= _LEAST_S * self._patience
             if len(self._chunks) >= _LEAST_CHUNKS and (is_long or len(self._chunks) >= _KEPT_CHUNKS):
+                self._chunks_s = 0.0
                 self._decide(self._change_s)
 
     def _decide(self, change_s: float) -> None:

@@ -32,7 +32,7 @@ def fitted(random=None, model=None):
         pytest.param(tiny, {}, 1, [3, 1], id="a tiny step"),
         pytest.param(heavy, {}, 3, [3], id="a long step"),
         pytest.param(heavy, {"bandwidth": 50}, 1, [3, 1], id="a slow link", marks=long),
-        pytest.param(lambda hosts: 0.002, {}, 1, [3, 1], id="a step that does not go with the rows"),
+        pytest.param(lambda hosts: 0.002, {}, 1, [3, 1], id="a step that does not go with the rows", marks=long),
         pytest.param(lambda hosts: 0.0045 / hosts, {}, 3, [3, 1], id="a short one that does", marks=long),
         pytest.param(tiny, {"step_bytes": 3e9}, 3, [3], id="a batch too large for fewer", marks=long),
     ],
@@ -48,7 +48,7 @@ def test_it_takes_the_hosts_that_pay(seconds_on, options, hosts, measured_on):
     "arguments",
     [
         {"scaling_config": {**CPUS, "num_hosts": 3}},
-        {"scaling_config": CPUS, "batch_statistics": "local"},
+        pytest.param({"scaling_config": CPUS, "batch_statistics": "local"}, marks=long),
         pytest.param({"scaling_config": {**CPUS, "min_hosts": 2}}, marks=long),
         pytest.param({"scaling_config": CPUS, "strategy_builder": AllReduce()}, marks=long),
     ],
@@ -86,6 +86,7 @@ def test_each_model_of_a_block_gets_its_own_number():
     assert taken == [(1, 1), (3, 3), (1, 3), (3, 3)]
 
 
+@long
 def test_hosts_are_taken_back_in_vain_only_once():
     with distribute(scaling_config=CPUS) as run, computing_takes(lambda hosts: 0.004) as counts:
         for _ in range(3):
@@ -94,6 +95,7 @@ def test_hosts_are_taken_back_in_vain_only_once():
     assert counts == [3, 1, 1, 3, 1, 1]
 
 
+@long
 def test_a_model_that_only_predicts_gets_every_host():
     with distribute(scaling_config=CPUS) as run, computing_takes(tiny):
         fitted()
@@ -101,6 +103,27 @@ def test_a_model_that_only_predicts_gets_every_host():
         assert len(run._programs._pool.team.hosts) == 3
 
 
+@long
+def test_a_validation_that_takes_hosts_back_in_the_middle_of_a_fit_loses_nothing():
+    class Counting(keras.Sequential):
+        def test_step(self, data):
+            seen.assign_add(1)
+            return super().test_step(data)
+
+    def program(random):
+        seen.assign(0)
+        model = Counting([keras.Input([3]), keras.layers.Dense(1)])
+        model.compile("adam", "mse")
+        return fitted(model=model), seen
+
+    seen = tf.Variable(0)
+    expected = outcome(program)
+    with distribute(scaling_config=CPUS) as run, computing_takes(tiny):
+        assert_close(outcome(program), expected)
+        assert (replicas_of(run), len(run._programs._pool.team.hosts)) == (1, 3)
+
+
+@long
 def test_a_loss_on_fewer_hosts_is_survived():
     expected = outcome(fitted)
     with distribute(scaling_config=CPUS) as run, computing_takes(tiny), losing(lambda number: number == 2):

@@ -12,33 +12,14 @@ from autodist_ray.driver.distribute import pipeline, sources
 from autodist_ray.runtime.data.decoded import EncodedRows
 from autodist_ray.runtime.data.sent import Shares, TensorBatch
 from tests.support.alone import assert_as_alone, assert_close, block, outcome
+from tests.support.pictures import COUNT, augment, classifier, load, named, written_to
 from tests.support.pretending import computing_takes, replicas_of, tiny
 from tests.support.threads import in_threads, losing
-
-COUNT = 14
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    made, random = tmp_path_factory.mktemp("pictures"), np.random.RandomState(0)
-    for number in range(COUNT):
-        pixels = random.randint(256, size=(10 + number, 12, 3), dtype=np.uint8)
-        tf.io.write_file(str(made / "ab"[number % 2] / f"{number:02}.jpg"), tf.io.encode_jpeg(pixels))
-    return made
-
-
-def named(folder):
-    paths = sorted(map(str, folder.glob("*/*.jpg")))
-    return tf.data.Dataset.from_tensor_slices((paths, np.arange(len(paths), dtype="float32") % 3))
-
-
-def load(path, label):
-    return tf.image.resize(tf.io.decode_jpeg(tf.io.read_file(path), 3), [8, 8]) / 255, label
-
-
-def augment(image, label):
-    image = tf.image.random_flip_left_right(tf.image.random_crop(tf.image.resize(image, [9, 9]), [8, 8, 3]))
-    return tf.image.random_brightness(image, 0.2), label
+    return written_to(tmp_path_factory.mktemp("pictures"))
 
 
 def of_records(folder):
@@ -89,6 +70,7 @@ MOVED = {
     "a zip": zipped,
     "captures": with_captures,
     "Python": with_python,
+    "a nested function": lambda folder: named(folder).map(load).map(tf.function(lambda x, y: (x * y, y))).batch(4),
 }
 KEPT = {
     "a seeded shuffle": lambda folder: named(folder).map(load).shuffle(5, seed=1).batch(4),
@@ -150,7 +132,8 @@ STAGES = [
 ]
 
 
-@settings(max_examples=12)
+@pytest.mark.long
+@settings(max_examples=30)
 @given(stages=st.lists(st.sampled_from(STAGES), max_size=4))
 def test_any_stages_give_their_own_batches(folder, stages):
     def make(folder):
@@ -161,12 +144,6 @@ def test_any_stages_give_their_own_batches(folder, stages):
 
     with in_threads():
         assert_same_batches(make, folder)
-
-
-def classifier():
-    model = keras.Sequential([keras.Input([8, 8, 3]), keras.layers.Flatten(), keras.layers.Dense(1)])
-    model.compile(keras.optimizers.SGD(0.001), "mse")
-    return model
 
 
 def test_the_hosts_decode_and_the_answer_is_that_of_keras_alone(threads, folder, monkeypatch):

@@ -15,6 +15,7 @@ from typing import NamedTuple, Sequence
 
 import tensorflow as tf
 
+from autodist_ray.common.log import logger
 from autodist_ray.compat.datasets import Stage, StageType, stages_of
 from autodist_ray.compiler import fragments
 from autodist_ray.compiler.fragments import Flat
@@ -38,6 +39,14 @@ def for_hosts(dataset: tf.data.Dataset) -> tuple[tf.data.Dataset, RowFunction] |
     """The driver's batches, and what makes a row of `dataset` from one of theirs. None if no decoding can move."""
     if not any(stage.kind is StageType.MAP and fragments.decodes(stage.function) for stage in stages_of(dataset)):
         return None
+    try:
+        return _rewritten(dataset)
+    except (TypeError, ValueError, tf.errors.OpError) as error:  # Not every graph can be imported again.
+        logger.info("The pipeline stays on the driver, as it could not be cut. %s", error)
+        return None
+
+
+def _rewritten(dataset: tf.data.Dataset) -> tuple[tf.data.Dataset, RowFunction] | None:
     cut = _cut(dataset)
     if cut.tail is None or not cut.is_batched:
         return None
