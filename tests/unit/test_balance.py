@@ -66,7 +66,7 @@ def test_a_change_that_slows_the_step_is_undone():
 
 @pytest.fixture
 def ever_changing(threads, monkeypatch):
-    """The shares change after each chunk. Gives the balances that were told of one."""
+    """The shares change after each chunk. Gives each chunk's efforts."""
     coming, told = itertools.cycle([(0.7, 0.01, 0.29), (0.1, 0.3, 0.6)]), []
     monkeypatch.setattr(Balance, "note", lambda self, efforts: (told.append(efforts), self._change(next(coming))))
     return told
@@ -113,7 +113,7 @@ CASES = [(across_rows, "factors"), (across_rows, "owners"), (ragged, ""), (state
 @pytest.mark.parametrize(("program", "way"), quick(CASES, CASES[0]))
 def test_changing_shares_give_the_answer_of_keras_alone(ever_changing, program, way):
     assert_as_alone(program, {"owners": PartitionedPS, "factors": Factored, "": AllReduce}[way]())
-    assert len({efforts[0].rows / efforts[0].steps for efforts in ever_changing}) > 1
+    assert any(first.rows > 3 * second.rows > 0 for first, second, _ in ever_changing)
 
 
 def test_timing_never_decides_what_local_statistics_see(ever_changing):
