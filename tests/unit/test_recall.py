@@ -145,3 +145,21 @@ def test_files_whose_names_are_computed_are_read_by_one_replica(tmp_path):
         names.cache(str(tmp_path / "cache")).map(tf.strings.length),
     ):
         assert fingerprints.fingerprint(Pipeline(dataset, lambda: None)) is None
+
+
+@settings(max_examples=40)
+@given(
+    dtypes=st.lists(st.sampled_from(["uint8", "int32", "float32", "bfloat16", "float64"]), min_size=1, max_size=8),
+    width=st.sampled_from([1, 3, 40, 300]),
+    size=st.integers(1, 5),
+)
+def test_a_rows_hash_depends_on_its_values_and_their_places_alone(dtypes, width, size):
+    """All rows are ones, but for a two in some place."""
+    count = min(len(dtypes) * width, 24)
+    values = 1 + np.eye(count, len(dtypes) * width)
+    columns = [tf.cast(own, dtype) for own, dtype in zip(np.split(values, len(dtypes), axis=1), dtypes)]
+    whole, marker = hashes_of(tuple(columns)), Marker(delay_s=60)
+    for index, start in enumerate(range(0, count, size)):
+        marker.note(0, index, tuple(column[start : start + size] for column in columns))
+    (marks,) = marker.take()
+    assert marks.hashes.tolist() == whole.tolist() and len(set(whole.tolist())) == count

@@ -10,12 +10,18 @@ from typing import Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
+from autodist_ray.compat.tf_internals import EagerTensor
 from autodist_ray.compiler.ir import Nest
 from autodist_ray.protocol.position import Marks, merged
-from autodist_ray.runtime.data.batch import first_rows
+from autodist_ray.runtime.sync.bridge import view
 
 _MOST_WAITING, _WAITING_BYTES = 256, 4 << 20
 _PRIME = np.uint64(1099511628211)
+# NumPy hashes rows of up to this size. For a small batch, calling TensorFlow would take as long as the step.
+_NARROW_BYTES = 256
+# Of SplitMix64.
+_GOLDEN, _MIXERS = np.uint64(0x9E3779B97F4A7C15), (np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB))
+_SHIFT = np.uint64(31)
 
 
 def columns_of(element: Nest) -> list[tf.Tensor] | None:
@@ -27,6 +33,8 @@ def columns_of(element: Nest) -> list[tf.Tensor] | None:
 
 def hashes_of(element: Nest) -> np.ndarray:
     """One for each row. A batch that cannot be taken apart counts as one row."""
+    if narrow := _narrow_columns(element):
+        return _hashes_of_narrow(narrow)
     columns = columns_of(element)
     if columns is None:
         leaves = (leaf for leaf in tf.nest.flatten(element, expand_composites=True) if leaf is not None)
@@ -36,6 +44,29 @@ def hashes_of(element: Nest) -> np.ndarray:
         if column.shape.num_elements():
             total = total * _PRIME ^ tf.fingerprint(column).numpy().view(np.uint64)[:, 0]
     return total
+
+
+def _narrow_columns(element: Nest) -> list[np.ndarray] | None:
+    """Each row's bytes, for a batch of numbers whose rows are all short."""
+    leaves = [leaf for leaf in tf.nest.flatten(element) if leaf is not None]
+    if not all(type(leaf) is EagerTensor and leaf.dtype is not tf.string for leaf in leaves):
+        return None
+    arrays = list(map(view, leaves))
+    if not all(array.ndim and 0 < len(array) == len(arrays[0]) for array in arrays):
+        return None
+    if any(array.nbytes > _NARROW_BYTES * len(array) for array in arrays):
+        return None
+    return [array.reshape(len(array), -1).view(np.uint8) for array in arrays if array.size] or None
+
+
+def _hashes_of_narrow(columns: Sequence[np.ndarray]) -> np.ndarray:
+    padding = np.zeros((len(columns[0]), -sum(column.shape[1] for column in columns) % 8), np.uint8)
+    words = np.concatenate([*columns, padding], axis=1).view(np.uint64)
+    words += _GOLDEN * np.arange(1, words.shape[1] + 1, dtype=np.uint64)
+    for mixer in _MIXERS:
+        words ^= words >> _SHIFT
+        words *= mixer
+    return (words ^ words >> _SHIFT).sum(axis=1)
 
 
 class Marker:
@@ -69,22 +100,17 @@ class Marker:
             passes, indices, elements = zip(*(each for _, each in run))
             self._marks.append(Marks(passes[0], indices[0], *_hashed_together(elements)))
         if waiting and self._delay_s:
-            columns = columns_of(waiting[-1][2])
-            is_small = columns and all(column.dtype != tf.string for column in columns)
-            nbytes = sum(column.shape.num_elements() * column.dtype.size for column in columns or ())
-            self._most = min(_WAITING_BYTES // max(nbytes, 1), _MOST_WAITING) if is_small else 1
+            narrow = _narrow_columns(waiting[-1][2])
+            self._most = min(_WAITING_BYTES // sum(each.nbytes for each in narrow), _MOST_WAITING) if narrow else 1
         self._hashed_at = time.monotonic()
         return self._marks[before:]
 
 
 def _hashed_together(elements: Sequence[Nest]) -> tuple[np.ndarray, np.ndarray]:
     """How many hashes each has, and all of those."""
-    if len(elements) > 1 and columns_of(elements[0]):
-        try:
-            joined = [tf.concat(own, 0) for own in zip(*map(tf.nest.flatten, elements)) if own[0] is not None]
-        except (tf.errors.InvalidArgumentError, ValueError, TypeError):  # Their rows differ in shape.
-            joined = []
-        if columns_of(joined):
-            return np.array(list(map(first_rows, elements))), hashes_of(joined)
+    narrow = [columns for columns in map(_narrow_columns, elements) if columns]
+    if len(narrow) == len(elements) and len({tuple(each.shape[1] for each in columns) for columns in narrow}) == 1:
+        joined = list(map(np.concatenate, zip(*narrow)))
+        return np.array([len(columns[0]) for columns in narrow]), _hashes_of_narrow(joined)
     each = list(map(hashes_of, elements))
     return np.array(list(map(len, each))), np.concatenate(each)
