@@ -11,8 +11,9 @@ import numpy as np
 import tensorflow as tf
 
 from autodist_ray.common import checks
+from autodist_ray.compat.keras_stores import Store
 from autodist_ray.errors import ConfigError
-from autodist_ray.model.tables import Table
+from autodist_ray.model import table_files, tables
 from autodist_ray.protocol.first_rows import FirstRows
 
 __all__ = ["ShardedEmbedding"]
@@ -61,8 +62,19 @@ class ShardedEmbedding(keras.layers.Layer):
                 self.output_dim,
                 self.variable_dtype,
             )
-            self.embeddings = Table(self.input_dim, first_rows, self.sparse_updates)
+            if table_files.takes((self.input_dim, self.output_dim), self.variable_dtype):
+                with tables.left_unallocated(tables.Purpose.TRACING):
+                    self.embeddings = tables.Table(self.input_dim, first_rows, self.sparse_updates)
+                table_files.keep(self.embeddings, first_rows.between)
+            else:
+                self.embeddings = tables.Table(self.input_dim, first_rows, self.sparse_updates)
             self.embeddings.trainable = self.trainable
+
+    def save_own_variables(self, store: Store) -> None:
+        table_files.save(self.weights, store)
+
+    def load_own_variables(self, store: Store) -> None:
+        super().load_own_variables(table_files.Loading(store))
 
     def call(self, inputs: tf.Tensor | tf.RaggedTensor | tf.SparseTensor) -> tf.Tensor | tf.RaggedTensor:
         if isinstance(inputs, tf.RaggedTensor):

@@ -18,6 +18,8 @@ import tensorflow as tf
 
 from autodist_ray import distribute
 from autodist_ray.driver.balance import Balance
+from autodist_ray.driver.distribute import blocks
+from autodist_ray.driver.distribute.workload import LEAST_STEP_S
 from benchmarks.models import TASKS, Task
 from benchmarks.timing import ratio, seconds
 
@@ -45,7 +47,13 @@ def _sequences(random):
     return (random.randn(32, 40, 32).astype("float32"),), random.randint(10, size=32)
 
 
+def _small(keras):
+    inputs = keras.Input((784,))
+    return keras.Model((inputs,), keras.layers.Dense(10)(keras.layers.Dense(512, "relu")(inputs)))
+
+
 _CASES = [
+    ("MLP 784-512-10, Adam", TASKS["MLP, Adam"]._replace(model=_small), "200mbit"),
     ("MLP, Adam", TASKS["MLP, Adam"], None),
     ("two LSTMs, Adam", Task(_recurrent, _sequences, "Adam"), None),
     ("Transformer, Adam", TASKS["Transformer, Adam"], None),
@@ -83,29 +91,42 @@ def _alone(action):
     """Keras's own, though a block is open."""
 
     def run(*arguments):
-        with mock.patch("autodist_ray.api.distribute._stays_here", lambda *_: True):
+        with blocks.on_driver():
             return action(*arguments)
 
     return run
 
 
 def _team(run):
-    return run._programs._pool.team
+    return run._programs.hosts.pool.team
+
+
+def _tuning_s(run, fit):
+    """Trains until `Auto` has had its say. The longest call is the one in which it did."""
+    latest, times = lambda: run._programs._programs[0], [seconds(fit, 2)]
+    while latest().supervisor.run.is_provisional and (len(times) < 3 or latest().workload.step_s >= LEAST_STEP_S):
+        times.append(seconds(fit, 10))
+    return max(times)
 
 
 def no_arguments(testbed):
     """BENCH_MODELS, a regular expression, picks among the models."""
-    for name, task, link in _CASES:
-        if re.search(os.environ.get("BENCH_MODELS", ""), name) and link in testbed.rates:
-            testbed.shape(link)
-            with distribute() as run:
-                fits = {"keras": _alone(_fit(task)), "ours": _fit(task)}
-                first = {f"first fit, s: {who}": seconds(fit, 1) for who, fit in fits.items()}
-                rates, team = _rates(fits), _team(run)
-                taken = {"hosts": len(team.hosts), "threads": run._programs._programs[0].supervisor.run.team.threads}
-            speed = {"steps/s": statistics.median(rates["ours"]), "x Keras alone": ratio(rates["ours"], rates["keras"])}
-            yield {"model": name, "link": link or "unshaped", **taken, **speed, **first}
+    with testbed.with_only(2):
+        for name, task, link in _CASES:
+            if re.search(os.environ.get("BENCH_MODELS", ""), name) and link in testbed.rates:
+                testbed.shape(link)
+                yield {"model": name, "link": link or "unshaped", **_against_keras(task)}
     testbed.shape(None)
+
+
+def _against_keras(task):
+    with distribute() as run:
+        fits = {"keras": _alone(_fit(task)), "ours": _fit(task)}
+        first = {f"first fit, s: {who}": seconds(fit, 1) for who, fit in fits.items()}
+        tuning_s, rates = _tuning_s(run, fits["ours"]), _rates(fits)
+        team = run._programs._programs[0].supervisor.run.team
+    speed = {"steps/s": statistics.median(rates["ours"]), "x Keras alone": ratio(rates["ours"], rates["keras"])}
+    return {"hosts": len(team.hosts), "threads": team.threads, **speed, **first, "tuning, s": tuning_s}
 
 
 def new_model(testbed):
@@ -115,6 +136,18 @@ def new_model(testbed):
         _fit(task)(1), _alone(_fit(task))(1)
         ours, theirs = zip(*((seconds(_fit(task), 1), seconds(_alone(_fit(task)), 1)) for _ in range(7)))
     yield {"seconds for a new model's first fit": statistics.median(ours), "x Keras alone": ratio(ours, theirs)}
+
+
+def predicting(testbed):
+    """Each host has a core."""
+    task, rates = TASKS["ResNet-20, momentum"], {1: [], 2: []}
+    model, x = task.model(keras), (np.random.randn(1024, 32, 32, 3).astype("float32"),)
+    for _ in range(3):
+        for hosts, own in rates.items():
+            with distribute(scaling_config={"num_hosts": hosts, "cpus_per_replica": 1}):
+                model.predict(x, verbose=0)
+                own.append(len(x[0]) / seconds(functools.partial(model.predict, x, verbose=0)))
+    yield {"pictures/s on two hosts": statistics.median(rates[2]), "x one host": ratio(rates[2], rates[1])}
 
 
 def _pin(runner, core):

@@ -1,6 +1,7 @@
 """Bytes and memory, as tables and clusters grow."""
 
 import re
+import statistics
 from pathlib import Path
 
 from autodist_ray.strategy import (
@@ -17,6 +18,7 @@ from autodist_ray.strategy import (
     builders,
     estimate,
 )
+from benchmarks.timing import rates_in_turns, ratio
 from benchmarks.workloads import BATCH, EMBEDDING, MLP, Workload
 from tests.support.faults import runner_pids
 
@@ -52,6 +54,15 @@ def traffic(testbed):
             with workload.trainer(builder(), hosts) as trainer:
                 row[f"{hosts} hosts"] = max(trainer.profile(5).bytes_sent.values()) / 1e3
         yield row
+
+
+def sharded_or_copied(testbed):
+    for optimizer in ("SGD", "Adagrad"):
+        workload = EMBEDDING._replace(optimizer=optimizer)
+        with workload.trainer(Spread()) as sharded, workload.trainer(AllReduce()) as copied:
+            rates = rates_in_turns({"sharded": sharded.train, "copied": copied.train}, 9, 0.6)
+        speed = {"steps/s": statistics.median(rates["sharded"]), "x copied": ratio(rates["sharded"], rates["copied"])}
+        yield {"sharded embedding": optimizer, **speed}
 
 
 def local_replicas(testbed):

@@ -70,6 +70,17 @@ class Testbed:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
 
+    @contextlib.contextmanager
+    def with_only(self, count):
+        for host in self.hosts[count:]:
+            self.kill(host)
+        self._wait_for(count)
+        try:
+            yield
+        finally:
+            for host in self.hosts[count:]:
+                self.start(host)
+
     @property
     def rates(self):
         return [None, "1gbit", "200mbit"] if self.can_shape else [None]

@@ -52,6 +52,9 @@ def _parser() -> argparse.ArgumentParser:
     keras.add_argument(
         "--batch-statistics", choices=["global", "local"], help="whose rows BatchNormalization sees (default: global)"
     )
+    keras.add_argument(
+        "--verify", action="store_true", help="take each model's first steps on the driver too, and compare"
+    )
     run.add_argument("script")
     run.add_argument("arguments", nargs=argparse.REMAINDER, help="for the script")
     run.set_defaults(command=_run)
@@ -111,10 +114,12 @@ def _run(options: argparse.Namespace) -> None:
         builder = Strategy.deserialize(path=options.strategy) if is_file else arguments.as_builder(options.strategy)
         is_set = "timeout" in given or "max_failures" in given
         settings = builder, hosts, failure if is_set else None, given.get("batch_statistics", "global")
-        script.run(options.script, options.arguments, *settings, options.checkpoint_dir)
-    elif options.strategy or failure.max_failures or options.batch_statistics or options.checkpoint_dir:
+        script.run(options.script, options.arguments, *settings, options.checkpoint_dir, options.verify)
+    elif (
+        options.strategy or failure.max_failures or options.batch_statistics or options.checkpoint_dir or options.verify
+    ):
         raise ConfigError(
-            "--strategy, --max-failures, --checkpoint-dir and --batch-statistics are for Keras scripts. "
+            "--strategy, --max-failures, --checkpoint-dir, --batch-statistics and --verify are for Keras scripts. "
             "An AutoDist script has its builder."
         )
     else:

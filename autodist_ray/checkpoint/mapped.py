@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import mmap
 import os
 import tempfile
+import weakref
 from typing import Callable, Collection, Iterable, Iterator, Mapping, NamedTuple, Optional
 
 import numpy as np
@@ -26,6 +28,37 @@ class Stored(NamedTuple):
 
 
 Finder = Callable[[Block], Optional[Stored]]
+_shared: weakref.WeakValueDictionary[int, mmap.mmap] = weakref.WeakValueDictionary()
+"""The mappings of which every page is in their own file."""
+
+
+def drop_pages() -> None:
+    """Rows that have been read count as this process's memory until then."""
+    for mapping in list(_shared.values()):
+        mapping.madvise(mmap.MADV_DONTNEED)
+
+
+def pieces(entry: Entry) -> Iterator[tuple[int, int]]:
+    """The starts and stops of a few rows at a time, for going through a mapped tensor."""
+    for (span,) in state.batches([entry]):
+        yield span.start, span.stop
+        drop_pages()
+
+
+def of_rows(entry: Entry, rows: Callable[[int, int], np.ndarray] | None) -> np.ndarray:
+    """A tensor in a temporary file. With no `rows`, it has zeros."""
+    try:
+        with contextlib.closing(_Stitched(entry)) as file:
+            if rows:
+                for start, stop in pieces(entry):
+                    file.add(Block(entry.key, start, rows(start, stop)), None)
+            return file.values
+    except OSError as error:
+        raise _unmappable(error) from None
+
+
+def _unmappable(error: OSError) -> CheckpointError:
+    return CheckpointError(f"A table cannot be mapped through {tempfile.gettempdir()}: {error}")
 
 
 def whole_tensors(
@@ -49,7 +82,7 @@ def whole_tensors(
             files[entry.key] = _Stitched(entry)
         return {**state.whole_tensors(others(), entries), **{key: each.values for key, each in files.items()}}
     except OSError as error:
-        raise CheckpointError(f"A table cannot be mapped through {tempfile.gettempdir()}: {error}") from None
+        raise _unmappable(error) from None
     finally:
         for each in files.values():
             each.close()
@@ -62,6 +95,8 @@ class _Stitched:
         self._file = tempfile.TemporaryFile(prefix="autodist_ray-table-")  # noqa: SIM115
         self._file.truncate(entry.nbytes)
         self.values = np.memmap(self._file, state.numpy_dtype(entry.dtype), "r+", shape=entry.shape)
+        if isinstance(self.values.base, mmap.mmap):
+            _shared[id(self.values.base)] = self.values.base
 
     def add(self, block: Block, stored: Stored | None) -> None:
         data, start = (
@@ -84,6 +119,7 @@ class _Stitched:
     def _map(self, start: int, length: int, path: str, offset: int) -> bool:
         if not length or offset % mmap.PAGESIZE:
             return False
+        _shared.pop(id(self.values.base), None)
         address, call = ctypes.c_void_p(self.values.ctypes.data + start), ctypes.CDLL(None, use_errno=True).mmap
         call.restype = ctypes.c_void_p
         with open(path, "rb") as file:

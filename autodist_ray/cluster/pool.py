@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from typing import Callable, Sequence
 
 from autodist_ray.cluster import placement
+from autodist_ray.cluster.config import ScalingConfig
 from autodist_ray.cluster.cores import ThreadChoice
-from autodist_ray.cluster.hosts import Request
+from autodist_ray.cluster.hosts import Request, choose_hosts
 from autodist_ray.cluster.placement import Held, Patience, Placement
 from autodist_ray.cluster.survivors import Survivors
 from autodist_ray.cluster.team import PendingCall, Team
@@ -29,6 +31,8 @@ class Pool:
         self.selected: PooledTeam | None = None
         self.has_servers = False
         self.threads = ThreadChoice()
+        self.has_passed_over_hosts = False
+        """Whether it has asked for only one of several."""
 
     def reserve(
         self, request: Request, patience: Patience, prefer: Sequence[str] = (), held: Held | None = None
@@ -43,7 +47,16 @@ class Pool:
             self.close()
         if self.team:
             return self.team.placement.first(count or len(self.team.hosts))
+        self.has_passed_over_hosts = False
         return placement.reserve(request, patience, prefer, held, self.can_narrow)
+
+    def reserve_first(self, request: Request, patience: Patience) -> Placement:
+        if self.team:
+            return self.reserve(request, patience).first(1)
+        assert isinstance(request, ScalingConfig)
+        reserved = self.reserve(dataclasses.replace(request, num_hosts=1), patience)
+        self.has_passed_over_hosts = len(choose_hosts(request, placement.nodes_in_reach())) > 1
+        return reserved
 
     def lend(self, make_team: Callable[[], Team], count: int) -> Team:
         self.team = self.team or make_team()
@@ -62,7 +75,7 @@ class Pool:
 
     def drop_if_broken(self) -> None:
         """Between runs' calls, when none has a state that is only on the hosts."""
-        if self.team and self.team.has_lost_a_runner():
+        if self.team and (self.team.is_of_an_earlier_ray or self.team.has_lost_a_runner()):
             self.close()
 
     def close(self) -> None:

@@ -120,6 +120,8 @@ class TFRunner:
 def _load(module: str, settings: Settings) -> ModuleType:
     settings.adopt_environment()
     process.keep_freed_memory()
-    loading = contextlib.nullcontext() if "tensorflow" in sys.modules else process.loading_for_good()
-    with process.quiet_tensorflow(), loading:
+    with contextlib.ExitStack() as stack:
+        if "tensorflow" not in sys.modules:
+            stack.enter_context(process.quiet_tensorflow())
+            stack.enter_context(process.loading_for_good())
         return importlib.import_module(f"autodist_ray.{module}")

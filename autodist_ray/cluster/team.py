@@ -73,6 +73,10 @@ class Team:
     def is_alive(self) -> bool:
         return bool(self.runners)
 
+    @property
+    def is_of_an_earlier_ray(self) -> bool:
+        return self._session != connection.session()
+
     def renew_runners(self) -> None:
         for runner in self.runners:
             ray.kill(runner)
@@ -236,7 +240,7 @@ class Team:
 
     def close(self) -> None:
         runners, self.runners = self.runners, []
-        if self._session == connection.session():
+        if not self.is_of_an_earlier_ray:
             for runner in runners:
                 ray.kill(runner)
             self.placement.release()

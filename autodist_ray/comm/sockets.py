@@ -112,7 +112,11 @@ class Pipes:
                 self._by_url.popitem()[1].close(linger=5000)
 
     def _connect(self, url: str, process: str) -> zmq.Socket[Any]:
-        pipe = self._by_url[url] = self._network.context.socket(zmq.PUSH)
+        try:
+            pipe = self._by_url[url] = self._network.context.socket(zmq.PUSH)
+        except zmq.ZMQError as error:
+            # Only here does ZeroMQ not tell a closed network by the class of its error.
+            raise (zmq.ContextTerminated() if error.errno == zmq.ETERM else error) from None
         pipe.sndhwm = 0
         if url.startswith("tcp:"):
             # ZeroMQ would connect again with the ticket that it has used.

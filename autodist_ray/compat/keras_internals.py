@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Callable, Collection, Iterator, Sequence, Union
+import copy
+from typing import Any, Callable, Collection, Iterator, Mapping, Sequence, Union
 
 import keras
 import tensorflow as tf
@@ -12,6 +13,7 @@ from autodist_ray.compat.registry import private
 
 compile_utils = private("keras.src.trainers.compile_utils")
 AnyVariable = Union[keras.Variable, tf.Variable]
+Attributes = Mapping[str, Union[float, keras.Variable, keras.optimizers.schedules.LearningRateSchedule, None]]
 # What `BaseOptimizer.__init__` and `build` make anew for each instance.
 _OWN = {"_lock", "built", "_variables", "_iterations", "_learning_rate", "_tracker", "_distribution_strategy"}
 _OWN_PREFIXES = ("_self_", "_trainable_variables", "_exclude_from_weight_decay", "_weight_decay_by", "_tracked")
@@ -174,6 +176,15 @@ def settings(optimizer: keras.Optimizer) -> dict[str, object]:
         if name not in _OWN and not name.startswith(_OWN_PREFIXES)
         if not any(value is slots for slots in lists) and not (optimizer.built and isinstance(value, keras.Variable))
     }
+
+
+def python_attributes(optimizer: keras.Optimizer) -> Attributes:
+    """Those that a trace of its update takes as constants, as they are now."""
+    rate, own = optimizer._learning_rate, vars(optimizer).items()
+    numbers = {name: each for name, each in own if each is None or isinstance(each, (int, float))}
+    is_schedule = isinstance(rate, keras.optimizers.schedules.LearningRateSchedule)
+    public = {name: each for name, each in numbers.items() if name != "built" and not name.startswith("_")}
+    return {**public, "_learning_rate": copy.copy(rate) if is_schedule else rate}
 
 
 def clone(

@@ -73,6 +73,10 @@ def has_own_strategy(model: keras.Model) -> bool:
     return model._distribute_strategy is not None or tf.distribute.has_strategy()
 
 
+def is_of_a_strategy(variable: tf.Variable) -> bool:
+    return variable._distribute_strategy is not None
+
+
 def take_initial_epoch(model: Any) -> int:
     """Where `BackupAndRestore` wants a fit to go on."""
     return vars(model).pop("_initial_epoch", None) or 0

@@ -10,7 +10,7 @@ tensorflow:
     patches:
       tracing: {read: _read_variable_op(self no_copy), sparse_read: sparse_read(self indices name)}
       watching: {handle: _handle}
-    uses: _unique_id _validate_shape
+    uses: _distribute_strategy _unique_id _validate_shape
   - in: tensorflow.python.ops.resource_variable_ops:UninitializedVariable
     why: A variable that has its shape and takes no memory.
   - in: tensorflow.python.ops.gen_resource_variable_ops
@@ -38,14 +38,26 @@ tensorflow:
   - in: tensorflow.python.framework.random_seed
     why: Unseeded ops must agree between replicas, and the global seed would change seeded ones too.
     patches: {tracing: {op_seed: get_seed(op_seed)}}
+    uses: _graph_to_seed_dict
   - {in: tensorflow.python.data.util.random_seed, why: Likewise., patches: {tracing: {dataset_seed: get_seed(seed)}}}
   - in: tensorflow.python.eager.polymorphic_function.polymorphic_function:Function
-    why: A nested tf.function would reuse a trace that holds no synchronisation.
-    patches: {tracing: {function: __call__}}
-    uses: _jit_compile
+    why: A nested tf.function would reuse a trace that holds no synchronisation. distribute() traces a loop's step again.
+    patches: {tracing: {function: __call__}, functions: {call: _call}}
+    uses: _jit_compile _name
+  - {in: "tensorflow.core.function.polymorphism.function_type:FunctionType", why: Likewise., uses: _sorted_parameters flat_outputs pack_output}
+  - {in: tensorflow.python.eager.record, why: A call that a tape records stays on the driver., uses: could_possibly_record}
+  - in: tensorflow.python.data.ops.iterator_ops:OwnedIterator
+    why: A pipeline reads variables where no Python runs.
+    patches: {calls: {create: _create_iterator(self dataset), take: _next_internal(self)}}
+    uses: _dataset _iterator_resource
+  - {in: "tensorflow:GradientTape", why: Tells of an eager loop., patches: {eager: {gradient: gradient}}}
+  - {in: "tensorflow:distribute.MirroredStrategy", why: distribute() takes its place., patches: {strategies: {make: __init__}}}
+  - {in: "tensorflow:distribute.MultiWorkerMirroredStrategy", why: Likewise., patches: {strategies: {make: __init__}}}
+  - {in: "tensorflow:distribute.OneDeviceStrategy", why: Likewise., patches: {strategies: {make: __init__}}}
+  - {in: "tensorflow.python.distribute.distribute_lib:_DefaultDistributionExtended", why: Likewise., uses: _call_for_each_replica _scope}
   - in: tensorflow.python.eager.polymorphic_function.concrete_function:ConcreteFunction
     why: The public call takes longer than a small step. An earlier trace holds variables' handles itself.
-    patches: {watching: {call: _call_flat(self tensor_inputs captured_inputs)}}
+    patches: {calls: {call: _call_flat(self tensor_inputs captured_inputs)}}
   - {in: "tensorflow:nn", why: Its loops lose their shapes., patches: {tracing: {ctc_loss: ctc_loss}}}
   - {in: "tensorflow:summary", why: The writers are on the driver., patches: {tracing: {summary: write(tag tensor step metadata name)}}}
   - {in: "tensorflow:compat.v2.summary", why: Likewise., patches: {tracing: {summary: write(tag tensor step metadata name)}}}
@@ -66,7 +78,7 @@ tensorflow:
   - {in: tensorflow.python.autograph.core.converter, why: Likewise., uses: ConversionOptions}
   - {in: tensorflow.python.autograph.core.ag_ctx, why: Likewise., uses: ControlStatusCtx Status}
   - {in: tensorflow.python.ops.summary_ops_v2, why: Tells a thread's summary writer., uses: _summary_state}
-  - {in: "tensorflow:__internal__", why: Classes with no public name., uses: EagerTensor FuncGraph tracking}
+  - {in: "tensorflow:__internal__", why: Classes with no public name., uses: CompositeTensor EagerTensor FuncGraph tracking}
   - {in: "tensorflow:__internal__.EagerTensor", why: The public dtype and shape take a tenth of a small step., uses: _datatype_enum _shape_tuple}
   - {in: "tensorflow:TensorShape", why: Likewise for tracing., uses: _dims}
   - {in: "tensorflow:Graph", why: Reads nested functions and makes ops from their definitions., uses: _create_op_internal _get_function}
@@ -89,7 +101,9 @@ keras:
   - in: keras.src.backend.tensorflow.trainer:TensorFlowTrainer | keras.src.backend.tensorflow.trainer:Trainer
     why: distribute() gives Keras's loops their steps. Without a GPU, compile turns jit_compile="auto" into False.
     patches:
-      distribute: {train_function: make_train_function, test_function: make_test_function, predict_function: make_predict_function}
+      distribute:
+        {train_function: make_train_function, test_function: make_test_function, predict_function: make_predict_function,
+         train_on_batch: train_on_batch, test_on_batch: test_on_batch, predict_on_batch: predict_on_batch}
       compile: {compile: compile}
     uses: _compile_config _distribute_strategy _eval_epoch_iterator _initial_epoch
   - in: keras.src.backend.tensorflow.trainer:TensorFlowTrainer | keras.src.backend.tensorflow.trainer:Trainer
@@ -121,6 +135,13 @@ keras:
     uses: >-
       _accumulated_gradients _apply_weight_decay _backend_apply_gradients _backend_update_step _clip_gradients
       _get_variable_index _iterations _learning_rate _trainable_variables _use_weight_decay _variables
+  - in: keras.src.optimizers.base_optimizer:BaseOptimizer
+    why: Tells of an eager loop. A large table's state is made, saved and loaded a few rows at a time.
+    patches:
+      eager: {update: _backend_apply_gradients(self grads trainable_variables)}
+      table_files: {slot: add_variable, save: save_own_variables(self store), load: load_own_variables(self store)}
+  - {in: keras.src.saving.saving_lib, why: Likewise., patches: {table_files: {fits: is_memory_sufficient(model)}}}
+  - {in: "keras.src.saving.saving_lib:H5IOStore", why: Likewise., uses: _h5_entry_group}
   - {in: "keras:optimizers.SGD", why: Fused updates need the state by name., uses: momentums}
   - {in: "keras:optimizers.Adam", why: Likewise., uses: _momentums _velocities _velocity_hats}
   - {in: "keras:optimizers.RMSprop", why: Likewise., uses: _average_gradients _momentums _velocities}

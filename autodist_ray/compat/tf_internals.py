@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import uuid
 import weakref
-from typing import Any, Callable, Iterable, Mapping, Sequence
+from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
 
 import tensorflow as tf
 from tensorflow.core.framework.function_pb2 import FunctionDef
@@ -18,6 +19,7 @@ context = private("tensorflow.python.eager.context")
 converter = private("tensorflow.python.autograph.core.converter")
 device_lib = private("tensorflow.python.client.device_lib")
 framework_config = private("tensorflow.python.framework.config")
+random_seed = private("tensorflow.python.framework.random_seed")
 EagerTensor = tf.__internal__.EagerTensor
 FuncGraph = tf.__internal__.FuncGraph
 ConcreteFunction: Any = tf.types.experimental.ConcreteFunction
@@ -65,6 +67,17 @@ def global_seed() -> int | None:
     return context.global_seed()
 
 
+@contextlib.contextmanager
+def own_op_seeds() -> Iterator[None]:
+    """Under a global seed, each function numbers its random ops from 0. So must one that is inlined."""
+    counts, graph = random_seed._graph_to_seed_dict, tf.compat.v1.get_default_graph()
+    before = counts.pop(graph, 0)
+    try:
+        yield
+    finally:
+        counts[graph] = before
+
+
 def is_deterministic() -> bool:
     return framework_config.is_op_determinism_enabled()
 
@@ -93,8 +106,13 @@ def compiled(function: Callable[..., object], specs: Sequence[tf.TensorSpec]) ->
 def flat_caller(concrete: ConcreteFunction) -> FlatFunction:
     """Call a concrete function on flat tensors. The public call spends longer matching arguments than a
     small step takes."""
-    captured = concrete.captured_inputs
+    captured, vars(concrete)["autodist_own"] = concrete.captured_inputs, True
     return _with_executor(lambda tensors: concrete._call_flat(tensors, captured), concrete)
+
+
+def is_ours(concrete: ConcreteFunction) -> bool:
+    """Whether this package has traced it, for `flat_caller`."""
+    return "autodist_own" in vars(concrete)
 
 
 def split_off(finish: Callable[[], list[tf.Tensor]]) -> tuple[FlatFunction, list[tf.Tensor]]:

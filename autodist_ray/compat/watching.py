@@ -9,14 +9,16 @@ from typing import Callable, Iterator, Mapping, Sequence
 import tensorflow as tf
 
 from autodist_ray.compat.datasets import stages_of
-from autodist_ray.compat.hooks import Handler
+from autodist_ray.compat.hooks import Handler, unconverted
 from autodist_ray.compat.patches import PatchSet
 from autodist_ray.compat.registry import private
-from autodist_ray.compat.tf_internals import ConcreteFunction
+from autodist_ray.compat.tf_internals import ConcreteFunction, is_ours
 
 summary_ops_v2 = private("tensorflow.python.ops.summary_ops_v2")
 Listener = Callable[[str], None]
 _watches: list[tuple[Mapping[int, str], Listener]] = []
+Diverter = Callable[[ConcreteFunction, Sequence[tf.Tensor], Callable[[], tf.Tensor]], tf.Tensor]
+_diverters: list[Diverter] = []
 _thread = threading.local()
 
 
@@ -24,12 +26,23 @@ _thread = threading.local()
 def watched(variables: Mapping[str, tf.Variable], listener: Listener) -> Iterator[None]:
     """`listener` gets the key, on the thread that is about to read or write."""
     watch = {id(vars(variable)["_handle"]): key for key, variable in variables.items()}, listener
-    with _PATCHES.applied():
+    with _CALLS.applied(), _HANDLES.applied():
         _watches.append(watch)
         try:
             yield
         finally:
             _watches.remove(watch)
+
+
+@contextlib.contextmanager
+def diverted(diverter: Diverter) -> Iterator[None]:
+    """It gets each eager call of a trace, before any listener does, with what runs the call as usual."""
+    with _CALLS.applied():
+        _diverters.append(diverter)
+        try:
+            yield
+        finally:
+            _diverters.remove(diverter)
 
 
 @contextlib.contextmanager
@@ -45,7 +58,7 @@ def only_values() -> Iterator[None]:
 def announce(handles: Sequence[tf.Tensor]) -> None:
     is_muted = getattr(_thread, "is_tracing", False) and not tf.executing_eagerly()
     for keys, listener in () if is_muted else tuple(_watches):
-        for handle in handles:
+        for handle in (each for own in handles for each in (own, *getattr(own, "autodist_reads", ()))):
             if id(handle) in keys:
                 listener(keys[id(handle)])
 
@@ -62,15 +75,37 @@ def _set_handle(variable: tf.Variable, handle: tf.Tensor) -> None:
     vars(variable)["_handle"] = handle
 
 
-def _announcing(event: str, original: Handler) -> Handler | property:
+def _note_reads(iterator: tf.data.Iterator) -> None:
+    """Whoever uses an iterator's handle uses the variables that its pipeline reads."""
+    handle, dataset = iterator._iterator_resource, getattr(iterator, "_dataset", None)
+    if dataset is not None and not hasattr(handle, "autodist_reads"):
+        handle.autodist_reads = handles_in(dataset)
+
+
+def _announcing(event: str, original: Handler) -> Handler:
     def call(function: ConcreteFunction, tensor_inputs: list[tf.Tensor], captured_inputs: list[tf.Tensor]) -> tf.Tensor:
-        announce([*tensor_inputs, *captured_inputs])
-        return original(function, tensor_inputs, captured_inputs)
+        def here() -> tf.Tensor:
+            announce([*tensor_inputs, *captured_inputs])
+            return original(function, tensor_inputs, captured_inputs)
 
-    return call if event == "call" else property(_handle, _set_handle)
+        diverters = _diverters[-1:] if tf.executing_eagerly() and not is_ours(function) else ()
+        return diverters[0](function, tensor_inputs, here) if diverters else here()
+
+    def create(iterator: tf.data.Iterator, dataset: tf.data.Dataset) -> None:
+        original(iterator, dataset)
+        _note_reads(iterator)
+
+    def take(iterator: tf.data.Iterator) -> tf.Tensor:
+        _note_reads(iterator)
+        announce([iterator._iterator_resource])
+        return original(iterator)
+
+    own: dict[str, Handler] = {"call": call, "create": create, "take": take}
+    return unconverted(own[event])
 
 
-_PATCHES = PatchSet("watching", _announcing)
+_CALLS = PatchSet("calls", _announcing)
+_HANDLES = PatchSet("watching", lambda event, original: property(_handle, _set_handle))
 
 
 def handles_in(dataset: tf.data.Dataset) -> list[tf.Tensor]:

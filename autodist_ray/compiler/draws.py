@@ -39,6 +39,10 @@ class Draws:
         self._random = np.random.default_rng(seed)
         self._slots: dict[Hashable, int] = {}
 
+    @property
+    def is_half_full(self) -> bool:
+        return 2 * len(self._slots) > _SLOTS
+
     def slot(self, key: Hashable, node: Node) -> int:
         """The same `key` gives the same slot, so a step that is traced again goes on where it was."""
         if key not in self._slots:

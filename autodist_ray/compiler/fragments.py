@@ -15,7 +15,10 @@ Flat = Callable[[Sequence[tf.Tensor]], Sequence[tf.Tensor]]
 # TensorFlow calls some of these stateless, though they depend on the machine or the process.
 _OF_THIS_PROCESS = re.compile("File|PyFunc|Dataset|Reader|ImmutableConst|Var|Table|Print")
 _PREFIX = "of_a_pipeline_"
-_DECODES = re.compile("Decode(Jpeg|AndCropJpeg|Png|Gif|Bmp|WebP|Image|Wav)$")
+_COSTLY = re.compile(
+    "Decode(Jpeg|AndCropJpeg|Png|Gif|Bmp|WebP|Image|Wav|Compressed)$|Resize|ScaleAndTranslate|CropAndResize"
+    "|ImageProjectiveTransform|Adjust(Hue|Saturation)|I?R?FFT|AudioSpectrogram|Mfcc"
+)
 _ELEMENTWISE = frozenset("Add AddV2 Cast ClipByValue Identity Maximum Minimum Mul Neg RealDiv Sub".split())
 _ALONG_THE_FIRST = frozenset("ResizeArea ResizeBicubic ResizeBilinear ResizeNearestNeighbor".split())
 
@@ -69,9 +72,9 @@ def halves(function: ConcreteFunction) -> Halves:
     )
 
 
-def decodes(function: ConcreteFunction) -> bool:
-    """Images or sound."""
-    return any(_DECODES.match(node.op) for node in all_nodes(function.graph.as_graph_def()))
+def is_costly(function: ConcreteFunction) -> bool:
+    """Whether it decodes or transforms images or sound."""
+    return any(_COSTLY.match(node.op) for node in all_nodes(function.graph.as_graph_def()))
 
 
 def works_row_by_row(function: ConcreteFunction) -> bool:

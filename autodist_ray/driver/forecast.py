@@ -27,11 +27,14 @@ class Forecast:
     measured: Mapping[int, Measurements]
     input_s: float
     """For one host to decode a whole batch."""
+    one_host_s: float | None = None
+    """What real steps have taken there, which needs no prediction."""
 
     def up_to(self, most: int) -> dict[int, float]:
         """The seconds of a step on `most` hosts, on half as many, and so on down to one."""
         counts = {math.ceil(most / 2**times) for times in range(most.bit_length() + 1)} | set(self.measured)
-        return {count: self._step_s(count, self._compute_s(count)) for count in sorted(counts)}
+        predicted = {count: self._step_s(count, self._compute_s(count)) for count in sorted(counts)}
+        return {**predicted, 1: self.one_host_s or predicted[1]}
 
     def at_best_on_one(self) -> float:
         """If the whole batch took no longer to compute than one host's share, as where ops are many and small."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from typing import Mapping
 
@@ -13,7 +14,7 @@ from autodist_ray.cluster.team import Team
 from autodist_ray.driver import startup
 from autodist_ray.driver.arguments import Builder
 from autodist_ray.driver.forecast import Forecast, fewest
-from autodist_ray.driver.startup import Run, Setup, Survey
+from autodist_ray.driver.startup import Extent, Run, Setup, Survey
 from autodist_ray.strategy.auto import Auto, is_measured
 from autodist_ray.strategy.message import Strategy
 
@@ -31,10 +32,20 @@ def is_open(request: Wanted, builder: Builder) -> bool:
     return isinstance(builder, Auto) and is_measured(builder) and not _names_hosts(request)
 
 
+def may_time(request: Wanted, is_deterministic: bool) -> bool:
+    """Whether timing may decide on the hosts of a request whose devices are settled."""
+    return not (is_deterministic or getattr(request, "use_gpu", False))
+
+
 def start(request: Wanted, setup: Setup, strategy: Strategy | None, patience: Patience) -> Run:
     pool = setup.pool
     if pool and pool.can_narrow:
-        if not (setup.needs_all_hosts or setup.job.settings.is_deterministic or getattr(request, "use_gpu", False)):
+        extent = setup.extent if may_time(request, setup.job.settings.is_deterministic) else Extent.ALL
+        if extent is Extent.FIRST:
+            return _start_on_first(request, setup, pool, patience)
+        if pool.has_passed_over_hosts:
+            _start_over(setup, pool)
+        if extent is Extent.BEST:
             try:
                 return _start_on_best(request, setup, pool, patience)
             except BaseException:
@@ -61,6 +72,13 @@ def _names_hosts(request: Wanted) -> bool:
     return bool(request.num_hosts or request.min_hosts) or isinstance(request.replicas_per_host, tuple)
 
 
+def _start_on_first(request: Wanted, setup: Setup, pool: Pool, patience: Patience) -> Run:
+    run = startup.start(pool.reserve_first(request, patience), dataclasses.replace(setup, auto=None), None)
+    run.layout = in_a_line(run.team, "one host starts soonest, and others are tried if the steps add up to seconds")
+    run.reasons, run.is_provisional = [run.layout], True
+    return run
+
+
 def _start_on_best(request: Wanted, setup: Setup, pool: Pool, patience: Patience) -> Run:
     placement, remembered = setup.reserve(request, patience), setup.remembered
     held = len(placement.hosts)
@@ -75,7 +93,7 @@ def _start_on_best(request: Wanted, setup: Setup, pool: Pool, patience: Patience
         return run
     count = fewest({count: each for count, each in seconds.items() if count <= held})
     worth = _WORTH_A_TRIAL if seconds[count] > _SHORT_S else 1
-    if count > 1 and seconds[count] > worth * _forecast(setup, surveys).at_best_on_one():
+    if count > 1 and setup.one_host_s is None and seconds[count] > worth * _forecast(setup, surveys).at_best_on_one():
         surveys[1] = _survey(placement.first(1), setup)
         seconds = _forecast(setup, surveys).up_to(held)
         count = fewest(seconds)
@@ -105,14 +123,14 @@ def _forecast(setup: Setup, surveys: Mapping[int, Survey]) -> Forecast:
     measured = {count: each.measurements for count, each in surveys.items() if each.measurements}
     widest = surveys[max(surveys)]
     input_s = setup.input_s * len(widest.team.hosts) / widest.team.threads
-    return Forecast(setup.auto, widest.description.graph_item, setup.remembered, measured, input_s)
+    return Forecast(setup.auto, widest.description.graph_item, setup.remembered, measured, input_s, setup.one_host_s)
 
 
 def _start_over(setup: Setup, pool: Pool) -> None:
     """To get every host again. New runners must load TensorFlow anyway, so keeping the others would save no time."""
     pool.close()
     pool.threads.forget()
-    setup.remembered.hosts = ()
+    setup.remembered.hosts, pool.has_passed_over_hosts = (), False
 
 
 def _why(seconds: Mapping[int, float], count: int) -> str:

@@ -91,13 +91,15 @@ def measure(team: Team, description: Description, job: Job, remembered: Remember
             if table.sparse and table.name in rows[0]
         },
     )
-    compute_s = max(seconds for host in team.everywhere(FullEngine.measure_step) for seconds in host)
+    timed = [[]] if job.settings.is_deterministic else team.everywhere(FullEngine.measure_step)
     memory = team.everywhere(FullEngine.measure_memory)
     free = {host.name: own.free_bytes for host, own in zip(team.hosts, memory)}
-    cluster, update_s = _hardware(team, description, remembered)
     if job.settings.is_deterministic:
-        return Measurements(ClusterCosts(memory=free, gpus=GpuCosts(cluster.gpus.memory)), step)
-    step = dataclasses.replace(step, compute_s=compute_s, update_s_per_byte=update_s)
+        has_gpus = any(host.gpus for host in team.hosts)
+        gpus = GpuCosts(_hardware(team, description, remembered)[0].gpus.memory) if has_gpus else GpuCosts()
+        return Measurements(ClusterCosts(memory=free, gpus=gpus), step)
+    cluster, update_s = _hardware(team, description, remembered)
+    step = dataclasses.replace(step, compute_s=max(map(max, filter(None, timed))), update_s_per_byte=update_s)
     return Measurements(dataclasses.replace(cluster, memory=free), step, max(own.step_bytes for own in memory))
 
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+import threading
+from typing import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from autodist_ray.compat import watching
 from autodist_ray.driver import interrupts
+from autodist_ray.driver.state import state_io
 from autodist_ray.driver.supervisor import Supervisor
 from autodist_ray.protocol.messages import Outcome, Steps
 from autodist_ray.protocol.step_info import StepInfo
@@ -18,6 +20,7 @@ from autodist_ray.runtime.state import memory
 from autodist_ray.runtime.sync.bridge import view
 
 _METRIC = "metric/"
+_thread = threading.local()
 
 
 class Mirror:
@@ -43,6 +46,8 @@ class Mirror:
         self._is_busy = self._sends_all_metrics = False
         self.on_fetch: Callable[[tf.Variable], None] | None = None
         """Told of each variable that has just taken the hosts' value."""
+        self.before_use: Callable[[], None] | None = None
+        """Runs the steps that the script has asked for, and has not waited for."""
 
     @property
     def is_behind(self) -> bool:
@@ -57,6 +62,10 @@ class Mirror:
     def give_up(self, values: Mapping[str, tf.Tensor]) -> None:
         """The hosts are lost: go back to earlier `values`, so that the variables are not of different steps."""
         self._stale, self._arrived, self._version = set(), {}, self._supervisor.version
+        self.assign(values)
+
+    def assign(self, values: Mapping[str, tf.Tensor]) -> None:
+        """As the script might."""
         for key, value in values.items():
             self._variables[key].assign(value)
 
@@ -92,9 +101,9 @@ class Mirror:
             self._write(changed)
 
     def send(self, keys: Iterable[str]) -> None:
-        """For variables that the hosts were sent without their values."""
-        with self._own_turn():
-            self._write({key: view(self._known[key]) for key in keys})
+        """For variables that the hosts were sent without their values. After `rest`, a snapshot has those already."""
+        if tensors := {key: view(self._known[key]) for key in keys}:
+            self._supervisor.guarded(lambda run: state_io.write_tensors(run, tensors))
 
     def resend_metrics(self) -> None:
         """For where the hosts' metrics may not be what they last reported."""
@@ -112,10 +121,10 @@ class Mirror:
             takes_summaries=watching.summary_writer() is not None, takes_metric_state=True, metric_state=taken
         )
 
-    def pull(self) -> None:
-        """Bring every variable up to date."""
+    def pull(self, among: Container[int] | None = None) -> None:
+        """Bring every variable up to date, or those whose `id` is `among` these."""
         with self._own_turn(), interrupts.deferred():
-            self._fetch(set(self._stale))
+            self._fetch({key for key in self._stale if among is None or id(self._variables[key]) in among})
 
     def rest(self) -> None:
         """If every variable is up to date, their values are what the run goes back to after a failure."""
@@ -131,6 +140,9 @@ class Mirror:
                 self._version = self._supervisor.version
 
     def _on_use(self, key: str) -> None:
+        # In a mirror's turn this thread holds a lock that those steps need.
+        if self.before_use and not getattr(_thread, "turns", 0):
+            self.before_use()
         with self._supervisor.lock:
             is_current = key not in self._stale and self._version == self._supervisor.version
             if not self._is_busy and not is_current:
@@ -164,10 +176,11 @@ class Mirror:
             if self._version != self._supervisor.version:
                 self.mark_stale()
             was_busy, self._is_busy = self._is_busy, True
+            _thread.turns = getattr(_thread, "turns", 0) + 1
             try:
                 yield
             finally:
-                self._is_busy = was_busy
+                self._is_busy, _thread.turns = was_busy, _thread.turns - 1
 
 
 def changed_by_training(step: StepInfo, keys: Iterable[str]) -> list[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import secrets
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Iterator, Mapping, NamedTuple, Sequence
@@ -47,6 +48,15 @@ _IMPORT_S, _CREATORS_S = 120.0, 30.0
 _REPLACEMENT_S = 30.0
 
 
+class Extent(enum.Enum):
+    """How many of a pool's hosts a run takes, where that is left open."""
+
+    FIRST = enum.auto()
+    """One, with nothing measured, which is the soonest start."""
+    BEST = enum.auto()
+    ALL = enum.auto()
+
+
 @dataclass(frozen=True)
 class Setup:
     job: Job
@@ -66,8 +76,9 @@ class Setup:
     threads: ThreadChoice = field(default_factory=ThreadChoice)
     """Those of the `pool`, if there is one."""
     remembered: Remembered = field(default_factory=Remembered)
-    needs_all_hosts: bool = True
-    """Otherwise it takes only as many of the `pool`'s as make it faster."""
+    extent: Extent = Extent.ALL
+    one_host_s: float | None = None
+    """What real steps have taken there."""
     input_s: float = 0.0
     """For one thread to decode a whole batch, which the replicas do."""
 
@@ -101,6 +112,8 @@ class Run:
     """Of the batches that the driver deals."""
     layout: str = ""
     """What it took and why, in one line."""
+    is_provisional: bool = False
+    """Whether it is on one host only because that starts soonest."""
 
     @property
     def lead(self) -> int:
@@ -118,16 +131,16 @@ class Survey(NamedTuple):
     measurements: Measurements | None
 
 
-def hold(pool: Pool, request: Request) -> Team:
+def hold(pool: Pool, request: Request, only_first: bool = False) -> Team:
     """The pool's runners, before any run has loaded an engine. It does not wait for hosts."""
-    pool.team = pool.team or Team(pool.reserve(request, Patience(0)), _IMPORT_S)
+    pool.team = pool.team or Team((pool.reserve_first if only_first else pool.reserve)(request, Patience(0)), _IMPORT_S)
     return pool.team
 
 
-def preload(pool: Pool, request: Request) -> None:
+def preload(pool: Pool, request: Request, only_first: bool) -> None:
     """Have the hosts load TensorFlow while the driver does something else, if they are free now."""
     with contextlib.suppress(PlacementError):
-        for runner in hold(pool, request).runners:
+        for runner in hold(pool, request, only_first).runners:
             runner.preload.remote(Settings.of_this_process(has_keras_3=False))
 
 

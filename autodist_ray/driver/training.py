@@ -17,7 +17,7 @@ from autodist_ray.common.log import announce
 from autodist_ray.driver import arguments, model
 from autodist_ray.driver.arguments import Builder
 from autodist_ray.driver.measuring import Remembered
-from autodist_ray.driver.startup import Setup
+from autodist_ray.driver.startup import Extent, Setup
 from autodist_ray.driver.state import checkpoints
 from autodist_ray.driver.supervisor import Supervisor
 from autodist_ray.protocol.job import Code, Models, shards_itself
@@ -38,7 +38,8 @@ class Sharing(NamedTuple):
 
     pool: Pool
     remembered: Remembered
-    needs_all_hosts: bool = True
+    extent: Extent = Extent.ALL
+    one_host_s: float | None = None
     input_s: float = 0.0
 
 

@@ -76,14 +76,23 @@ def send(model: object, known: Sequence[object] = (), valueless: Collection[int]
 
 def can_send(optimizer: keras.Optimizer) -> bool:
     """Whether all that it refers to can leave this process."""
-    writer = _Writer(io.BytesIO(), (), _Everything())
     try:
-        writer.dump(optimizer)
-        for item in writer.skeletons:  # It grows.
-            writer.dump(pickling.contents(item))
+        return not _tried(optimizer).has_left_out
     except (pickle.PickleError, TypeError, ValueError, AttributeError):
         return False
-    return not writer.has_left_out
+
+
+def variables_in(optimizer: keras.Optimizer) -> list[tf.Variable]:
+    """All that it refers to, as by its schedule."""
+    return _tried(optimizer).variables
+
+
+def _tried(optimizer: keras.Optimizer) -> _Writer:
+    writer = _Writer(io.BytesIO(), (), _Everything())
+    writer.dump(optimizer)
+    for item in writer.skeletons:  # It grows.
+        writer.dump(pickling.contents(item))
+    return writer
 
 
 class _Everything:

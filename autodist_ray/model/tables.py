@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import enum
+import weakref
 from typing import Any, Callable, Collection, Iterator, Sequence
 
 import keras
@@ -26,6 +27,7 @@ class Purpose(enum.Enum):
 
 
 _phase: contextvars.ContextVar[Purpose | None] = contextvars.ContextVar("phase", default=None)
+_by_variable: weakref.WeakValueDictionary[int, Table] = weakref.WeakValueDictionary()
 
 
 @contextlib.contextmanager
@@ -35,6 +37,15 @@ def left_unallocated(phase: Purpose) -> Iterator[None]:
         yield
     finally:
         _phase.reset(token)
+
+
+def are_left_unallocated() -> bool:
+    return _phase.get() is not None
+
+
+def around(variable: tf.Variable) -> tf.Variable | Table:
+    """The table whose variable it is, if any."""
+    return _by_variable.get(id(variable), variable)
 
 
 def unallocated_variable(shape: Sequence[int], dtype: Any, name: str, trainable: bool) -> tf.Variable:
@@ -74,7 +85,7 @@ class Table(keras.Variable):
         with tf.init_scope():
             unallocated = _phase.get() and unallocated_variable(shape, self.dtype, self.name, True)
             self._initialize(first_rows.between(0, length) if unallocated is None else unallocated)
-        self._initializer = None
+        self._initializer, _by_variable[id(self._value)] = None, self
 
     def rows(self, ids: tf.Tensor) -> tf.Tensor:
         """Calling a model to build it leaves the table unallocated."""

@@ -193,6 +193,8 @@ class Steps(NamedTuple):
     """By rank, the batches that the driver has chosen, in place of the replica's own data."""
     balance: int = 0
     """Rises when the driver changes each replica's fraction of the rows."""
+    takes_value: bool = False
+    """With `shares`: whether `Outcome.value` is wanted."""
 
 
 class Summary(NamedTuple):
@@ -228,6 +230,7 @@ class Question(NamedTuple):
 
 class Answer(NamedTuple):
     rank: int
+    origin: int
     outputs: Sequence[bytes]
     error: str = ""
 

@@ -55,8 +55,8 @@ def train(replica: Replica, steps: Steps) -> Outcome:
     else:
         done, ended = _catch_up(replica, done, ended)
     metrics.close(collectives)
-    # Sent batches are Keras's, whose logs are all that it wants.
-    value = last.outputs.join(last.tensors) if last and not steps.shares else None
+    is_wanted = not steps.shares or (steps.takes_value and not replica.rank)
+    value = last.outputs.join(last.tensors) if last and is_wanted else None
     if ended:
         feed.rewind(collectives)
     marks = {replica.rank: replica.inputs.training.take_marks()} if steps.hashes_rows else {}

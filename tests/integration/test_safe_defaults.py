@@ -47,7 +47,7 @@ def test_an_unedited_script_ends_as_it_does_alone_through_a_fault(cluster, seed)
 @pytest.mark.parametrize(("builder", "counts"), [(AllReduce(), (1, 1)), (RING, (2,)), (RING, (1, 1))])
 def test_l4_a_runner_is_killed_inside_a_call_and_between_two(cluster, builder, counts):
     def program(random):
-        model, strike = regression("adam"), lambda: [kill(each._programs._pool.team, -1) for each in blocks]
+        model, strike = regression("adam"), lambda: [kill(each._programs.hosts.pool.team, -1) for each in blocks]
         killer = keras.callbacks.LambdaCallback(on_epoch_begin=lambda epoch, logs: epoch == 1 and strike())
         first = model.fit(*rows(), 4, epochs=2, validation_split=0.2, callbacks=[killer], verbose=0).history
         strike()

@@ -6,11 +6,12 @@ import re
 from unittest import mock
 
 from autodist_ray.driver import measuring
+from autodist_ray.driver.distribute import programs
 from autodist_ray.strategy import ClusterCosts
 
 
 @contextlib.contextmanager
-def computing_takes(seconds_on, bandwidth=1e9, step_bytes=0):
+def computing_takes(seconds_on, bandwidth=1e9, step_bytes=0, starts_on_one=False):
     """`seconds_on` takes the number of hosts. Yields those numbers, as they are measured on."""
     plain, counts = measuring.measure, []
 
@@ -23,7 +24,8 @@ def computing_takes(seconds_on, bandwidth=1e9, step_bytes=0):
         return found._replace(cluster=cluster, step=step, step_bytes=step_bytes)
 
     with mock.patch.multiple(measuring, measure=measure, with_xla_trial=lambda team, found, timeout_s: found):
-        yield counts
+        with mock.patch.object(programs, "ONE_HOST_BYTES", programs.ONE_HOST_BYTES if starts_on_one else 0):
+            yield counts
 
 
 def tiny(hosts):

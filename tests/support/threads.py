@@ -131,19 +131,26 @@ _keeping = []
 @contextlib.contextmanager
 def _generators_kept():
     """Hosts seed the generators of their process, which here are the test's too."""
-    _keeping.append(_keeping[0] if _keeping else (random.getstate(), np.random.get_state(), tf_internals.global_seed()))
+    context = tf_internals.context.context()
+    now = random.getstate(), np.random.get_state(), tf_internals.global_seed(), getattr(context, "_rng", None)
+    _keeping.append(_keeping[0] if _keeping else now)
     try:
         yield
     finally:
-        python, numpy, seed = _keeping.pop()
+        python, numpy, seed, op_seeds = _keeping.pop()
         if not _keeping:
             random.setstate(python)
             np.random.set_state(numpy)
             tf.random.set_seed(seed)
+            context._rng = op_seeds
+
+
+def _nodes():
+    return [Node(address, address, 4) for address in HOSTS]
 
 
 def _reserve(request, *_):
-    hosts = choose_hosts(request, [Node(address, address, 4) for address in HOSTS])
+    hosts = choose_hosts(request, _nodes())
     return Placement(hosts, [], is_ours=False)
 
 
@@ -172,10 +179,11 @@ def in_threads():
         "ray.wait": _wait,
         "ray.kill": Actor.kill,
         "autodist_ray.cluster.placement.reserve": _reserve,
+        "autodist_ray.cluster.placement.nodes_in_reach": _nodes,
         "autodist_ray.driver.startup.reserve": _reserve,
         "autodist_ray.driver.startup.Team": ThreadTeam,
         "autodist_ray.driver.hosting.Connection": connection,
-        "autodist_ray.driver.distribute.programs.Connection": connection,
+        "autodist_ray.driver.distribute.block_hosts.Connection": connection,
         "autodist_ray.runtime.engine.Devices": OneDevice,
         # As on a host with one replica and one core.
         "autodist_ray.compat.tf_internals.runs_in_turn": lambda: True,

@@ -10,7 +10,7 @@ import tensorflow as tf
 from autodist_ray import distribute
 from autodist_ray.compat import tf_internals
 from autodist_ray.driver import startup
-from autodist_ray.driver.distribute import programs
+from autodist_ray.driver.distribute import programs, workload
 from autodist_ray.strategy import AllReduce, Auto
 from tests.support.alone import assert_close, outcome, regression, rows
 from tests.support.pretending import computing_takes, heavy, replicas_of, tiny
@@ -41,7 +41,7 @@ def test_it_takes_the_hosts_that_pay(seconds_on, options, hosts, measured_on):
     expected = outcome(fitted)
     with computing_takes(seconds_on, **options) as counts, distribute(scaling_config=CPUS) as run:
         assert_close(outcome(fitted), expected)
-        assert (replicas_of(run), len(run._programs._pool.team.hosts), counts) == (hosts, hosts, measured_on)
+        assert (replicas_of(run), len(run._programs.hosts.pool.team.hosts), counts) == (hosts, hosts, measured_on)
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_each_model_of_a_block_gets_its_own_number():
             with computing_takes((tiny, heavy)[index]):
                 results.append(fitted(model=models[index])[0])
             if taken is not None:
-                taken.append((replicas_of(run), len(run._programs._pool.team.hosts)))
+                taken.append((replicas_of(run), len(run._programs.hosts.pool.team.hosts)))
         return results, models
 
     expected, taken = outcome(program), []
@@ -95,12 +95,37 @@ def test_hosts_are_taken_back_in_vain_only_once():
     assert counts == [3, 1, 1, 3, 1, 1]
 
 
-@long
-def test_a_model_that_only_predicts_gets_every_host():
-    with distribute(scaling_config=CPUS) as run, computing_takes(tiny):
-        fitted()
-        regression().predict(rows()[0], 4, verbose=0)
-        assert len(run._programs._pool.team.hosts) == 3
+def test_a_short_run_takes_one_host_and_measures_nothing(capsys):
+    expected = outcome(fitted)
+    with distribute(scaling_config=CPUS) as run, computing_takes(heavy, starts_on_one=True) as counts:
+        assert_close(outcome(fitted), expected)
+        assert (replicas_of(run), len(run._programs.hosts.pool.team.hosts), counts) == (1, 1, [])
+    assert "1 CPU replica on 127.0.0.2, with 1 thread in all: one host starts soonest" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("real_s", "hosts"), [(3.0, 3), pytest.param(0.01, 1, marks=long)])
+def test_a_run_that_goes_on_is_moved_by_what_its_real_steps_took(monkeypatch, real_s, hosts):
+    monkeypatch.setattr(workload, "WORTH_TUNING_S", 1e-9)
+    monkeypatch.setattr(workload.Workload, "step_s", real_s)
+    expected = outcome(fitted)
+    with distribute(scaling_config=CPUS) as run, computing_takes(heavy, starts_on_one=True) as counts:
+        assert_close(outcome(fitted), expected)
+        assert (replicas_of(run), len(run._programs.hosts.pool.team.hosts), counts[0]) == (hosts, hosts, 3)
+        assert not run._programs._programs[0].supervisor.run.is_provisional
+
+
+@pytest.mark.parametrize("trains", [True, pytest.param(False, marks=long)])
+def test_a_long_prediction_gets_every_host(monkeypatch, trains):
+    def program(random):
+        model = fitted()[1] if trains else regression()
+        return model.predict(rows(90)[0], 2, verbose=0), fitted(model=model)
+
+    monkeypatch.setattr(workload, "WORTH_WIDENING_S" if trains else "WORTH_TUNING_S", 1e-9)
+    monkeypatch.setattr(workload, "LEAST_STEP_S", 1e9)
+    expected = outcome(program)
+    with distribute(scaling_config=CPUS) as run:
+        assert_close(outcome(program), expected)
+        assert (replicas_of(run), len(run._programs.hosts.pool.team.hosts)) == (1, 3)
 
 
 @long
@@ -120,7 +145,7 @@ def test_a_validation_that_takes_hosts_back_in_the_middle_of_a_fit_loses_nothing
     expected = outcome(program)
     with distribute(scaling_config=CPUS) as run, computing_takes(tiny):
         assert_close(outcome(program), expected)
-        assert (replicas_of(run), len(run._programs._pool.team.hosts)) == (1, 3)
+        assert (replicas_of(run), len(run._programs.hosts.pool.team.hosts)) == (1, 3)
 
 
 @long

@@ -211,7 +211,9 @@ def test_a_trainers_fit_saves_on_sigterm_and_goes_on_from_there(sigterm_at_chunk
 
 def test_l6_two_threads_each_have_a_block(monkeypatch):
     calls, both, run = [], threading.Barrier(2), Program.run
-    monkeypatch.setattr(Program, "run", lambda program, *rest: calls.append(program.model) or run(program, *rest))
+    monkeypatch.setattr(
+        Program, "run", lambda program, *rest: calls.append(program.firsts[0].tracing.model) or run(program, *rest)
+    )
     meeting = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_, **__: both.wait(60))
     fits = [fit(steps, epochs=2, callbacks=[meeting]) for steps in (3, 5)]
 

@@ -1,5 +1,6 @@
 """A library that lacks what the registry lists is refused by name, and patches leave nothing behind."""
 
+import gc
 import re
 
 import keras
@@ -10,6 +11,7 @@ import tensorflow as tf
 from autodist_ray import distribute
 from autodist_ray.compat import patches, registry, watching
 from autodist_ray.errors import UnsupportedError
+from autodist_ray.model import table_files
 
 check = registry.require.__wrapped__
 
@@ -67,8 +69,11 @@ def test_every_patch_is_made_and_undone():
             cell = target.inside_wrapper and patches._wrapped_by_keras(target.owner, target.name)
             yield cell.cell_contents if cell else vars(target.owner).get(target.name)
 
+    gc.collect()  # A table that lies in a file keeps its patches.
     before = list(installed())
-    with distribute(), patches.tracing(), patches.tracing(), watching.watched({}, print):
+    with distribute(), patches.tracing(), patches.tracing(), watching.watched(
+        {}, print
+    ), table_files._PATCHES.applied():
         during = list(installed())
     assert all(new is not old for new, old in zip(during, before, strict=True))
     assert list(installed()) == before

@@ -11,6 +11,7 @@ from typing import Collection, Iterable, Mapping, Sequence
 
 import tensorflow as tf
 
+from autodist_ray.compat import graphs
 from autodist_ray.compat.tf_internals import ConcreteFunction, FunctionDef
 from autodist_ray.compiler.walk import producers, walk
 
@@ -54,7 +55,7 @@ class Usage:
 def scan(concrete: ConcreteFunction, lookups: Collection[str]) -> Usage:
     """`lookups` names the gathers that could as well fetch their rows from another host."""
     graph = concrete.graph
-    by_handle = {id(variable.handle): id(variable) for variable in graph.variables}
+    by_handle = {id(graphs.handle_of(variable)): id(variable) for variable in graph.variables}
     sources = {inner.op.name: by_handle[id(outer)] for outer, inner in graph.captures if id(outer) in by_handle}
     definition = graph.as_graph_def()
     library = {function.signature.name: function for function in definition.library.function}
@@ -81,7 +82,7 @@ def op_types(node: tf.compat.v1.NodeDef, library: Mapping[str, FunctionDef]) -> 
 
 def variables_in_order(concrete: ConcreteFunction) -> list[tf.Variable]:
     """By first use."""
-    by_handle = {id(variable.handle): variable for variable in concrete.graph.variables}
+    by_handle = {id(graphs.handle_of(variable)): variable for variable in concrete.graph.variables}
     return [by_handle[id(outer)] for outer, _ in concrete.graph.captures if id(outer) in by_handle]
 
 

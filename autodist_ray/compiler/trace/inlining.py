@@ -42,7 +42,8 @@ def call(
         if _can_stand_alone(fresh, given, kwargs):
             return original(fresh, *given, **kwargs)
         hooks.offer("asks_for_xla", None)
-    return tf_internals.call_converted(body, *given, **kwargs)
+    with tf_internals.own_op_seeds():
+        return tf_internals.call_converted(body, *given, **kwargs)
 
 
 def _can_stand_alone(

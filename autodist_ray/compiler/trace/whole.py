@@ -47,11 +47,13 @@ class WholeStep:
     row_state: Sequence[tf.Variable] = ()
     """Variables that hold one replica's rows, though the step was traced as if they held all."""
     number: int = 0
-    """Its place among the traces of its step."""
+    """Tells it from the other traces that the hosts have."""
     ops: Sequence[tf.Operation] = ()
     """By `Node.origin`. Only the process that traced it has them."""
     traced: ConcreteFunction | None = None
     """Keeps alive what they refer to, such as Python functions."""
+    first_call: int = 0
+    """The place of its first optimizer call in a plan that was made for several steps."""
 
     @functools.cached_property
     def written(self) -> list[tf.Variable]:

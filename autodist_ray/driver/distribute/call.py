@@ -1,4 +1,4 @@
-"""One call of `fit`, `evaluate` or `predict`. Keras's loop runs it, and gets its data and its steps from here."""
+"""One call of `fit`, `evaluate`, `predict` or `*_on_batch`. Keras runs it, and gets its data and steps here."""
 
 from __future__ import annotations
 
@@ -6,50 +6,54 @@ import contextlib
 import copy
 import threading
 from collections import deque
-from typing import Any, Callable, Mapping, Sequence
+from typing import Any, Callable, Sequence
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from autodist_ray.common.log import logger
-from autodist_ray.compat import keras_loops
+from autodist_ray.compat import graphs, keras_loops, watching
+from autodist_ray.compat.keras_internals import raw
 from autodist_ray.compiler.ir import Nest
 from autodist_ray.compiler.trace.whole import WholeStep
 from autodist_ray.driver import interrupts, startup
-from autodist_ray.driver.distribute import directory
+from autodist_ray.driver.distribute import blocks, directory
 from autodist_ray.driver.distribute.epoch_iterator import Chunk, EpochIterator
-from autodist_ray.driver.distribute.program import Program, variables_of
+from autodist_ray.driver.distribute.first_traces import variables_of
+from autodist_ray.driver.distribute.program import Program
 from autodist_ray.driver.distribute.programs import Programs
-from autodist_ray.driver.distribute.remote_step import Batches, RemoteStep, TracedBatch
+from autodist_ray.driver.distribute.remote_step import Batches, TracedBatch
 from autodist_ray.driver.distribute.sources import source_of
 from autodist_ray.driver.distribute.tape import Tape
-from autodist_ray.driver.distribute.tracing import Tracing
+from autodist_ray.driver.distribute.tracing import ModelTracing
 from autodist_ray.driver.fit.batch_hooks import Callbacks, needs_batches
-from autodist_ray.driver.hosting import State
 from autodist_ray.errors import TrainingError
 from autodist_ray.protocol.messages import Outcome, Phase
+from autodist_ray.runtime.data.batch import as_tensors
 from autodist_ray.runtime.data.decoded import EncodedRows
-from autodist_ray.runtime.data.sent import SentBatch
+from autodist_ray.runtime.data.sent import SentBatch, TensorBatch
 from autodist_ray.runtime.steps.shipping import why_it_cannot_leave
 
 _thread = threading.local()
 
 
 def current() -> KerasCall | None:
-    """The call that this thread has on the cluster."""
+    """The innermost call that this thread has on the cluster."""
     return getattr(_thread, "call", None)
 
 
 class KerasCall:
-    """The context of one Keras call, a fit's validation included. Leaving it brings the model up to date."""
+    """The context of one Keras call, a fit's validation included. Leaving it brings the model up to date.
 
-    def __init__(self, programs: Programs, model: keras.Model, phase: Phase, callbacks: Callbacks) -> None:
-        self.model, self.phase = model, phase
-        self._programs, self._callbacks = programs, callbacks
+    Not so if it is `in_loop`, as `train_on_batch` is: the variables are then fetched when they are read.
+    """
+
+    def __init__(
+        self, programs: Programs, model: keras.Model, phase: Phase, callbacks: Callbacks, in_loop: bool
+    ) -> None:
+        self.model, self.phase, self.in_loop = model, phase, in_loop
+        self._programs, self._callbacks, self._outer = programs, callbacks, current()
         self._stack = contextlib.ExitStack()
-        self._in_use: list[Program] = []
-        self._latest: Program | None = None
         self._steps = dict.fromkeys(Phase, 0)
         self._results: deque[Nest] = deque()
         self._needs_spare_cpu = False
@@ -57,13 +61,18 @@ class KerasCall:
         self._met: set[WholeStep] = set()
 
     def __enter__(self) -> KerasCall:
-        place = directory.current() if self.phase is Phase.TRAIN else None
+        watched = self._programs.watched
+        self._programs.backlog.finish()
+        place = directory.current() if self.phase is Phase.TRAIN and not self.in_loop else None
         self._tape = tape = Tape(place) if place else None
         self._stack.enter_context(interrupts.ending_gently())
         if tape:
             self._stack.push(lambda kind, error, traceback: tape.close(error))
-        for phase in Phase:
-            self._stack.callback(self._unwrap, phase)
+            watched.pull()
+            watched.on_fetch = tape.note
+            self._stack.callback(setattr, watched, "on_fetch", None)
+        if self._outer is None:
+            self._stack.callback(self._settle)
         _thread.call = self
         return self
 
@@ -71,7 +80,19 @@ class KerasCall:
         try:
             self._stack.__exit__(*exception)
         finally:
-            _thread.call = None
+            _thread.call = self._outer
+
+    @property
+    def is_recorded(self) -> bool:
+        """Whether it is a fit under `--checkpoint-dir`, or a call from a callback of one."""
+        return self._tape is not None or (self._outer is not None and self._outer.is_recorded)
+
+    def as_validation(self, run: Callable[[], Nest]) -> Nest:
+        before, self.phase = self.phase, Phase.TEST
+        try:
+            return run()
+        finally:
+            self.phase = before
 
     def iterator(self, **arguments: Any) -> EpochIterator:
         """Takes what Keras gives to its epoch iterator."""
@@ -90,12 +111,9 @@ class KerasCall:
         function = getattr(self.model, phase.function)
         if not isinstance(function, _StepFunction):
             setattr(self.model, phase.function, _StepFunction(function))
+            self._stack.callback(self._unwrap, phase)
         if phase is not Phase.TRAIN:
             self._steps[phase] = 0
-
-    def _unwrap(self, phase: Phase) -> None:
-        function = getattr(self.model, phase.function)
-        setattr(self.model, phase.function, getattr(function, "of_keras", function))
 
     def run(self, chunk: Chunk) -> Nest:
         """The last logs, or the predictions."""
@@ -103,36 +121,44 @@ class KerasCall:
         if not (batches or chunk.outputs):
             raise StopIteration
         function, starts_epoch = getattr(self.model, phase.function).of_keras, chunk.starts_epoch
-        tracing = Tracing.of(function, self.model, phase)
+        tracing = ModelTracing.of(function, self.model, phase)
         while batches:
-            count, made = self._run_some(function, tracing, batches, starts_epoch)
+            with blocks.on_driver():
+                count, made = self._run_some(function, tracing, batches, starts_epoch)
             self._steps[phase] += count
-            self._results += made
+            self._results += made if count else ()
             batches, starts_epoch = batches[count:], False
         taken = [self._results.popleft() for _ in range(chunk.outputs or len(self._results))]
         return keras_loops.join_outputs(taken) if phase is Phase.PREDICT else taken[-1]
 
+    def _unwrap(self, phase: Phase) -> None:
+        function = getattr(self.model, phase.function)
+        setattr(self.model, phase.function, getattr(function, "of_keras", function))
+
     def _run_some(
-        self, function: Callable[[Nest], Nest], tracing: Tracing, batches: Sequence[SentBatch], starts_epoch: bool
+        self, function: Callable[[Nest], Nest], tracing: ModelTracing, batches: Sequence[SentBatch], starts_epoch: bool
     ) -> tuple[int, list[Nest]]:
         """As many as need no further trace, which Keras too would make only when it came to its batch."""
         programs = self._programs
-        whole = programs.traced(tracing, batches[0])
-        if why := why_it_cannot_leave(whole):
-            programs.say_once(f"With {why}, a model runs on the driver alone.")
-            self._leave_latest()
-            programs.free_if_unused()
+        whole = tracing.for_batch(batches[0], programs.settings(tracing))
+        if why := why_it_cannot_leave(whole) or self._why_it_spoils_the_tape(whole):
+            programs.notices.say_once(f"With {why}, the model {self.model.name} runs on the driver alone.")
+            programs.leave_to_driver()
             return 1, [function([batches[0].load()])]
-        if self._tape and self._is_on_tape(self._tape, tracing.phase, TracedBatch(batches[0], whole), starts_epoch):
+        if self._tape and self._is_on_tape(self._tape, tracing, TracedBatch(batches[0], whole), starts_epoch):
             return 1, [self._tape.play()]
-        found = programs.step_for(tracing, whole, batches[0], self._leave_latest)
+        if self._outer and self.is_recorded:
+            # When the script is run again, this call is too, and needs on record the values that it read.
+            watching.announce(list(map(graphs.handle_of, whole.step.variables.values())))
+        found = programs.step_for(tracing, whole, batches[0], self.in_loop)
         if found is None:
             return 0, []
         program, step = found
-        self._use(program)
+        if self._needs_spare_cpu:
+            startup.check_spare_cpu(program.supervisor.run.team)
         traced = [TracedBatch(batches[0], whole)]
         # Python that a step runs may read or change the model, so it sees one step at a time.
-        for batch in () if step.asks_driver else batches[1:]:
+        for batch in () if step.asks_driver or programs.is_verifying(tracing) else batches[1:]:
             known = tracing.find(batch, whole.settings)
             if known is None or known not in step.accepted:
                 break
@@ -140,82 +166,63 @@ class KerasCall:
         try:
             # A signal's handler finds the model as a callback would.
             with interrupts.deferred():
-                count, outcome = self._run_traced(program, step, traced)
+                count, outcome = self._run_traced(tracing, program, Batches(step, traced))
         except TrainingError as error:
             failed = -1 if error.step is None else error.step - 1 - self._steps[tracing.phase]
             if 0 <= failed < len(traced) and isinstance(traced[failed].batch, EncodedRows):
                 traced[failed].batch.load()  # A file that cannot be decoded raises what it does under Keras alone.
-            if error.origin:
-                trace, op = error.origin
-                error.args, error.origin = ("\n".join([str(error), *tracing.numbered(trace).frames(op)]),), None
             raise
         if tracing.phase is not Phase.PREDICT:
             return count, [outcome.batch_logs]
         return len(traced), [tf.nest.map_structure(_as_tensor, outcome.predictions[at]) for at in range(len(traced))]
 
-    def _run_traced(self, program: Program, step: RemoteStep, traced: Sequence[TracedBatch]) -> tuple[int, Outcome]:
+    def _why_it_spoils_the_tape(self, whole: WholeStep) -> str | None:
+        """A value that a callback's call has changed would be put on record, and then changed again in a replay."""
+        if not (self._outer and self.is_recorded):
+            return None
+        metrics = {id(raw(variable)) for variable in self.model.metrics_variables}
+        is_harmless = metrics.issuperset(map(id, whole.written))
+        return None if is_harmless else "a step that changes its variables, in a callback under --checkpoint-dir"
+
+    def _run_traced(self, tracing: ModelTracing, program: Program, batches: Batches) -> tuple[int, Outcome]:
         """How many of the batches were used. A signal stops training sooner."""
-        tape, phase = self._tape, step.tracing.phase
+        tape = self._tape
         if tape:
-            self._meet(tape, traced)
+            self._meet(tape, tracing, batches.items)
             was_sound, tape.is_sound = tape.is_sound, False
-        outcome = program.run(Batches(step, traced), self._steps[phase])
-        count = outcome.steps if phase is Phase.TRAIN else len(traced)
+        outcome = self._programs.run(tracing, program, batches, self._steps[tracing.phase])
+        count = outcome.steps if tracing.phase is Phase.TRAIN else len(batches.items)
         if tape:
             tape.is_sound = was_sound
             tape.advance(count, outcome.batch_logs)
         return count, outcome
 
-    def _is_on_tape(self, tape: Tape, phase: Phase, traced: TracedBatch, starts_epoch: bool) -> bool:
-        self._meet(tape, [traced])
+    def _is_on_tape(self, tape: Tape, tracing: ModelTracing, traced: TracedBatch, starts_epoch: bool) -> bool:
+        self._meet(tape, tracing, [traced])
         if tape.skips(traced.batch):
             # The pace of steps that are skipped says nothing of real ones.
-            self._programs.pace(self.model, phase).steps = 1
+            self._programs.pace(self.model, tracing.phase).steps = 1
             return True
-        if phase is Phase.TRAIN:
-            trained = self._latest.trained if self._latest else []
-            tape.save_if_due(traced.batch, starts_epoch, self._leave_latest, trained)
+        if tracing.phase is Phase.TRAIN:
+            watched = self._programs.watched
+            own = [program for program in watched.programs if program.step_with(traced.whole, None)]
+            tape.save_if_due(traced.batch, starts_epoch, watched.pull, own[0].trained if own else [])
         return False
 
-    def _meet(self, tape: Tape, traced: Sequence[TracedBatch]) -> None:
+    def _meet(self, tape: Tape, tracing: ModelTracing, traced: Sequence[TracedBatch]) -> None:
         for _, whole in traced:
             if whole not in self._met:
                 self._met.add(whole)
-                tape.meet(variables_of(self.model, whole))
+                tape.meet(variables_of(tracing, whole))
 
-    def _leave_latest(self) -> None:
-        """Before another program is used, whose failure could end this one."""
-        if self._latest:
-            self._latest.mirror.pull()
+    def _settle(self) -> None:
+        watched = self._programs.watched
+        ended = [program for program in watched.programs if self._tape or not watched.in_loop(program)]
+        watched.settle(ended, self._spoil_the_tape)
 
-    def _use(self, program: Program) -> None:
-        if program is self._latest:
-            return
-        self._leave_latest()
-        self._latest = program
-        if program not in self._in_use:
-            if self._needs_spare_cpu:
-                startup.check_spare_cpu(program.supervisor.run.team)
-            self._in_use.append(program)
-            before = program.mirror.values()
-            program.mirror.suspect_all()
-            program.mirror.on_fetch = self._tape.note if self._tape else None
-            self._stack.enter_context(program.mirror.watching())
-            self._stack.callback(self._finish, program, before)
-
-    def _finish(self, program: Program, before: Mapping[str, tf.Tensor]) -> None:
-        try:
-            if program.supervisor.state is not State.ENDED or program.supervisor.kept:
-                program.mirror.pull()
-            if program.is_alive:
-                program.mirror.rest()
-        finally:
-            program.mirror.on_fetch = None
-            if self._tape and (program.mirror.is_behind or program.supervisor.kept):
-                self._tape.is_sound = False
-            if program.mirror.is_behind:
-                logger.warning("The hosts' weights are lost, so the model has those from before this call.")
-                program.mirror.give_up(before)
+    def _spoil_the_tape(self) -> None:
+        if self._tape:
+            self._tape.is_sound = False
 
 
 def _as_tensor(output: Nest) -> Nest:
@@ -224,11 +231,18 @@ def _as_tensor(output: Nest) -> Nest:
 
 
 class _StepFunction:
-    """Stands in for a model's step function. What is no chunk comes from a callback's own call, and runs here."""
+    """Stands in for a model's step function. What is neither a chunk nor a call's one batch is left to Keras."""
 
     def __init__(self, of_keras: Callable[[Nest], Nest]) -> None:
         self.of_keras = of_keras
 
     def __call__(self, given: Chunk | Nest) -> Nest:
-        chunk, call = given[0] if isinstance(given, list) else given, current()
+        call = current() if blocks.current() else None
+        if call and call.in_loop and getattr(call.model, call.phase.function) is self:
+            given = list(given)  # type: ignore[arg-type]
+            leaves = [leaf for leaf in tf.nest.flatten(given) if leaf is not None]
+            if all(hasattr(leaf, "__array__") or tf.is_tensor(leaf) for leaf in leaves):
+                batch = TensorBatch(as_tensors(given[0]))
+                given = [Chunk(call.phase, [batch])] if batch.rows else given
+        chunk = given[0] if isinstance(given, list) else given
         return call.run(chunk) if call and isinstance(chunk, Chunk) else self.of_keras(given)

@@ -36,8 +36,8 @@ class _Cut(NamedTuple):
 
 
 def for_hosts(dataset: tf.data.Dataset) -> tuple[tf.data.Dataset, RowFunction] | None:
-    """The driver's batches, and what makes a row of `dataset` from one of theirs. None if no decoding can move."""
-    if not any(stage.kind is StageType.MAP and fragments.decodes(stage.function) for stage in stages_of(dataset)):
+    """The driver's batches, and what makes a row of `dataset` from one of theirs. None if nothing costly can move."""
+    if not any(stage.kind is StageType.MAP and fragments.is_costly(stage.function) for stage in stages_of(dataset)):
         return None
     try:
         return _rewritten(dataset)
@@ -52,8 +52,10 @@ def _rewritten(dataset: tf.data.Dataset) -> tuple[tf.data.Dataset, RowFunction] 
         return None
     rows = tf.nest.map_structure(lambda spec: tf.TensorSpec(spec.shape[1:], spec.dtype), dataset.element_spec)
     function = fragments.traced(cut.tail, cut.row)
-    if not (fragments.decodes(function) and _are_fixed(tf.nest.flatten(rows))) or function.captured_inputs:
+    if not (fragments.is_costly(function) and _are_fixed(tf.nest.flatten(rows))) or function.captured_inputs:
         return None
+    if _nbytes(cut.row) > _nbytes(tf.nest.flatten(rows)):
+        return None  # The links would carry more.
     ops = fragments.whole(function)
     made = RowFunction(ops, cut.row, rows, hashlib.sha256(repr((ops, cut.row, rows)).encode()).hexdigest())
     return cut.head.with_options(dataset.options()), made
@@ -82,7 +84,7 @@ def _cut(dataset: tf.data.Dataset) -> _Cut:
 
 def _mapped(before: _Cut, stage: Stage) -> _Cut | None:
     function, tail = stage.function, before.tail or list
-    if before.tail is None and not fragments.decodes(function):
+    if before.tail is None and not fragments.is_costly(function):
         return None
     if any(each.dtype in (tf.resource, tf.variant) for each in function.captured_inputs):
         return None
@@ -123,3 +125,8 @@ def _are_plain(dataset: tf.data.Dataset) -> bool:
 
 def _are_fixed(specs: Sequence[tf.TensorSpec]) -> bool:
     return all(spec.shape.is_fully_defined() for spec in specs)
+
+
+def _nbytes(specs: Sequence[tf.TensorSpec]) -> int:
+    """Of their numbers. A file is smaller than what is decoded from it."""
+    return sum(spec.shape.num_elements() * spec.dtype.size for spec in specs if spec.dtype != tf.string)

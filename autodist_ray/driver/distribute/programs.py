@@ -1,4 +1,4 @@
-"""The hosts of one `distribute()` block, and a cache of the models that are loaded on them."""
+"""A cache of the models that are loaded on the hosts of one `distribute()` block, and which of them gets a step."""
 
 from __future__ import annotations
 
@@ -9,155 +9,203 @@ from collections import defaultdict
 from typing import Callable, Sequence
 
 import keras
-import ray
 
-from autodist_ray.cluster import devices
-from autodist_ray.cluster.config import Failure, FailureConfig, Scaling, Statistics, as_config
-from autodist_ray.cluster.connection import Connection
-from autodist_ray.cluster.hosts import layout_of, shapes_wanted
-from autodist_ray.cluster.pool import Pool
-from autodist_ray.common.log import announce, logger
 from autodist_ray.compat import watching
-from autodist_ray.compat.keras_compile import jit_compile_of_model
 from autodist_ray.compiler.trace.whole import TraceSettings, WholeStep
-from autodist_ray.driver import arguments, layout, startup
-from autodist_ray.driver.arguments import Builder
+from autodist_ray.driver.distribute.backlog import Backlog
+from autodist_ray.driver.distribute.block_hosts import BlockHosts
 from autodist_ray.driver.distribute.epoch_iterator import Pace
-from autodist_ray.driver.distribute.program import Demands, Program
-from autodist_ray.driver.distribute.remote_step import RemoteStep
+from autodist_ray.driver.distribute.first_traces import FirstTrace
+from autodist_ray.driver.distribute.notices import Notices
+from autodist_ray.driver.distribute.program import Program
+from autodist_ray.driver.distribute.remote_step import Batches, RemoteStep, takes_turns
 from autodist_ray.driver.distribute.tracing import Tracing
-from autodist_ray.driver.measuring import Remembered
+from autodist_ray.driver.distribute.verifying import Verifier
+from autodist_ray.driver.distribute.watched import Watched
 from autodist_ray.driver.report.explain import Explanation
-from autodist_ray.driver.training import Sharing, Training
+from autodist_ray.driver.startup import Extent
 from autodist_ray.errors import UnsupportedError
-from autodist_ray.protocol.job import Code
-from autodist_ray.protocol.messages import Phase
+from autodist_ray.protocol.messages import InferenceOptions, Outcome, Phase
 from autodist_ray.runtime.data.sent import SentBatch
-from autodist_ray.strategy import AllReduce
-from autodist_ray.strategy.resource_spec import DeviceType
 
 # So many stay loaded whatever their size, and more while all together are small.
 _LEAST_KEPT, _MOST_KEPT, _SMALL_BYTES = 3, 12, 256 << 20
+# A step with more bytes of tensors might not fit on one host, or take it seconds.
+ONE_HOST_BYTES = 1 << 30
+_MOST_JOINED = 8
 
 
 class Programs:
-    """The programs of one block. The arguments are checked at once, and the first call takes the hosts."""
+    """The programs of one block. With a `verifier`, the first steps of each are also taken on the driver."""
 
-    def __init__(self, builder: Builder, scaling: Scaling, failure: Failure, batch_statistics: Statistics) -> None:
-        engine, chosen, ready = arguments.choose_engine(builder)
-        if engine != arguments.BUILTIN:
-            raise UnsupportedError("distribute() needs Keras 3, and a builder from autodist_ray.strategy.")
-        as_config("failure_config", failure, FailureConfig)
-        self._builder, self._request, self._failure = builder, arguments.as_request(scaling, ready), failure
-        self._is_local = arguments.checked_statistics(batch_statistics) == "local"
-        self._on_gpus = False
-        """A guess, until a run has started."""
-        self._explained: Callable[[], Explanation] | None = None
-        self.in_use = threading.Lock()
+    def __init__(self, hosts: BlockHosts, verifier: Verifier | None = None) -> None:
+        self.hosts, self.verifier = hosts, verifier
+        self.in_use = threading.RLock()
         """Held for the length of a call."""
-        # With local statistics, the number of replicas would change the answer.
-        self._pool = Pool(can_narrow=layout.is_open(self._request, chosen) and not self._is_local)
-        self._remembered, self._announced = Remembered(), ""
-        self._has_preloaded = False
-        self._connection: Connection | None = None
+        self.backlog, self.notices = Backlog(), Notices()
+        self.watched = Watched(self.backlog)
+        self.has_been_used = False
+        self._explained: Callable[[], Explanation] | None = None
         self._programs: list[Program] = []
         """The one that was used last comes first."""
         self._paces: weakref.WeakKeyDictionary[keras.Model, dict[Phase, Pace]] = weakref.WeakKeyDictionary()
-        self._said: set[str] = set()
 
     def connect(self) -> None:
         """Before each call."""
-        if self._connection is None:
-            shapes = shapes_wanted(self._request)
-            self._connection = Connection(self._request)
-            is_free_to = getattr(self._request, "use_gpu", False) is None and "GPU" in ray.cluster_resources()
-            self._on_gpus = is_free_to or any(gpus for _, gpus in shapes)
-        self._pool.drop_if_broken()
+        self.hosts.connect()
+        if not self.watched.programs:
+            self.hosts.pool.drop_if_broken()
 
     def pace(self, model: keras.Model, phase: Phase) -> Pace:
         return self._paces.setdefault(model, defaultdict(Pace))[phase]
 
-    def say_once(self, text: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
-            logger.warning(text)
-
-    def traced(self, tracing: Tracing, batch: SentBatch) -> WholeStep:
-        if not self._has_preloaded:
-            self._has_preloaded = True
-            startup.preload(self._pool, devices.settled(self._request, quietly=True))
-        return tracing.for_batch(batch, self.settings(tracing.model))
-
-    def settings(self, model: keras.Model) -> TraceSettings:
-        is_compiled = bool(jit_compile_of_model(model, self._on_gpus))
-        return TraceSettings(self._on_gpus, self._is_local, is_compiled, watching.summary_writer() is not None)
+    def settings(self, tracing: Tracing) -> TraceSettings:
+        """Call it just before tracing, in which time the hosts can load TensorFlow."""
+        hosts = self.hosts
+        hosts.preload(only_first=self.verifier is None)
+        # A function's own trace has bound its summaries to a writer.
+        takes_summaries = tracing.model is not None and watching.summary_writer() is not None
+        return TraceSettings(hosts.on_gpus, hosts.is_local, bool(tracing.jit_compile(hosts.on_gpus)), takes_summaries)
 
     def step_for(
-        self, tracing: Tracing, whole: WholeStep, batch: SentBatch, before_starting: Callable[[], None]
+        self, tracing: Tracing, whole: WholeStep, batch: SentBatch, in_loop: bool
     ) -> tuple[Program, RemoteStep] | None:
-        """A step goes where its variables already are, if it can. None if it must be traced again for other devices."""
-        alive, model = [program for program in self._programs if program.is_alive], tracing.model
-        for program in alive:
-            if step := program.step_with(whole):
-                return self._used(program), step
-        jit_compile = jit_compile_of_model(model, self._on_gpus)
-        for program in alive:
-            if step := program.offer(tracing, whole, bool(jit_compile)):
-                return self._used(program), step
-        before_starting()
-        is_replaced = lambda old: old.model is model and (tracing.phase is Phase.TRAIN or not old.trains)
-        self._keep(_leaving_room([program for program in alive if not is_replaced(program)]))
-        program = self._used(Program(tracing, whole, batch, jit_compile, self._start))
-        on_gpus = all(device.device_type is DeviceType.GPU for device in program.supervisor.run.replicas)
-        if on_gpus != self._on_gpus:
-            self._on_gpus = on_gpus
-            return None
-        step = program.step_with(whole) or program.offer(tracing, whole, bool(jit_compile))
+        """A step goes where its variables already are, if it can. None if it must be traced again for other devices.
+
+        It is `in_loop` if the script makes a call for each batch.
+        """
+        how = self._options(tracing, whole, in_loop)
+        program = self._home_of(whole, how)
+        if program is None or self._is_outgrown(program, how) or (in_loop and self._rivals_of(program, how)):
+            self.backlog.finish()
+            program = self._find_home(FirstTrace.of(tracing, whole, batch), batch, how, in_loop)
+            if self.hosts.on_gpus != whole.settings.on_gpus:
+                return None
+        step = program.step_with(whole, how) or program.offer(tracing, whole, how)
         if step is None:
-            raise UnsupportedError(f"The {tracing.phase.value}_step of {model.name} cannot run on the hosts.")
+            raise UnsupportedError(f"The {tracing.phase.value} step of {tracing.name} cannot run on the hosts.")
+        self._explained = program.explain if program.trains else self._explained
+        self._programs = [program, *(other for other in self._programs if other is not program)]
+        self.watched.use(program, in_loop)
         return program, step
 
-    def free_if_unused(self) -> None:
-        """For a model that stays on the driver, whose data may need the CPUs."""
-        if not self._pool.in_use:
-            self._pool.close()
+    def is_verifying(self, tracing: Tracing) -> bool:
+        """Then `run` takes one batch at a time."""
+        return self.verifier is not None and self.verifier.wants(tracing)
+
+    def run(self, tracing: Tracing, program: Program, batches: Batches, first: int = 0) -> Outcome:
+        self.backlog.finish()
+        if self.verifier and self.is_verifying(tracing):
+            return self.verifier.run(tracing, program, batches, first)
+        return program.run(batches, first)
+
+    def leave_to_driver(self) -> None:
+        """For a step that stays there, whose data may need the CPUs."""
+        self.backlog.finish()
+        self.watched.pull()
+        if not self.hosts.pool.in_use:
+            self.hosts.pool.close()
 
     def explain(self) -> Explanation:
         """Of the model that trained last."""
         return self._explained() if self._explained else Explanation("No model has trained on the cluster yet.")
 
     def close(self) -> None:
-        """Frees the hosts. A later call takes them again."""
-        connection, self._connection = self._connection, None
+        """Brings every variable up to date, and frees the hosts. A later call takes them again."""
         try:
             self._keep([])
         finally:
-            self._pool.close()
-            self._pool.threads.forget()
-            self._remembered, self._has_preloaded = Remembered(), False
-            if connection:
-                connection.close()
+            self.hosts.close()
+        self.backlog.finish()
 
-    def _used(self, program: Program) -> Program:
-        self._explained = program.explain if program.trains else self._explained
-        self._programs = [program, *(other for other in self._programs if other is not program)]
+    def _options(self, tracing: Tracing, whole: WholeStep, in_loop: bool) -> InferenceOptions | None:
+        if tracing.phase is Phase.TRAIN:
+            return None
+        predicts = tracing.phase is Phase.PREDICT
+        return InferenceOptions(predicts, in_loop or not (predicts and takes_turns(whole)), whole.settings.is_compiled)
+
+    def _alive(self) -> list[Program]:
+        return [program for program in self._programs if program.is_alive]
+
+    def _home_of(self, whole: WholeStep, how: InferenceOptions | None) -> Program | None:
+        homes = [program for program in self._alive() if program.step_with(whole, how)]
+        return min(homes, key=lambda program: self._is_outgrown(program, how), default=None)
+
+    def _is_outgrown(self, program: Program, how: InferenceOptions | None) -> bool:
+        run, workload = program.supervisor.run, program.workload
+        if how is None:
+            return run.is_provisional and workload.has_trained_long
+        is_long = (how.predicts and workload.has_predicted_long) if program.trains else workload.has_inferred_long
+        return is_long and self.hosts.has_more_than(run)
+
+    def _rivals_of(self, program: Program, how: InferenceOptions | None) -> list[Program]:
+        """When a loop comes back to this program: those that it would trade weights with at every turn."""
+        trainers = [each for each in self._programs if each.trains]
+        if how or trainers[0] is program or not self._can_join(program):
+            return []
+        changes = lambda one, other: not other.held.isdisjoint(map(id, one.trained))
+        others = [each for each in trainers if each is not program and self._can_join(each)]
+        rivals = [each for each in others if changes(each, program) or changes(program, each)]
+        return rivals if sum(len(each.firsts) for each in (program, *rivals)) <= _MOST_JOINED else []
+
+    def _can_join(self, program: Program) -> bool:
+        has_calls = all(first.whole.step.calls for first in program.firsts)
+        return self.watched.in_loop(program) and has_calls and program.supervisor.run.joins
+
+    def _find_home(self, first: FirstTrace, batch: SentBatch, how: InferenceOptions | None, in_loop: bool) -> Program:
+        home = self._home_of(first.whole, how)
+        if home is None:
+            for program in self._alive():
+                if not self._is_outgrown(program, how) and program.offer(first.tracing, first.whole, how):
+                    return program
+            return self._start([first], batch, self._extent_for([first]), self._replaced_by(first))
+        rivals = self._rivals_of(home, how) if in_loop else []
+        if not (rivals or self._is_outgrown(home, how)):
+            return home
+        if how:
+            return self._start([first], batch, Extent.ALL, [] if home.trains else [home])
+        firsts = [each for program in (home, *rivals) for each in program.firsts]
+        if not rivals:
+            return self._start(firsts, batch, Extent.BEST, [home], home.workload.step_s * len(firsts))
+        is_provisional = all(each.supervisor.run.is_provisional for each in (home, *rivals))
+        return self._start(firsts, batch, self._extent_for(firsts) if is_provisional else Extent.BEST, [home, *rivals])
+
+    def _extent_for(self, firsts: Sequence[FirstTrace]) -> Extent:
+        if self.verifier is None and sum(first.nbytes for first in firsts) <= ONE_HOST_BYTES:
+            return Extent.FIRST
+        return Extent.BEST if firsts[0].tracing.phase is Phase.TRAIN else Extent.ALL
+
+    def _replaced_by(self, first: FirstTrace) -> list[Program]:
+        model, trains = first.tracing.model, first.tracing.phase is Phase.TRAIN
+        is_of_model = lambda old: model is not None and all(each.tracing.model is model for each in old.firsts)
+        return [old for old in self._programs if is_of_model(old) and (trains or not old.trains)]
+
+    def _start(
+        self,
+        firsts: Sequence[FirstTrace],
+        batch: SentBatch,
+        extent: Extent,
+        replaced: Sequence[Program],
+        one_host_s: float | None = None,
+    ) -> Program:
+        self.watched.pull()
+        self._keep(_leaving_room([program for program in self._alive() if program not in replaced]))
+        trains = firsts[0].tracing.phase is Phase.TRAIN
+        program = Program(firsts, self.hosts.on_gpus, self.hosts.starter(trains, extent, batch, one_host_s))
+        self._programs, self.has_been_used = [program, *self._programs], True
+        # A model that only infers is better off beside the weights that it reads.
+        fits_in = lambda old: program.held.issuperset(map(id, old.firsts[0].whole.step.variables.values()))
+        self._keep([each for each in self._programs if each.trains or not (trains and fits_in(each))])
         return program
 
     def _keep(self, kept: list[Program]) -> None:
-        before, self._programs = self._programs, kept
-        for program in before:
-            if program not in kept:
+        dropped = [program for program in self._programs if program not in kept]
+        try:
+            self.watched.settle(dropped)
+        finally:
+            self._programs = kept
+            for program in dropped:
                 program.close()
-
-    def _start(self, code: Code, demands: Demands) -> Training:
-        sharing = Sharing(self._pool, self._remembered, demands.is_sharded or not demands.trains, demands.input_s)
-        builder = self._builder if demands.trains else AllReduce()
-        training = Training(builder, code, self._request, self._failure, sharing=sharing)
-        run = training.supervisor.run
-        if layout_of(run.team.hosts) != self._announced:
-            self._announced = layout_of(run.team.hosts)
-            announce(run.layout)
-        return training
 
 
 def _leaving_room(programs: Sequence[Program]) -> list[Program]:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import NamedTuple, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Callable, NamedTuple, Sequence
 
 import ray
 import tensorflow as tf
@@ -36,7 +36,7 @@ def takes_turns(whole: WholeStep) -> bool:
 
 
 class RemoteStep:
-    """A step on the hosts. `how` is None for the step that trains, whose first trace the hosts have from the start."""
+    """A step on the hosts. `how` is None for the one that trains, which runs every trace of a program that does."""
 
     def __init__(self, tracing: Tracing, number: int, how: InferenceOptions | None, known: Sequence[object]) -> None:
         self.tracing, self.number, self.how = tracing, number, how
@@ -47,8 +47,13 @@ class RemoteStep:
         self._run: Run | None = None
         self._sent: set[WholeStep] = set()
 
-    def accept(self, whole: WholeStep, is_there: bool = False) -> None:
-        sent = None if is_there else sending.send(shipping.for_sending(whole), self._known)[0]
+    def numbered(self, number: int) -> WholeStep:
+        return next(whole for whole in self.accepted if whole.number == number)
+
+    def accept(self, whole: WholeStep, first_call: int = 0, is_there: bool = False) -> None:
+        """`first_call` is as in `WholeStep`."""
+        placed = replace(whole, first_call=first_call)
+        sent = None if is_there else sending.send(shipping.for_sending(placed), self._known)[0]
         self.accepted[whole] = sent and ray.put(pack({"code": {"trace": sent}}))
         self.asks_driver |= bool(whole.step.run_once)
 
@@ -90,8 +95,8 @@ class RemoteStep:
             self.accept(whole)
         return share, Sharding(whole.number, None)
 
-    def answer(self, run: Run, question: Question) -> Answer:
-        whole = self.tracing.numbered(question.trace)
+    def answer(self, run: Run, question: Question, on_error: Callable[[tf.errors.OpError], None]) -> Answer:
+        whole = self.numbered(question.trace)
         node, given = whole.step.run_once[question.origin], iter(question.inputs)
         inputs = [
             whole.step.constants[tensor]
@@ -105,25 +110,33 @@ class RemoteStep:
                 watching.announce(inputs)
                 outputs = graphs.run_eagerly(whole.ops[node.origin], inputs)
         except tf.errors.OpError as error:
-            return Answer(question.rank, [], "\n".join([tracebacks.message(error), *whole.frames(node.origin)]))
-        return Answer(question.rank, [tf.io.serialize_tensor(output).numpy() for output in outputs])
+            on_error(error)
+            return Answer(
+                question.rank, node.origin, [], "\n".join([tracebacks.message(error), *whole.frames(node.origin)])
+            )
+        return Answer(question.rank, node.origin, [tf.io.serialize_tensor(output).numpy() for output in outputs])
 
 
 @dataclass
 class Batches:
-    """The batches of one chunk of steps, on their way from Keras's loop to the hosts."""
+    """The batches of one chunk of steps, on their way from the script's loop to the hosts."""
 
     step: RemoteStep
     items: Sequence[TracedBatch]
+    takes_value: bool = False
+    """Whether what the last step returns is wanted, and not its logs."""
     answers: dict[tuple[int, int], Answer] = field(default_factory=dict)
     """They are kept, so that a chunk which is repeated after a failure does not run the user's Python again."""
+    refusals: list[tf.errors.OpError] = field(default_factory=list)
+    """What the driver's ops have raised."""
 
     @property
     def nbytes(self) -> int:
         return sum(item.batch.nbytes for item in self.items)
 
     def between(self, start: int, stop: int | None) -> Batches:
-        return Batches(self.step, self.items[start:stop])
+        items = self.items[start:stop]
+        return self if len(items) == len(self.items) else Batches(self.step, items, self.takes_value)
 
     def by_host(self, run: Run, steps: Steps) -> list[Steps]:
         """Each with the shares of that host's replicas alone."""
@@ -152,6 +165,8 @@ class Batches:
         answer = None
         while True:
             question = yield run.team.submit_aside(host, FullEngine.next_question, answer)
-            answer = question and (self.answers.get(question[:2]) or self.step.answer(run, question))
+            answer = question and (
+                self.answers.get(question[:2]) or self.step.answer(run, question, self.refusals.append)
+            )
             if answer and not answer.error:
                 self.answers[question[:2]] = answer

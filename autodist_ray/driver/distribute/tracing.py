@@ -1,48 +1,95 @@
-"""Traces a model's steps on the driver, where the user's settings, environment and Python state are."""
+"""Traces steps on the driver, where the user's settings, environment and Python state are."""
 
 from __future__ import annotations
 
+import abc
+import contextlib
+import itertools
 import weakref
-from typing import Callable, Hashable
+from typing import Callable, Hashable, Iterator, Sequence
 
 import keras
 
 from autodist_ray.compat import keras_internals, watching
+from autodist_ray.compat.keras_compile import jit_compile_of_model
+from autodist_ray.compat.keras_internals import AnyVariable
 from autodist_ray.compiler.draws import Draws
+from autodist_ray.compiler.ir import Nest
 from autodist_ray.compiler.trace.whole import TraceSettings, WholeStep, WholeTracer
-from autodist_ray.model import sending
+from autodist_ray.model import sending, tables
+from autodist_ray.model.variables import ModelVariables, StandIn
 from autodist_ray.protocol.messages import Phase
 from autodist_ray.runtime.data.batch import types_of
 from autodist_ray.runtime.data.sent import SentBatch
-from autodist_ray.runtime.steps.shipping import is_static_table
+from autodist_ray.runtime.steps.shipping import State, is_static_table
 
 _MAX_REMEMBERED = 1000
 _draws: weakref.WeakKeyDictionary[keras.Model, Draws] = weakref.WeakKeyDictionary()
+TRACE_NUMBERS = itertools.count()
+"""The traces of several steps may meet in one program, so no two have the same number."""
 
 
-def draws_of(model: keras.Model) -> Draws:
-    if model not in _draws:
-        _draws[model] = Draws(None)
-    return _draws[model]
+class Tracing(abc.ABC):
+    """The traces of one step. `name` is what messages call it, and `model` is None for a function of the user's."""
+
+    def __init__(self, name: str, phase: Phase, model: keras.Model | None) -> None:
+        self.name, self.phase, self.model = name, phase, model
+        self._traces: set[WholeStep] = set()
+        self._optimizers: dict[int, tuple[keras.Optimizer, keras_internals.Attributes]] = {}
+
+    @abc.abstractmethod
+    def for_batch(self, batch: SentBatch, settings: TraceSettings) -> WholeStep:
+        """It is traced if need be."""
+
+    @abc.abstractmethod
+    def state_of(self, whole: WholeStep) -> State:
+        """All that a program holds for it. The order is the same in every run of a script."""
+
+    @abc.abstractmethod
+    def jit_compile(self, on_gpus: bool) -> bool | None:
+        """None leaves it to the strategy."""
+
+    @abc.abstractmethod
+    def untouched(self, whole: WholeStep) -> Callable[[SentBatch], Nest] | None:
+        """What Keras or TensorFlow would run in that trace's place, if a batch is all that it takes."""
+
+    @contextlib.contextmanager
+    def as_traced(self) -> Iterator[None]:
+        """A trace holds its optimizers' Python settings as constants, so a later change must not reach the hosts."""
+        with contextlib.ExitStack() as stack:
+            for optimizer, attributes in self._optimizers.values():
+                for name, value in attributes.items():
+                    stack.enter_context(keras_internals.replaced(optimizer, name, value))
+            yield
+
+    def _noted(self, whole: WholeStep) -> WholeStep:
+        if whole not in self._traces:
+            self._traces.add(whole)
+            whole.number = next(TRACE_NUMBERS)
+            for call in whole.step.calls:
+                for each in (call.optimizer, keras_internals.inner(call.optimizer)):
+                    self._optimizers.setdefault(id(each), (each, keras_internals.python_attributes(each)))
+        return whole
 
 
-class Tracing:
+class ModelTracing(Tracing):
     """The traces that stand in for those of one of Keras's step functions. They last as long as that does."""
 
-    def __init__(self, model: keras.Model, phase: Phase) -> None:
-        self.model, self.phase = model, phase
-        step = getattr(model, f"{phase.value}_step")
-        self._tracer = WholeTracer(step, draws_of(model), is_static_table, _can_send)
+    model: keras.Model
+
+    def __init__(self, function: Callable[[Nest], Nest], model: keras.Model, phase: Phase) -> None:
+        super().__init__(model.name, phase, model)
+        if model not in _draws:
+            _draws[model] = Draws(None)
+        self._function = function
+        self._tracer = WholeTracer(getattr(model, f"{phase.value}_step"), _draws[model], is_static_table, can_send)
         self._known: dict[tuple[Hashable, TraceSettings], WholeStep] = {}
 
     @classmethod
-    def of(cls, function: Callable[..., object], model: keras.Model, phase: Phase) -> Tracing:
+    def of(cls, function: Callable[[Nest], Nest], model: keras.Model, phase: Phase) -> ModelTracing:
         if "autodist_tracing" not in vars(function):
-            vars(function)["autodist_tracing"] = cls(model, phase)
+            vars(function)["autodist_tracing"] = cls(function, model, phase)
         return vars(function)["autodist_tracing"]
-
-    def numbered(self, number: int) -> WholeStep:
-        return self._tracer.traces[number]
 
     def find(self, batch: SentBatch, settings: TraceSettings) -> WholeStep | None:
         key = batch.outline, settings
@@ -65,13 +112,42 @@ class Tracing:
             for call in unbuilt:
                 keras_internals.build(call.optimizer, call.variables)
             if all(keras_internals.is_plain(call.optimizer) for call in unbuilt):
-                return whole
+                return self._noted(whole)
             # The step may read what has just been built, such as a loss scale.
             self._tracer.forget()
             self._known.clear()
-            return self._tracer.for_types(types, settings)
+            return self._noted(self._tracer.for_types(types, settings))
+
+    def state_of(self, whole: WholeStep) -> State:
+        found = ModelVariables([self.model])
+        metrics = [variable for variable in found.metric_variables() if variable.shape.is_fully_defined()]
+        own = [member.wrapper for member in found.members]
+        rest = [*found.metric_variables(), _draws[self.model].state]
+        return state_around(whole, own, rest, StandIn(metrics, found.sequences))
+
+    def jit_compile(self, on_gpus: bool) -> bool | None:
+        return jit_compile_of_model(self.model, on_gpus)
+
+    def untouched(self, whole: WholeStep) -> Callable[[SentBatch], Nest]:
+        return lambda batch: self._function([batch.load()])
 
 
-def _can_send(optimizer: keras.Optimizer) -> bool:
-    is_of_keras = keras_internals.is_plain(optimizer) and keras_internals.rate_variable(optimizer) is not None
-    return is_of_keras or sending.can_send(optimizer)
+def state_around(
+    whole: WholeStep, first: Sequence[AnyVariable], last: Sequence[AnyVariable], stand_in: StandIn
+) -> State:
+    """With whatever the step uses: the variables of globals, closures, SavedModels and schedules too."""
+    calls = whole.step.calls
+    optimizers = list({id(vars(call.optimizer)): call.optimizer for call in calls}.values())
+    trained = [variable for call in calls for variable in call.variables]
+    reached = [each for own in optimizers if not _is_of_keras(own) for each in sending.variables_in(own)]
+    return State(
+        [*first, *trained, *map(tables.around, whole.step.variables.values()), *last, *reached], optimizers, stand_in
+    )
+
+
+def can_send(optimizer: keras.Optimizer) -> bool:
+    return _is_of_keras(optimizer) or sending.can_send(optimizer)
+
+
+def _is_of_keras(optimizer: keras.Optimizer) -> bool:
+    return keras_internals.is_plain(optimizer) and keras_internals.rate_variable(optimizer) is not None

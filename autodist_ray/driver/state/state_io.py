@@ -7,7 +7,7 @@ from typing import Callable, Collection, Iterable, Iterator, Mapping, Protocol, 
 import numpy as np
 import ray
 
-from autodist_ray.checkpoint import state
+from autodist_ray.checkpoint import mapped, state
 from autodist_ray.checkpoint.manifest import Header
 from autodist_ray.checkpoint.state import Block, Entry, Span
 from autodist_ray.cluster.team import PendingCall
@@ -77,6 +77,7 @@ def blocks_of(tensors: Mapping[str, np.ndarray]) -> Iterator[list[Block]]:
     for spans in state.batches(Entry(key, values.shape, values.dtype.name) for key, values in tensors.items()):
         cut = lambda span: tensors[span.entry.key][slice(span.start, span.stop) if span.shape else ...]
         yield [Block(span.entry.key, span.start, cut(span)) for span in spans]
+        mapped.drop_pages()
 
 
 def capture(

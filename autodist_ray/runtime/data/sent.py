@@ -64,7 +64,7 @@ class SentBatch(abc.ABC):
 
     def split(self, size: int, tensors: int, weights: Weights = None) -> Split:
         """How the replicas hold it as one joined batch. One row is given to all."""
-        return _split((Part(Role.ROWS),) * tensors, (self.rows,), size, weights)
+        return split_of((Part(Role.ROWS),) * tensors, (self.rows,), size, weights)
 
     def part(self, rank: int, split: Split) -> SentBatch:
         """A replica's tensors under that split. They may have no rows."""
@@ -87,7 +87,7 @@ def _lengths(total: int, size: int, weights: Weights) -> tuple[int, ...]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _split(parts: tuple[Part, ...], totals: tuple[int, ...], size: int, weights: Weights) -> Split:
+def split_of(parts: tuple[Part, ...], totals: tuple[int, ...], size: int, weights: Weights) -> Split:
     """Each group is cut, unless it is shorter than two."""
     numbers = {group: number for number, group in enumerate(at for at, total in enumerate(totals) if total > 1)}
     is_cut = lambda part: part.group in numbers and part.role not in (Role.WHOLE, Role.INNER_SPLITS)
@@ -144,19 +144,19 @@ class TensorBatch(SentBatch):
         types = types_of((self.load(),))
         rows = list(dict.fromkeys(spec.shape[0] for spec in tf.nest.flatten(types) if spec and spec.shape.rank))
         parts = parts_of(types, rows.index, len(rows))
-        entries = {part.group: len(x) for part, x in zip(parts, self._flat()) if part.group >= len(rows)}
-        return _split(parts, (*rows, *entries.values()), size, weights)
+        entries = {part.group: len(x) for part, x in zip(parts, self.flat()) if part.group >= len(rows)}
+        return split_of(parts, (*rows, *entries.values()), size, weights)
 
     def part(self, rank: int, split: Split) -> SentBatch:
         def of(values: np.ndarray, part: Part) -> np.ndarray:
             return values[_held(split.lengths[part.group], rank)] if part.role is Role.ROWS else values
 
-        return TensorBatch(tuple(map(of, self._flat(), split.parts)))
+        return TensorBatch(tuple(map(of, self.flat(), split.parts)))
 
     def _leaves(self) -> list[np.ndarray | tf.RaggedTensor | tf.SparseTensor]:
         return [leaf for leaf in tf.nest.flatten(self._data) if leaf is not None]
 
-    def _flat(self) -> list[np.ndarray]:
+    def flat(self) -> list[np.ndarray]:
         flat = tf.nest.flatten(self._leaves(), expand_composites=True)
         return [np.asarray(_for_travel(each)) for each in flat]
 

@@ -27,7 +27,9 @@ class Undo:
     def __init__(self, analysis: StepAnalysis, plan: SyncPlan, bindings: Sequence[Binding]) -> None:
         step, members = plan.step, analysis.model.members
         fails_late = _checks_beside_the_gradients(analysis.training)
-        is_in_parts = fails_late or len(step.calls) > 1 or bool(step.assigned)
+        is_in_parts = (
+            fails_late or len(step.calls) > 1 or any(call.is_nested for call in step.calls) or bool(step.assigned)
+        )
         table_bytes = sum(entry.nbytes for at, entry in enumerate(step.variables) if step.is_table(at))
         self._is_full = is_in_parts and not plan.served and table_bytes <= _MAX_TABLE_BYTES
         kept = [members[at].variable for at in sorted(step.moving) if plan.joins or not is_seed(members[at].variable)]

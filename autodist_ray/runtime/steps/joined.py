@@ -174,8 +174,9 @@ class JoinedTraces:
         elsewhere = functools.partial(self._source.elsewhere, whole)
         messages = Messages(context.links.collectives if self.joins else None, elsewhere)
         lowering = Lowering(whole, split, propagation, messages, is_static)
+        apply = lambda number, call: context.synced.apply(whole.first_call + number, call)
         traced = context.tracer.trace(
-            lowering.function, lowering.types, context.synced.apply, context.synced.lookup, context.summaries.handlers
+            lowering.function, lowering.types, apply, context.synced.lookup, context.summaries.handlers
         )
         is_usual = bool(whole.step.calls) and all(spec.shape.is_fully_defined() for spec in lowering.types)
         if whole.asks_for_xla or self._jit or (self._jit is None and context.plan.strategy.xla and is_usual):

@@ -25,6 +25,9 @@ from autodist_ray.runtime.data.sent import TensorBatch
 from autodist_ray.runtime.steps.questions import Questions
 from autodist_ray.runtime.sync import bridge
 
+Ask = Callable[[int, int, Sequence[bytes]], Sequence[bytes]]
+"""Takes a trace's number, an op's origin and its inputs, and gives its outputs. Tensors are serialized."""
+
 
 class State(NamedTuple):
     """A model's variables and optimizers, in place of what `model_creator` returns. Their order fixes positions."""
@@ -93,6 +96,8 @@ def why_it_cannot_leave(whole: WholeStep) -> str | None:
         passed = [tensor for tensor in (*node.inputs, *node.outputs) if tensor not in step.constants]
         if any(tensor.dtype in (tf.resource, tf.variant) for tensor in passed):
             return f"the op {node.op} in its step"
+    if any(tensor.dtype is tf.variant for tensor in step.graph.outputs):
+        return "a dataset or a list among its results"
     return "a dataset or a list in its step" if any(key.dtype is tf.variant for key in step.constants) else None
 
 
@@ -137,7 +142,7 @@ class SentSteps:
     """The `Source` of one step that the driver traces. `asker` tells this replica's questions from the others'."""
 
     def __init__(self, questions: Questions, asker: int) -> None:
-        self._ask: Callable[[int, int, Sequence[bytes]], Sequence[bytes]] = functools.partial(questions.ask, asker)
+        self._ask: Ask = functools.partial(questions.ask, asker)
         self._traces: dict[int, WholeStep] = {}
 
     def add(self, sent: SentStep) -> WholeStep:
@@ -151,8 +156,13 @@ class SentSteps:
 
     def elsewhere(self, whole: WholeStep, node: Node, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         """The driver runs it, where the user's Python and its state are."""
-        given = [value for tensor, value in zip(node.inputs, inputs) if tensor.dtype is not tf.resource]
-        packed = tf.stack([tf.constant(b""), *map(tf.io.serialize_tensor, given)])
-        ask = lambda texts: [np.array(self._ask(whole.number, node.origin, texts[1:].tolist()), object)]
-        (answers,) = bridge.call(ask, [packed], [tf.TensorSpec([len(node.outputs)], tf.string)])
-        return [tf.io.parse_tensor(answers[index], tensor.dtype) for index, tensor in enumerate(node.outputs)]
+        return asking(self._ask, whole, node, inputs)
+
+
+def asking(ask: Ask, whole: WholeStep, node: Node, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """Trace a call of `ask` in the op's place."""
+    given = [value for tensor, value in zip(node.inputs, inputs) if tensor.dtype is not tf.resource]
+    packed = tf.stack([tf.constant(b""), *map(tf.io.serialize_tensor, given)])
+    call = lambda texts: [np.array(ask(whole.number, node.origin, texts[1:].tolist()), object)]
+    (answers,) = bridge.call(call, [packed], [tf.TensorSpec([len(node.outputs)], tf.string)])
+    return [tf.io.parse_tensor(answers[index], tensor.dtype) for index, tensor in enumerate(node.outputs)]

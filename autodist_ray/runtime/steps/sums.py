@@ -55,14 +55,22 @@ class Sums:
         self.is_open = False
 
 
-def _fold_of(step: Step, handle: Tensor, writers: Sequence[Node]) -> Fold:
-    def kind(write: Node) -> str:
-        update = step.producers.get(write.inputs[-1])
-        if write.op != "AssignVariableOp" or update is None:
-            return write.op
-        reads = [step.producers.get(tensor) for tensor in update.inputs]
-        is_of_old = any(read and read.op == "ReadVariableOp" and read.inputs[0] is handle for read in reads)
-        return update.op if is_of_old else write.op
+def only_added_to(step: Step) -> list[tf.Variable]:
+    is_added = lambda handle, write: _kind_of(step, handle, write) in ("Add", "AddV2", "AssignAddVariableOp")
+    writers = step.writers().items()
+    return [step.variables[handle] for handle, writes in writers if all(is_added(handle, each) for each in writes)]
 
-    found = {_FOLDS.get(kind(write)) for write in writers}
+
+def _kind_of(step: Step, handle: Tensor, write: Node) -> str:
+    """The op that makes a variable's new value from its old one, if there is one; else the write's own."""
+    update = step.producers.get(write.inputs[-1])
+    if write.op != "AssignVariableOp" or update is None:
+        return write.op
+    reads = [step.producers.get(tensor) for tensor in update.inputs]
+    is_of_old = any(read and read.op == "ReadVariableOp" and read.inputs[0] is handle for read in reads)
+    return update.op if is_of_old else write.op
+
+
+def _fold_of(step: Step, handle: Tensor, writers: Sequence[Node]) -> Fold:
+    found = {_FOLDS.get(_kind_of(step, handle, write)) for write in writers}
     return (found.pop() if len(found) == 1 else None) or (lambda terms: np.mean(terms, axis=0))

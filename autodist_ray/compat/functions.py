@@ -1,0 +1,138 @@
+"""Lets a handler take the place of eager calls of `tf.function`s, and reads their signatures."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import threading
+from types import FrameType
+from typing import TYPE_CHECKING, Callable, Iterator, Mapping, NamedTuple, Optional, Sequence
+
+import keras
+import tensorflow as tf
+
+from autodist_ray.compat import graphs, hooks, tf_internals, watching
+from autodist_ray.compat.keras_internals import raw
+from autodist_ray.compat.patches import PatchSet
+from autodist_ray.compat.registry import private
+from autodist_ray.compat.tf_internals import ConcreteFunction
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeAlias
+
+record = private("tensorflow.python.eager.record")
+Function: TypeAlias = tf.types.experimental.PolymorphicFunction
+Value: TypeAlias = "tf.Tensor | Sequence[Value] | Mapping[str, Value] | None"
+_thread = threading.local()
+
+
+class FunctionCall(NamedTuple):
+    """One that is under way."""
+
+    function: Function
+    arguments: tuple[Sequence[Value], Mapping[str, Value]]
+    traces_before: int
+    frame: FrameType | None
+    """One inside the call, from which its callers are reached."""
+
+    @property
+    def has_traced(self) -> bool:
+        """Whether this call has run the function's Python, whose state is therefore still that of the trace."""
+        is_new = self.function.experimental_get_tracing_count() > self.traces_before
+        return is_new and not tf_internals.is_restored(self.function)
+
+    def variables_among(self, inputs: Sequence[tf.Tensor]) -> dict[int, tf.Variable]:
+        """Those that are arguments, by the `id` of their handles."""
+        has_resources = any(each.dtype == tf.resource for each in inputs)
+        leaves = tf.nest.flatten(self.arguments) if has_resources else ()
+        return {id(graphs.handle_of(each)): each for each in leaves if isinstance(each, tf.Variable)}
+
+    def with_inputs(self, concrete: ConcreteFunction, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        """While tracing: the function's Python, on these tensors in place of its arguments'. Its results are flat."""
+        kind, given, own = concrete.function_type, iter(inputs), self.variables_among(inputs)
+        values = {each.name: each.type_constraint.from_tensors(given) for each in kind._sorted_parameters}
+        if own:
+            real = lambda each: own[id(graphs.handle_of(each))] if isinstance(each, tf.Variable) else each
+            values = tf.nest.map_structure(real, values)
+        bound = inspect.BoundArguments(kind, values)
+        return _flat(tf_internals.call_converted(self.function.python_function, *bound.args, **bound.kwargs))
+
+
+Diverter = Callable[[ConcreteFunction, Sequence[tf.Tensor], Optional[FunctionCall], Callable[[], "Value"]], "Value"]
+"""It takes a call's trace, its flat inputs, the call if a `tf.function` made it, and what runs it as usual."""
+
+
+@contextlib.contextmanager
+def diverted(diverter: Diverter) -> Iterator[None]:
+    def divert(concrete: ConcreteFunction, inputs: Sequence[tf.Tensor], here: Callable[[], Value]) -> Value:
+        call = getattr(_thread, "call", None)
+        # The first call of a function runs others, which initialise its variables.
+        is_own = call is not None and concrete.graph.name == call.function._name
+        _thread.call = None
+        try:
+            return diverter(concrete, inputs, call if is_own else None, here)
+        finally:
+            _thread.call = call
+
+    with _PATCHES.applied(), watching.diverted(divert):
+        yield
+
+
+def _noting(event: str, original: hooks.Handler) -> hooks.Handler:
+    @hooks.unconverted
+    def call(function: Function, /, *args: Value, **kwargs: Value) -> Value:
+        if not tf.executing_eagerly():
+            return original(function, *args, **kwargs)
+        before = getattr(_thread, "call", None)
+        traces = function.experimental_get_tracing_count()
+        _thread.call = FunctionCall(function, (args, kwargs), traces, inspect.currentframe())
+        try:
+            with watching.only_values():
+                return original(function, *args, **kwargs)
+        finally:
+            _thread.call = before
+
+    return call
+
+
+_PATCHES = PatchSet("functions", _noting)
+
+
+def call_flat(
+    concrete: ConcreteFunction, variables: Sequence[tf.Variable], inputs: Sequence[tf.Tensor]
+) -> list[tf.Tensor]:
+    """`variables` are those whose handles are among the inputs."""
+    for variable in variables:
+        graphs.watch(variable)
+    return _flat(concrete._call_flat(list(inputs), concrete.captured_inputs))
+
+
+def input_specs(concrete: ConcreteFunction) -> list[tf.TensorSpec]:
+    own = concrete.inputs[: len(concrete.inputs) - len(concrete.captured_inputs)]
+    return [tf.TensorSpec(each.shape, each.dtype) for each in own]
+
+
+def output_dtypes(concrete: ConcreteFunction) -> list[tf.DType]:
+    return [spec.dtype for spec in concrete.function_type.flat_outputs]
+
+
+def is_being_recorded() -> bool:
+    """Whether a tape is open on this thread."""
+    return record.could_possibly_record()
+
+
+def variables_of_optimizers(optimizers: Sequence[keras.Optimizer]) -> list[tf.Variable]:
+    return [raw(variable) for optimizer in optimizers for variable in optimizer.variables]
+
+
+def _flat(returned: Value) -> list[tf.Tensor]:
+    """As `tf.function` converts what a function returns."""
+
+    def converted(leaf: Value) -> Value:
+        if leaf is None or isinstance(leaf, tf.Operation):
+            return None
+        is_composite = isinstance(leaf, tf.__internal__.CompositeTensor) and not isinstance(leaf, tf.Variable)
+        return leaf if is_composite else tf.convert_to_tensor(leaf)
+
+    leaves = tf.nest.flatten(list(map(converted, tf.nest.flatten(returned))), expand_composites=True)
+    return [leaf for leaf in leaves if leaf is not None]

@@ -1,0 +1,102 @@
+"""The hosts of one `distribute()` block: takes them, starts runs on them, and frees them."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Callable
+
+import ray
+
+from autodist_ray.cluster import devices, placement
+from autodist_ray.cluster.config import Failure, FailureConfig, Scaling, Statistics, as_config
+from autodist_ray.cluster.connection import Connection
+from autodist_ray.cluster.hosts import choose_hosts, layout_of, shapes_wanted
+from autodist_ray.cluster.pool import Pool
+from autodist_ray.common.log import announce
+from autodist_ray.compat import tf_internals
+from autodist_ray.driver import arguments, layout, startup
+from autodist_ray.driver.arguments import Builder
+from autodist_ray.driver.measuring import Remembered
+from autodist_ray.driver.startup import Extent, Run
+from autodist_ray.driver.training import Sharing, Training
+from autodist_ray.errors import PlacementError, UnsupportedError
+from autodist_ray.protocol.job import Code
+from autodist_ray.runtime.data.sent import SentBatch
+from autodist_ray.strategy import AllReduce
+from autodist_ray.strategy.resource_spec import DeviceType
+
+
+class BlockHosts:
+    """The arguments are `distribute`'s, and are checked at once."""
+
+    def __init__(self, builder: Builder, scaling: Scaling, failure: Failure, batch_statistics: Statistics) -> None:
+        engine, chosen, ready = arguments.choose_engine(builder)
+        if engine != arguments.BUILTIN:
+            raise UnsupportedError("distribute() needs Keras 3, and a builder from autodist_ray.strategy.")
+        as_config("failure_config", failure, FailureConfig)
+        self._builder, self._request, self._failure = builder, arguments.as_request(scaling, ready), failure
+        self.is_local = arguments.checked_statistics(batch_statistics) == "local"
+        self.on_gpus = False
+        """A guess, until a run has started."""
+        # With local statistics, the number of replicas would change the answer.
+        self.pool = Pool(can_narrow=layout.is_open(self._request, chosen) and not self.is_local)
+        self._remembered, self._announced = Remembered(), ""
+        self._has_preloaded = False
+        self._connection: Connection | None = None
+
+    def connect(self) -> None:
+        if self._connection is None:
+            shapes = shapes_wanted(self._request)
+            self._connection = Connection(self._request)
+            is_free_to = getattr(self._request, "use_gpu", False) is None and "GPU" in ray.cluster_resources()
+            self.on_gpus = is_free_to or any(gpus for _, gpus in shapes)
+
+    def preload(self, only_first: bool) -> None:
+        """Once. `only_first` holds where the number of hosts is open."""
+        if not self._has_preloaded:
+            self._has_preloaded, request = True, devices.settled(self._request, quietly=True)
+            is_open = self.pool.can_narrow and layout.may_time(request, tf_internals.is_deterministic())
+            startup.preload(self.pool, request, only_first and is_open)
+
+    def preload_if_harmless(self, only_first: bool) -> None:
+        """Before the script has asked for anything. It may still want to call `ray.init`, or need the CPUs itself."""
+        if ray.is_initialized():
+            with contextlib.suppress(PlacementError):
+                wanted = choose_hosts(devices.settled(self._request, quietly=True), placement.nodes_in_reach())
+                if not any(host.gpus or 2 * host.cpus > host.node.cpus for host in wanted):
+                    self.preload(only_first)
+
+    def has_more_than(self, run: Run) -> bool:
+        """Whether `Extent.ALL` would give more hosts than that run has."""
+        known = max(len(self._remembered.hosts), len(self.pool.team.hosts) if self.pool.team else 0)
+        return self.pool.can_narrow and (self.pool.has_passed_over_hosts or known > len(run.team.hosts))
+
+    def starter(
+        self, trains: bool, extent: Extent, batch: SentBatch, one_host_s: float | None
+    ) -> Callable[[Code, bool], Training]:
+        """For a `Program`."""
+
+        def start(code: Code, is_sharded: bool) -> Training:
+            own = Extent.ALL if is_sharded else extent
+            input_s = batch.load_s() if own is Extent.BEST and self.pool.can_narrow else 0.0
+            sharing = Sharing(self.pool, self._remembered, own, one_host_s, input_s)
+            builder = self._builder if trains else AllReduce()
+            training = Training(builder, code, self._request, self._failure, sharing=sharing)
+            run = training.supervisor.run
+            self.on_gpus = all(device.device_type is DeviceType.GPU for device in run.replicas)
+            if one_host_s or layout_of(run.team.hosts) != self._announced:
+                self._announced = layout_of(run.team.hosts)
+                announce(run.layout)
+            return training
+
+        return start
+
+    def close(self) -> None:
+        connection, self._connection = self._connection, None
+        try:
+            self.pool.close()
+        finally:
+            self.pool.threads.forget()
+            self._remembered, self._has_preloaded = Remembered(), False
+            if connection:
+                connection.close()

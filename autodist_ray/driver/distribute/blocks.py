@@ -1,0 +1,72 @@
+"""Which `distribute()` block a thread works in, and whether a call of its goes to the cluster."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from typing import Iterator
+
+from autodist_ray.driver.distribute.programs import Programs
+from autodist_ray.errors import AutodistRayError
+
+_open: list[Programs] = []
+"""On any thread."""
+
+
+class _Thread(threading.local):
+    is_on_driver = False
+
+    def __init__(self) -> None:
+        self.blocks: list[Programs] = []
+
+
+_thread = _Thread()
+
+
+def own() -> Programs | None:
+    """The innermost that this thread has opened."""
+    return _thread.blocks[-1] if _thread.blocks else None
+
+
+def current() -> Programs | None:
+    """A thread that has opened none works in the latest. None inside `on_driver`."""
+    return None if _thread.is_on_driver else next(reversed(_thread.blocks or _open[:]), None)
+
+
+@contextlib.contextmanager
+def opened(block: Programs) -> Iterator[None]:
+    _open.append(block)
+    _thread.blocks.append(block)
+    try:
+        yield
+    finally:
+        _thread.blocks.remove(block)
+        # A call of another thread's may be running in this block, and needs the patches to its end.
+        with block.in_use:
+            _open.remove(block)
+
+
+@contextlib.contextmanager
+def on_driver() -> Iterator[None]:
+    """What this thread calls meanwhile is left to Keras and TensorFlow."""
+    before, _thread.is_on_driver = _thread.is_on_driver, True
+    try:
+        yield
+    finally:
+        _thread.is_on_driver = before
+
+
+@contextlib.contextmanager
+def claimed(block: Programs) -> Iterator[bool]:
+    """For the length of a call. Gives False if another thread is in one."""
+    if not block.in_use.acquire(blocking=False):
+        yield False
+        return
+    try:
+        block.connect()
+        yield True
+    except AutodistRayError as error:
+        # Its text has the frames that matter.
+        raise error.with_traceback(None) from error.__cause__
+    finally:
+        block.in_use.release()

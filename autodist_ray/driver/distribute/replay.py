@@ -1,0 +1,61 @@
+"""Runs a trace on the driver, whole, with the answers that its Python and its iterators have already given."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict, deque
+from typing import Iterable, Sequence
+
+import tensorflow as tf
+
+from autodist_ray.compat.keras_internals import AnyVariable
+from autodist_ray.compiler.ir import Nest
+from autodist_ray.compiler.trace.tracer import ApplyCall, Tracer
+from autodist_ray.compiler.trace.whole import WholeStep
+from autodist_ray.errors import TrainingError
+from autodist_ray.protocol.messages import Answer
+from autodist_ray.runtime.data.batch import as_batch
+from autodist_ray.runtime.data.sent import SentBatch
+from autodist_ray.runtime.steps.lowering import Lowering, placements_of, unsplit
+from autodist_ray.runtime.steps.messages import Messages
+from autodist_ray.runtime.steps.shipping import asking
+from autodist_ray.runtime.sync.gradients import Rows
+
+
+class Replay:
+    """No rule of the partitioner has a part in it, and the optimizers are the user's own."""
+
+    def __init__(self, whole: WholeStep) -> None:
+        self._whole = whole
+        self._answers: dict[int, deque[Sequence[bytes]]] = defaultdict(deque)
+        split, messages = unsplit(whole), Messages(None, functools.partial(asking, self._answer, whole))
+        lowering = Lowering(whole, split, placements_of(whole, split, (), whole.settings.on_gpus), messages, True)
+        no_summaries = lambda: {"summary": lambda *_: None}
+        self._traced = Tracer("").trace(lowering.function, lowering.types, _apply, None, no_summaries)
+        self._finish = lowering.finish
+
+    def run(self, batch: SentBatch, answers: Iterable[Answer]) -> Nest:
+        """It fails where the answers end."""
+        self._answers.clear()
+        for answer in answers:
+            self._answers[answer.origin].append(answer.outputs)
+        inputs = as_batch((batch.load(),)).flat
+        flat = list(self._finish(self._traced.concrete(*inputs)) or ())
+        return self._whole.outputs.with_values(tf.nest.pack_sequence_as(self._whole.output_types, flat, True))
+
+    def _answer(self, trace: int, origin: int, inputs: Sequence[bytes]) -> Sequence[bytes]:
+        if not self._answers[origin]:
+            raise TrainingError("The driver gave no further answer.")
+        return self._answers[origin].popleft()
+
+
+def _apply(number: int, call: ApplyCall) -> None:
+    call.proceed(list(map(_merged, call.gradients, call.variables)))
+
+
+def _merged(gradient: tf.Tensor | tf.IndexedSlices | None, variable: AnyVariable) -> tf.Tensor | tf.IndexedSlices:
+    """With each row once, as on the cluster."""
+    if not isinstance(gradient, tf.IndexedSlices):
+        return gradient
+    rows = Rows(tf.cast(gradient.indices, tf.int64), gradient.values).merged()
+    return tf.IndexedSlices(rows.values, rows.ids, tf.constant(list(variable.shape), tf.int64))

@@ -1,0 +1,62 @@
+"""A loop of the script's own against `fit`, on the same hosts."""
+
+import functools
+import os
+import re
+import statistics
+import time
+
+import keras
+import tensorflow as tf
+
+from autodist_ray import distribute
+from autodist_ray.strategy import AllReduce
+from benchmarks.models import TASKS
+from benchmarks.timing import ratio
+
+_TURNS, _TURN_S = 7, 2.5
+
+
+def _contenders(task):
+    """Each takes so many steps and gives their seconds. A fit's are without the weights' way back, as a loop's are."""
+    data = task.data(0).unbatch().batch(2 * len(task.batches(0)[0][1]), True).take(8).cache().repeat()
+    fitted, looped = task.model(keras), task.model(keras)
+    fitted.compile(task.make_optimizer(keras.optimizers), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    step = tf.function(functools.partial(task.step, looped, task.make_optimizer(keras.optimizers)))
+
+    def fit(steps):
+        times = []
+        note = lambda epoch, logs: times.append(time.perf_counter())
+        clock = keras.callbacks.LambdaCallback(on_epoch_begin=note, on_epoch_end=note)
+        fitted.fit(data, steps_per_epoch=steps, callbacks=[clock], shuffle=False, verbose=0)
+        return times[1] - times[0]
+
+    def reading_the_last(steps):
+        start = time.perf_counter()
+        for batch in data.take(steps):
+            loss = step(batch)
+        float(loss)
+        return time.perf_counter() - start
+
+    def reading_each(steps):
+        start, total = time.perf_counter(), 0.0
+        for batch in data.take(steps):
+            total += step(batch)
+        return time.perf_counter() - start
+
+    return {"fit": fit, "the last loss": reading_the_last, "every loss": reading_each}
+
+
+def own_loop(testbed):
+    for name in ("MLP, Adam", "Transformer, Adam"):
+        if re.search(os.environ.get("BENCH_MODELS", ""), name):
+            with distribute(AllReduce(), scaling_config={"num_hosts": 2, "cpus_per_replica": 1}):
+                contenders = _contenders(TASKS[name])
+                for run in contenders.values():
+                    run(5)
+                steps = max(round(_TURN_S * 5 / contenders["fit"](5)), 5)
+                turns = [{who: steps / run(steps) for who, run in contenders.items()} for _ in range(_TURNS)]
+            rates = {who: [turn[who] for turn in turns] for who in contenders}
+            for who in list(contenders)[1:]:
+                speed = {"steps/s": statistics.median(rates[who]), "x fit": ratio(rates[who], rates["fit"])}
+                yield {"model": name, "the loop reads": who, **speed}

@@ -1,0 +1,59 @@
+"""Tells how many rows the hosts have trained on, by their own count, and whether a step ran on the driver.
+
+As a program, it is `autodist-ray` with that said at the end.
+"""
+
+import contextlib
+import sys
+from collections import Counter
+from dataclasses import dataclass, field
+from unittest import mock
+
+import ray
+
+from autodist_ray.api import cli
+
+
+@dataclass
+class Seen:
+    rows: Counter = field(default_factory=Counter)
+    """By rank."""
+    programs: int = 0
+    steps_on_driver: int = 0
+
+
+@contextlib.contextmanager
+def witnessed():
+    """Open it before the block."""
+    from autodist_ray.driver.distribute.loops import calls, functions
+    from autodist_ray.driver.distribute.program import Program
+
+    seen, close, divert = Seen(), Program.close, calls.divert
+
+    def closing(program):
+        seen.programs += 1
+        if program.is_alive:
+            team = program.supervisor.run.team
+            team._address()
+            for progress in (each for runner in team.runners for each in ray.get(runner.progress.remote())):
+                seen.rows[progress.rank] += progress.rows
+        close(program)
+
+    def diverting(concrete, inputs, call, here):
+        def counted():
+            seen.steps_on_driver += functions.kind_of(concrete) is not functions.Kind.OTHER
+            return here()
+
+        return divert(concrete, inputs, call, counted)
+
+    with mock.patch.object(Program, "close", closing), mock.patch.object(calls, "divert", diverting):
+        yield seen
+
+
+if __name__ == "__main__":
+    with witnessed() as result:
+        status = cli.main()
+    print(
+        f"rows by rank: {[result.rows[rank] for rank in sorted(result.rows)]}; {result.steps_on_driver} on the driver"
+    )
+    sys.exit(status)

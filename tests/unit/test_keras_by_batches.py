@@ -1,0 +1,113 @@
+"""`*_on_batch`, calls from callbacks, and `tf.distribute`'s strategies, inside `distribute()`."""
+
+import json
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from autodist_ray.driver.distribute.program import Program
+from autodist_ray.errors import UnsupportedError
+from autodist_ray.protocol.messages import Phase
+from tests.support.alone import assert_close, block, outcome, regression, rows
+
+pytestmark = pytest.mark.usefixtures("threads")
+long = pytest.mark.long
+X, Y = rows(12)
+
+
+@pytest.fixture
+def on_hosts(monkeypatch):
+    """Compares a program with Keras alone, and gives the steps that the hosts took in each phase."""
+    run, steps = Program.run, dict.fromkeys(Phase, 0)
+
+    def counting(program, batches, first=0):
+        steps[batches.step.tracing.phase] += len(batches.items)
+        return run(program, batches, first)
+
+    def compare(program):
+        expected = outcome(program)
+        with block():
+            assert_close(outcome(program), expected)
+        return list(steps.values())
+
+    monkeypatch.setattr(Program, "run", counting)
+    return compare
+
+
+@pytest.mark.versions
+def test_the_three_calls_on_a_batch(on_hosts):
+    def program(random):
+        model, classes = regression("adam", metrics=["mae"]), np.int32(Y > 0)
+        return [
+            model.train_on_batch(X.astype("float64"), Y),
+            model.train_on_batch(X[:1], Y[:1], return_dict=True),
+            model.train_on_batch(tf.constant(X), classes, class_weight={0: 1.0, 1: 3.0}),
+            model.test_on_batch(X, Y, np.arange(12.0)),
+            model.predict_on_batch(X),
+            model.fit(X, Y, verbose=0).history,
+            model.train_on_batch(X, Y),
+        ], model
+
+    assert on_hosts(program) == [5, 1, 1]
+
+
+def test_a_callback_predicts_and_evaluates_on_the_cluster(on_hosts):
+    def program(random):
+        model, other, seen = regression("adam", metrics=["mae"]), regression(), []
+
+        def look(epoch, logs):
+            seen.extend([model.predict(X, 4, verbose=0), model.evaluate(X, Y, verbose=0), other.predict_on_batch(X)])
+
+        looking = keras.callbacks.LambdaCallback(on_epoch_end=look)
+        history = model.fit(X, Y, 6, epochs=2, validation_data=(X, -Y), callbacks=[looking], verbose=0).history
+        return history, seen, model
+
+    assert on_hosts(program) == [4, 4 + 2, 6 + 2]
+
+
+@long
+def test_a_callback_that_trains_by_fit_is_named(on_hosts, caplog):
+    def program(random):
+        model, other = regression(), regression()
+        also = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: other.fit(X, Y, verbose=0))
+        return model.fit(X, Y, epochs=2, callbacks=[also], verbose=0).history, other
+
+    assert on_hosts(program)[0] == 2
+    assert caplog.text.count("With its training started by a callback, the model sequential") == 1
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        pytest.param(lambda: tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]), marks=pytest.mark.versions, id="two"),
+        pytest.param(lambda: tf.distribute.MultiWorkerMirroredStrategy(), id="workers"),
+        pytest.param(lambda: tf.distribute.experimental.MultiWorkerMirroredStrategy(), marks=long, id="experimental"),
+        pytest.param(lambda: tf.distribute.OneDeviceStrategy("/cpu:0"), marks=long, id="one"),
+    ],
+)
+def test_a_strategy_made_in_the_block_is_one_device(make, monkeypatch):
+    def program(strategy):
+        with strategy.scope():
+            model = regression("adam")
+        data = tf.data.Dataset.from_tensor_slices((X, Y)).batch(5 * strategy.num_replicas_in_sync)
+        return model.fit(strategy.experimental_distribute_dataset(data), shuffle=False, verbose=0).history, model
+
+    expected = outcome(lambda random: program(tf.distribute.get_strategy()))
+    workers = {"cluster": {"worker": ["127.0.0.1:1", "127.0.0.1:2"]}, "task": {"type": "worker", "index": 1}}
+    monkeypatch.setenv("TF_CONFIG", json.dumps(workers))
+    with block() as run:
+        strategy = make()
+        assert_close(outcome(lambda random: program(strategy)), expected)
+        assert strategy.cluster_resolver.task_id is None and len(strategy.extended.worker_devices) == 1
+        total = lambda: tf.distribute.get_replica_context().all_reduce("sum", tf.constant(2.0))
+        assert float(strategy.reduce("sum", strategy.run(total), None)) == 2
+    assert run.explain().startswith("Replicas (3)")
+
+
+def test_a_strategy_made_before_the_block_is_refused():
+    with tf.distribute.MirroredStrategy(["CPU:0"]).scope():
+        model = regression()
+    with block(), pytest.raises(UnsupportedError, match="make it inside the block"):
+        model.train_on_batch(X, Y)
