@@ -236,6 +236,8 @@ class BuiltinEngine(StateAccess):
             with tf.device(self._devices.cpu):
                 state = OwnerState(variables)
             self._threads.serve(ParameterServer(variables.plan, state, endpoint).serve, self._devices.cpu)
+            for replica in self._replicas if all(shard.rule.exact for _, shard in variables.plan.served) else ():
+                replica.links.client.at_hand[endpoint.number] = state.rows
             found, self._changes = found + state.bindings(), state.changes
         self._bindings = Bindings(found)
 

@@ -115,6 +115,10 @@ class Shard:
         """Which of the variable's `rows` the shard has a piece of, and their row numbers within it."""
         if not self.runs or self.axis:
             return slice(None), rows
+        if len(self.runs) == 1:
+            ((start, stop),) = self.runs
+            held = np.flatnonzero((rows >= start) & (rows < stop))
+            return held, rows[held] - start
         starts, stops, offsets = self._row_table
         run = np.searchsorted(starts, rows, side="right") - 1
         held = np.flatnonzero((run >= 0) & (rows < stops[run]))

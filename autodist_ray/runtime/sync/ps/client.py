@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -23,6 +23,8 @@ from autodist_ray.strategy.plan import Shard
 class Client:
     def __init__(self, endpoint: Endpoint, plan: SyncPlan, weights: StepWeights) -> None:
         self._endpoint, self._plan, self._weights = endpoint, plan, weights
+        self.at_hand: dict[int, Callable[[int, np.ndarray], np.ndarray]] = {}
+        """By an owner's number, what reads its rows with no message, where no update can be under way."""
         self._unanswered: Counter[Channel] = Counter()
         self._group = {
             channel: next(ranks for ranks in plan.pushers(channel).values() if endpoint.number in ranks)
@@ -50,10 +52,14 @@ class Client:
                 held, own_ids = shard.locate(wanted)
                 if own_ids.size:
                     asked.setdefault(owner, []).append((number, own_ids, rows, shard.place if shard.axis else held))
-        for owner, requests in asked.items():
+        far = {owner: requests for owner, requests in asked.items() if owner not in self.at_hand}
+        for owner, requests in far.items():
             numbers, row_numbers, _, _ = zip(*requests)
             self._endpoint.send([owner], Tag(MessageType.PULL), [np.array(numbers, np.int64), *row_numbers])
-        for owner, requests in asked.items():
+        for owner, read in self.at_hand.items():
+            for number, own_ids, rows, place in asked.get(owner, ()):
+                rows[place] = read(number, own_ids)
+        for owner, requests in far.items():
             answer = self._endpoint.receive(owner, Tag(MessageType.PULL))
             for (_, _, rows, place), values in zip(requests, answer.arrays):
                 rows[place] = values
