@@ -8,11 +8,11 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import ray
 import tensorflow as tf
 
 from autodist_ray import distribute
 from autodist_ray.layers import ShardedEmbedding
-from tests.support.faults import runner_pids
 
 _TWO_HOSTS = {"num_hosts": 2}
 
@@ -25,6 +25,10 @@ def _forget_the_peak():
     Path("/proc/self/clear_refs").write_text("5")
 
 
+def _runner_pids(run):
+    return ray.get([each.__ray_call__.remote(lambda _: os.getpid()) for each in run._programs.hosts.pool.team.runners])
+
+
 def streamed(testbed):
     model = keras.Sequential([keras.Input([784]), keras.layers.Dense(32), keras.layers.Dense(1)])
     model.compile("adam", "mse")
@@ -33,7 +37,7 @@ def streamed(testbed):
         for steps in (2_000, 2_000, 10_000):
             _forget_the_peak()
             model.fit(tf.data.Dataset.range(steps).map(batch), shuffle=False, verbose=0)
-            runner = max(_megabytes("RssAnon", pid) for pid in runner_pids(run._programs._programs[0]))
+            runner = max(_megabytes("RssAnon", pid) for pid in _runner_pids(run))
             yield {
                 "steps": steps,
                 "MB of data": steps * 64 * 785 * 4 / 1e6,

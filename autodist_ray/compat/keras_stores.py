@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import operator
-from typing import MutableMapping, Sequence
+from typing import TYPE_CHECKING, MutableMapping, Sequence
 
-import h5py
 import numpy as np
 
 from autodist_ray.compat.registry import private
+
+if TYPE_CHECKING:
+    import h5py
 
 saving_lib = private("keras.src.saving.saving_lib")
 Store = MutableMapping[str, np.ndarray]

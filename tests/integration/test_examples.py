@@ -101,3 +101,12 @@ def test_train_score_serve(example, data_dir):
     assert number_after("scored accuracy", output) == number_after("validated accuracy", output) > 0.95
     assert number_after(r"served class \d,", output) < 1e-5
     assert everything_is_free()
+
+
+@pytest.mark.long
+def test_the_loop_of_its_own_learns_the_ring_and_is_verified(cluster, tmp_path):
+    flags = "--address", cluster.address, "--num-hosts", "2", "--no-gpu", "--verify"
+    printed = run_python("-m", "tests.support.witness", "run", *flags, EXAMPLES / "own_loop.py", cwd=ROOT)
+    assert number_after("the largest difference is", printed) < 1e-4
+    assert abs(number_after("epoch 12: .* the mean radius", printed) - 2) < 0.3
+    assert "; 0 on the driver" in printed

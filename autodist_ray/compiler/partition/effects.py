@@ -1,4 +1,4 @@
-"""Emits the nodes that are not one of TensorFlow's ops, or that only one process may run."""
+"""Emits the nodes that are not one of TensorFlow's ops, that only one process may run, or that have a faster form."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import tensorflow as tf
 from autodist_ray.compat import graphs
 from autodist_ray.compiler import draws, ir
 from autodist_ray.compiler.ir import Node
+from autodist_ray.compiler.partition import cross_entropy
 from autodist_ray.compiler.partition.exchanges import Collect, Request
 
 if TYPE_CHECKING:
@@ -73,6 +74,13 @@ def _look_up(scope: Scope, node: Node, inputs: Tensors) -> Tensors:
     return [variable.sparse_read(inputs[1], f"{node.name}_n{node.origin}")]
 
 
+def _cross_entropy(scope: Scope, node: Node, inputs: Tensors) -> Tensors:
+    logits, labels = inputs
+    if scope.propagation.on_gpus or not cross_entropy.is_worth_it(logits):
+        return plain(node, inputs)
+    return cross_entropy.by_softmax(logits, labels, f"{node.name}_n{node.origin}")
+
+
 def _map_rows(scope: Scope, node: Node, inputs: Tensors) -> Tensors:
     count, stacks, shared = inputs[0], inputs[1 : node.number + 1], inputs[node.number + 1 :]
     lists = [tf.TensorArray(stack.dtype, count, infer_shape=False).unstack(stack[:count]) for stack in stacks]
@@ -93,4 +101,5 @@ OPS: dict[str, Callable[[Scope, Node, Tensors], Tensors]] = {
     ir.OWN_ROWS: lambda scope, node, inputs: scope.body(node.bodies[0], inputs),
     ir.MAP_ROWS: _map_rows,
     "ResourceGather": _look_up,
+    "SparseSoftmaxCrossEntropyWithLogits": _cross_entropy,
 }
