@@ -68,7 +68,10 @@ def _fit(task, times=2):
     model = task.model(keras)
     model.compile(task.make_optimizer(keras.optimizers), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     data = task.data(0).unbatch().batch(times * len(task.batches(0)[0][1]), True).take(8).cache().repeat()
-    return functools.partial(_epoch_s, model, data)
+    # Keras waits for the autotuner's thread to wake as a call ends, which would add seconds to its first.
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return functools.partial(_epoch_s, model, data.with_options(options))
 
 
 def _epoch_s(model, data, steps):
@@ -101,11 +104,17 @@ def _team(run):
     return run._programs.hosts.pool.team
 
 
+def _on_hosts(run):
+    """The program, unless the driver has been found faster."""
+    return next(iter(run._programs._programs), None)
+
+
 def _tuning_s(run, fit):
     """Trains until `Auto` has had its say. The longest call is the one in which it did."""
-    latest, times = lambda: run._programs._programs[0], [seconds(fit, 2)]
-    while latest().supervisor.run.is_provisional and (len(times) < 3 or latest().workload.step_s >= LEAST_STEP_S):
-        times.append(seconds(fit, 10))
+    times = [seconds(fit, 2)]
+    is_short = lambda program: len(times) > 2 and program.workload.step_s < LEAST_STEP_S
+    while (program := _on_hosts(run)) and program.supervisor.run.is_provisional and not is_short(program):
+        times.append(seconds(fit, max(round(1 / program.workload.whole_step_s), 2)))
     return max(times)
 
 
@@ -120,13 +129,16 @@ def no_arguments(testbed):
 
 
 def _against_keras(task):
+    """The models are built before the block, so that the hosts cannot load TensorFlow meanwhile."""
+    fits = {"keras": _alone(_fit(task)), "ours": _fit(task)}
+    first, start = {"first fit, s: keras": seconds(fits["keras"], 1)}, time.perf_counter()
     with distribute() as run:
-        fits = {"keras": _alone(_fit(task)), "ours": _fit(task)}
-        first = {f"first fit, s: {who}": seconds(fit, 1) for who, fit in fits.items()}
+        fits["ours"](1)
+        first["first fit, s: ours"] = time.perf_counter() - start
         tuning_s, rates = _tuning_s(run, fits["ours"]), _rates(fits)
-        team = run._programs._programs[0].supervisor.run.team
+        hosts = len(program.supervisor.run.team.hosts) if (program := _on_hosts(run)) else "the driver"
     speed = {"steps/s": statistics.median(rates["ours"]), "x Keras alone": ratio(rates["ours"], rates["keras"])}
-    return {"hosts": len(team.hosts), "threads": team.threads, **speed, **first, "tuning, s": tuning_s}
+    return {"hosts": hosts, **speed, **first, "tuning, s": tuning_s}
 
 
 def new_model(testbed):

@@ -98,8 +98,7 @@ class Testbed:
         ray.shutdown()
         for node in reversed(self._nodes.values()):
             node.terminate()
-        for node in self._nodes.values():
-            node.wait()
+            node.wait()  # The head goes last: a host that is still starting would wait for it.
 
     def _wait_for(self, count):
         if not ray.is_initialized():

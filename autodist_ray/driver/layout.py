@@ -102,7 +102,8 @@ def _start_on_best(request: Wanted, setup: Setup, pool: Pool, patience: Patience
         other.team.leave()
     is_alone = all(chosen and team is chosen.team for team in pool.in_use)
     hosts = tuple(placement.hosts[:count])
-    if count < held and is_alone and seconds[count] >= _THREADS_FROM_S and pool.threads.would_rise_on(hosts):
+    wants_threads = setup.one_host_s is not None or seconds[count] >= _THREADS_FROM_S
+    if count < held and is_alone and wants_threads and pool.threads.would_rise_on(hosts):
         pool.close()
         pool.threads.forget()
         chosen = None

@@ -34,6 +34,8 @@ def train(replica: Replica, steps: Steps) -> Outcome:
             feed.rewind(collectives)
     if isinstance(replica.training, JoinedTraces):
         replica.training.follow(steps.balance)
+    if isinstance(feed, Shares):
+        feed.coming()  # Fetching a call's arrays is the links' time, and not this replica's.
     endpoint = replica.links.endpoint
     rows_before, waited_before, start = replica.status.rows, endpoint.waited_s, time.monotonic()
     metrics.open(replica.rank)

@@ -10,7 +10,7 @@ import tensorflow as tf
 from autodist_ray import distribute
 from autodist_ray.compat import tf_internals
 from autodist_ray.driver import startup
-from autodist_ray.driver.distribute import programs, workload
+from autodist_ray.driver.distribute import detour, programs, workload
 from autodist_ray.strategy import AllReduce, Auto
 from tests.support.alone import assert_close, outcome, regression, rows
 from tests.support.pretending import computing_takes, heavy, replicas_of, tiny
@@ -176,3 +176,27 @@ def test_more_than_three_models_stay_loaded_if_they_are_small(monkeypatch, small
             for model in [*models, models[0]]:
                 model.predict(rows()[0], verbose=0)
     assert start.call_count == starts
+
+
+@pytest.mark.parametrize(("cluster_s", "stays"), [(5.0, True), pytest.param(1e-6, False, marks=long)])
+def test_a_fit_that_its_links_hold_up_is_tried_on_the_driver(monkeypatch, capsys, cluster_s, stays):
+    def program(random):
+        model = regression("adam")
+        return [fitted(model=model) for _ in range(3)], model.predict(rows()[0], verbose=0)
+
+    monkeypatch.setattr(workload.Workload, "is_held_up", lambda own, fraction: own.step_s > 0)
+    monkeypatch.setattr(workload.Workload, "whole_step_s", cluster_s)
+    monkeypatch.setattr(detour, "TRIAL_S", 0)
+    expected = outcome(program)
+    with distribute(scaling_config=CPUS) as run:
+        assert_close(outcome(program), expected)
+        assert (run._programs.hosts.pool.team is None) == stays
+    assert capsys.readouterr().err.count("on the driver for now: a step takes") == stays
+
+
+def test_the_hosts_get_another_try_ever_more_rarely():
+    trial, stays = detour.Detour(), []
+    for _ in range(3):
+        trial.begin(cluster_s=2.0)
+        stays.append(sum(1 for _ in iter(lambda: trial.note(1.0) or trial.is_on, False)))
+    assert [each - stays[0] for each in stays] == [0, 60, 180] and not trial.has_lost

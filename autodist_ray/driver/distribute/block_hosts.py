@@ -66,6 +66,11 @@ class BlockHosts:
                 if not any(host.gpus or 2 * host.cpus > host.node.cpus for host in wanted):
                     self.preload(only_first)
 
+    @property
+    def follows_timing(self) -> bool:
+        """Whether the layout is ours to choose by what steps take."""
+        return self.pool.can_narrow and not (self.on_gpus or tf_internals.is_deterministic())
+
     def has_more_than(self, run: Run) -> bool:
         """Whether `Extent.ALL` would give more hosts than that run has."""
         known = max(len(self._remembered.hosts), len(self.pool.team.hosts) if self.pool.team else 0)
@@ -90,6 +95,14 @@ class BlockHosts:
             return training
 
         return start
+
+    def announce_driver(self, name: str, why: str) -> None:
+        self._announced = ""
+        announce(f"Running {name} on the driver for now: {why}.")
+
+    def free_if_unused(self) -> None:
+        if not self.pool.in_use:
+            self.pool.close()
 
     def close(self) -> None:
         connection, self._connection = self._connection, None

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
+import itertools
 import threading
 from collections import deque
 from typing import Any, Callable, Sequence
@@ -18,6 +20,7 @@ from autodist_ray.compiler.ir import Nest
 from autodist_ray.compiler.trace.whole import WholeStep
 from autodist_ray.driver import interrupts, startup
 from autodist_ray.driver.distribute import blocks, directory
+from autodist_ray.driver.distribute.detour import Detour
 from autodist_ray.driver.distribute.epoch_iterator import Chunk, EpochIterator
 from autodist_ray.driver.distribute.first_traces import variables_of
 from autodist_ray.driver.distribute.program import Program
@@ -147,6 +150,8 @@ class KerasCall:
             return 1, [function([batches[0].load()])]
         if self._tape and self._is_on_tape(self._tape, tracing, TracedBatch(batches[0], whole), starts_epoch):
             return 1, [self._tape.play()]
+        if not (self.in_loop or self.is_recorded) and (detour := programs.detour_for(self.model, whole)):
+            return self._take_detour(detour, function, tracing, whole, batches)
         if self._outer and self.is_recorded:
             # When the script is run again, this call is too, and needs on record the values that it read.
             watching.announce(list(map(graphs.handle_of, whole.step.variables.values())))
@@ -175,6 +180,23 @@ class KerasCall:
         if tracing.phase is not Phase.PREDICT:
             return count, [outcome.batch_logs]
         return len(traced), [tf.nest.map_structure(_as_tensor, outcome.predictions[at]) for at in range(len(traced))]
+
+    def _take_detour(
+        self,
+        detour: Detour,
+        function: Callable[[Nest], Nest],
+        tracing: ModelTracing,
+        whole: WholeStep,
+        batches: Sequence[SentBatch],
+    ) -> tuple[int, list[Nest]]:
+        results = []
+        for batch in itertools.takewhile(lambda each: tracing.find(each, whole.settings) is whole, batches):
+            step = functools.partial(function, [batch.load()])
+            with interrupts.deferred():
+                results.append(detour.train(step) if tracing.phase is Phase.TRAIN else step())
+            if not detour.is_on:
+                break
+        return len(results), results
 
     def _why_it_spoils_the_tape(self, whole: WholeStep) -> str | None:
         """A value that a callback's call has changed would be put on record, and then changed again in a replay."""

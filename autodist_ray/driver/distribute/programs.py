@@ -14,11 +14,13 @@ from autodist_ray.compat import watching
 from autodist_ray.compiler.trace.whole import TraceSettings, WholeStep
 from autodist_ray.driver.distribute.backlog import Backlog
 from autodist_ray.driver.distribute.block_hosts import BlockHosts
+from autodist_ray.driver.distribute.detour import Detour
 from autodist_ray.driver.distribute.epoch_iterator import Pace
 from autodist_ray.driver.distribute.first_traces import FirstTrace
 from autodist_ray.driver.distribute.notices import Notices
 from autodist_ray.driver.distribute.program import Program
 from autodist_ray.driver.distribute.remote_step import Batches, RemoteStep, takes_turns
+from autodist_ray.driver.distribute.replay import needs_replay
 from autodist_ray.driver.distribute.tracing import Tracing
 from autodist_ray.driver.distribute.verifying import Verifier
 from autodist_ray.driver.distribute.watched import Watched
@@ -33,6 +35,7 @@ _LEAST_KEPT, _MOST_KEPT, _SMALL_BYTES = 3, 12, 256 << 20
 # A step with more bytes of tensors might not fit on one host, or take it seconds.
 ONE_HOST_BYTES = 1 << 30
 _MOST_JOINED = 8
+_HELD_UP = 0.25
 
 
 class Programs:
@@ -49,6 +52,7 @@ class Programs:
         self._programs: list[Program] = []
         """The one that was used last comes first."""
         self._paces: weakref.WeakKeyDictionary[keras.Model, dict[Phase, Pace]] = weakref.WeakKeyDictionary()
+        self._detours: weakref.WeakKeyDictionary[keras.Model, Detour] = weakref.WeakKeyDictionary()
 
     def connect(self) -> None:
         """Before each call."""
@@ -89,6 +93,24 @@ class Programs:
         self.watched.use(program, in_loop)
         return program, step
 
+    def detour_for(self, model: keras.Model, whole: WholeStep) -> Detour | None:
+        """If a Keras call's steps are faster on the driver, or are now to be tried there."""
+        if not self.hosts.follows_timing or self.verifier:
+            return None
+        detour, home = self._detours.setdefault(model, Detour()), self._home_of(whole, None)
+        # On one untried host, the others might still gain more than the links cost.
+        is_held_up = home and home.workload.is_held_up(1 if home.supervisor.run.is_provisional else _HELD_UP)
+        if not (detour.is_on or (is_held_up and not detour.has_lost)) or needs_replay(whole):
+            return None
+        if home and not detour.is_on:
+            detour.begin(home.workload.whole_step_s)
+            self.watched.pull()
+        elif home and detour.verdict:
+            self.hosts.announce_driver(model.name, detour.verdict)
+            self._keep([program for program in self._programs if program is not home])
+            self.hosts.free_if_unused()
+        return detour
+
     def is_verifying(self, tracing: Tracing) -> bool:
         """Then `run` takes one batch at a time."""
         return self.verifier is not None and self.verifier.wants(tracing)
@@ -103,8 +125,7 @@ class Programs:
         """For a step that stays there, whose data may need the CPUs."""
         self.backlog.finish()
         self.watched.pull()
-        if not self.hosts.pool.in_use:
-            self.hosts.pool.close()
+        self.hosts.free_if_unused()
 
     def explain(self) -> Explanation:
         """Of the model that trained last."""

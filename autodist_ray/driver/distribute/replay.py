@@ -9,6 +9,7 @@ from typing import Iterable, Sequence
 import tensorflow as tf
 
 from autodist_ray.compat.keras_internals import AnyVariable
+from autodist_ray.compiler import ir
 from autodist_ray.compiler.ir import Nest
 from autodist_ray.compiler.trace.tracer import ApplyCall, Tracer
 from autodist_ray.compiler.trace.whole import WholeStep
@@ -20,6 +21,13 @@ from autodist_ray.runtime.steps.lowering import Lowering, placements_of, unsplit
 from autodist_ray.runtime.steps.messages import Messages
 from autodist_ray.runtime.steps.shipping import asking
 from autodist_ray.runtime.sync.gradients import Rows
+
+
+def needs_replay(whole: WholeStep) -> bool:
+    """Whether Keras's or TensorFlow's own function would repeat an effect, draw anew, or square repeated rows."""
+    step = whole.step
+    has_effects = step.run_once or any(node.op in (ir.NEXT_DRAW, ir.SUMMARY) for node in step.graph.walk())
+    return bool(has_effects) or any(2 in call.widths for call in step.calls)
 
 
 class Replay:

@@ -14,12 +14,11 @@ import numpy as np
 import tensorflow as tf
 
 from autodist_ray.checkpoint.mapped import MAPPED_FROM_BYTES
-from autodist_ray.compiler import ir
 from autodist_ray.compiler.ir import Nest
 from autodist_ray.compiler.trace.whole import WholeStep
 from autodist_ray.driver.distribute.program import Program
 from autodist_ray.driver.distribute.remote_step import Batches
-from autodist_ray.driver.distribute.replay import Replay
+from autodist_ray.driver.distribute.replay import Replay, needs_replay
 from autodist_ray.driver.distribute.tracing import Tracing
 from autodist_ray.errors import TrainingError
 from autodist_ray.protocol.messages import Outcome, Phase
@@ -134,11 +133,9 @@ class Verifier:
 
 
 def _alone(tracing: Tracing, trial: _Trial, batches: Batches) -> Callable[[], Nest]:
-    """Keras's or TensorFlow's own function, unless it would repeat an effect, draw anew, or square repeated rows."""
     batch, whole = batches.items[0]
-    step, untouched = whole.step, tracing.untouched(whole)
-    is_pure = not step.run_once and not any(node.op in (ir.NEXT_DRAW, ir.SUMMARY) for node in step.graph.walk())
-    if untouched and is_pure and not any(2 in call.widths for call in step.calls):
+    untouched = tracing.untouched(whole)
+    if untouched and not needs_replay(whole):
         return lambda: untouched(batch)
     if whole not in trial.replays:
         trial.replays[whole] = Replay(whole)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from dataclasses import dataclass
 from typing import Callable, Collection, Iterable, Mapping
 
@@ -76,7 +77,9 @@ class Watched:
         self.latest = None if self.latest is program else self.latest
         with watch.undo:
             try:
+                start = time.monotonic()
                 _pull(program)
+                program.workload.note_sending(time.monotonic() - start)
                 if program.is_alive:
                     mirror.rest()
             finally:
