@@ -25,3 +25,9 @@ def test_hosts_are_freed_and_taken_back(cluster, shared_runners, then_more):
             assert replicas_of(run) == hosts
             assert eventually(lambda hosts=hosts: reserved() == hosts)
     assert everything_is_free()
+
+
+def test_a_block_reserves_a_host_on_entry_and_frees_it_unused(cluster):
+    with distribute(scaling_config={"use_gpu": False}):
+        assert eventually(lambda: ray.available_resources()["CPU"] < ray.cluster_resources()["CPU"])
+    assert everything_is_free()

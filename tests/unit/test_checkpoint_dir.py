@@ -98,6 +98,20 @@ def test_data_in_a_new_order_goes_on_from_the_start_of_its_epoch(tmp_path, caplo
     assert steps == 6 and "does not come as it did" in caplog.text
 
 
+def test_a_callbacks_predictions_are_the_same_when_a_run_goes_on(tmp_path):
+    def program(random):
+        model, seen = noisy(), []
+        look = lambda *_: seen.extend([model.predict(rows(5)[0], verbose=0), model.evaluate(*rows(5), verbose=0)])
+        callbacks = [EACH_BATCH, keras.callbacks.LambdaCallback(on_epoch_end=look)]
+        return model.fit(*rows(12), 6, epochs=4, callbacks=callbacks, verbose=0).history, seen, model
+
+    expected = outcome(program)
+    assert_close(run(tmp_path / "run", program, copying(tmp_path / "run", 6))[0], expected)
+    found, steps = run(tmp_path / "run-6", program)
+    assert_close(found, expected)
+    assert steps == 3
+
+
 def released(random):
     model = keras.Sequential([keras.Input([3]), keras.layers.Dense(1)])
     model.compile(keras.optimizers.SGD(0.1, 0.9), "mse")

@@ -62,7 +62,13 @@ def of_keras(folder, **options):
     return keras.utils.image_dataset_from_directory(folder, image_size=(8, 8), batch_size=4, verbose=False, **options)
 
 
+def resized(side):
+    pictures = tf.data.Dataset.from_tensor_slices(np.random.rand(10, 8, 8, 3).astype("float32"))
+    return pictures.map(lambda x: tf.image.resize(x, [side, side])).batch(4)
+
+
 MOVED = {
+    "arrays that are enlarged": lambda folder: resized(16),
     "files": lambda folder: named(folder).shuffle(COUNT).map(load, tf.data.AUTOTUNE).batch(4).prefetch(2),
     "random augmentation": lambda folder: named(folder).map(load).map(augment).repeat(2).batch(4, True),
     "rescaled": lambda folder: of_keras(folder).map(lambda x, y: (keras.ops.cast(x, "float32") / 255, y)),
@@ -73,6 +79,7 @@ MOVED = {
     "a nested function": lambda folder: named(folder).map(load).map(tf.function(lambda x, y: (x * y, y))).batch(4),
 }
 KEPT = {
+    "arrays that are made smaller": lambda folder: resized(4),
     "a seeded shuffle": lambda folder: named(folder).map(load).shuffle(5, seed=1).batch(4),
     "a cache": lambda folder: named(folder).map(load).cache().batch(4),
     "a filter": lambda folder: named(folder).map(load).filter(lambda x, y: y > 0).batch(4),

@@ -67,6 +67,21 @@ def test_a_callback_predicts_and_evaluates_on_the_cluster(on_hosts):
     assert on_hosts(program) == [4, 4 + 2, 6 + 2]
 
 
+def test_a_schedules_variable_that_a_callback_assigns_reaches_the_hosts(on_hosts):
+    class ByVariable(keras.optimizers.schedules.LearningRateSchedule):
+        def __call__(self, step):
+            return self.rate * 1.0
+
+    def program(random):
+        schedule = ByVariable()
+        schedule.rate = tf.Variable(0.1, trainable=False)
+        model = regression(keras.optimizers.SGD(schedule))
+        lower = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: schedule.rate.assign(schedule.rate / 3))
+        return model.fit(X, Y, 6, epochs=3, callbacks=[lower], verbose=0).history, model
+
+    assert on_hosts(program)[0] == 6
+
+
 @long
 def test_a_callback_that_trains_by_fit_is_named(on_hosts, caplog):
     def program(random):
