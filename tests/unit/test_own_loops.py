@@ -15,7 +15,7 @@ import tensorflow as tf
 from autodist_ray.driver.distribute.loops import calls
 from autodist_ray.errors import TrainingError
 from autodist_ray.strategy import PS, Auto, PartitionedPS
-from tests.support.alone import assert_close, block, outcome, regression, rows
+from tests.support.alone import assert_as_alone, assert_close, block, outcome, regression, rows
 from tests.support.threads import losing
 from tests.support.tiers import quick
 from tests.support.witness import witnessed
@@ -64,6 +64,13 @@ def test_a_script(name):
 @pytest.mark.parametrize("name", ["dcgan", "gan_by_batches"])
 def test_a_gan_under_other_strategies(name, builder):
     on_the_hosts(script(name), builder)
+
+
+@long
+@pytest.mark.parametrize("builder", [PS(), Auto()], ids=lambda builder: type(builder).__name__)
+@pytest.mark.parametrize("name", ["dcgan", "dqn", "mirrored"])
+def test_a_script_on_one_replica(name, builder):
+    assert_as_alone(script(name), builder, counts=(1,))
 
 
 @pytest.mark.versions

@@ -11,7 +11,7 @@ import tensorflow as tf
 from autodist_ray.checkpoint import mapped, state
 from autodist_ray.layers import ShardedEmbedding
 from autodist_ray.strategy import PartitionedPS
-from tests.support.alone import assert_close, block, outcome
+from tests.support.alone import assert_as_alone, assert_close, block, outcome
 from tests.support.tiers import quick
 
 pytestmark = pytest.mark.usefixtures("threads")
@@ -71,3 +71,13 @@ def test_it_trains_saves_and_loads_as_alone(tmp_path, optimizer, way):
     assert in_files == [False] * 3 + [True] * 3
     gc.collect()
     assert_close(outcome(lambda random: keras.models.load_model(tmp_path / "model.keras").weights), expected[1][0])
+
+
+@pytest.mark.long
+def test_one_replica_moves_its_rows_as_far_as_keras_does():
+    def program(random):
+        model = keras.Sequential([keras.Input([], dtype="int64"), ShardedEmbedding(ROWS, 1, seed=1)])
+        model.compile(keras.optimizers.SGD(0.5), "mse")
+        return model, model.fit(IDS, IDS % 2, 8, epochs=2, verbose=0).history
+
+    assert_as_alone(program, PartitionedPS(), counts=(1,))
