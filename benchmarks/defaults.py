@@ -71,10 +71,10 @@ def _fit(task, times=2):
     # Keras waits for the autotuner's thread to wake as a call ends, which would add seconds to its first.
     options = tf.data.Options()
     options.autotune.enabled = False
-    return functools.partial(_epoch_s, model, data.with_options(options))
+    return functools.partial(epoch_s, model, data.with_options(options))
 
 
-def _epoch_s(model, data, steps):
+def epoch_s(model, data, steps):
     """Without the weights' way back to the driver, which a call takes once."""
     times = []
     note = lambda epoch, logs: times.append(time.perf_counter())

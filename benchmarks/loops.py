@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from autodist_ray import distribute
 from autodist_ray.strategy import AllReduce
+from benchmarks.defaults import epoch_s
 from benchmarks.models import TASKS
 from benchmarks.timing import ratio
 
@@ -24,12 +25,7 @@ def _contenders(task):
     fitted.compile(task.make_optimizer(keras.optimizers), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     step = tf.function(functools.partial(task.step, looped, task.make_optimizer(keras.optimizers)))
 
-    def fit(steps):
-        times = []
-        note = lambda epoch, logs: times.append(time.perf_counter())
-        clock = keras.callbacks.LambdaCallback(on_epoch_begin=note, on_epoch_end=note)
-        fitted.fit(data, steps_per_epoch=steps, callbacks=[clock], shuffle=False, verbose=0)
-        return times[1] - times[0]
+    fit = functools.partial(epoch_s, fitted, data)
 
     def reading_the_last(steps):
         start = time.perf_counter()

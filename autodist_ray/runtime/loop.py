@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Sequence
 
 from autodist_ray.comm.work import Work, ready
+from autodist_ray.compat import tf_internals
 from autodist_ray.errors import ConfigError
 from autodist_ray.protocol.messages import Activity, Steps
 from autodist_ray.runtime.data.batch import Batch
@@ -14,6 +15,7 @@ from autodist_ray.runtime.gate import Gate
 from autodist_ray.runtime.metrics import Result
 from autodist_ray.runtime.replica import AnyMetrics, AnyTraces, Replica
 from autodist_ray.runtime.steps.joined import JoinedTraces
+from autodist_ray.runtime.steps.logs import KerasLogs
 from autodist_ray.runtime.sync.weights import NO_BATCH, weight_of
 
 
@@ -33,6 +35,8 @@ def run_steps(
     compares = replica.size > 1 and not traces.joins and (passes_together or (may_differ and in_lockstep))
     mark = replica.timeline.mark if steps.profiled else lambda activity: None
     links.weights.set_all([1.0] * replica.size)
+    # A chunk's length follows the clock, and a sum's last bits follow from where it is folded.
+    folds_each_step = traces.joins and tf_internals.is_deterministic()
     last, restarted = None, False
     while gate.done < steps.length and gate.passes():
         replica.status.begin_step(steps.first + gate.done)
@@ -59,6 +63,8 @@ def run_steps(
             last = _step(replica, traces, metrics, batch, steps, gate) or last
             if weights:
                 weights.wait()
+            if folds_each_step and isinstance(metrics, KerasLogs):
+                metrics.sums.fold_so_far(links.collectives)
             gate.done, restarted = gate.done + 1, False
         elif most != NO_BATCH:
             gate.done += not trains  # A batch with no rows is no training step.

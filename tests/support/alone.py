@@ -1,5 +1,6 @@
 """Runs a Keras program alone and inside `distribute()`, and compares all that it returns."""
 
+import contextlib
 import re
 
 import keras
@@ -7,12 +8,22 @@ import numpy as np
 import tensorflow as tf
 
 import autodist_ray
+from autodist_ray.compat import tf_internals
 from autodist_ray.strategy import AllReduce
 from tests.support.layouts import on_cpus
 
 
 def block(builder=None, counts=(2, 1), **options):
     return autodist_ray.distribute(builder or AllReduce(), scaling_config=on_cpus(*counts), **options)
+
+
+@contextlib.contextmanager
+def op_determinism():
+    tf.config.experimental.enable_op_determinism()
+    try:
+        yield
+    finally:
+        tf_internals.set_deterministic(False)
 
 
 def outcome(program):

@@ -8,11 +8,10 @@ import pytest
 import tensorflow as tf
 
 from autodist_ray import distribute
-from autodist_ray.compat import tf_internals
 from autodist_ray.driver import startup
 from autodist_ray.driver.distribute import detour, programs, workload
 from autodist_ray.strategy import AllReduce, Auto
-from tests.support.alone import assert_close, outcome, regression, rows
+from tests.support.alone import assert_close, op_determinism, outcome, regression, rows
 from tests.support.pretending import computing_takes, heavy, replicas_of, tiny
 from tests.support.threads import losing
 
@@ -60,12 +59,8 @@ def test_what_the_user_chose_is_obeyed(arguments):
 
 
 def test_under_op_determinism_no_time_is_used():
-    tf.config.experimental.enable_op_determinism()
-    try:
-        with distribute(Auto(), scaling_config=CPUS) as run:
-            fitted()
-    finally:
-        tf_internals.set_deterministic(False)
+    with op_determinism(), distribute(Auto(), scaling_config=CPUS) as run:
+        fitted()
     assert replicas_of(run) == 3
     assert "Planned for 9,600 Mbit/s and 0.10 ms a message, with 0.00 ms of computing" in run.explain()
 

@@ -6,8 +6,9 @@ import pytest
 
 from autodist_ray import ScalingConfig
 from autodist_ray.compiler.trace.tracer import Tracer
+from autodist_ray.driver.distribute.block_hosts import BlockHosts
 from autodist_ray.driver.distribute.programs import Programs
-from autodist_ray.driver.distribute.tracing import Tracing
+from autodist_ray.driver.distribute.tracing import ModelTracing
 from autodist_ray.protocol.messages import Phase
 from autodist_ray.runtime.data.sent import TensorBatch
 from autodist_ray.runtime.steps.fake_exchanges import FakeExchanges
@@ -20,9 +21,11 @@ BATCH = TensorBatch((np.ones([6, 5, 3], "float32"), np.ones([6, 2], "float32")))
 def traced(layer, use_gpu):
     model = keras.Sequential([keras.Input([5, 3]), keras.layers.Dense(3), layer])
     model.compile("sgd", "mse")
-    programs = Programs(None, ScalingConfig(num_hosts=2, use_gpu=use_gpu), None, "global")
+    programs = Programs(BlockHosts(None, ScalingConfig(num_hosts=2, use_gpu=use_gpu), None, "global"))
     programs.connect()
-    return programs.traced(Tracing(model, Phase.TRAIN), BATCH)
+    model.make_train_function()
+    tracing = ModelTracing.of(model.train_function, model, Phase.TRAIN)
+    return tracing.for_batch(BATCH, programs.settings(tracing))
 
 
 @pytest.mark.versions

@@ -8,6 +8,7 @@ import pytest
 from autodist_ray.api import cli
 from autodist_ray.compiler.partition.placements import Reduction
 from autodist_ray.compiler.rules import registry
+from tests.support.alone import op_determinism
 from tests.support.cluster import ROOT
 from tests.support.tiers import quick
 
@@ -24,7 +25,7 @@ dense = [keras.layers.Dense(5, "tanh"), keras.layers.Dropout(0.2)]
 middle = [keras.layers.Embedding(9, 3), noted] if "tables" in sys.argv else dense
 model = keras.Sequential([keras.Input([4]), *middle, keras.layers.Flatten(), keras.layers.Dense(1)], name="mine")
 model.compile("adam", "mse")
-history = model.fit(x, x[:, 0], 10, validation_split=0.1, verbose=0).history
+history = model.fit(x, x[:, 0] / 8, 10, validation_split=0.1, verbose=0).history
 predicted = model.predict(x, verbose=0)
 np.savez(sys.argv[1], *history.values(), *model.get_weights(), len(calls), np.random.rand(), predicted)
 """
@@ -42,12 +43,13 @@ def run(tmp_path, name, *flags):
 
 @pytest.mark.parametrize("name", quick(["fit", "tables", "physics", "dcgan", "mirrored", "gan_by_batches"], "fit"))
 def test_it_reports_and_leaves_the_result_unchanged(tmp_path, capsys, name):
-    (status, plain), (verified_status, verified) = run(tmp_path, name), run(tmp_path, name, "--verify")
+    with op_determinism():  # Without it, a metric's last bits differ between any two runs.
+        (status, plain), (verified_status, verified) = run(tmp_path, name), run(tmp_path, name, "--verify")
     assert (status, verified_status, len(plain)) == (0, 0, len(verified))
     for ours, theirs in zip(verified, plain):
         np.testing.assert_array_equal(ours, theirs)
-    found = re.findall(REPORT, capsys.readouterr().err)
-    assert found[0][1] == "5" and all(float(difference) < 1e-4 for _, _, difference in found), found
+    found = re.findall(REPORT, said := capsys.readouterr().err)
+    assert found[0][1] == "5" and all(float(difference) < 1e-4 for _, _, difference in found), said
     if name == "fit":
         assert [title for title, _, _ in found] == [f"the {each} step of mine" for each in ("train", "test", "predict")]
 

@@ -10,10 +10,20 @@ from keras import layers
 from safetensors.numpy import load_file
 
 from autodist_ray import TFTrainer, strategy
+from autodist_ray.driver.distribute import epoch_iterator
 from autodist_ray.errors import ConfigError, UnsupportedError
 from autodist_ray.strategy import PS, AllReduce, Auto, GraphItem, ResourceSpec, StepCosts, VariableSpec, estimate
 from tests.cases import scenarios
-from tests.support.alone import assert_as_alone, block, exchanged, regression, rows
+from tests.support.alone import (
+    assert_as_alone,
+    assert_close,
+    block,
+    exchanged,
+    op_determinism,
+    outcome,
+    regression,
+    rows,
+)
 from tests.support.cluster import ROOT
 from tests.support.joined import assert_equals_keras, batched
 from tests.support.layouts import BUILDERS, on_cpus
@@ -45,6 +55,40 @@ def everything(random):
 @pytest.mark.parametrize("builder", quick([*BUILDERS, "Auto"], "AllReduce", "Parallax", "PartitionedAR"))
 def test_every_builder_gives_the_same_answer(builder):
     assert_as_alone(everything, getattr(strategy, builder)())
+
+
+@pytest.mark.parametrize("builder", quick([*BUILDERS, "Auto"], "PS", "Parallax"))
+def test_every_builder_gives_that_answer_on_one_replica(builder):
+    assert_as_alone(everything, getattr(strategy, builder)(), counts=(1,))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("options", [{"staleness": 2}, {"sync": False}], ids=str)
+def test_one_replica_that_need_not_wait_takes_a_step_of_the_right_size(options):
+    def program(random):
+        model = stacked()
+        return model.fit(X, Y, 29, verbose=0).history, model
+
+    assert_as_alone(program, PS(**options), counts=(1,))
+
+
+@pytest.mark.long
+def test_a_trainer_of_one_replica_with_an_owner_gives_keras_answer():
+    assert_equals_keras(stacked, (X, Y), PS(), counts=(1,))
+
+
+def test_under_op_determinism_no_bit_of_the_logs_follows_the_length_of_chunks(monkeypatch):
+    def program(random):
+        model = stacked(metrics=["mae"])
+        return model, model.fit(X, Y, 3, epochs=3, validation_data=(X, Y), verbose=0).history
+
+    found = []
+    for steps in (1, 100):
+        monkeypatch.setattr(epoch_iterator, "_MAX_STEPS", steps)
+        with op_determinism(), block():
+            found.append(outcome(program))
+    assert_close(*found, tolerance=0)
+    assert_close(found[0], outcome(program))
 
 
 def test_xla_and_factors_give_the_same_answer():

@@ -31,7 +31,7 @@ from autodist_ray.driver.distribute.tape import Tape
 from autodist_ray.driver.distribute.tracing import ModelTracing
 from autodist_ray.driver.fit.batch_hooks import Callbacks, needs_batches
 from autodist_ray.errors import TrainingError
-from autodist_ray.protocol.messages import Outcome, Phase
+from autodist_ray.protocol.messages import Logs, Outcome, Phase
 from autodist_ray.runtime.data.batch import as_tensors
 from autodist_ray.runtime.data.decoded import EncodedRows
 from autodist_ray.runtime.data.sent import SentBatch, TensorBatch
@@ -178,7 +178,7 @@ class KerasCall:
                 traced[failed].batch.load()  # A file that cannot be decoded raises what it does under Keras alone.
             raise
         if tracing.phase is not Phase.PREDICT:
-            return count, [outcome.batch_logs]
+            return count, [_as_typed(outcome.batch_logs, whole) if self.in_loop else outcome.batch_logs]
         return len(traced), [tf.nest.map_structure(_as_tensor, outcome.predictions[at]) for at in range(len(traced))]
 
     def _take_detour(
@@ -245,6 +245,14 @@ class KerasCall:
     def _spoil_the_tape(self) -> None:
         if self._tape:
             self._tape.is_sound = False
+
+
+def _as_typed(logs: Logs, whole: WholeStep) -> Nest:
+    """In the step's own dtypes, in which older Keras hands them to the caller of `train_on_batch`."""
+    specs = whole.outputs.with_values(whole.output_types)
+    own = specs.items() if isinstance(specs, dict) else ()
+    dtypes = {name: spec.dtype for name, spec in own if isinstance(spec, tf.TensorSpec) and spec.dtype.is_numeric}
+    return {name: tf.cast(np.asarray(value), dtypes[name]) if name in dtypes else value for name, value in logs.items()}
 
 
 def _as_tensor(output: Nest) -> Nest:

@@ -54,6 +54,12 @@ class Sums:
                 set_value(variable, np.array(fold(terms), terms[0].dtype))
         self.is_open = False
 
+    def fold_so_far(self, collectives: Collectives) -> None:
+        """Within a chunk. All replicas call it together."""
+        if self.is_open:
+            self.fold(collectives)
+            self.open(collectives.rank)
+
 
 def only_added_to(step: Step) -> list[tf.Variable]:
     is_added = lambda handle, write: _kind_of(step, handle, write) in ("Add", "AddV2", "AssignAddVariableOp")
