@@ -68,8 +68,7 @@ class Supervisor:
         self._why_ended = ""
         self._journal = Journal(failure)
         self._is_changing = self._is_parked = False
-        self._first = 0
-        """What the running chunk counts its steps from."""
+        self._running: TrainingChunk | None = None
         self._hosting = Hosting(setup, request, strategy, patience)
         try:
             if setup.datasets:
@@ -314,10 +313,8 @@ class Supervisor:
             return True
         if self.state is State.RUNNING:
             try:
-                if step is not None:
-                    if not chunks.roll_back(self.run, step - 1 - self._first):
-                        return False
-                    self.step_count += step - 1 - self._first
+                if step is not None and not self._go_back_to_before(step):
+                    return False
                 self._journal.begin(self._snapshot_of(self.run))
             except AutodistRayError as cause:
                 logger.warning("The newest weights could not be kept. %s", cause)
@@ -327,9 +324,27 @@ class Supervisor:
         self._is_parked = self._journal.snapshot is not None and not self._journal.actions
         return self._is_parked
 
+    def _go_back_to_before(self, step: int) -> bool:
+        """In place, or else from the snapshot, if the driver has the batches since then."""
+        chunk, self._running = self._running, None
+        done = step - 1 - (chunk.steps.first if chunk else 0)
+        if chunks.roll_back(self.run, done):
+            self.step_count += done
+            return True
+        if not (chunk and chunk.batches and self._journal.snapshot):
+            return False
+        self._hosting.stop_but_keep_runners()
+        with interrupts.allowed():
+            self._hosting.start()
+        self._load()
+        if done:
+            self._train(dataclasses.replace(chunk, steps=chunk.steps._replace(length=done), is_repeat=True), self.run)
+        return True
+
     def _train(self, chunk: TrainingChunk, run: Run) -> dict[str, Outcome]:
-        self._first, self.has_ended_pass = chunk.steps.first, False
+        self._running, self.has_ended_pass = chunk, False
         outcomes = chunk.run(run, self._must_stop)
+        self._running = None
         if self._journal.replay:
             self._journal.replay.add({rank: own for each in outcomes.values() for rank, own in each.marks.items()})
         lead = outcomes[run.team.hosts[run.lead].name]

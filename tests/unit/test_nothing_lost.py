@@ -1,5 +1,6 @@
 """With no options set: what a model is left with after a loss, an error or a signal."""
 
+import contextlib
 import functools
 import os
 import signal
@@ -18,7 +19,7 @@ from autodist_ray.driver.distribute.program import Program
 from autodist_ray.driver.recovery import journal, snapshots
 from autodist_ray.errors import CheckpointError, TrainingError
 from autodist_ray.runtime.data import iterators
-from autodist_ray.strategy import AllReduce
+from autodist_ray.strategy import PS, AllReduce
 from tests.support.alone import assert_close, block, outcome, regression, rows
 from tests.support.cluster import eventually
 from tests.support.layouts import on_cpus
@@ -87,6 +88,29 @@ def test_l1_bad_validation_data_keeps_the_steps():
     with block(), pytest.raises(ValueError, match="shape"):
         run()
     assert_has(model, 100)
+
+
+def test_a_step_that_fails_between_two_updates_on_owners_keeps_the_steps_before_it():
+    class Twice(keras.Sequential):
+        def train_step(self, data):
+            logs = super().train_step(data)
+            checked = tf.debugging.check_numerics(
+                self(data[0]) / tf.cast(self.optimizer.iterations - 23, "float32"), "late"
+            )
+            super().train_step((data[0], data[1] + 0 * checked))
+            return logs
+
+    def trained(steps, failing):
+        keras.utils.set_random_seed(0)
+        model = Twice([keras.Input([3]), keras.layers.Dense(1)])
+        model.compile(keras.optimizers.SGD(0.02, 0.9), "mse")
+        with failing:
+            model.fit(*rows(4 * 20), batch_size=4, steps_per_epoch=steps, shuffle=False, verbose=0)
+        return model.weights, model.optimizer.variables
+
+    expected = outcome(lambda random: trained(11, contextlib.nullcontext()))
+    with block(PS()):
+        assert_close(outcome(lambda random: trained(20, pytest.raises(TrainingError, match="late"))), expected)
 
 
 def test_l3_when_tries_run_out_the_model_has_the_snapshot():

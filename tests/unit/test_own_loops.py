@@ -145,8 +145,10 @@ def test_a_pipeline_and_a_schedule_see_the_variables_as_they_are():
     on_the_hosts(program)
 
 
-@pytest.mark.parametrize("is_unrolled", [True, False])
-def test_an_iterator_that_ends_inside_a_call_leaves_what_it_does_alone(is_unrolled):
+@pytest.mark.parametrize(
+    ("is_unrolled", "builder"), [(True, None), (False, None), pytest.param(False, PS(), marks=long)]
+)
+def test_an_iterator_that_ends_inside_a_call_leaves_what_it_does_alone(is_unrolled, builder):
     def program(random):
         # Whether TensorFlow counts a step that fails is a race, so this optimizer does not use its count.
         model, _, learn = learner(keras.optimizers.SGD(0.1))
@@ -166,7 +168,7 @@ def test_an_iterator_that_ends_inside_a_call_leaves_what_it_does_alone(is_unroll
         some(iter(tf.data.Dataset.from_tensors((X, Y)).repeat().unbatch().batch(6)))
         return model, calls
 
-    on_the_hosts(program)
+    on_the_hosts(program, builder)
 
 
 def test_a_script_that_catches_a_steps_error_goes_on_as_alone():
