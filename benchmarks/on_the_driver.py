@@ -34,7 +34,7 @@ def streamed(testbed):
     model.compile("adam", "mse")
     batch = lambda number: (tf.random.stateless_uniform([64, 784], [number, 0]), tf.ones([64, 1]))
     with distribute(scaling_config=_TWO_HOSTS) as run:
-        for steps in (2_000, 2_000, 10_000):
+        for steps in (2_000, 10_000, 2_000, 10_000):
             _forget_the_peak()
             model.fit(tf.data.Dataset.range(steps).map(batch), shuffle=False, verbose=0)
             runner = max(_megabytes("RssAnon", pid) for pid in _runner_pids(run))

@@ -14,6 +14,7 @@ import numpy as np
 
 from autodist_ray.checkpoint import state
 from autodist_ray.checkpoint.state import Block, Entry
+from autodist_ray.common import process
 from autodist_ray.errors import CheckpointError
 
 MAPPED_FROM_BYTES = 64 << 20
@@ -33,7 +34,9 @@ _shared: weakref.WeakValueDictionary[int, mmap.mmap] = weakref.WeakValueDictiona
 
 
 def drop_pages() -> None:
-    """Rows that have been read count as this process's memory until then."""
+    """Rows that have been read, or have passed through the object store, count as this process's memory until then."""
+    if _shared:
+        process.drop_store_pages()
     for mapping in list(_shared.values()):
         mapping.madvise(mmap.MADV_DONTNEED)
 
@@ -76,6 +79,7 @@ def whole_tensors(
             for block in (block for block in blocks if block.key in files):
                 files[block.key].add(block, find(block) if find else None)
             yield [block for block in blocks if block.key not in files]
+            drop_pages()
 
     try:
         for entry in large:

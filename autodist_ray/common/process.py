@@ -1,4 +1,4 @@
-"""Settings of a runner's process."""
+"""The settings, memory and stacks of this process."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ from typing import Iterator
 import psutil
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# Only a shared mapping, whose pages keep their contents when they are dropped.
+_STORE_MAPPING = rb"(?m)^(\w+)-(\w+) ...s .*/plasma\w+ \(deleted\)$"
 _COLLECTOR_LOCK = threading.Lock()
 # Once its input closes, it copies the file that is its output to the standard error.
 _LAST_WORDS = "import os; os.read(0, 1); os.lseek(1, 0, 0); os.write(2, os.read(1, os.fstat(1).st_size))"
@@ -47,6 +49,14 @@ def drop_pages(address: int, nbytes: int) -> int:
     length = (nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
     ctypes.CDLL(None).madvise(ctypes.c_void_p(address + skipped), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
     return before - psutil.Process().memory_info().rss
+
+
+def drop_store_pages() -> None:
+    """A page of Ray's object store counts as this process's once touched, even after its object has gone."""
+    if sys.platform == "linux":
+        for low, high in re.findall(_STORE_MAPPING, Path("/proc/self/maps").read_bytes()):
+            length = ctypes.c_size_t(int(high, 16) - int(low, 16))
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(int(low, 16)), length, mmap.MADV_DONTNEED)
 
 
 def in_huge_pages(address: int, nbytes: int) -> memoryview:
