@@ -1,5 +1,7 @@
 """The driver reads a pipeline's files and the hosts decode them, which gives the pipeline's own batches."""
 
+import time
+
 import keras
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autodist_ray import distribute
-from autodist_ray.driver.distribute import pipeline, sources
+from autodist_ray.driver.distribute import detour, pipeline, sources, workload
 from autodist_ray.runtime.data.decoded import EncodedRows
 from autodist_ray.runtime.data.sent import Shares, TensorBatch
 from tests.support.alone import assert_as_alone, assert_close, block, outcome
@@ -164,6 +166,20 @@ def test_the_hosts_decode_and_the_answer_is_that_of_keras_alone(threads, folder,
     with losing(lambda number: number == 3):
         assert_as_alone(program)
     assert {0, 1, 2} <= set(loaded)  # Shares of 6 rows and of 2, among three replicas.
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("sending", "is_tried"), [(0.5, False), (2, True)])
+def test_decoding_is_tried_on_the_driver_only_over_a_slow_link_and_counts_there(
+    threads, folder, monkeypatch, sending, is_tried
+):
+    timed, plain = [], EncodedRows.load
+    monkeypatch.setattr(EncodedRows, "load", lambda self, *fetch: time.sleep(0.1) or plain(self, *fetch))
+    monkeypatch.setattr(workload.Workload, "is_held_up", lambda own, fraction: own.step_s > 0 and sending >= fraction)
+    monkeypatch.setattr(detour.Detour, "note", lambda own, seconds: timed.append(seconds))
+    with computing_takes(tiny), distribute(scaling_config={"use_gpu": False}):
+        classifier().fit(named(folder).map(load).batch(6), epochs=3, shuffle=False, verbose=0)
+    assert bool(timed) == is_tried and all(seconds >= 0.1 for seconds in timed)
 
 
 def test_a_broken_file_raises_what_it_does_alone_and_keeps_the_steps(threads, folder, tmp_path):

@@ -150,7 +150,7 @@ class KerasCall:
             return 1, [function([batches[0].load()])]
         if self._tape and self._is_on_tape(self._tape, tracing, TracedBatch(batches[0], whole), starts_epoch):
             return 1, [self._tape.play()]
-        if not (self.in_loop or self.is_recorded) and (detour := programs.detour_for(self.model, whole)):
+        if not (self.in_loop or self.is_recorded) and (detour := programs.detour_for(self.model, whole, batches[0])):
             return self._take_detour(detour, function, tracing, whole, batches)
         if self._outer and self.is_recorded:
             # When the script is run again, this call is too, and needs on record the values that it read.
@@ -191,7 +191,7 @@ class KerasCall:
     ) -> tuple[int, list[Nest]]:
         results = []
         for batch in itertools.takewhile(lambda each: tracing.find(each, whole.settings) is whole, batches):
-            step = functools.partial(function, [batch.load()])
+            step = functools.partial(_loaded_step, function, batch)
             with interrupts.deferred():
                 results.append(detour.train(step) if tracing.phase is Phase.TRAIN else step())
             if not detour.is_on:
@@ -245,6 +245,11 @@ class KerasCall:
     def _spoil_the_tape(self) -> None:
         if self._tape:
             self._tape.is_sound = False
+
+
+def _loaded_step(function: Callable[[Nest], Nest], batch: SentBatch) -> Nest:
+    """With the decoding, which a step's time on the hosts includes too."""
+    return function([batch.load()])
 
 
 def _as_typed(logs: Logs, whole: WholeStep) -> Nest:

@@ -28,6 +28,7 @@ from autodist_ray.driver.report.explain import Explanation
 from autodist_ray.driver.startup import Extent
 from autodist_ray.errors import UnsupportedError
 from autodist_ray.protocol.messages import InferenceOptions, Outcome, Phase
+from autodist_ray.runtime.data.decoded import EncodedRows
 from autodist_ray.runtime.data.sent import SentBatch
 
 # So many stay loaded whatever their size, and more while all together are small.
@@ -93,13 +94,14 @@ class Programs:
         self.watched.use(program, in_loop)
         return program, step
 
-    def detour_for(self, model: keras.Model, whole: WholeStep) -> Detour | None:
+    def detour_for(self, model: keras.Model, whole: WholeStep, batch: SentBatch) -> Detour | None:
         """If a Keras call's steps are faster on the driver, or are now to be tried there."""
         if not self.hosts.follows_timing or self.verifier:
             return None
         detour, home = self._detours.setdefault(model, Detour()), self._home_of(whole, None)
-        # On one untried host, the others might still gain more than the links cost.
-        is_held_up = home and home.workload.is_held_up(1 if home.supervisor.run.is_provisional else _HELD_UP)
+        # Hosts that are untried, or that spare the driver its decoding, may gain more than the links cost.
+        is_worth_more = isinstance(batch, EncodedRows) or (home and home.supervisor.run.is_provisional)
+        is_held_up = home and home.workload.is_held_up(1 if is_worth_more else _HELD_UP)
         if not (detour.is_on or (is_held_up and not detour.has_lost)) or needs_replay(whole):
             return None
         if home and not detour.is_on:
