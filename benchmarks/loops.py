@@ -15,7 +15,7 @@ from benchmarks.defaults import epoch_s
 from benchmarks.models import TASKS
 from benchmarks.timing import ratio
 
-_TURNS, _TURN_S = 7, 2.5
+_TURNS, _TURN_S, _WARMING_STEPS = 9, 5, 20
 
 
 def _contenders(task):
@@ -49,8 +49,8 @@ def own_loop(testbed):
             with distribute(AllReduce(), scaling_config={"num_hosts": 2, "cpus_per_replica": 1}):
                 contenders = _contenders(TASKS[name])
                 for run in contenders.values():
-                    run(5)
-                steps = max(round(_TURN_S * 5 / contenders["fit"](5)), 5)
+                    run(_WARMING_STEPS)
+                steps = round(_TURN_S * _WARMING_STEPS / contenders["fit"](_WARMING_STEPS))
                 turns = [{who: steps / run(steps) for who, run in contenders.items()} for _ in range(_TURNS)]
             rates = {who: [turn[who] for turn in turns] for who in contenders}
             for who in list(contenders)[1:]:
