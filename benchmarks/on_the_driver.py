@@ -12,6 +12,7 @@ import ray
 import tensorflow as tf
 
 from autodist_ray import distribute
+from autodist_ray.common import process
 from autodist_ray.layers import ShardedEmbedding
 
 _TWO_HOSTS = {"num_hosts": 2}
@@ -22,6 +23,9 @@ def _megabytes(field, pid="self"):
 
 
 def _forget_the_peak():
+    """Pages that an earlier section has left could otherwise make room, and hide growth."""
+    process.trim_heap()
+    process.drop_store_pages()
     Path("/proc/self/clear_refs").write_text("5")
 
 
@@ -34,14 +38,14 @@ def streamed(testbed):
     model.compile("adam", "mse")
     batch = lambda number: (tf.random.stateless_uniform([64, 784], [number, 0]), tf.ones([64, 1]))
     with distribute(scaling_config=_TWO_HOSTS) as run:
+        _forget_the_peak()
         for steps in (2_000, 10_000, 2_000, 10_000):
-            _forget_the_peak()
             model.fit(tf.data.Dataset.range(steps).map(batch), shuffle=False, verbose=0)
             runner = max(_megabytes("RssAnon", pid) for pid in _runner_pids(run))
             yield {
                 "steps": steps,
                 "MB of data": steps * 64 * 785 * 4 / 1e6,
-                "the driver's peak, MB": _megabytes("VmHWM"),
+                "the driver's peak so far, MB": _megabytes("VmHWM"),
                 "a runner's heap afterwards, MB": runner,
             }
 

@@ -6,6 +6,7 @@ import time
 from typing import Callable
 
 from autodist_ray.cluster.config import FailureConfig
+from autodist_ray.common import process
 from autodist_ray.driver.recovery.replay import Replay
 from autodist_ray.driver.recovery.snapshots import Snapshot
 from autodist_ray.driver.startup import Run
@@ -29,7 +30,11 @@ class Journal:
         self._every, self._nbytes, self._state_bytes, self._since = failure.snapshot_every, 0, 0, time.monotonic()
 
     def begin(self, snapshot: Snapshot | None) -> None:
-        self.snapshot, self.actions, self._nbytes, self._since = snapshot, [], 0, time.monotonic()
+        self.snapshot, self.actions, self._since = snapshot, [], time.monotonic()
+        if self._nbytes > LEAST_BYTES // 2:
+            # The next batches may be read on another thread, while glibc keeps these ones' pages for this one.
+            process.trim_heap()
+        self._nbytes = 0
         self._state_bytes = sum(entry.nbytes for entry in snapshot.header.entries) if snapshot else 0
         if snapshot and self.replay:
             self.replay.begin(snapshot.header, self._most_bytes)
