@@ -63,15 +63,20 @@ _CASES = [
 ]
 
 
-def _fit(task, times=2):
-    """What takes steps on a new model. Its batch is that of so many hosts in the other tables."""
-    model = task.model(keras)
-    model.compile(task.make_optimizer(keras.optimizers), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+def endless(task, times=2):
+    """Its batch is that of so many hosts in the other tables."""
     data = task.data(0).unbatch().batch(times * len(task.batches(0)[0][1]), True).take(8).cache().repeat()
-    # Keras waits for the autotuner's thread to wake as a call ends, which would add seconds to its first.
+    # As an iterator ends, it waits for the autotuner's thread to wake, which can take as long again as the pass.
     options = tf.data.Options()
     options.autotune.enabled = False
-    return functools.partial(epoch_s, model, data.with_options(options))
+    return data.with_options(options)
+
+
+def _fit(task, times=2):
+    """What takes steps on a new model."""
+    model = task.model(keras)
+    model.compile(task.make_optimizer(keras.optimizers), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    return functools.partial(epoch_s, model, endless(task, times))
 
 
 def epoch_s(model, data, steps):

@@ -11,16 +11,16 @@ import tensorflow as tf
 
 from autodist_ray import distribute
 from autodist_ray.strategy import AllReduce
-from benchmarks.defaults import epoch_s
+from benchmarks.defaults import endless, epoch_s
 from benchmarks.models import TASKS
 from benchmarks.timing import ratio
 
-_TURNS, _TURN_S, _WARMING_STEPS = 9, 5, 20
+_TURNS, _TURN_S, _WARMING_STEPS = 9, 4, 20
 
 
 def _contenders(task):
     """Each takes so many steps and gives their seconds. A fit's are without the weights' way back, as a loop's are."""
-    data = task.data(0).unbatch().batch(2 * len(task.batches(0)[0][1]), True).take(8).cache().repeat()
+    data = endless(task)
     fitted, looped = task.model(keras), task.model(keras)
     fitted.compile(task.make_optimizer(keras.optimizers), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     step = tf.function(functools.partial(task.step, looped, task.make_optimizer(keras.optimizers)))

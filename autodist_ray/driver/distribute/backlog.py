@@ -46,11 +46,13 @@ class Backlog:
             if self._error or self._target != (program, step):
                 self.finish()
                 self._target, self._pace = (program, step), Pace()
+            # Without this call: the script still holds the last one's result, which would cut the chunk in two.
+            if len(self._filling) >= self._pace.steps or self._nbytes > MAX_CHUNK_BYTES:
+                self._send()
             result = Result()
             self._filling.append(_Call(traced, weakref.ref(result)))
             self._nbytes += traced.batch.nbytes
-            is_full = len(self._filling) >= self._pace.steps or self._nbytes > MAX_CHUNK_BYTES
-            if is_full or self._running is None or self._running.done():
+            if self._running is None or self._running.done():
                 self._send()
             return result
 
