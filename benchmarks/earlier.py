@@ -16,7 +16,7 @@ from benchmarks.timing import rates_in_turns, ratio
 
 _ROOT = Path(__file__).parents[1]
 _DRIVER = Path(__file__).with_name("earlier_driver.py")
-_MODELS = ("linear", "mlp")
+_MODELS = {"linear": ("TFTrainer", "distribute"), "mlp": ("TFTrainer", "distribute"), "resnet": ("Auto",)}
 _TURNS, _STARTS = 9, 3
 
 
@@ -69,5 +69,5 @@ def against_a_commit(testbed):
         shutil.unpack_archive(archive, folder)
         subprocess.run([sys.executable, "-m", "compileall", "-q", folder], check=True)
         for model in filter(re.compile(os.environ.get("BENCH_MODELS", "")).search, _MODELS):
-            for way in ("TFTrainer", "distribute"):
+            for way in _MODELS[model]:
                 yield _compared({"now": _ROOT, "earlier": Path(folder)}, model, way)

@@ -13,12 +13,17 @@ import ray
 import tensorflow as tf
 
 import autodist_ray
-from autodist_ray.strategy import AllReduce
+from autodist_ray.strategy import AllReduce, Auto
 from benchmarks import workloads
+from benchmarks.models import TASKS
 
 
-def started(stack, workload, way):
+def started(stack, name, way):
     """What takes steps."""
+    if way == "Auto":
+        task = next(each for each in TASKS.values() if each.model.__name__ == name)
+        return stack.enter_context(task.trainer(Auto(), {"num_hosts": 2})).train
+    workload = getattr(workloads, name.upper())
     if way == "TFTrainer":
         return stack.enter_context(workload.trainer(AllReduce(), compiled=True)).train
     model = workload.model(keras)
@@ -49,7 +54,7 @@ def serve(address, model, way):
         for request in map(str.strip, sys.stdin):
             start = time.perf_counter()
             if request == "start":
-                train = started(stack, getattr(workloads, model.upper()), way)
+                train = started(stack, model, way)
             if request != "memory":
                 train(1 if request == "start" else int(request))
             print("answer", peak_mb() if request == "memory" else time.perf_counter() - start, flush=True)
