@@ -12,12 +12,12 @@ from pathlib import Path
 
 import ray
 
-from benchmarks.timing import rates_in_turns, ratio
+from benchmarks.timing import ratio, steps_per_s
 
 _ROOT = Path(__file__).parents[1]
 _DRIVER = Path(__file__).with_name("earlier_driver.py")
 _MODELS = {"linear": ("TFTrainer", "distribute"), "mlp": ("TFTrainer", "distribute"), "resnet": ("Auto",)}
-_TURNS, _STARTS = 9, 3
+_TURNS, _TURN_S, _STARTS = 9, 2, 3
 
 
 @contextlib.contextmanager
@@ -35,6 +35,13 @@ def _driver(tree, model, way):
         yield ask
 
 
+def _rates(drivers):
+    """Both take the same number of steps, as a call's own cost would weigh more in the shorter turn."""
+    count = round(_TURN_S * max(steps_per_s(drivers, 1, _TURN_S).values()))
+    turns = [[count / ask(count) for ask in drivers.values()] for _ in range(_TURNS)]
+    return dict(zip(drivers, zip(*turns)))
+
+
 def _compared(trees, model, way):
     starts = {name: [] for name in trees}
     for _ in range(_STARTS):
@@ -45,7 +52,7 @@ def _compared(trees, model, way):
             for name, ask in drivers.items():
                 starts[name].append(ask("start"))
             if len(starts[name]) == _STARTS:
-                rates = rates_in_turns(drivers, _TURNS, 1)
+                rates = _rates(drivers)
                 memory = {name: ask("memory") for name, ask in drivers.items()}
     return {
         "model": model,
