@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+from types import TracebackType
 from typing import Iterator
 
 from autodist_ray.driver.distribute.programs import Programs
@@ -65,8 +66,16 @@ def claimed(block: Programs) -> Iterator[bool]:
     try:
         block.connect()
         yield True
-    except AutodistRayError as error:
-        # Its text has the frames that matter.
-        raise error.with_traceback(None) from error.__cause__
     finally:
         block.in_use.release()
+
+
+class BriefErrors:
+    """Drops the frames of our own errors, whose text has those that matter. `contextmanager` would put them back."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: type | None, error: BaseException | None, frames: TracebackType | None) -> None:
+        if isinstance(error, AutodistRayError):
+            raise error.with_traceback(None) from error.__cause__

@@ -59,7 +59,7 @@ def _call(run: Callable[[], Nest], model: keras.Model, phase: Phase, callbacks: 
     if block and tf.executing_eagerly():
         why = _why_it_stays(model, phase, in_loop)
         if not why:
-            with blocks.claimed(block) as is_ours:
+            with blocks.BriefErrors(), blocks.claimed(block) as is_ours:
                 if is_ours:
                     with KerasCall(block, model, phase, callbacks, in_loop):
                         return run()

@@ -42,7 +42,7 @@ def divert(
         return here()
     why = _why_it_stays(concrete)
     if not why:
-        with blocks.claimed(block) as is_ours, blocks.on_driver():
+        with blocks.BriefErrors(), blocks.claimed(block) as is_ours, blocks.on_driver():
             why = "another thread is using the cluster"
             if is_ours:
                 tracing = FunctionTracing.of(concrete, call)
