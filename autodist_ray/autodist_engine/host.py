@@ -12,6 +12,7 @@ import tensorflow as tf
 from autodist_ray.autodist_engine import faults
 from autodist_ray.autodist_engine.internals import RayAutoDist, share_step_ids
 from autodist_ray.comm import tf_servers
+from autodist_ray.comm.deadlocks import Stall
 from autodist_ray.common import process
 from autodist_ray.errors import UnseenGpuError, UnsupportedError
 from autodist_ray.protocol.messages import HostInfo, Progress
@@ -71,6 +72,10 @@ class Host:
     def progress(self) -> list[Progress]:
         waiting_for = "the other hosts, inside TensorFlow" if self._depth else None
         return [Progress(self.first_rank, self._ticks, 0, waiting_for, process.stack_of(self._thread))]
+
+    def stalls(self, has_returned: bool) -> list[Stall]:
+        """TensorFlow's servers do not tell what they wait for."""
+        return []
 
 
 def _sparse_gradients(instance: RayAutoDist) -> dict[str, Any]:

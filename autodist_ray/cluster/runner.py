@@ -14,6 +14,7 @@ from typing import Any, Callable, Sequence
 from autodist_ray.cluster import versions
 from autodist_ray.cluster.cores import Cores, cores_here
 from autodist_ray.comm import tf_servers
+from autodist_ray.comm.deadlocks import Stall
 from autodist_ray.common import process
 from autodist_ray.common.chief import WORKER_VARIABLE
 from autodist_ray.errors import located
@@ -96,6 +97,10 @@ class TFRunner:
     def progress(self) -> Sequence[Progress]:
         """How far each replica is. Answers while a call is running."""
         return self._engine.progress() if self._engine else ()
+
+    def stalls(self, has_returned: bool) -> Sequence[Stall]:
+        """Which replicas and owners wait for a message. Answers while a call is running."""
+        return self._engine.stalls(has_returned) if self._engine else ()
 
     def stacks(self) -> str:
         """Where each thread is, for an error about a stall."""

@@ -14,6 +14,7 @@ from autodist_ray.cluster import connection
 from autodist_ray.cluster.placement import Placement
 from autodist_ray.cluster.runner import TFRunner
 from autodist_ray.cluster.survivors import Survivors
+from autodist_ray.comm import deadlocks
 from autodist_ray.errors import GRACE_S, AutodistRayError, TrainingError, together
 from autodist_ray.protocol.messages import Progress
 
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 E = TypeVar("E")
 _PING_S, _ROLL_CALL_S, _RESET_S = 0.25, 1.0, 5.0
+_SUSPECT_DEADLOCK_S = 2.0
 Watcher = Callable[[Sequence[Progress]], None]
 
 
@@ -273,6 +275,33 @@ class _Watch:
             self._changed_at = max(self._changed_at, min(sent_at for _, sent_at in self._pings.values()))
         if now - self._changed_at > self._team.patience_s + 2 * _PING_S:
             raise self._culprit(working, now)
+        if now - self._changed_at > _SUSPECT_DEADLOCK_S:
+            self._check_for_deadlock(working)
+
+    def _check_for_deadlock(self, working: set[int]) -> None:
+        team = self._team
+        busy = {p.rank: (index, p) for index, progress in self._seen.items() for p in progress if p.stack}
+        if not busy or not all(progress.waiting_for for _, progress in busy.values()):
+            return
+        asked = [runner.stalls.remote(index not in working) for index, runner in enumerate(team.runners)]
+        ready = ray.wait(asked, num_returns=len(asked), timeout=_PING_S)[0]
+        stalls = [stall for index, ref in enumerate(asked) if ref in ready for stall in team.fetch(index, ref)]
+        names = {stall.number: stall.name for stall in stalls}
+        stuck = deadlocks.deadlocked(stalls, [rank for ranks in team.ranks for rank in ranks])
+        if stuck and stuck[0].number in busy:
+            index, progress = busy[stuck[0].number]
+            waits = "; ".join(
+                f"{stall.name} waits for {names[stall.waits_for]}"
+                for stall in stuck
+                if isinstance(stall.waits_for, int)
+            )
+            raise team.blame(
+                index,
+                f"is in a deadlock: {waits}, and no message is on its way. All replicas must make the same calls of "
+                f"apply, apply_gradients, all_reduce and all_gather, in the same order. It waits at:\n{progress.stack}",
+                progress.rank,
+                is_loss=False,
+            )
 
     def _culprit(self, working: set[int], now: float) -> TrainingError:
         team = self._team

@@ -11,6 +11,7 @@ import numpy as np
 import zmq
 
 from autodist_ray.comm import wire
+from autodist_ray.comm.deadlocks import Stall, Waits
 from autodist_ray.comm.sockets import Gateway, Network, Pipes, inner_url, take_frames
 from autodist_ray.comm.wire import Message, MessageType, Tag
 from autodist_ray.errors import TrainingError, lost
@@ -39,6 +40,8 @@ class Endpoint:
         self.bytes_sent = 0
         """To other hosts."""
         self.waiting_for: str | None = None
+        self.stall: Stall | None = None
+        """Set by the waiting thread itself, once a wait has lasted a moment. Any thread may read it."""
         self.waited_s = 0.0
         """In `receive`, all told."""
         self.waits_in_vain: Callable[[], bool] = lambda: False
@@ -52,6 +55,8 @@ class Endpoint:
         self._pipes, self._shares_pipes = gateway.pipes if gateway else Pipes(network), bool(gateway)
         self._sent: Counter[int] = Counter()
         self._received: Counter[int] = Counter()
+        self._beats_sent: Counter[int] = Counter()
+        self._beats_received: Counter[int] = Counter()
         self._sending = threading.Lock()
         self._beat_at = 0.0
         self._early: dict[tuple[int, Tag], deque[Message]] = defaultdict(deque)
@@ -67,17 +72,20 @@ class Endpoint:
             self._beat_at = time.monotonic()
             (head,) = wire.encode(Message(self.number, Tag(MessageType.BEAT), ()))
             with self._sending:
-                self._post([peer for peer in self._sent if self.contacts[peer].process != self._network.process], head)
+                peers = [peer for peer in self._sent if self.contacts[peer].process != self._network.process]
+                self._beats_sent.update(peers)
+                self._post(peers, head)
 
     def receive(self, peer: int, tag: Tag) -> Message:
         """Wait for one message, keeping any others that come first."""
         key, since = (peer, tag), time.monotonic()
         self.waiting_for = self.contacts[peer].name
         while key not in self._early:
-            message = self.next_message()
+            message = self.wait_a_moment(peer)
             if message is not None:
                 self._early[message.sender, message.tag].append(message)
             elif self.waits_in_vain():
+                self.stall = None
                 raise TrainingError("Another replica has failed.")
             elif time.monotonic() - max(since, self._network.watched_at) > self._network.timeout_s:
                 raise lost(f"Nothing came from {self.waiting_for} in {self._network.timeout_s:g} s.")
@@ -86,6 +94,18 @@ class Endpoint:
         if not self._early[key]:
             del self._early[key]
         return message
+
+    def wait_a_moment(self, waits_for: int | Waits) -> Message | None:
+        """As `next_message`, for a thread that can do nothing more until that peer has sent something."""
+        message = self.next_message()
+        self.stall = None if message else self.describe_stall(waits_for)
+        return message
+
+    def describe_stall(self, waits_for: int | Waits) -> Stall:
+        """Beats wake nobody, so they are not counted."""
+        with self._sending:
+            sent = self._sent - self._beats_sent
+        return Stall(self.number, self.contact.name, waits_for, sent, self._received - self._beats_received)
 
     def has(self, peer: int, tag: Tag) -> bool:
         """Whether `receive` would return at once."""
@@ -116,7 +136,10 @@ class Endpoint:
                 f"The connection from {self.contacts[message.sender].name} to {self.contact.name} was reset, "
                 "and messages were lost."
             )
-        return None if message.tag.kind == MessageType.BEAT else message
+        if message.tag.kind == MessageType.BEAT:
+            self._beats_received[message.sender] += 1
+            return None
+        return message
 
     def close(self) -> None:
         with self._sending:

@@ -82,7 +82,10 @@ tensorflow:
   - {in: "tensorflow:__internal__.EagerTensor", why: The public dtype and shape take a tenth of a small step., uses: _datatype_enum _shape_tuple}
   - {in: "tensorflow:TensorShape", why: Likewise for tracing., uses: _dims}
   - {in: "tensorflow:Graph", why: Reads nested functions and makes ops from their definitions., uses: _create_op_internal _get_function}
-  - {in: "tensorflow:Operation", why: Likewise., uses: _id _update_input}
+  - {in: "tensorflow:Operation", why: Likewise., uses: _add_control_input _id _update_input}
+  - in: tensorflow.python.framework.auto_control_deps:AutomaticControlDependencies
+    why: It does not order a loop or a branch that uses a variable with the collectives beside it.
+    patches: {tracing: {finish_graph: __exit__}}
   - {in: tensorflow.python.framework.function_def_to_graph, why: Likewise., uses: function_def_to_graph}
   - {in: tensorflow.python.framework.op_def_registry, why: Likewise., uses: get}
   - {in: "tensorflow:lookup.experimental.MutableHashTable", why: Copies a table., uses: _default_value}

@@ -39,6 +39,11 @@ def replace_input(op: tf.Operation, index: int, tensor: tf.Tensor) -> None:
     op._update_input(index, tensor)
 
 
+def run_after(op: tf.Operation, earlier: tf.Operation) -> None:
+    """Add a control edge, in a graph that is still being traced."""
+    op._add_control_input(earlier)
+
+
 def eager_type(tensor: tf.Tensor) -> tuple[int, ...]:
     """A number for its dtype, then its shape. The public properties would take a tenth of a small step."""
     return tensor._datatype_enum(), *tensor._shape_tuple()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import signal
 import threading
 from types import FrameType
@@ -13,6 +14,8 @@ _handlers: dict[int, _Handler] = {}
 """Those that are being held back."""
 _pending: list[int] = []
 _is_allowed = False
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_forking = threading.local()
 
 
 class Terminated(SystemExit):
@@ -79,7 +82,7 @@ def allowed() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _held() -> Iterator[None]:
-    for number in map(int, (signal.SIGINT, signal.SIGTERM)):
+    for number in map(int, _SIGNALS):
         if callable(handler := signal.getsignal(number)):
             _handlers[number] = handler
             signal.signal(number, _note)
@@ -118,3 +121,27 @@ def _ignore(number: int, frame: FrameType | None) -> None:
 
 def _is_main() -> bool:
     return threading.current_thread() is threading.main_thread()
+
+
+def _before_fork() -> None:
+    """A signal that reached the child before it had the script's handlers back would be lost."""
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+
+
+def _after_fork() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _after_fork_in_child() -> None:
+    """A worker of the script's, such as a `PyDataset`'s, takes no steps. Its pool must be able to terminate it."""
+    for number, handler in _handlers.items():
+        if signal.getsignal(number) is _note:
+            signal.signal(number, handler)
+    if signal.getsignal(signal.SIGTERM) in (_terminate, _ignore):
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    _handlers.clear()
+    _pending.clear()
+    _after_fork()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child)

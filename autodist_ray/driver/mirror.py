@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
 from typing import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 
@@ -13,6 +14,7 @@ from autodist_ray.compat import watching
 from autodist_ray.driver import interrupts
 from autodist_ray.driver.state import state_io
 from autodist_ray.driver.supervisor import Supervisor
+from autodist_ray.errors import UnsupportedError
 from autodist_ray.protocol.messages import Outcome, Steps
 from autodist_ray.protocol.step_info import StepInfo
 from autodist_ray.runtime import summaries
@@ -34,6 +36,7 @@ class Mirror:
     ) -> None:
         self._supervisor, self._version = supervisor, supervisor.version
         self._variables = {**variables, **{f"{_METRIC}{n}": variable for n, variable in enumerate(metrics)}}
+        self._process = os.getpid()
         self._state_keys, self._metric_shapes = set(variables), [variable.shape for variable in metrics]
         self._known = self.values()
         """The hosts' value of each variable that is not stale. It shares the variable's memory until either changes."""
@@ -140,6 +143,14 @@ class Mirror:
                 self._version = self._supervisor.version
 
     def _on_use(self, key: str) -> None:
+        if os.getpid() != self._process:
+            # A fork has no connection to Ray, and its copy of the lock may be held for good.
+            if key in self._stale:
+                raise UnsupportedError(
+                    f"A forked process reads {self._variables[key].name}, whose value is on the hosts. "
+                    "Read it before the fork, or use threads in place of processes."
+                )
+            return
         # In a mirror's turn this thread holds a lock that those steps need.
         if self.before_use and not getattr(_thread, "turns", 0):
             self.before_use()

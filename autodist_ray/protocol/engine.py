@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Collection, Mapping, Protocol, Sequence
 
 from autodist_ray.checkpoint.manifest import Asset
 from autodist_ray.checkpoint.state import Block, Entry, Piece, Span
+from autodist_ray.comm.deadlocks import Stall
 from autodist_ray.errors import AutodistRayError
 from autodist_ray.protocol.job import DatasetShard
 from autodist_ray.protocol.messages import (
@@ -46,6 +47,9 @@ class HostEngine(Protocol):
 
     def progress(self) -> Sequence[Progress]:
         """Called from another thread, while any call may be running."""
+
+    def stalls(self, has_returned: bool) -> Sequence[Stall]:
+        """The endpoints that only a message can wake. Called as `progress` is, with whether the call has returned."""
 
 
 class ProgramEngine(HostEngine, Protocol):

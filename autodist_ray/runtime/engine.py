@@ -14,6 +14,7 @@ from autodist_ray.checkpoint.manifest import Asset
 from autodist_ray.checkpoint.state import Block, Entry, Span, assemble
 from autodist_ray.comm import tf_servers
 from autodist_ray.comm.admission import is_encrypted
+from autodist_ray.comm.deadlocks import Stall, Waits
 from autodist_ray.comm.sockets import Gateway, Network
 from autodist_ray.comm.tcp import Contact, Endpoint
 from autodist_ray.compiler.ir import Types
@@ -334,6 +335,18 @@ class BuiltinEngine(StateAccess):
         for endpoint in list(self._endpoints):
             endpoint.beat()
         return self._threads.progress()
+
+    def stalls(self, has_returned: bool) -> list[Stall]:
+        resting = {worker.rank for worker in self._threads.workers if not worker.is_busy}
+        # If no replica is at work, this host's call may still be on its way here.
+        has_begun = has_returned or len(resting) < len(self._threads.workers)
+        found = []
+        for endpoint in list(self._endpoints):
+            if endpoint.number not in resting:
+                found.append(endpoint.stall)
+            elif has_begun:
+                found.append(endpoint.describe_stall(Waits.FOR_NOBODY))
+        return [stall for stall in found if stall]
 
     def _chunk(self, run: Callable[[R], T], each: Sequence[R]) -> list[T]:
         try:

@@ -15,7 +15,7 @@ import tensorflow as tf
 from autodist_ray.compat import hooks, keras_internals, patches, tf_internals
 from autodist_ray.compat.keras_internals import AnyVariable
 from autodist_ray.compiler.ir import Nest, Types
-from autodist_ray.compiler.trace import inlining
+from autodist_ray.compiler.trace import inlining, ordering
 from autodist_ray.compiler.trace.graph_scan import WRITES
 from autodist_ray.compiler.trace.outputs import Outputs
 from autodist_ray.errors import AutodistRayError, UnsupportedError
@@ -91,7 +91,8 @@ class Tracer:
             latest.append((outputs, trace, tensors))
             return tensors
 
-        with _LOCK, patches.tracing():
+        # The function's own graph is finished after `body` has returned.
+        with _LOCK, patches.tracing(), hooks.handling({**hooks.current(), "finish_graph": ordering.finish_graph}):
             had_tf_keras = "tf_keras" in sys.modules
             try:
                 concrete = tf.function(body, autograph=False).get_concrete_function(*types)
@@ -137,6 +138,7 @@ class _Trace:
             "foreign_optimizer": _refuse_optimizer,
             "function": inlining.call,
             "asks_for_xla": lambda _: setattr(self, "asks_for_xla", True),
+            "finish_graph": ordering.finish_graph,
             "read": self._read,
             "gather": self._gather,
             "sparse_read": self._sparse_read,

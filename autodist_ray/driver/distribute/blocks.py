@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
 from types import TracebackType
 from typing import Iterator
@@ -22,6 +23,15 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+
+
+def _leave_all_blocks() -> None:
+    """A forked process has none of the threads that keep its parent's connection to Ray."""
+    _open.clear()
+    _thread.blocks.clear()
+
+
+os.register_at_fork(after_in_child=_leave_all_blocks)
 
 
 def own() -> Programs | None:

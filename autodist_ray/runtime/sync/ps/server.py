@@ -9,6 +9,7 @@ from typing import Sequence
 import numpy as np
 import zmq
 
+from autodist_ray.comm.deadlocks import Waits
 from autodist_ray.comm.means import Counts, mean_like, weighted_rows
 from autodist_ray.comm.tcp import Endpoint
 from autodist_ray.comm.wire import Message, MessageType, Tag
@@ -29,7 +30,7 @@ class ParameterServer:
         """Answer messages until the network is closed."""
         with contextlib.closing(self._endpoint), contextlib.suppress(zmq.ContextTerminated):
             while True:
-                message = self._endpoint.next_message()
+                message = self._endpoint.wait_a_moment(Waits.FOR_ANYONE)
                 if message is not None:
                     self._handle(message)
 
