@@ -85,8 +85,6 @@ def block_of(programs: Programs) -> Iterator[None]:
 
 
 def _end_well(programs: Programs) -> None:
-    with programs.in_use:
-        programs.backlog.finish()
     if programs.verifier:
         programs.verifier.finish()
     if not programs.has_been_used:

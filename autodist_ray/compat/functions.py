@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import inspect
 import threading
-from types import FrameType
 from typing import TYPE_CHECKING, Callable, Iterator, Mapping, NamedTuple, Optional, Sequence
 
 import keras
@@ -32,8 +31,6 @@ class FunctionCall(NamedTuple):
     function: Function
     arguments: tuple[Sequence[Value], Mapping[str, Value]]
     traces_before: int
-    frame: FrameType | None
-    """One inside the call, from which its callers are reached."""
 
     @property
     def has_traced(self) -> bool:
@@ -85,7 +82,7 @@ def _noting(event: str, original: hooks.Handler) -> hooks.Handler:
             return original(function, *args, **kwargs)
         before = getattr(_thread, "call", None)
         traces = function.experimental_get_tracing_count()
-        _thread.call = FunctionCall(function, (args, kwargs), traces, inspect.currentframe())
+        _thread.call = FunctionCall(function, (args, kwargs), traces)
         try:
             with watching.only_values():
                 return original(function, *args, **kwargs)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Iterable, Mapping, Sequence
+from typing import Iterable, Mapping, Sequence, Union
 
 import tensorflow as tf
 
@@ -14,6 +14,7 @@ context = private("tensorflow.python.eager.context")
 execute = private("tensorflow.python.eager.execute")
 function_def_to_graph = private("tensorflow.python.framework.function_def_to_graph")
 op_def_registry = private("tensorflow.python.framework.op_def_registry")
+_Attribute = Union[int, float, bytes, tf.TensorShape, tf.compat.v1.NameAttrList]
 _BODIES = {
     **dict.fromkeys(("PartitionedCall", "StatefulPartitionedCall"), ("f",)),
     **dict.fromkeys(("If", "StatelessIf"), ("then_branch", "else_branch")),
@@ -120,14 +121,18 @@ def frames_of(op: tf.Operation) -> list[tuple[str, int, str]]:
     return [(frame.filename, frame.lineno, frame.name) for frame in op.traceback or ()]
 
 
-def run_eagerly(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
-    """A traced op by itself, on this thread."""
+def run_eagerly(
+    kind: str, definition: tf.compat.v1.NodeDef, inputs: Sequence[tf.Tensor], count: int
+) -> Sequence[tf.Tensor]:
+    """An op with `count` outputs by itself, on this thread."""
+    attrs = tuple(each for name, value in definition.attr.items() for each in (name, _in_python(value)))
+    return execute.execute(kind.encode(), count, list(inputs), attrs, context.context())
 
-    def plain(value: object) -> object:
-        if isinstance(value, list):
-            return list(map(plain, value))
-        is_shape = type(value).__name__ == "TensorShapeProto"
-        return tf.TensorShape(value) if is_shape else getattr(value, "as_datatype_enum", value)
 
-    attrs = tuple(each for name in definition_of(op).attr for each in (name, plain(op.get_attr(name))))
-    return execute.execute(op.type.encode(), len(op.outputs), list(inputs), attrs, context.context())
+def _in_python(value: tf.compat.v1.AttrValue) -> _Attribute | list[_Attribute]:
+    kind = value.WhichOneof("value")
+    if kind != "list":
+        return tf.TensorShape(value.shape) if kind == "shape" else getattr(value, kind)
+    for field, items in value.list.ListFields():
+        return list(map(tf.TensorShape, items) if field.name == "shape" else items)
+    return []

@@ -70,7 +70,7 @@ tensorflow:
   - {in: "tensorflow:distribute.Strategy", why: Likewise., patches: {tracing: {tf.distribute: reduce gather}}}
   - {in: "tensorflow:compat.v1.train.Optimizer", why: It is refused., patches: {tracing: {foreign_optimizer: apply_gradients}}, subclasses: true}
   - {in: tensorflow.python.eager.context, why: Functions and collectives of a process., uses: FunctionCallOptions context global_seed}
-  - {in: "tensorflow.python.eager.context:Context", why: Likewise., uses: _collective_ops_server_def add_function_def call_function enable_collective_ops}
+  - {in: "tensorflow.python.eager.context:Context", why: Likewise., uses: _collective_ops_server_def _rng add_function_def call_function enable_collective_ops}
   - {in: tensorflow.python.eager.execute, why: Runs one traced op by itself., uses: execute}
   - {in: tensorflow.python.framework.config, why: Tells whether ops are deterministic., uses: is_op_determinism_enabled disable_op_determinism}
   - {in: tensorflow.python.client.device_lib, why: Tells each device's memory., uses: list_local_devices}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import random
 import threading
 import uuid
 import weakref
@@ -70,6 +71,11 @@ def refill_table(table: tf.lookup.StaticHashTable, keys: tf.Tensor, values: tf.T
 
 def global_seed() -> int | None:
     return context.global_seed()
+
+
+def seeding() -> random.Random | None:
+    """Another object each time that the script has called `tf.random.set_seed`, even with the same seed."""
+    return getattr(context.context(), "_rng", None)
 
 
 @contextlib.contextmanager

@@ -142,7 +142,7 @@ class _Reader:
         if draws.is_draw(node):
             state, slot = self._slot_of(next(self._draws), node)
             self.random_state = self.random_state or {self.new(tf.resource, ()): state}
-            return draws.made_stateless(node, next(iter(self.random_state)), slot, self.new)
+            return draws.in_place_of(node, next(iter(self.random_state)), slot, self.new)
         node.runs_once = not node.bodies and self._runs_once(op, node)
         return [node]
 

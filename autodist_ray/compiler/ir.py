@@ -28,7 +28,7 @@ APPLY = "AutodistApply"
 SUMMARY = "AutodistSummary"
 """A point for the summary writer. Its inputs are the tag, the values, the step and the metadata."""
 NEXT_DRAW = "AutodistNextDraw"
-"""The key and the counter of one draw of a stateful random op. Its inputs are the state and the draw's shape."""
+"""The key and the counter of one draw of a stateful random op. Its inputs are the state and the draw's sizes."""
 WHILE, BRANCH, COMPILED = "AutodistWhile", "AutodistBranch", "AutodistCompiled"
 """Their bodies are a condition and a step; the branches; and a function that XLA compiles."""
 OWN_ROWS = "AutodistOwnRows"
@@ -156,6 +156,15 @@ class Step:
             if node.writes and node.inputs[0] in self.variables:
                 found.setdefault(node.inputs[0], []).append(node)
         return found
+
+    def is_unused(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether no node takes any of them, and no graph returns any."""
+        return not any(tensor in self.consumers or tensor in self._returned for tensor in tensors)
+
+    @functools.cached_property
+    def _returned(self) -> set[Tensor]:
+        bodies = (body for node in self.graph.walk() for body in node.bodies)
+        return {tensor for graph in (self.graph, *bodies) for tensor in graph.outputs}
 
     @functools.cached_property
     def run_once(self) -> dict[int, Node]:

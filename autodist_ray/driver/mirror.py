@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import threading
 from typing import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -22,7 +21,6 @@ from autodist_ray.runtime.state import memory
 from autodist_ray.runtime.sync.bridge import view
 
 _METRIC = "metric/"
-_thread = threading.local()
 
 
 class Mirror:
@@ -49,8 +47,6 @@ class Mirror:
         self._is_busy = self._sends_all_metrics = False
         self.on_fetch: Callable[[tf.Variable], None] | None = None
         """Told of each variable that has just taken the hosts' value."""
-        self.before_use: Callable[[], None] | None = None
-        """Runs the steps that the script has asked for, and has not waited for."""
 
     @property
     def is_behind(self) -> bool:
@@ -151,9 +147,6 @@ class Mirror:
                     "Read it before the fork, or use threads in place of processes."
                 )
             return
-        # In a mirror's turn this thread holds a lock that those steps need.
-        if self.before_use and not getattr(_thread, "turns", 0):
-            self.before_use()
         with self._supervisor.lock:
             is_current = key not in self._stale and self._version == self._supervisor.version
             if not self._is_busy and not is_current:
@@ -187,11 +180,10 @@ class Mirror:
             if self._version != self._supervisor.version:
                 self.mark_stale()
             was_busy, self._is_busy = self._is_busy, True
-            _thread.turns = getattr(_thread, "turns", 0) + 1
             try:
                 yield
             finally:
-                self._is_busy, _thread.turns = was_busy, _thread.turns - 1
+                self._is_busy = was_busy
 
 
 def changed_by_training(step: StepInfo, keys: Iterable[str]) -> list[str]:

@@ -61,16 +61,7 @@ def send(model: object, known: Sequence[object] = (), valueless: Collection[int]
     """
     buffer = io.BytesIO()
     writer = _Writer(buffer, known, valueless)
-    try:
-        writer.dump(model)
-        for item in writer.skeletons:  # It grows.
-            writer.dump((id(item), item, pickling.contents(item)))
-        writer.dump(None)
-        parts = [item for item in writer.skeletons if isinstance(item, _PARTS)]
-        variables = [item for item in (*known, *writer.variables) if isinstance(item, tf.Variable)]
-        writer.dump((writer.variables, parts, {pickling.key_of(each): each for each in variables}))
-    except (pickle.PickleError, TypeError, ValueError, AttributeError) as error:
-        raise ConfigError(f"The model cannot be sent to the hosts: {type(error).__name__}: {error}") from error
+    parts = writer.write(model, known)
     return SentModel(buffer.getvalue(), writer.modules, writer.filenames), Reached(writer.variables, parts, model)
 
 
@@ -78,7 +69,7 @@ def can_send(optimizer: keras.Optimizer) -> bool:
     """Whether all that it refers to can leave this process."""
     try:
         return not _tried(optimizer).has_left_out
-    except (pickle.PickleError, TypeError, ValueError, AttributeError):
+    except ConfigError:
         return False
 
 
@@ -89,9 +80,7 @@ def variables_in(optimizer: keras.Optimizer) -> list[tf.Variable]:
 
 def _tried(optimizer: keras.Optimizer) -> _Writer:
     writer = _Writer(io.BytesIO(), (), _Everything())
-    writer.dump(optimizer)
-    for item in writer.skeletons:  # It grows.
-        writer.dump(pickling.contents(item))
+    writer.write(optimizer, ())
     return writer
 
 
@@ -114,6 +103,20 @@ class _Writer(Recorder):
         self.skeletons: list[object] = []
         self.variables: list[tf.Variable] = []
         self._known = {id(variable): place for place, variable in enumerate(known)}
+
+    def write(self, model: object, known: Sequence[object]) -> list[object]:
+        """Returns the variables, optimizers and metrics of Keras that it has reached."""
+        try:
+            self.dump(model)
+            for item in self.skeletons:  # It grows.
+                self.dump((id(item), item, pickling.contents(item)))
+            self.dump(None)
+            parts = [item for item in self.skeletons if isinstance(item, _PARTS)]
+            variables = [item for item in (*known, *self.variables) if isinstance(item, tf.Variable)]
+            self.dump((self.variables, parts, {pickling.key_of(each): each for each in variables}))
+        except (pickle.PickleError, TypeError, ValueError, AttributeError, RecursionError) as error:
+            raise ConfigError(f"The model cannot be sent to the hosts: {type(error).__name__}: {error}") from error
+        return parts
 
     def reducer_override(self, item: Any) -> Any:
         if isinstance(item, (type, types.FunctionType, types.ModuleType)):

@@ -1,7 +1,9 @@
 """Runs a function through the compiler, on replicas that are threads, and beside it as it is."""
 
 import contextlib
+import traceback
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
@@ -15,6 +17,7 @@ from autodist_ray.compiler.partition.propagate import propagate
 from autodist_ray.compiler.partition.split import Part, Role, Split, placed
 from autodist_ray.compiler.trace.tracer import Tracer
 from autodist_ray.compiler.trace.whole import TraceSettings, WholeTracer
+from autodist_ray.model.randomness import is_seed
 from autodist_ray.runtime.steps.fake_exchanges import FakeExchanges
 from autodist_ray.runtime.steps.lowering import Lowering
 from autodist_ray.runtime.steps.messages import Messages
@@ -35,35 +38,56 @@ def connected(size):
 
 
 class Compiled:
-    """`arrays` are cut along their first axis into `lengths`. `open_axes` are left open in the trace."""
+    """`arrays` are cut along their first axis into `lengths`. `open_axes` are left open in the trace.
 
-    def __init__(self, function, arrays, lengths, open_axes=(), uses_rules=True, settings=None):
+    A result has the outputs of so many `steps`, and then the variables that they have written.
+    """
+
+    def __init__(self, function, arrays, lengths, open_axes=(), uses_rules=True, settings=None, steps=1):
         shape = lambda array: [None if axis in open_axes else size for axis, size in enumerate(array.shape)]
         types = tuple(tf.TensorSpec(shape(array), tf.constant(array).dtype) for array in arrays)
         self.whole = WholeTracer(function, Draws(0)).trace(types, settings or TraceSettings())
-        self._arrays, self._is_static = arrays, 0 not in open_axes
+        self._arrays, self._is_static, self._steps = arrays, 0 not in open_axes, steps
         self._split = Split((Part(Role.ROWS),) * len(arrays), (tuple(lengths),))
         inputs, bases = placed(self.whole.step.graph.inputs, self._split.parts)
-        uses_rules = uses_rules and self._split.can_use_rules
-        self.propagation = propagate(self.whole.step, inputs, bases, {}, self.whole.settings.on_gpus, uses_rules)
+        on_gpus, uses_rules = self.whole.settings.on_gpus, uses_rules and self._split.can_use_rules
+        self.propagation = propagate(self.whole.step, inputs, bases, {}, on_gpus, uses_rules, all(lengths))
+        variables = self.whole.step.variables
+        self._first_values = {handle: variables[handle].numpy() for handle in self.whole.step.writers()}
+        self._shown = [handle for handle in self._first_values if not is_seed(variables[handle])]
 
     def alone(self):
-        return [each.numpy() for each in self.whole.traced(*map(tf.constant, self._arrays))]
+        inputs = list(map(tf.constant, self._arrays))
+        outputs = [each.numpy() for _ in range(self._steps) for each in self.whole.traced(*inputs)]
+        return [*outputs, *(self.whole.step.variables[handle].numpy() for handle in self._shown)]
 
     def on_replicas(self):
-        """Each one's outputs."""
+        """Each one's result."""
         (lengths,) = self._split.lengths
         shares = zip(*(np.split(array, np.cumsum(lengths)[:-1]) for array in self._arrays))
+        errors = []
 
-        def run(lowering, traced, share):
-            inputs = lowering.inputs(
-                [tf.constant(each, spec.dtype) for each, spec in zip(share, lowering.types)], self._split
-            )
-            return [each.numpy() for each in lowering.finish(traced.run(inputs))]
+        def prepared(collectives):
+            """With its own copy of each variable that is written."""
+            collectives.endpoint.waits_in_vain = lambda: bool(errors)
+            own = {handle: tf.Variable(values) for handle, values in self._first_values.items()}
+            lowering = self._lowering(Messages(collectives, lambda *_: None))
+            with mock.patch.dict(self.whole.step.variables, own):
+                return lowering, _traced(lowering), own
+
+        def run(replica, share):
+            lowering, traced, own = replica
+            tensors = [tf.constant(each, spec.dtype) for each, spec in zip(share, lowering.types)]
+            inputs = lowering.inputs(tensors, self._split)
+            try:
+                outputs = [each.numpy() for _ in range(self._steps) for each in lowering.finish(traced.run(inputs))]
+            except Exception as error:
+                errors.append(error)
+                raise errors[0] from None
+            return [*outputs, *(own[handle].numpy() for handle in self._shown)]
 
         with connected(len(lengths)) as everyone, ThreadPoolExecutor(len(lengths)) as threads:
-            lowerings = [self._lowering(Messages(collectives, lambda *_: None)) for collectives in everyone]
-            return list(threads.map(run, lowerings, list(map(_traced, lowerings)), shares))
+            return list(threads.map(run, list(map(prepared, everyone)), shares))
 
     def gathered(self):
         """The ops whose rows are made whole, but for the function's results."""
@@ -84,8 +108,17 @@ def _traced(lowering):
 
 
 def assert_as_alone(compiled, tolerance=1e-5):
-    expected = compiled.alone()
-    for outputs in compiled.on_replicas():
+    assert_equal_outputs(compiled.on_replicas(), compiled.alone(), tolerance)
+
+
+def is_ours(error):
+    """Whether the compiler has raised it, and not TensorFlow on the program itself."""
+    files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+    return any(name.endswith(("compiler/capture.py", "partition/propagate.py")) for name in files)
+
+
+def assert_equal_outputs(by_rank, expected, tolerance):
+    for outputs in by_rank:
         for own, wanted in zip(outputs, expected, strict=True):
             if np.asarray(wanted).dtype.kind in "fc":
                 scale = max(1.0, np.abs(wanted[np.isfinite(wanted)]).max(initial=0))

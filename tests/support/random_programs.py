@@ -1,15 +1,19 @@
 """Seeded random programs, forward and backward, on replicas against the program alone.
 
-`python -m tests.support.random_programs 1000` runs the first thousand.
+A program chains the smooth blocks of this file with those of `rude_ops.py`, and takes two steps, so that its variables
+and its random streams count too. `python -m tests.support.random_programs 5000` runs the first 5,000.
 """
 
+import itertools
+import multiprocessing
+import os
 import random
 import sys
 
 import numpy as np
 import tensorflow as tf
 
-from tests.support import lowered
+from tests.support import lowered, rude_ops
 
 
 def _axis(t, r):
@@ -110,29 +114,66 @@ OTHERS = [
 ]
 
 
-def failure(seed):
-    """What went wrong with one program, if anything."""
+def _lengths(r):
+    """Each replica's rows. In a short last batch, some have none."""
+    size = r.choice([2, 3, 3, 3, 3, 7])
+    if r.random() < 0.4:
+        total = r.randint(1, size + 1)
+        return [total // size + (rank < total % size) for rank in range(size)]
+    lengths = [r.choice([0, 1, 1, 2, 3]) for _ in range(size)]
+    lengths[r.randrange(size)] += 1
+    return lengths
+
+
+def _values(kind, shape, draws):
+    values = draws.randn(*shape).astype("float32")
+    if kind in ("equal", "zero"):
+        return np.full_like(values, draws.choice([1.0, 0.7, -3.0]) * (kind == "equal"))
+    if kind != "random":
+        values.flat[draws.randint(values.size)] = {"infinite": np.inf, "NaN": np.nan}[kind]
+    return values
+
+
+def _program(seed):
+    """What it is, and its trace with the results of two steps alone. Raises if TensorFlow itself refuses it."""
     choices = random.Random(seed)
-    lengths = [choices.choice([0, 1, 1, 2, 3]) for _ in range(choices.choice([2, 3]))]
-    lengths[choices.randrange(len(lengths))] += 1
+    lengths, draws = _lengths(choices), np.random.RandomState(choices.randrange(2**32))
     shape = [sum(lengths), *(choices.choice([1, 2, 3, 4, sum(lengths)]) for _ in range(choices.randint(1, 2)))]
-    draws = np.random.RandomState(seed)
-    weight = tf.Variable(draws.randn(shape[-1]).astype("float32"))
+    kind = choices.choice(["random", "random", "random", "equal", "equal", "zero", "infinite", "NaN"])
+    weight = tf.Variable(_values("equal" if kind == "equal" else "random", shape[-1:], draws))
+    bank, names = tf.Variable(draws.randn(64).astype("float32"), trainable=False), []
 
     def program(x):
-        own, made = random.Random(seed), [x * weight]
-        for _ in range(own.randint(2, 6)):
-            given = own.choice(made[-2:])
-            result = own.choice(SAME_SHAPE + OTHERS * (given.shape.rank < 4))(given, own)
+        own, made, state = random.Random(seed), [x * weight], rude_ops.State(weight, bank, [])
+        del names[:]
+        for _ in range(own.randint(2, 4)):
+            given, is_rude = own.choice(made[-2:]), own.random() < 0.5
+            block = own.choice(rude_ops.BLOCKS if is_rude else SAME_SHAPE + OTHERS * (given.shape.rank < 4))
+            result = block(given, own, state) if is_rude else block(given, own)
+            names.append(block.__name__)
             made += [result] if result.shape.rank else []
-        return made[-2:]
+        return [*made[-2:], *state.shown]
 
-    open_axes = choices.choice([(), (0,), (0,), (0, 1)])
+    open_axes, arrays = choices.choice([(), (0,), (0,), (0, 1)]), [_values(kind, shape, draws)]
+    function = lowered.with_gradients(program, weight)
+    compiled = lowered.Compiled(function, arrays, lengths, open_axes, choices.random() > 0.05, steps=2)
+    return f"{kind} {shape} as {lengths}, open {open_axes}, {' '.join(names)}", compiled, compiled.alone()
+
+
+def failure(seed):
+    """What went wrong with one program, if anything. A rule that raises costs only time, but is a fault too."""
+    for attempt in itertools.count():
+        try:
+            about, compiled, expected = _program(f"{seed}/{attempt}")
+            break
+        except Exception as error:
+            if lowered.is_ours(error) or attempt > 20:
+                return f"program {seed}: {type(error).__name__}: {error}"
     try:
-        function, arrays = lowered.with_gradients(program, weight), [draws.randn(*shape).astype("float32")]
-        lowered.assert_as_alone(lowered.Compiled(function, arrays, lengths, open_axes, uses_rules=seed % 10 > 0), 1e-4)
+        lowered.assert_equal_outputs(compiled.on_replicas(), expected, 1e-4)
+        assert not compiled.propagation.failures, compiled.propagation.failures.values()
     except Exception as error:
-        return f"program {seed}, {shape} as {lengths}, open {open_axes}: {type(error).__name__}: {error}"
+        return f"program {seed}, {about}: {type(error).__name__}: {' '.join(str(error).split())}"
     return None
 
 
@@ -140,9 +181,11 @@ if __name__ == "__main__":
     import tests.conftest  # noqa: F401
 
     *first, count = map(int, sys.argv[1:])
-    failed = 0
-    for text in filter(None, map(failure, range(*first, count))):
-        failed += 1
-        print(text[:400], flush=True)
-    print(f"{failed} of {len(range(*first, count))} random programs differ.")
+    seeds, failed = range(*first, count), 0
+    # TensorFlow never frees all that a trace has made, so each process takes a few hundred.
+    with multiprocessing.get_context("spawn").Pool(len(os.sched_getaffinity(0)), maxtasksperchild=10) as pool:
+        for text in filter(None, pool.imap(failure, seeds, chunksize=25)):
+            failed += 1
+            print(text[:500], flush=True)
+    print(f"{failed} of {len(seeds)} random programs differ.")
     sys.exit(bool(failed))

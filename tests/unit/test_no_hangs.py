@@ -30,11 +30,12 @@ class Unrolled(keras.Layer):
         self.kernel = self.add_weight((3, 3))
 
     def call(self, x):
-        states, centre = tf.TensorArray(tf.float32, 3), tf.reduce_mean(tf.sin(x), 0)
-        for turn in tf.range(3):
+        def turn(number, x, states):
             x += tf.tanh(x @ self.kernel - tf.reduce_mean(x, 0))
-            states = states.write(turn, x)
-        return x * tf.reduce_mean(states.concat() ** 2) - centre
+            return number + 1, x, states.write(number, x)
+
+        _, last, states = tf.while_loop(lambda number, *_: number < 3, turn, (0, x, tf.TensorArray(tf.float32, 3)))
+        return last * tf.reduce_mean(states.concat() ** 2) - tf.reduce_mean(tf.sin(x), 0)
 
     def compute_output_shape(self, shape):
         return shape

@@ -12,8 +12,6 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from autodist_ray.driver.distribute.loops import calls
-from autodist_ray.errors import TrainingError
 from autodist_ray.strategy import PS, Auto, PartitionedPS
 from tests.support.alone import assert_as_alone, assert_close, block, outcome, regression, rows
 from tests.support.threads import losing
@@ -175,9 +173,9 @@ def test_a_script_that_catches_a_steps_error_goes_on_as_alone():
     def program(random):
         model, _, learn = learner()
         step, failed = tf.function(lambda x, y: learn(tf.debugging.check_numerics(x, "bad row"), y)), []
-        for number in range(calls.CALLS_THAT_WAIT + 5):
+        for number in range(13):
             try:
-                step(X * np.float32(np.nan if number == calls.CALLS_THAT_WAIT + 2 else 1), Y)
+                step(X * np.float32(np.nan if number == 10 else 1), Y)
             except tf.errors.InvalidArgumentError as error:
                 failed.append([number, "bad row" in error.message])
         return model, failed
@@ -185,41 +183,40 @@ def test_a_script_that_catches_a_steps_error_goes_on_as_alone():
     on_the_hosts(program)
 
 
-def test_calls_whose_results_are_not_read_go_to_the_hosts_together():
+def test_every_call_returns_real_tensors():
     def program(random):
         model, _, learn = learner()
-        step, shown = tf.function(learn), []
-        for number in range(150):
-            loss = step(X + np.float32(random.randn() / 9), Y)
-            if number % 70 == 0:
-                shown.append([float(loss), float(f"{loss:.3f}") > 0])
-        return shown, loss.numpy(), model
+        step = tf.function(lambda x, y: learn(x, y) > 1e9)
+        # As in a notebook, whose next cell the source of this one does not show.
+        for _ in range(30):
+            diverged = step(X + np.float32(random.randn() / 9), Y)
+        later = locals()["diverged"]
+        return bool(later), tf.cast(later, tf.float32) ** 0.5, type(later).__name__, model
 
-    with losing(lambda number: number == 12) as chunks:
+    with losing(lambda number: number == 12):
         on_the_hosts(program)
-    assert len(chunks) < 100
 
 
-def test_the_error_of_a_call_that_did_not_wait_is_raised_and_no_later_call_counts():
-    def program(random, bad=None):
+def test_each_call_raises_its_own_error_into_whatever_catches_it():
+    class Skipping:
+        def __enter__(self):
+            pass
+
+        def __exit__(self, kind, error, traceback):
+            return isinstance(error, tf.errors.InvalidArgumentError)
+
+    def program(random):
         model, _, learn = learner()
-        step = tf.function(lambda x, y: learn(tf.debugging.check_numerics(x, "bad row"), y))
-        made.append(model)
-        for number in range(14 if bad else 12):
-            step(X * np.float32(np.nan if number == bad else 1), Y)
-        return model
+        step, taken = tf.function(lambda x, y: learn(tf.debugging.check_numerics(x, "bad row"), y)), []
+        for number in range(16):
+            with Skipping():
+                step(X * np.float32(np.nan if number in (12, 15) else 1), Y)
+                taken.append(number)
+        return model, taken
 
-    def in_a_thread():
-        # No frame of this thread's could catch the error where it is made.
-        with block():
-            outcome(lambda random: program(random, 12))
-
-    made = []
-    expected = outcome(program)
-    with pytest.raises(TrainingError, match=r"(?s)bad row.*an earlier call"):
-        with ThreadPoolExecutor(1) as pool:
-            pool.submit(in_a_thread).result()
-    assert_close(outcome(lambda random: made[-1]), expected)
+    # No frame of another thread's has a `try` around the call.
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(on_the_hosts, program).result()
 
 
 def test_two_functions_that_take_turns_end_in_one_program():

@@ -33,25 +33,44 @@ class Cells:
 
     def store(self, key: Hashable, facts: Facts, keeps_sums: bool = True) -> Facts:
         """Returns what holds for this value and all earlier ones."""
-        new, old = self._exported(facts, keeps_sums), self._cells.get(key)
+        new, old = self._exported(facts), self._cells.get(key)
+        if new.placement == SUMMED and not keeps_sums:
+            new = new._replace(placement=REPLICATED)
+            if old and old.placement == SUMMED:
+                self._whole.add(key)
         merged = new if old is None else _merged(old, new)
         rows = merged.placement
         if isinstance(rows, Rows):
             lengths = {each.dims[rows.axis] if each.dims else None for each in (merged, new)}
-            if key in self._whole or lengths != {rows.layout.total}:
+            if lengths != {rows.layout.total}:
                 self._whole.add(key)
-                merged = merged._replace(placement=REPLICATED)
-        if old is None or merged[:2] != old[:2] or not _are_equal(merged.value, old.value):
-            self._cells[key], self.changes = merged, self.changes + 1
+        self._set(key, merged._replace(placement=REPLICATED) if key in self._whole else merged)
         return self._cells[key]
 
-    def _exported(self, facts: Facts, keeps_sums: bool) -> Facts:
+    def forget(self, key: Hashable) -> None:
+        """Values of which nothing is known may arrive too."""
+        self._whole.add(key)
+        if key in self._cells:
+            self._set(key, Facts(REPLICATED, None))
+
+    def forget_value(self, key: Hashable) -> None:
+        if key in self._cells:
+            self._set(key, self._cells[key]._replace(value=None))
+
+    def _set(self, key: Hashable, facts: Facts) -> None:
+        old = self._cells.get(key)
+        is_same = old and old[:2] == facts[:2] and old.is_scaled == facts.is_scaled
+        if not (old and is_same and _are_equal(facts.value, old.value)):
+            self._cells[key], self.changes = facts, self.changes + 1
+
+    def _exported(self, facts: Facts) -> Facts:
         placement = facts.placement
         is_rows = isinstance(placement, Rows) and all(map(self._is_visible, placement.layout.symbols))
-        if not ((is_rows and not facts.is_free) or (placement == SUMMED and keeps_sums)):
+        if not ((is_rows and not facts.is_free) or placement == SUMMED):
             placement = REPLICATED
+        dims = None if facts.dims is None else tuple(map(self._visible, facts.dims))
         value = None if facts.value is None else np.array(np.frompyfunc(self._visible, 1, 1)(facts.value), object)
-        return Facts(placement, as_dims(facts.dims and tuple(map(self._visible, facts.dims))), value)
+        return Facts(placement, as_dims(dims), value, is_scaled=facts.is_scaled)
 
     def _visible(self, size: Size | None) -> Size | None:
         return size if size is not None and all(map(self._is_visible, symbols_in(size))) else None
@@ -64,7 +83,7 @@ def _merged(old: Facts, new: Facts) -> Facts:
     if old.value is not None and new.value is not None and old.value.shape == new.value.shape:
         value = np.where(old.value == new.value, old.value, np.array(None))
     placement = new.placement if old.placement == REPLICATED else old.placement
-    return Facts(placement, as_dims(dims), value)
+    return Facts(placement, as_dims(dims), value, is_scaled=old.is_scaled or new.is_scaled)
 
 
 def _are_equal(first: np.ndarray | None, second: np.ndarray | None) -> bool:

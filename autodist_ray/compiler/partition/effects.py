@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from autodist_ray.compat import graphs
-from autodist_ray.compiler import draws, ir
+from autodist_ray.compat import graphs, hooks
+from autodist_ray.compiler import draws, ir, kernels
 from autodist_ray.compiler.ir import Node
 from autodist_ray.compiler.partition import cross_entropy
 from autodist_ray.compiler.partition.exchanges import Collect, Request
@@ -37,11 +37,23 @@ def _once(scope: Scope, node: Node, inputs: Tensors) -> Tensors:
         outputs: Tensors = [tf.zeros([0], tensor.dtype) for tensor in node.outputs]
     else:
         remote = exchanges.elsewhere(node, inputs)
-        outputs = plain(node, inputs) if remote is None else remote
+        outputs = _here(node, inputs) if remote is None else remote
     if exchanges.size == 1 or not outputs:
         return outputs
     shapes = map(scope.static_shape, node.outputs)
     return exchanges.exchange([Request(node, own, Collect.FIRST, shape) for own, shape in zip(outputs, shapes)])
+
+
+def _here(node: Node, inputs: Tensors) -> Tensors:
+    """A step is lowered for each way of splitting its batch, and all of those share a seeded op's stream."""
+    if not kernels.needs_own_kernel(node):
+        return plain(node, inputs)
+
+    @hooks.unconverted
+    def run(*given: tf.Tensor) -> Tensors:
+        return kernels.run(node, given)
+
+    return tf.py_function(run, list(inputs), [tensor.dtype for tensor in node.outputs], f"{node.name}_n{node.origin}")
 
 
 def _apply(scope: Scope, node: Node, inputs: Tensors) -> Tensors:
@@ -90,7 +102,8 @@ def _map_rows(scope: Scope, node: Node, inputs: Tensors) -> Tensors:
         made = scope.body(node.bodies[0], [*rows, *shared])
         return index + 1, [result.write(index, row) for result, row in zip(results, made)]
 
-    empty = [tf.TensorArray(tensor.dtype, count) for tensor in node.outputs]
+    shapes = [tf.TensorShape(tensor.shape)[1:] for tensor in node.outputs]
+    empty = [tf.TensorArray(tensor.dtype, count, element_shape=shape) for tensor, shape in zip(node.outputs, shapes)]
     return [result.stack() for result in tf.while_loop(lambda index, _: index < count, step, (0, empty))[1]]
 
 

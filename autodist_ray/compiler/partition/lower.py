@@ -19,6 +19,7 @@ from autodist_ray.compiler.partition.exchanges import Collect, Count, Exchanges,
 from autodist_ray.compiler.partition.placements import REPLICATED, SUMMED, Layout, Partial, Placement, Rows, are_alike
 from autodist_ray.compiler.partition.sizes import Origin, Size, Symbol, is_not_one
 from autodist_ray.compiler.partition.values import numbers
+from autodist_ray.compiler.walk import walk
 
 if TYPE_CHECKING:
     from autodist_ray.compiler.partition.propagate import Propagation
@@ -32,11 +33,11 @@ def lower(
     inputs: Sequence[tf.Tensor],
     spans: Mapping[Symbol, Span],
     exchanges: Exchanges,
-    has_rows: bool = False,
+    failed: list[Node],
 ) -> Callable[[], list[tf.Tensor]]:
     """Emit the step. Returns what emits its outputs, whole, which may be traced into a function of its own.
 
-    `has_rows` promises that none of the `spans` is ever empty.
+    If emitting a node raises, the node is added to `failed`, and then the loops and branches around it.
     """
     step, late = propagation.step, schedule.deferred(propagation)
     given = {**dict(zip(step.graph.inputs, inputs)), **step.constants}
@@ -44,13 +45,11 @@ def lower(
         graphs.watch(variable)
         given[handle] = variable.handle
     made: dict[Hashable, tf.Tensor] = {(tensor.number, None): value for tensor, value in given.items()}
-    scope = Scope(propagation, exchanges, made, dict(spans), frozenset(spans if has_rows else ()))
+    scope = Scope(propagation, exchanges, made, dict(spans), failed)
     scope.run([node for node in step.graph.nodes if node not in late])
 
     def finish() -> list[tf.Tensor]:
-        inner = scope.inner()
-        inner.run([node for node in step.graph.nodes if node in late])
-        return inner.results(step.graph)
+        return scope.inner().results(step.graph, [node for node in step.graph.nodes if node in late])
 
     return finish
 
@@ -64,33 +63,35 @@ class Scope:
         exchanges: Exchanges,
         made: MutableMapping[Hashable, tf.Tensor],
         spans: MutableMapping[Symbol, Span],
-        filled: frozenset[Symbol],
+        failed: list[Node],
     ) -> None:
-        self.propagation, self.exchanges, self.spans, self._filled = propagation, exchanges, spans, filled
+        self.propagation, self.exchanges, self.spans, self._failed = propagation, exchanges, spans, failed
         self._made, self._facts = made, propagation.facts
         """A tensor's own form is under `(number, None)`, its other placements beside it, and sizes under themselves."""
         self._checks: dict[Node, Sequence[tf.Operation | tf.Tensor]] = {}
 
     def inner(self, given: Iterable[tuple[Tensor, tf.Tensor]] = ()) -> Scope:
         made: dict[Hashable, tf.Tensor] = {(tensor.number, None): value for tensor, value in given}
-        return Scope(
-            self.propagation, self.exchanges, ChainMap(made, self._made), ChainMap({}, self.spans), self._filled
-        )
+        spans: ChainMap[Symbol, Span] = ChainMap({}, self.spans)
+        return Scope(self.propagation, self.exchanges, ChainMap(made, self._made), spans, self._failed)
 
     def body(self, graph: Graph, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        inner = self.inner(zip(graph.inputs, inputs))
-        inner.run(graph.nodes)
-        return inner.results(graph)
+        return self.inner(zip(graph.inputs, inputs)).results(graph, graph.nodes)
 
-    def run(self, nodes: Sequence[Node]) -> None:
-        for exchanged, own in schedule.rounds(nodes, self.propagation):
+    def run(self, nodes: Sequence[Node], wanted_whole: Sequence[Tensor] = ()) -> None:
+        for exchanged, own in schedule.rounds(nodes, self.propagation, wanted_whole):
             self._exchange(exchanged)
             for node in own:
-                if not self._is_constant(node):
-                    self._run(node)
+                try:
+                    if not self._is_constant(node):
+                        self._run(node)
+                except Exception:
+                    self._failed.append(node)
+                    raise
 
-    def results(self, graph: Graph) -> list[tf.Tensor]:
-        self._exchange(self.propagation.exchanged_at_end(graph))
+    def results(self, graph: Graph, nodes: Sequence[Node]) -> list[tf.Tensor]:
+        """A graph's outputs, after those of its nodes that are still to be emitted."""
+        self.run(nodes, self.propagation.exchanged_at_end(graph))
         return list(map(self._placed, graph.outputs, self.propagation.returns[graph]))
 
     def op(self, node: Node, inputs: Sequence[tf.Tensor], **attrs: tf.compat.v1.AttrValue) -> Sequence[tf.Tensor]:
@@ -118,10 +119,6 @@ class Scope:
         """The length of this replica's slice."""
         runs = ([self.size(run.outer), self.spans[run.base.symbol].length, self.size(run.block)] for run in layout.runs)
         return self._once(layout, lambda: functools.reduce(operator.add, map(_product, runs)) if layout.runs else 0)
-
-    def has_rows(self, layout: Layout) -> bool:
-        """Whether this replica's slice is sure to be empty only if the whole is."""
-        return bool(layout.runs) and all(run.base.symbol in self._filled for run in layout.runs)
 
     def start(self, layout: Layout) -> Count:
         """Where this replica's slice of a contiguous layout begins."""
@@ -173,32 +170,50 @@ class Scope:
     def _run(self, node: Node) -> None:
         choice = self.propagation.choices[node]
         inputs = list(map(self._placed, node.inputs, choice.inputs))
-        if SUMMED in choice.outputs and not node.bodies:
-            inputs = list(map(self._widened, inputs))
-        checks = [op for each in node.after for op in self._checks.get(each, ())]
-        with tf.control_dependencies(checks) if checks else contextlib.nullcontext():
+        is_widened = SUMMED in choice.outputs and not node.bodies
+        if is_widened:
+            inputs = list(map(self.widened, inputs))
+        with self._after_checks(node):
             outputs = choice.emit(self, inputs) if choice.emit else self.op(node, inputs)
         if node.bodies:
             self._checks[node] = outputs[:1]
-        for tensor, value in zip(node.outputs, outputs):
+        for tensor, placement, value in zip(node.outputs, choice.outputs, outputs):
+            if is_widened and placement != SUMMED:
+                value = tf.cast(value, tensor.dtype)
             if tensor.dtype not in (tf.resource, tf.variant) and not value.shape.is_fully_defined():
                 value.set_shape(self.static_shape(tensor))
             self._made[tensor.number, None] = value
 
-    def _widened(self, value: tf.Tensor) -> tf.Tensor:
+    def _after_checks(self, node: Node) -> contextlib.AbstractContextManager[None]:
+        checks = [op for each in node.after for op in self._checks.get(each, ())]
+        return tf.control_dependencies(checks) if checks else contextlib.nullcontext()
+
+    def widened(self, value: tf.Tensor) -> tf.Tensor:
         """A CPU sums half-width numbers in float32 anyway. Kept so, a term cannot overflow where the sum does not."""
         return tf.cast(value, tf.float32) if value.dtype in _HALVES and not self.propagation.on_gpus else value
 
     def _placed(self, tensor: Tensor, wanted: Placement) -> tf.Tensor:
         facts = self._facts[tensor]
         if are_alike(facts.placement, wanted):
-            return self._own(tensor)
+            return self._own(tensor) if self._divisor(tensor) is None else self._term_of_mean(tensor)
         whole = self._whole(tensor)
         if isinstance(wanted, Rows):
             return self._once((tensor.number, wanted), lambda: self._sliced(tensor, whole, wanted))
         if isinstance(wanted, Partial):
-            return self._widened(tf.zeros_like(whole) if self.exchanges.rank else whole)
+            return self.widened(tf.zeros_like(whole) if self.exchanges.rank else whole)
         return whole
+
+    def _divisor(self, tensor: Tensor) -> Size | None:
+        producer = self.propagation.step.producers.get(tensor)
+        return self.propagation.choices[producer].divisor if producer else None
+
+    def _divided(self, tensor: Tensor, total: tf.Tensor) -> tf.Tensor:
+        divisor = self._divisor(tensor)
+        return total if divisor is None else total / tf.cast(self.size(divisor), total.dtype)
+
+    def _term_of_mean(self, tensor: Tensor) -> tf.Tensor:
+        term = self._once((tensor.number, SUMMED), lambda: self._divided(tensor, self._own(tensor)))
+        return tf.cast(term, tensor.dtype) if self.propagation.on_gpus else term
 
     def _own(self, tensor: Tensor) -> tf.Tensor:
         return self._once((tensor.number, None), lambda: self._constant(tensor))
@@ -210,22 +225,32 @@ class Scope:
         return tf.constant(np.array(value.tolist(), tensor.dtype.as_numpy_dtype).reshape(value.shape))
 
     def _whole(self, tensor: Tensor) -> tf.Tensor:
-        facts = self._facts[tensor]
-        if facts.placement == REPLICATED:
+        if self._facts[tensor].placement == REPLICATED:
             return self._own(tensor)
-        if (tensor.number, "whole") not in self._made:
-            if facts.is_free:
-                node = self.propagation.step.producers[tensor]
-                outputs = self.op(node, list(map(self._whole, node.inputs)))
-                self._made.update(((each.number, "whole"), value) for each, value in zip(node.outputs, outputs))
-            else:
-                self._exchange([tensor])
+
+        def missing_inputs(each: Tensor) -> list[Tensor]:
+            return [given for given in self.propagation.made_again_from(each) if not self._is_whole(given)]
+
+        # A walk and no recursion: a long chain of ops may have to be run again.
+        for each in walk([tensor], missing_inputs) if not self._is_whole(tensor) else ():
+            facts = self._facts[each]
+            if not (facts.is_free or facts.is_recomputed):
+                self._exchange([each])
+            elif not self._is_whole(each):
+                node = self.propagation.step.producers[each]
+                with self._after_checks(node):
+                    outputs = self.op(node, list(map(self._whole, node.inputs)))
+                self._made.update(((own.number, "whole"), value) for own, value in zip(node.outputs, outputs))
         return self._made[tensor.number, "whole"]
 
+    def _is_whole(self, tensor: Tensor) -> bool:
+        return self._facts[tensor].placement == REPLICATED or (tensor.number, "whole") in self._made
+
     def _exchange(self, tensors: Sequence[Tensor]) -> None:
-        wanted = [tensor for tensor in dict.fromkeys(tensors) if (tensor.number, "whole") not in self._made]
+        wanted = [tensor for tensor in dict.fromkeys(tensors) if not self._is_whole(tensor)]
         results = self.exchanges.exchange(list(map(self._request, wanted))) if wanted else []
-        self._made.update(((each.number, "whole"), tf.cast(value, each.dtype)) for each, value in zip(wanted, results))
+        for tensor, value in zip(wanted, results):
+            self._made[tensor.number, "whole"] = tf.cast(self._divided(tensor, value), tensor.dtype)
 
     def _request(self, tensor: Tensor) -> Request:
         placement, producer = self._facts[tensor].placement, self.propagation.step.producers.get(tensor)

@@ -149,6 +149,10 @@ class Facts(NamedTuple):
     own_rows: OwnRows | None = None
     axes: tuple[bool | None, ...] | None = None
     """Of the axes that a broadcast's gradient is summed over: for each axis whether it is one, if that is known."""
+    is_scaled: bool = False
+    """Of a sum: its terms have been multiplied or divided, so they do not add up to exactly the script's value."""
+    is_recomputed: bool = False
+    """Of a sum: it is made whole by running its op again, on whole inputs. `sums.py` says why."""
 
     def needs_exchange(self, wanted: Placement) -> bool:
         return not (isinstance(self.placement, Replicated) or self.is_free or are_alike(self.placement, wanted))

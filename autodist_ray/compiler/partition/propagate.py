@@ -1,50 +1,67 @@
-"""Gives every tensor of a step a placement, and every node a way to run. Pure: a step in, tables out."""
+"""Gives every tensor of a step a placement, and every node a way to run. Pure: a step in, tables out.
+
+Any op is right if every replica runs it on whole inputs, so a rule only adds speed. One that raises, or that does not
+know a rank or a size, gives way to that.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
-from typing import Callable, Iterator, Mapping, Sequence, TypeVar
+from dataclasses import dataclass
+from typing import Callable, Collection, Iterable, Iterator, Mapping, Sequence, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
+from autodist_ray.common.log import logger
 from autodist_ray.compiler import ir
 from autodist_ray.compiler.ir import Graph, Node, Step, Tensor
-from autodist_ray.compiler.partition import cells, values
+from autodist_ray.compiler.partition import cells, sums, values
 from autodist_ray.compiler.partition.placements import (
     REPLICATED,
     SUMMED,
     Base,
     Facts,
+    Layout,
     Partial,
     Placement,
     Rows,
     as_dims,
 )
-from autodist_ray.compiler.partition.sizes import Origin, Size, Symbol, of_symbol, product
+from autodist_ray.compiler.partition.sizes import Origin, Size, Symbol, of_symbol
 from autodist_ray.compiler.rules import indexing, signatures
-from autodist_ray.compiler.rules.registry import (
-    ADDS,
-    RULES,
-    SCALES,
-    SIGNATURES,
-    Choice,
-    NotKnown,
-    Signature,
-    Site,
-    SomeDims,
-    Unsplittable,
-)
+from autodist_ray.compiler.rules.registry import RULES, SIGNATURES, Choice, NotKnown, Signature, Site, Unsplittable
+from autodist_ray.compiler.walk import walk
 
 T = TypeVar("T")
+EVERY_RULE = -2
+"""In place of a node's origin: the failure of no one rule."""
 # Without these there would be no step to run.
 _STRUCTURAL = {ir.WHILE, ir.BRANCH, ir.COMPILED, ir.APPLY, "ReadVariableOp"}
 _STRUCTURAL |= {"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"}
-_IGNORE_ELEMENTS = {"Identity", "AddN", "ZerosLike", "TensorListLength", "TensorListElementShape", "TensorListResize"}
-_IGNORE_ELEMENTS |= {"OptionalHasValue", "OptionalNone"}
-_MEASURES = ("Shape", "ShapeN", "Size", "Rank")
+_IGNORE_ELEMENTS = {"Identity", "TensorListLength", "TensorListElementShape", "OptionalHasValue", "OptionalNone"}
+_IGNORE_ELEMENTS |= set(sums.MEASURES)
+# They keep the shapes of a list's elements, but leave values in it that nobody has stored.
+_CHANGE_ELEMENTS = {"AddN", "ZerosLike", "TensorListResize", "TensorListReserve", "TensorListSetItem"}
 _MAX_SHAPE_ELEMENTS = 16
+
+
+@dataclass(frozen=True)
+class Assumptions:
+    """What a propagation is made for, beside its step."""
+
+    inputs: Sequence[Facts]
+    bases: Sequence[Base]
+    variables: Mapping[Tensor, Placement]
+    """Those that are not replicated, by handle."""
+    on_gpus: bool
+    uses_rules: bool
+    all_have_rows: bool
+    """Whether every replica has some rows of each of the `bases`."""
+    distrusted: frozenset[int] = frozenset()
+    """The origins of the nodes whose rules have failed while a replica's ops were emitted."""
 
 
 def propagate(
@@ -54,48 +71,62 @@ def propagate(
     variables: Mapping[Tensor, Placement],
     on_gpus: bool = False,
     uses_rules: bool = True,
+    all_have_rows: bool = False,
 ) -> Propagation:
-    """`variables` are those that are not replicated, by handle. Without rules, every op gets its inputs whole."""
+    """The arguments are as in `Assumptions`. Without rules, every op gets its inputs whole."""
+    return _propagated(step, Assumptions(inputs, bases, variables, on_gpus, uses_rules, all_have_rows))
+
+
+def _propagated(step: Step, given: Assumptions) -> Propagation:
     try:
-        return Propagation(step, inputs, bases, variables, on_gpus, uses_rules)
+        return Propagation(step, given)
     except Unsplittable:
-        return Propagation(step, inputs, bases, variables, on_gpus, False)
+        logger.debug("Every op of a step runs on the whole batch, as its loops cannot be split.", exc_info=True)
+        return Propagation(step, dataclasses.replace(given, uses_rules=False))
 
 
 class Propagation:
-    def __init__(
-        self,
-        step: Step,
-        inputs: Sequence[Facts],
-        bases: Sequence[Base],
-        variables: Mapping[Tensor, Placement],
-        on_gpus: bool,
-        uses_rules: bool,
-    ) -> None:
-        self.step, self.bases, self.on_gpus, self.uses_rules = step, bases, on_gpus, uses_rules
+    def __init__(self, step: Step, given: Assumptions) -> None:
+        self.step, self.given = step, given
+        self.bases, self.on_gpus, self.uses_rules = given.bases, given.on_gpus, given.uses_rules
         self.facts: dict[Tensor, Facts] = {}
         self.choices: dict[Node, Choice] = {}
+        self.failures: dict[Node, Exception] = {}
+        """What rules have raised. Those nodes run on whole inputs."""
         self.returns: dict[Graph, Sequence[Placement]] = {step.graph: [REPLICATED] * len(step.graph.outputs)}
         """How each graph hands its outputs on."""
         self.is_compiled = False
         """While in a function that XLA compiles."""
         self.families = cells.families(step.graph)
-        self._only_summed = _only_summed(step)
-        """Tensors that reach nothing but sums, such as an optimizer's."""
+        self.unseen = sums.unseen_in(step, lambda handle: self.placement_of(handle) == SUMMED)
+        """Tensors that nothing but an optimizer, a metric or a log looks at."""
         outer = {tensor.number for tensor in (*step.graph.inputs, *step.constants)}
         outer.update(tensor.number for node in step.graph.nodes for tensor in node.outputs)
         self.cells = cells.Cells(lambda symbol: symbol.tensor < 0 or symbol.tensor in outer)
-        self._variables, self._changes = variables, -1
         for tensor in (*step.variables, *step.constants):
             self.facts[tensor] = _completed(tensor, Facts(REPLICATED, None))
-        while self._changes != self.cells.changes:
-            self._changes = self.cells.changes
-            self.run(step.graph, inputs)
-        self._check_lists()
+        changes = None
+        while changes != self.cells.changes:
+            changes = self.cells.changes
+            self.run(step.graph, given.inputs)
+            self._check_lists()
         self.tensors = {tensor.number: tensor for tensor in self.facts}
+        for node, error in self.failures.items():
+            logger.debug("%s runs on the whole batch, as its rule has failed.", node.name, exc_info=error)
+
+    def without_rules_for(self, origins: Collection[int]) -> Propagation:
+        """If a node has no rule left to give up, no node gets one."""
+        distrusted = self.given.distrusted
+        uses_rules = EVERY_RULE not in origins and distrusted.isdisjoint(origins)
+        given = dataclasses.replace(self.given, uses_rules=uses_rules, distrusted=distrusted.union(origins))
+        return _propagated(self.step, given)
 
     def placement_of(self, handle: Tensor) -> Placement:
-        return self._variables.get(handle, REPLICATED)
+        return self.given.variables.get(handle, REPLICATED)
+
+    def has_rows_everywhere(self, layout: Layout) -> bool:
+        """Whether a replica's slice can be empty only if the whole is."""
+        return self.given.all_have_rows and all(run.base in self.bases for run in layout.runs)
 
     def run(self, graph: Graph, inputs: Sequence[Facts]) -> list[Facts]:
         """Go through a graph once. Returns what is known of its outputs."""
@@ -104,27 +135,36 @@ class Propagation:
             self._visit(Site(node, [self.facts[tensor] for tensor in node.inputs], self))
         return [self.facts[tensor] for tensor in graph.outputs]
 
+    def made_again_from(self, tensor: Tensor) -> list[Tensor]:
+        """The inputs of its op, if running that again is how the tensor is made whole."""
+        facts = self.facts[tensor]
+        return self.step.producers[tensor].inputs if facts.is_free or facts.is_recomputed else []
+
     def exchanged_for(self, node: Node) -> list[Tensor]:
         """The tensors that must be made whole before a node runs. A loop would otherwise do so at each iteration."""
         wanted = zip(node.inputs, self.choices[node].inputs)
-        found = [tensor for tensor, placement in wanted if self.facts[tensor].needs_exchange(placement)]
+        found = self._sources(tensor for tensor, placement in wanted if self.facts[tensor].needs_exchange(placement))
         if node.op in (ir.WHILE, ir.COMPILED):
             inside = {tensor for body in node.bodies for tensor in self._exchanged_in(body)}
-            found += [tensor for tensor in node.captured if tensor in inside]
+            found += [tensor for tensor in self._sources(node.captured) if tensor in inside]
         return found
 
     def exchanged_at_end(self, graph: Graph) -> list[Tensor]:
         wanted = zip(graph.outputs, self.returns[graph])
-        return [tensor for tensor, placement in wanted if self.facts[tensor].needs_exchange(placement)]
+        return self._sources(tensor for tensor, placement in wanted if self.facts[tensor].needs_exchange(placement))
 
     def communicates(self, node: Node) -> bool:
         """Whether its bodies wait for other replicas, or leave the graph in any other way."""
         inside = [each for body in node.bodies for each in body.walk()]
-        leaves = any(
-            self.choices[each].exchanges or each.runs_once or each.op in (ir.APPLY, ir.SUMMARY) for each in inside
-        )
-        waits = lambda body: any(self.exchanged_for(each) for each in body.nodes) or self.exchanged_at_end(body)
-        return leaves or any(waits(body) for each in (node, *inside) for body in each.bodies)
+        if any(self.choices[each].exchanges or each.runs_once or each.op in (ir.APPLY, ir.SUMMARY) for each in inside):
+            return True
+        return any(any(self._exchanged_in(body)) for each in (node, *inside) for body in each.bodies)
+
+    def _sources(self, tensors: Iterable[Tensor]) -> list[Tensor]:
+        """What travels to make these tensors whole: they themselves, or what they are recomputed from."""
+        facts = self.facts
+        reached = walk(tensors, lambda tensor: self.made_again_from(tensor) if facts[tensor].is_recomputed else ())
+        return [each for each in reached if facts[each].needs_exchange(REPLICATED) and not facts[each].is_recomputed]
 
     def _exchanged_in(self, graph: Graph) -> Iterator[Tensor]:
         yield from self.exchanged_at_end(graph)
@@ -135,14 +175,31 @@ class Propagation:
         node = site.node
         if node.op in (ir.OWN_ROWS, ir.MAP_ROWS):
             self._run_whole(node.bodies[0])
-        signature = _attempt(SIGNATURES.get(node.op), site) if self.uses_rules else None
+        self.failures.pop(node, None)
+        is_trusted = self.uses_rules and node.origin not in self.given.distrusted
+        try:
+            if is_trusted or node.op in _STRUCTURAL:
+                self._apply_rules(site)
+                return
+        except Exception as error:
+            if node.op in _STRUCTURAL:
+                raise Unsplittable from error
+            self.failures[node] = error
+        self.choices[node] = _whole(node)
+        self.facts.update((tensor, _completed(tensor, Facts(REPLICATED, None))) for tensor in node.outputs)
+
+    def _apply_rules(self, site: Site) -> None:
+        node = site.node
+        signature = _attempt(SIGNATURES.get(node.op), site)
         choice = self.choices[node] = self._choose(site, signature)
         if choice.facts:
             self.facts.update((tensor, _completed(tensor, facts)) for tensor, facts in zip(node.outputs, choice.facts))
             return
         dims = choice.dims or (signature and _attempt(lambda _: signatures.output_dims(site, signature), site)) or ()
-        known = values.evaluate(node, site.inputs) if self.uses_rules else None
-        is_free = choice.can_repeat and not node.has_effects and all(map(_is_at_hand, site.inputs, choice.inputs))
+        known = values.evaluate(node, site.inputs)
+        # What has read a variable or a table cannot run again, as that may have changed since.
+        can_repeat = choice.can_repeat and not (node.has_effects or node.uses_resource)
+        is_free = can_repeat and all(map(_is_at_hand, site.inputs, choice.inputs))
         own_rows = choice.own_rows or _attempt(lambda _: indexing.own_rows_after(site, choice), site)
         for index, (tensor, placement) in enumerate(zip(node.outputs, choice.outputs)):
             facts = Facts(
@@ -153,6 +210,7 @@ class Propagation:
                 None if index else own_rows,
                 _broadcast_axes(site, index),
             )
+            facts = sums.with_history(facts, site, choice) if placement == SUMMED else facts
             self.facts[tensor] = _completed(tensor, facts)
 
     def _run_whole(self, body: Graph) -> None:
@@ -162,24 +220,21 @@ class Propagation:
 
     def _choose(self, site: Site, signature: Signature | None) -> Choice:
         node = site.node
-        whole = Choice([REPLICATED] * len(node.inputs), [REPLICATED] * len(node.outputs))
-        if node.runs_once or not (self.uses_rules or node.op in _STRUCTURAL):
-            return whole
+        if node.runs_once:
+            return _whole(node)
         choice = _attempt(RULES.get(node.op), site) or _attempt(lambda _: self._generic(site, signature), site)
         if choice is None:
-            return whole
+            return _whole(node)
+        if node.op in _STRUCTURAL:
+            return choice
         for index, (tensor, placement) in enumerate(zip(node.outputs, choice.outputs)):
             has_rank = tensor.shape is not None or choice.facts or (index < len(choice.dims) and choice.dims[index])
-            if isinstance(placement, Rows) and not has_rank:
-                return whole
-        # A sum of what every replica can make for itself is cheaper than an exchange.
-        is_at_hand = (
-            node.inputs
-            and not node.uses_resource
-            and all(each.is_free or each.placement == REPLICATED for each in site.inputs)
-        )
-        is_sum = any(isinstance(placement, Partial) for placement in choice.outputs)
-        return whole if is_at_hand and is_sum and choice.can_repeat else choice
+            if (isinstance(placement, Rows) and not has_rank) or (placement == SUMMED and not tensor.dtype.is_numeric):
+                return _whole(node)
+        # Where every replica can make the inputs for itself, the op on all of them is cheaper than a collective.
+        is_at_hand = node.inputs and all(each.is_free or each.placement == REPLICATED for each in site.inputs)
+        may_travel = node.uses_resource or any(isinstance(placement, Partial) for placement in choice.outputs)
+        return _whole(node) if is_at_hand and may_travel and choice.can_repeat else choice
 
     def _generic(self, site: Site, signature: Signature | None) -> Choice | None:
         """Rows of data lead, then a costly op on the whole batch, then partial sums, then rows that are free."""
@@ -189,42 +244,33 @@ class Propagation:
             return next(filter(None, (signatures.along_input(site, signature, at) for at in leads)), None)
 
         if signature is None:
-            return self._linear(site, None)
+            return sums.on_terms(site, None)
         choice = led_by(signature, False)
         if choice is None and signature.is_costly:
             first = next(labels[0] for labels in signature.inputs if labels)
             choice = led_by(signature, True) or signatures.along_batch(
                 site, signature, [first] * (first in signature.outputs[0])
             )
-        choice = choice or self._linear(site, signature) or led_by(signature, True)
+        choice = choice or sums.on_terms(site, signature) or led_by(signature, True)
         if choice is None and signature.creates:
             return signatures.along_batch(site, signature, signature.outputs[0])
         return choice
 
-    def _linear(self, site: Site, signature: Signature | None) -> Choice | None:
-        """A sum stays in its terms, unless the op makes it larger and it will have to be added up later."""
-        node, places = site.node, range(len(site.inputs))
-        linear = places[ADDS.get(node.op) or SCALES.get(node.op) or slice(0)]
-        terms = [at for at in linear if site.inputs[at].placement == SUMMED]
-        if not terms:
-            return None
-        dims = signatures.output_dims(site, signature)[0] if signature else node.outputs[0].shape
-        # A tensor as long as the batch will meet rows, which need it added up.
-        stays = node.outputs[0] in self._only_summed and not any(base.total in (dims or ()) for base in self.bases)
-        grows = node.op not in ("Pack", "ConcatV2") and all(_is_larger(dims, site.inputs[at]) for at in terms)
-        if grows and not stays:
-            return None
-        summed = linear if node.op in ADDS else terms[:1]
-        return Choice([SUMMED if at in summed else REPLICATED for at in places], [SUMMED] * len(node.outputs))
-
     def _check_lists(self) -> None:
-        """A list of slices cannot be gathered, so every op on one needs a rule."""
+        """A list of slices cannot be gathered, so one that meets an op with no rule holds whole elements."""
         for node in self.step.graph.walk():
-            if not (node.bodies or node.op in _IGNORE_ELEMENTS or self.choices[node].facts or node.op in _MEASURES):
-                for tensor in (each for each in (*node.inputs, *node.outputs) if each.dtype is tf.variant):
-                    element = self.cells.read(("list", self.families[tensor]))
-                    if element and element.placement != REPLICATED:
-                        raise Unsplittable
+            if node.bodies or node.op in _IGNORE_ELEMENTS:
+                continue
+            has_rule = self.choices[node].facts or (node.op in _CHANGE_ELEMENTS and node.op not in RULES)
+            for tensor in (each for each in (*node.inputs, *node.outputs) if each.dtype is tf.variant):
+                if not has_rule:
+                    self.cells.forget(("list", self.families[tensor]))
+                elif node.op in _CHANGE_ELEMENTS:
+                    self.cells.forget_value(("list", self.families[tensor]))
+
+
+def _whole(node: Node) -> Choice:
+    return Choice([REPLICATED] * len(node.inputs), [REPLICATED] * len(node.outputs))
 
 
 def _attempt(function: Callable[[Site], T | None] | None, site: Site) -> T | None:
@@ -237,13 +283,6 @@ def _attempt(function: Callable[[Site], T | None] | None, site: Site) -> T | Non
 def _is_at_hand(facts: Facts, wanted: Placement) -> bool:
     """Whether every replica has an input whole, or can make it so by itself."""
     return facts.is_free or facts.placement == REPLICATED or facts.needs_exchange(wanted)
-
-
-def _is_larger(dims: SomeDims, given: Facts) -> bool:
-    if given.dims is None or dims is None or None in dims:
-        return True
-    after, before = product(size for size in dims if size is not None), product(given.dims)
-    return after > before if isinstance(after, int) and isinstance(before, int) else after != before
 
 
 def _broadcast_axes(site: Site, index: int) -> tuple[bool | None, ...] | None:
@@ -262,9 +301,10 @@ def _completed(tensor: Tensor, facts: Facts) -> Facts:
     """With what TensorFlow knows of the shape, and a symbol for each size that nobody knows."""
     hints: Sequence[Size | None] | None = facts.dims if facts.value is None else facts.value.shape
     static = tensor.shape
-    if hints is None or (static is not None and len(static) == len(hints)):
-        known = zip(static or (), hints or static or ())
-        hints = None if static is None else tuple(hint if size is None else size for size, hint in known)
+    if static is not None:
+        if hints is not None and len(hints) != len(static):
+            raise ValueError(f"A rule gives {len(hints)} axes to a tensor of the shape {static}.")
+        hints = tuple(hint if size is None else size for size, hint in zip(static, hints or static))
     if hints is None:
         return facts
     dims = [
@@ -277,18 +317,9 @@ def _completed(tensor: Tensor, facts: Facts) -> Facts:
     if value is None and is_whole_ints and static is not None and None not in static:
         value = np.full(np.array(static, int), None) if math.prod(filter(None, static)) <= _MAX_SHAPE_ELEMENTS else None
     if value is not None and any(size is None for size in value.flat):
-        symbol = lambda at: of_symbol(Symbol(Origin.ELEMENT, tensor.number, at))
-        sizes = [symbol(at) if size is None else size for at, size in enumerate(value.flat)]
+        sizes = [
+            of_symbol(Symbol(Origin.ELEMENT, tensor.number, at)) if size is None else size
+            for at, size in enumerate(value.flat)
+        ]
         value = np.array(sizes, object).reshape(value.shape) if is_whole_ints else None
     return facts._replace(dims=tuple(dims), value=value)
-
-
-def _only_summed(step: Step) -> set[Tensor]:
-    found: set[Tensor] = set()
-    passes = lambda user: (
-        user.op in (ir.APPLY, *_MEASURES)
-        or ((user.op in ADDS or user.op in SCALES or user.op == "Cast") and found.issuperset(user.outputs))
-    )
-    for node in reversed(list(step.graph.walk())):
-        found.update(tensor for tensor in node.outputs if all(map(passes, step.consumers.get(tensor, ()))))
-    return found

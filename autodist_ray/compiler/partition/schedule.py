@@ -19,8 +19,11 @@ class Round(NamedTuple):
     nodes: list[Node]
 
 
-def rounds(nodes: Sequence[Node], propagation: Propagation) -> list[Round]:
-    """Uses of one variable keep their order, and no effect moves past an optimizer call or a call into Python."""
+def rounds(nodes: Sequence[Node], propagation: Propagation, at_end: Sequence[Tensor] = ()) -> list[Round]:
+    """Uses of one variable keep their order, and no effect moves past an optimizer call or a call into Python.
+
+    The tensors `at_end` are wanted whole after the nodes. They join the last message, if they are ready by then.
+    """
     found = [Round([], [])]
     ready: dict[Tensor | Node, int] = {}
     """The round in which each tensor is made, each resource was last used, or each node runs."""
@@ -41,6 +44,9 @@ def rounds(nodes: Sequence[Node], propagation: Propagation) -> list[Round]:
             found[after].exchanged.append(tensor)
         found[number].nodes.append(node)
         ready.update(dict.fromkeys([node, *node.outputs], number))
+    if any(ready.get(tensor, 0) == len(found) - 1 for tensor in at_end):
+        found.append(Round([], []))
+    found[-1].exchanged.extend(at_end)
     return found
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import enum
+import functools
+import math
 from collections import Counter
 from typing import Iterable, Mapping, NamedTuple, Tuple, Union
 
@@ -95,12 +97,30 @@ def quotient(size: Size, divisor: Size) -> Size | None:
     return _summed(terms)
 
 
+def is_of_batch(symbol: Symbol) -> bool:
+    """Whether it counts the rows of a batch, of which there are at least two. A mask may select one, or none."""
+    return symbol.origin is Origin.ROWS and symbol.tensor < 0
+
+
 def is_not_one(size: Size) -> bool:
     """Whether an axis of this length is surely not broadcast."""
     if isinstance(size, int):
         return size != 1
-    has_rows = all(any(symbol.origin is Origin.ROWS for symbol in monomial) for monomial in size.terms)
-    return has_rows and min(size.terms.values()) > 0
+    return all(any(map(is_of_batch, monomial)) for monomial in size.terms) and min(size.terms.values()) > 0
+
+
+def may_be_minus_one(size: Size) -> bool:
+    """For a computed element of a shape, which many ops would then take to mean "whatever is left"."""
+    if isinstance(size, int):
+        return False
+    counts = all(symbol.origin is not Origin.ELEMENT for symbol in symbols_in(size)) and min(size.terms.values()) > 0
+    factors = set.intersection(*map(set, size.terms))
+    is_multiple = functools.reduce(math.gcd, size.terms.values(), 0) > 1 or any(map(is_of_batch, factors))
+    return not (counts or is_multiple)
+
+
+def largest_scale(size: Size) -> int:
+    return max(map(abs, _terms(size).values()), default=0)
 
 
 def _terms(size: Size) -> Mapping[Monomial, int]:

@@ -42,6 +42,10 @@ class Split(NamedTuple):
         """Rules take it that the whole of a group is never broadcast or squeezed."""
         return all(sum(lengths) > 1 for lengths in self.lengths)
 
+    @property
+    def all_have_rows(self) -> bool:
+        return all(map(all, self.lengths))
+
 
 def placed(inputs: Sequence[Tensor], parts: Sequence[Part]) -> tuple[list[Facts], list[Base]]:
     """What is known of the inputs of a step, and the base of each group."""

@@ -1,4 +1,7 @@
-"""Ops that treat each of their leading slices by itself: pooling, resizing, transforms, linear algebra, sequences."""
+"""Ops that treat each of their leading slices by itself: pooling, resizing, transforms, linear algebra, sequences.
+
+Most of their kernels are a vendor's, which may refuse a batch of no rows.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ from typing import Callable, Sequence
 
 from autodist_ray.compiler.partition.placements import REPLICATED, SUMMED, Placement, Rows
 from autodist_ray.compiler.partition.sizes import product
+from autodist_ray.compiler.rules.idle import skipped_without_rows
 from autodist_ray.compiler.rules.registry import Choice, NotKnown, Signature, Site, rule, signature
 from autodist_ray.compiler.rules.signatures import along_input
 
@@ -21,12 +25,12 @@ def _output_ranks(site: Site) -> list[int]:
     return [len(shape or ()) for shape in shapes]
 
 
-def _by_first_axis(*batched: int, needs_rows: bool = False) -> Callable[[Site], Signature]:
+def _by_first_axis(*batched: int) -> Callable[[Site], Signature]:
     """`batched` are the inputs that have the batch."""
 
     def of(site: Site) -> Signature:
         inputs = [_first_axis(site.rank(index)) if index in batched else () for index in range(len(site.inputs))]
-        return Signature(inputs, list(map(_first_axis, _output_ranks(site))), needs_rows=needs_rows)
+        return Signature(inputs, list(map(_first_axis, _output_ranks(site))), needs_rows=True)
 
     return of
 
@@ -37,20 +41,18 @@ signature(
     ScaleAndTranslate"""
 )(_by_first_axis(0))
 signature("ResizeBicubicGrad ResizeBilinearGrad ScaleAndTranslateGrad LowerBound UpperBound")(_by_first_axis(0, 1))
-# With oneDNN, these abort the process on no rows.
-signature("MaxPoolGrad MaxPoolGradV2 MaxPool3DGrad LRNGrad")(_by_first_axis(0, 1, 2, needs_rows=True))
-signature("MaxPoolGradGrad MaxPool3DGradGrad")(_by_first_axis(0, 1, 2))
+signature("MaxPoolGrad MaxPoolGradV2 MaxPool3DGrad LRNGrad MaxPoolGradGrad MaxPool3DGradGrad")(_by_first_axis(0, 1, 2))
 
 
 @signature("AvgPoolGrad AvgPool3DGrad")
 def _average_gradient(site: Site) -> Signature:
     labels = _first_axis(site.rank(1))
-    return Signature([(), labels], [labels], shapes={0: labels}, dims=[site.sizes(0)])
+    return Signature([(), labels], [labels], shapes={0: labels}, dims=[site.sizes(0)], needs_rows=True)
 
 
 @signature("ImageProjectiveTransformV2 ImageProjectiveTransformV3")
 def _transform(site: Site) -> Signature:
-    return Signature([_first_axis(4), _first_axis(2)], [_first_axis(4)], broadcasts=True)
+    return Signature([_first_axis(4), _first_axis(2)], [_first_axis(4)], broadcasts=True, needs_rows=True)
 
 
 def _before_last(count: int, operands: int = 1) -> Callable[[Site], Signature | None]:
@@ -61,18 +63,26 @@ def _before_last(count: int, operands: int = 1) -> Callable[[Site], Signature | 
         if any(site.rank(index) != site.rank() for index in range(operands)):
             return None
         outputs = [[*leading, *[None] * (rank - len(leading))] for rank in _output_ranks(site)]
-        return Signature([[*leading, *[None] * count]] * operands, outputs, broadcasts=operands > 1)
+        return Signature([[*leading, *[None] * count]] * operands, outputs, broadcasts=operands > 1, needs_rows=True)
 
     return of
 
 
-signature("FFT IFFT RFFT IRFFT RGBToHSV HSVToRGB MatrixDiagV3")(_before_last(1))
+signature("FFT IFFT RFFT IRFFT RGBToHSV HSVToRGB")(_before_last(1))
 signature(
     """FFT2D IFFT2D RFFT2D IRFFT2D Cholesky LogMatrixDeterminant MatrixBandPart MatrixDeterminant MatrixDiagPartV3
     MatrixInverse Qr"""
 )(_before_last(2))
 signature("MatrixSolve MatrixTriangularSolve")(_before_last(2, operands=2))
 signature("FFT3D IFFT3D RFFT3D IRFFT3D AdjustContrastv2 AdjustHue AdjustSaturation")(_before_last(3))
+
+
+@signature("MatrixDiagV3")
+def _diagonals(site: Site) -> Signature:
+    """One diagonal takes the input's last axis, and a band of them its last two."""
+    (rank,) = _output_ranks(site)
+    leading = list(range(rank - 2))
+    return Signature([[*leading, *[None] * (site.rank() - len(leading))]], [[*leading, None, None]])
 
 
 @signature("ReverseSequence")
@@ -107,9 +117,14 @@ def _cudnn(site: Site) -> Choice | None:
     inputs = [labels, labels, state, (), [0]]
     if site.node.op == "CudnnRNNBackpropV3":
         inputs += [labels, labels, state] * 2
+    rows = site.rows()
     choice = along_input(site, Signature(inputs, [labels, labels, state], is_costly=True), 0)
-    if choice is None or site.attrs["dropout"].f:
+    if rows is None or choice is None or site.attrs["dropout"].f:
         # The backward op must not be split unless the forward one was, so no other input may lead.
         return Choice([REPLICATED] * len(site.inputs), [REPLICATED] * len(site.node.outputs))
     outputs: list[Placement] = [each if isinstance(each, Rows) else REPLICATED for each in choice.outputs]
-    return choice._replace(outputs=outputs + ([REPLICATED] * 2 if site.node.op == "CudnnRNNV3" else [SUMMED]), dims=())
+    if site.node.op == "CudnnRNNV3":
+        choice = choice._replace(outputs=[*outputs, REPLICATED, REPLICATED], dims=[(*site.dims()[:2], None)])
+    else:
+        choice = choice._replace(outputs=[*outputs, SUMMED], dims=[facts.dims for facts in site.inputs[:4]])
+    return skipped_without_rows(site, choice, rows.layout)

@@ -10,6 +10,7 @@ import tensorflow as tf
 from autodist_ray.compiler import ir
 from autodist_ray.compiler.partition.lower import Scope
 from autodist_ray.compiler.partition.placements import REPLICATED, Facts, Partial, Placement, Reduction, Rows
+from autodist_ray.compiler.rules.idle import skipped_without_rows
 from autodist_ray.compiler.rules.registry import Choice, Site, rule
 
 _ALL = Partial(Reduction.MIN)
@@ -20,11 +21,11 @@ def _loop(site: Site) -> Choice:
     """The placements of what the loop carries are found by going through its body until they stay."""
     node, context = site.node, site.context
     (condition, body), cells = node.bodies, context.cells
-    keys = [("tensor", tensor.number) for tensor in node.outputs]
-    carried, changes = list(map(cells.store, keys, site.inputs)), None
+    are_unseen = [context.unseen.issuperset(each) for each in zip(node.outputs, body.inputs, condition.inputs)]
+    carried, changes = _stored(site, site.inputs, are_unseen), None
     while changes != cells.changes:
         changes = cells.changes
-        carried = list(map(cells.store, keys, context.run(body, carried)))
+        carried = _stored(site, context.run(body, carried), are_unseen)
     context.run(condition, carried)
     placements = [facts.placement for facts in carried]
     context.returns[condition], context.returns[body] = [REPLICATED], placements
@@ -43,6 +44,17 @@ def _loop(site: Site) -> Choice:
     return Choice(placements, placements, emit, facts=carried, can_repeat=False)
 
 
+def _stored(site: Site, values: Sequence[Facts], are_unseen: Sequence[bool]) -> list[Facts]:
+    """What holds for the node's outputs, with these values too.
+
+    What leaves a body cannot be recomputed, so terms that were scaled are added up inside it, if anything sees them.
+    """
+    return [
+        site.context.cells.store(("tensor", tensor.number), facts, keeps_sums=is_unseen or not facts.is_scaled)
+        for tensor, facts, is_unseen in zip(site.node.outputs, values, are_unseen)
+    ]
+
+
 def _fenced(tensor: tf.Tensor) -> tf.Tensor:
     """If TensorFlow's optimizer finds `x + x` right at a loop's switch, it ties the 2 to the exit, and nothing runs."""
     return tf.ensure_shape(tensor, tensor.shape) if tensor.dtype.is_floating else tensor
@@ -56,9 +68,9 @@ def _with_shape(tensor: tf.Tensor, shape: tf.TensorShape) -> tf.Tensor:
 def _joined(site: Site) -> list[Facts]:
     """What is known of the outputs, whichever body makes them."""
     node, context = site.node, site.context
-    keys = [("tensor", tensor.number) for tensor in node.outputs]
+    are_unseen = [tensor in context.unseen for tensor in node.outputs]
     for body in node.bodies:
-        results = list(map(context.cells.store, keys, context.run(body, [])))
+        results = _stored(site, context.run(body, []), are_unseen)
     context.returns.update((body, [facts.placement for facts in results]) for body in node.bodies)
     return results
 
@@ -67,7 +79,7 @@ def _joined(site: Site) -> list[Facts]:
 def _branch(site: Site) -> Choice:
     """Its input is a boolean, for which the first body is the true one, or the number of a body."""
     node = site.node
-    if site.inputs[0].placement == _ALL and all(map(_only_asserts, node.bodies)):
+    if site.inputs[0].placement == _ALL and _is_assertion(site):
         return _assertion(site)
     results = _joined(site)
 
@@ -85,9 +97,15 @@ def _with_token(scope: Scope, body: ir.Graph) -> dict[str, list[tf.Tensor]]:
     return {"token": [tf.constant(True)], "results": scope.body(body, [])}
 
 
-def _only_asserts(body: ir.Graph) -> bool:
-    is_plain = all(node.op in ("Assert", "Const", "Identity") for node in body.nodes)
-    return is_plain and all(tensor.dtype is tf.bool for tensor in body.outputs)
+def _is_assertion(site: Site) -> bool:
+    """Whether the conditional does nothing but fail if its predicate is false. Only then may replicas part ways."""
+    node, step = site.node, site.context.step
+    if not node.definition.op.endswith("If") or not step.is_unused(node.outputs):
+        return False
+    if any(tensor.dtype is not tf.bool for tensor in node.outputs):
+        return False
+    passing, failing = ([each for each in body.nodes if each.op not in ("Const", "Identity")] for body in node.bodies)
+    return not passing and all(each.op == "Assert" and each.inputs[0] is node.inputs[0] for each in failing)
 
 
 @rule("Assert")
@@ -137,11 +155,8 @@ def _map_rows(site: Site) -> Choice | None:
     inputs: list[Placement] = [rows if 1 <= index <= node.number else REPLICATED for index in range(len(node.inputs))]
 
     def emit(scope: Scope, given: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
-        # A loop of no iterations cannot tell the shape of a row, so it runs on one of zeros.
-        count = scope.extent(rows.layout)
-        more = 1 - tf.minimum(count, 1)
-        padded = [tf.pad(each, [[0, more], *[[0, 0]] * (each.shape.rank - 1)]) for each in given[1 : node.number + 1]]
-        results = scope.op(node, [count + more, *padded, *given[node.number + 1 :]])
-        return [each[:count] for each in results]
+        return scope.op(node, [tf.convert_to_tensor(scope.extent(rows.layout)), *given[1:]])
 
-    return Choice(inputs, [Rows(0, rows.layout)] * len(node.outputs), emit, can_repeat=False)
+    choice = Choice(inputs, [Rows(0, rows.layout)] * len(node.outputs), emit, can_repeat=False)
+    # A loop of no iterations cannot tell the shape of a row.
+    return skipped_without_rows(site, choice, rows.layout)

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+from typing import Sequence
+
 import tensorflow as tf
 
-from autodist_ray.compiler.partition.placements import REPLICATED, SUMMED, Partial
-from autodist_ray.compiler.rules.registry import ADDS, SCALES, Choice, Signature, Site, linear, rule, signature
+from autodist_ray.compiler.partition.lower import Scope
+from autodist_ray.compiler.partition.placements import SUMMED
+from autodist_ray.compiler.partition.values import aligned
+from autodist_ray.compiler.rules.registry import ADDS, MOVES, SCALES, Choice, Signature, Site, linear, rule, signature
 from autodist_ray.compiler.rules.signatures import along_input
 
 _OPS = """
     Abs Acos Acosh Add AddN AddV2 Angle ApproximateEqual AsString Asin Asinh Atan Atan2 Atanh BesselI0 BesselI0e
     BesselI1 BesselI1e Betainc BitwiseAnd BitwiseOr BitwiseXor Bucketize Cast Ceil CheckNumerics CheckNumericsV2
-    ClipByValue Complex ComplexAbs Conj Cos Cosh Digamma Div DivNoNan Elu EluGrad EnsureShape Equal Erf Erfc Erfinv Exp
-    Expm1 FakeQuantWithMinMaxArgs FakeQuantWithMinMaxArgsGradient FakeQuantWithMinMaxVars Floor FloorDiv FloorMod
-    Greater GreaterEqual Identity Igamma IgammaGradA Igammac Imag Inv InvGrad Invert IsFinite IsInf IsNan LeakyRelu
+    ClipByValue Complex ComplexAbs Conj Cos Cosh Digamma Div DivNoNan Elu EluGrad EnsureShape Erf Erfc Erfinv Exp Expm1
+    FakeQuantWithMinMaxArgs FakeQuantWithMinMaxArgsGradient FakeQuantWithMinMaxVars Floor FloorDiv FloorMod Greater
+    GreaterEqual Identity Igamma IgammaGradA Igammac Imag Inv InvGrad Invert IsFinite IsInf IsNan LeakyRelu
     LeakyReluGrad LeftShift Less LessEqual Lgamma Log Log1p LogicalAnd LogicalNot LogicalOr Maximum Minimum Mod Mul
-    MulNoNan Ndtri Neg NextAfter NotEqual OnesLike Polygamma PopulationCount Pow PreventGradient Real RealDiv Reciprocal
+    MulNoNan Ndtri Neg NextAfter OnesLike Polygamma PopulationCount Pow PreventGradient Real RealDiv Reciprocal
     ReciprocalGrad RegexFullMatch RegexReplace Relu Relu6 Relu6Grad ReluGrad RightShift Rint Round Rsqrt RsqrtGrad
     SelectV2 Selu SeluGrad Sigmoid SigmoidGrad Sign Sin Sinh Snapshot Softplus SoftplusGrad Softsign SoftsignGrad Sqrt
     SqrtGrad Square SquaredDifference StaticRegexFullMatch StaticRegexReplace StopGradient StringJoin StringLength
@@ -27,13 +31,24 @@ linear(ADDS, "Add AddN AddV2 Sub", slice(None))
 linear(ADDS, "BiasAdd", slice(2))
 linear(ADDS, "Select SelectV2", slice(1, 3))
 linear(SCALES, "Mul", slice(2))
-linear(SCALES, "Conj DivNoNan EnsureShape Identity Imag MulNoNan Neg Real RealDiv Snapshot StopGradient", slice(1))
+linear(SCALES, "DivNoNan MulNoNan RealDiv", slice(1))
+linear(MOVES, "Conj EnsureShape Identity Imag Neg Real Snapshot StopGradient", slice(1))
 
 
 @signature(_OPS)
 def _elementwise(site: Site) -> Signature:
     ranks = [site.rank(index) for index in range(len(site.inputs))]
     return Signature([range(-rank, 0) for rank in ranks], [range(-max(ranks), 0)], broadcasts=True)
+
+
+@signature("Equal NotEqual")
+def _compare(site: Site) -> Signature | None:
+    """As `==` calls it, the op gives one boolean for shapes that do not fit, and no error."""
+    if not site.attrs["incompatible_shape_error"].b:
+        pairs = zip(*aligned(site.dims(0), site.dims(1)))
+        if not all(first == second or 1 in (first, second) for first, second in pairs):
+            return None
+    return _elementwise(site)
 
 
 @signature("Select")
@@ -76,16 +91,23 @@ def _ensure_shape(site: Site) -> Choice | None:
         return None
     shape = tf.TensorShape(site.attrs["shape"].shape)
     kept = [None if axis == rows.axis else size for axis, size in enumerate(shape)] if shape else None
-    return choice._replace(emit=lambda _, inputs: [tf.ensure_shape(inputs[0], kept)])
+    wanted = shape[rows.axis] if shape else None
+
+    def emit(scope: Scope, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        if wanted not in (None, rows.layout.total):
+            tf.debugging.assert_equal(scope.size(rows.layout.total), wanted, f"A tensor must have the shape {shape}.")
+        return [tf.ensure_shape(inputs[0], kept)]
+
+    return choice._replace(emit=emit)
 
 
 @rule("Identity")
 def _identity(site: Site) -> Choice | None:
     """Whatever is known passes through, for a tensor of any rank."""
     (facts,) = site.inputs
-    if facts.placement == REPLICATED or isinstance(facts.placement, Partial) or not facts.is_free:
-        return Choice([facts.placement], [facts.placement], facts=[facts])
-    return None
+    if facts.placement == SUMMED:
+        return Choice([SUMMED], [SUMMED], dims=[facts.dims])
+    return None if facts.is_free else Choice([facts.placement], [facts.placement], facts=[facts])
 
 
 def channel_axis(site: Site) -> int:

@@ -94,8 +94,8 @@ def _pad_entries(site: Site) -> Choice | None:
     """With no width given, all replicas pad to the longest row of any."""
     if list(site.attrs["row_partition_types"].list.s) != [b"FIRST_DIM_SIZE", b"VALUE_ROWIDS"] or site.rank(1) != 1:
         return None
-    own, (height, width) = own_indices(site, 4, False), site.sizes(0) if site.rank(0) else (-1, -1)
-    if own is None or site.sizes(3) != [own[1].total] or height not in (-1, own[1].total):
+    own, (height, width) = own_indices(site, 4, False), site.shape(0) if site.rank(0) else (-1, -1)
+    if own is None or width is None or site.sizes(3) != [own[1].total] or height not in (-1, own[1].total):
         return None
 
     def emit(scope: Scope, inputs: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:

@@ -10,7 +10,7 @@ from autodist_ray.compiler.partition.exchanges import Collect, Request, Span
 from autodist_ray.compiler.partition.lower import Scope
 from autodist_ray.compiler.partition.placements import REPLICATED, Base, Layout, OwnRows, Placement, Reduction, Rows
 from autodist_ray.compiler.partition.sizes import Origin, Symbol, of_symbol
-from autodist_ray.compiler.rules.registry import SCALES, Choice, Signature, Site, linear, rule, signature
+from autodist_ray.compiler.rules.registry import MOVES, Choice, Signature, Site, linear, rule, signature
 
 _SEGMENTS = {
     "UnsortedSegmentSum": Reduction.SUM,
@@ -20,8 +20,8 @@ _SEGMENTS = {
 }
 _KEEP_ELEMENTS = ("Identity", "Cast", "Reshape", "Squeeze", "ExpandDims", "Tile", "BroadcastTo", "Transpose")
 
-linear(SCALES, "GatherV2 GatherNd UnsortedSegmentSum", slice(1))
-linear(SCALES, "ScatterNd", slice(1, 2))
+linear(MOVES, "GatherV2 GatherNd UnsortedSegmentSum", slice(1))
+linear(MOVES, "ScatterNd", slice(1, 2))
 
 
 def _named(prefix: str, count: int) -> list[Hashable]:
@@ -58,7 +58,9 @@ def _gather_nd(site: Site) -> Signature | None:
     depth, picked = site.dims(1)[-1], _named("picked", site.rank(1) - 1)
     if not isinstance(depth, int):
         return None
-    return Signature([site.axes(without=range(depth)), [*picked, None]], [[*picked, *site.axes()[depth:]]])
+    inputs = [site.axes(without=range(depth)), [*picked, None]]
+    # The kernel refuses to pick from an empty tensor, even if the slices that it picks are empty too.
+    return Signature(inputs, [[*picked, *site.axes()[depth:]]], needs_rows=site.rows() is not None)
 
 
 @signature(" ".join(_SEGMENTS))
@@ -167,5 +169,6 @@ def own_rows_after(site: Site, choice: Choice) -> OwnRows | None:
     if op == "Pack" and is_every_element and site.attrs["axis"].i in (-1, site.rank()):
         return OwnRows(own.layout, True)
     if op == "ConcatV2" and site.ints(len(site.inputs) - 1)[0] in (-1, site.rank() - 1):
-        return OwnRows(own.layout, True)
+        has_columns = isinstance(site.dims()[-1], int) and site.dims()[-1] != 0
+        return OwnRows(own.layout, True) if has_columns else None
     return None

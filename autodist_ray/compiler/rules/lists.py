@@ -81,7 +81,8 @@ def _load(site: Site) -> Choice | None:
         return None
     element = site.context.cells.read(_family(site)) or Facts(REPLICATED, None)
     if site.node.op == "TensorListStack":
-        element = Facts(_stacked(element.placement), as_dims(element.dims and (None, *element.dims)))
+        dims = None if element.dims is None else (None, *element.dims)
+        element = Facts(_stacked(element.placement), as_dims(dims))
     choice = _choice(site, {}, [element])
     if site.node.op != "OptionalGetValue":
         return choice

@@ -11,6 +11,7 @@ from autodist_ray.compiler.partition.exchanges import Collect, Request
 from autodist_ray.compiler.partition.lower import Scope
 from autodist_ray.compiler.partition.placements import REPLICATED, SUMMED, Placement, Reduction, Rows
 from autodist_ray.compiler.partition.sizes import product
+from autodist_ray.compiler.rules.idle import skipped_without_rows
 from autodist_ray.compiler.rules.registry import Choice, Site, rule
 
 LOCAL = "autodist_local"
@@ -95,6 +96,9 @@ def _own_rows(site: Site) -> Choice | None:
         return None
     inputs = [rows if index < node.number else REPLICATED for index in range(len(node.inputs))]
     if site.attrs["kind"].s == b"loss":
-        return Choice(inputs, [rows, rows], dims=[[None], site.dims()], can_repeat=False)
+        choice = Choice(inputs, [rows, rows], dims=[[None], site.dims()], can_repeat=False)
+        return skipped_without_rows(site, choice, rows.layout)
     rest = SUMMED if site.attrs["kind"].s == b"gradient" else REPLICATED
-    return Choice(inputs, [rows, *[rest] * (len(node.outputs) - 1)], dims=[site.dims()], can_repeat=False)
+    choice = Choice(inputs, [rows, *[rest] * (len(node.outputs) - 1)], dims=[site.dims()], can_repeat=False)
+    # A normalization takes no rows, and says so by its statistics.
+    return choice if len(node.outputs) > 1 else skipped_without_rows(site, choice, rows.layout)

@@ -52,13 +52,15 @@ def _input_gradient(site: Site) -> Signature | None:
     labels, dims = _batch(_image_rank(site)), site.sizes(0)
     if len(dims) != len(labels):
         return None
-    return Signature([(), (), labels], [labels], shapes={0: labels}, dims=[dims], is_costly=True)
+    return Signature([(), (), labels], [labels], shapes={0: labels}, dims=[dims], is_costly=True, needs_rows=True)
 
 
 @signature("Conv2DBackpropFilter Conv3DBackpropFilterV2 DepthwiseConv2dNativeBackpropFilter")
 def _filter_gradient(site: Site) -> Signature:
     labels = _batch(_image_rank(site))
-    return Signature([labels, (), labels], [[None] * len(labels)], needs_rows=True)
+    sizes = site.inputs[1].value
+    dims = [None if sizes is None else sizes.tolist()]
+    return Signature([labels, (), labels], [[None] * len(labels)], dims=dims, needs_rows=True)
 
 
 @signature("SparseTensorDenseMatMul")

@@ -8,10 +8,10 @@ import tensorflow as tf
 
 from autodist_ray.compiler.partition.lower import Scope
 from autodist_ray.compiler.partition.placements import REPLICATED, SUMMED, Partial, Reduction, Rows
-from autodist_ray.compiler.partition.sizes import product
-from autodist_ray.compiler.partition.values import broadcast
+from autodist_ray.compiler.partition.sizes import is_not_one, product
+from autodist_ray.compiler.partition.values import broadcast, numbers
 from autodist_ray.compiler.rules.elementwise import channel_axis
-from autodist_ray.compiler.rules.registry import SCALES, Choice, Signature, Site, linear, rule, signature
+from autodist_ray.compiler.rules.registry import MOVES, Choice, Signature, Site, linear, rule, signature
 from autodist_ray.compiler.rules.signatures import along_input
 
 _REDUCTIONS = {
@@ -22,8 +22,10 @@ _REDUCTIONS = {
     "All": Reduction.MIN,
     "Prod": Reduction.PRODUCT,
 }
+# Gathering so many numbers takes no longer than sending one.
+_FEW_ROWS = 4096
 
-linear(SCALES, "Sum BiasAddGrad Cumsum", slice(1))
+linear(MOVES, "Sum BiasAddGrad Cumsum", slice(1))
 
 
 @signature("Sum Max Any Min All Prod Mean EuclideanNorm ArgMax ArgMin ReduceJoin")
@@ -40,7 +42,11 @@ def _over(site: Site, axes: Sequence[int], keeps: bool, reduction: Reduction | N
 
 @rule("Mean")
 def _mean(site: Site) -> Choice | None:
-    """Each replica divides its sum by the count of the whole."""
+    """The replicas' sums, divided by the count of the whole.
+
+    A mean of one number for each row, such as a reward, is often subtracted from those numbers again. Only the op
+    itself, on all of them, leaves exactly the script's difference where all are equal.
+    """
     if site.inputs[0].is_free or not site.node.outputs[0].dtype.is_floating:
         return None
     if site.inputs[0].placement == SUMMED:
@@ -53,16 +59,18 @@ def _mean(site: Site) -> Choice | None:
 
     def emit(scope: Scope, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         wide = tf.cast(inputs[0], tf.float32) if inputs[0].dtype.size < 4 else inputs[0]
-        return [tf.cast(tf.reduce_sum(wide, axes, keeps) / tf.cast(scope.size(count), wide.dtype), inputs[0].dtype)]
+        return [tf.reduce_sum(wide, axes, keeps)]
 
-    return choice._replace(emit=emit)
+    size = product(site.dims())
+    is_few = any(size == base.total for base in site.context.bases) and not (isinstance(size, int) and size > _FEW_ROWS)
+    return choice._replace(emit=emit, divisor=count, gathers_if_seen=is_few)
 
 
 @rule("Sum")
 def _undo_broadcast(site: Site) -> Choice | None:
     """The sum in the gradient of a broadcast, whose axes come from comparing two shapes of whole tensors."""
     summed, rows = site.inputs[1].axes, site.rows()
-    if summed is None or rows is None or site.inputs[0].is_free:
+    if summed is None or rows is None or site.inputs[0].is_free or numbers(site.inputs[1].value) is not None:
         return None
     # A batched product compares only its leading axes.
     summed = (*summed, *[False] * (site.rank() - len(summed)))
@@ -77,9 +85,10 @@ def _undo_broadcast(site: Site) -> Choice | None:
         if None not in summed:
             axes = [axis for axis, is_summed in enumerate(summed) if is_summed]
             return [tf.reduce_sum(values, axes, keepdims=True) if axes else values]
-        if not summed[rows.axis] and any(run.base not in site.context.bases for run in rows.layout.runs):
-            # A mask may have left one row in all, and so an axis that looks broadcast.
-            axes = tf.boolean_mask(axes, tf.not_equal(axes, rows.axis))
+        if not is_not_one(rows.layout.total):
+            # A mask may have left one row in all, and then the shapes do not tell whether that axis was broadcast.
+            others = tf.boolean_mask(axes, tf.not_equal(axes, rows.axis))
+            axes = tf.concat([others, [rows.axis]], 0) if summed[rows.axis] else others
         return [tf.reduce_sum(values, axes, keepdims=True)]
 
     output = SUMMED if summed[rows.axis] else Rows(rows.axis, rows.layout)
@@ -134,6 +143,8 @@ def _in_top(site: Site) -> Signature:
 @signature("Bincount DenseBincount")
 def _count(site: Site) -> Signature | None:
     weights = site.axes() if site.dims(2) != (0,) else ()
+    if weights and site.dims(2)[:1] != site.dims()[:1]:
+        return None  # They may turn out to be empty, which stands for ones.
     if site.node.op == "DenseBincount" and site.rank() == 2:
         return Signature([(0, None), (), (0, None) if weights else ()], [(0, None)])
     is_binary = site.node.op == "DenseBincount" and site.attrs["binary_output"].b

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from autodist_ray.compiler.ir import Node
 from autodist_ray.compiler.partition.placements import Facts, OwnRows, Placement, Reduction, Rows
-from autodist_ray.compiler.partition.sizes import Size
+from autodist_ray.compiler.partition.sizes import Size, may_be_minus_one
 from autodist_ray.compiler.partition.values import numbers
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ class Signature(NamedTuple):
     creates: bool = False
     """It can make slices from whole inputs."""
     needs_rows: bool = False
-    """Its kernel fails on an empty slice, or leaves its result unset. A row of zeros must add nothing to a sum."""
+    """Its kernel may fail on an empty slice, or leave its result unset, so a replica with no rows skips it."""
 
 
 class Choice(NamedTuple):
@@ -67,6 +67,10 @@ class Choice(NamedTuple):
     """Whether `emit` makes an exchange of its own."""
     facts: Sequence[Facts] = ()
     """All that is known of the outputs, for a rule that only hands values on."""
+    divisor: Size | None = None
+    """For a mean: `emit` gives a term of the sum, which is divided by this only once it is known who wants it."""
+    gathers_if_seen: bool = False
+    """For a sum: whoever needs it whole gets the op itself, run on the gathered rows."""
 
 
 class Site:
@@ -91,6 +95,10 @@ class Site:
         if value is None:
             raise NotKnown
         return value.ravel().tolist()
+
+    def shape(self, index: int) -> list[Size | None]:
+        """As `sizes`, for an op to which -1 has a meaning of its own. None stands for a size that may be that."""
+        return [None if may_be_minus_one(size) else size for size in self.sizes(index)]
 
     def ints(self, index: int) -> list[int]:
         found = numbers(self.inputs[index].value)
@@ -119,6 +127,8 @@ ADDS: dict[str, slice] = {}
 """The ops that are linear in these inputs together, as a sum is."""
 SCALES: dict[str, slice] = {}
 """The ops that are linear in any one of these inputs, as a product is."""
+MOVES: dict[str, slice] = {}
+"""The ops that only move, negate or add up the elements of this input."""
 
 
 def signature(ops: str) -> Callable[[F], F]:

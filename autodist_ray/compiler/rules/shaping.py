@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from typing import Sequence
 
 import tensorflow as tf
@@ -9,10 +11,10 @@ import tensorflow as tf
 from autodist_ray.compiler.partition.lower import Scope
 from autodist_ray.compiler.partition.placements import REPLICATED, Layout, Rows, Run
 from autodist_ray.compiler.partition.sizes import Size, is_not_one, product, quotient
-from autodist_ray.compiler.rules.registry import ADDS, SCALES, Choice, Signature, Site, linear, rule, signature
+from autodist_ray.compiler.rules.registry import ADDS, MOVES, Choice, Signature, Site, linear, rule, signature
 from autodist_ray.compiler.rules.signatures import along_batch, along_input
 
-linear(SCALES, "ExpandDims Reshape Squeeze Transpose Unpack ReverseV2 BroadcastTo Tile", slice(1))
+linear(MOVES, "ExpandDims Reshape Squeeze Transpose Unpack ReverseV2 BroadcastTo Tile", slice(1))
 linear(ADDS, "Pack", slice(None))
 linear(ADDS, "ConcatV2", slice(-1))
 
@@ -34,13 +36,13 @@ def _measure(site: Site) -> Choice | None:
 
 
 def _target(site: Site) -> list[Size | None]:
-    """A reshape's result, with its -1 worked out."""
-    wanted = site.sizes(1)
-    if -1 not in wanted:
-        return list(wanted)
-    known = product(size for size in wanted if size != -1)
-    rest = None if site.inputs[0].dims is None else quotient(product(site.dims()), known)
-    return [rest if size == -1 else size for size in wanted]
+    """A reshape's result, with its -1 worked out. A computed size may turn out to be that -1."""
+    given = site.sizes(1)
+    wanted = [None if size == -1 else size for size in given] if -1 in given else site.shape(1)
+    if wanted.count(None) != 1 or site.inputs[0].dims is None:
+        return wanted
+    rest = quotient(product(site.dims()), product(size for size in wanted if size is not None))
+    return [rest if size is None else size for size in wanted]
 
 
 @signature("Reshape")
@@ -51,17 +53,30 @@ def _reshape_dims(site: Site) -> Signature:
 @rule("Reshape")
 def _reshape(site: Site) -> Choice | None:
     """The rows must end up within one axis. Whatever is folded in before them is `outer`, and after them `block`."""
-    rows, dims = site.rows(), [size for size in _target(site) if size is not None]
-    if rows is None or len(dims) != len(site.sizes(1)):
+    rows, target = site.rows(), _target(site)
+    if rows is None or (None in target and -1 in site.sizes(1)):
         return None
+    dims = [size for size in itertools.takewhile(lambda size: size is not None, target) if size is not None]
     before = product(site.dims()[: rows.axis])
     for axis, size in enumerate(dims):
         layout = _refolded(rows.layout, before, product(dims[:axis]), size)
         if layout:
             output = Rows(axis, layout)
-            emit = lambda scope, inputs, output=output: [tf.reshape(inputs[0], scope.local_shape(dims, output))]
-            return Choice([rows, REPLICATED], [output], emit, [dims])
+            return Choice([rows, REPLICATED], [output], functools.partial(_reshaped, site, dims, output), [target])
     return None
+
+
+def _reshaped(
+    site: Site, dims: Sequence[Size], output: Rows, scope: Scope, inputs: Sequence[tf.Tensor]
+) -> list[tf.Tensor]:
+    """`dims` are the sizes that are known, up to the first that is not."""
+    shape = scope.local_shape(dims, output)
+    if len(dims) < len(site.sizes(1)):
+        # TensorFlow works out a -1 for the whole tensor, on one of no elements that has the same other sizes.
+        empty = tf.zeros(scope.shape([0, *site.dims()]), tf.bool)
+        whole = tf.shape(tf.reshape(empty, tf.pad(inputs[1], [[1, 0]])))[1:]
+        shape = tf.concat([shape, whole[len(dims) :]], 0)
+    return [tf.reshape(inputs[0], shape)]
 
 
 def _refolded(layout: Layout, before: Size, after: Size, length: Size) -> Layout | None:
@@ -95,9 +110,8 @@ def _squeezed(site: Site) -> list[int] | None:
 
 @signature("Squeeze")
 def _squeeze_dims(site: Site) -> Signature | None:
-    axes, rows = _squeezed(site), site.rows()
-    is_of_batch = rows is None or all(run.base in site.context.bases for run in rows.layout.runs)
-    if axes is None or not (site.attrs["squeeze_dims"].list.i or is_of_batch):
+    axes = _squeezed(site)
+    if axes is None:
         return None
     return Signature([site.axes(without=axes)], [[axis for axis in site.axes(without=axes) if axis is not None]])
 

@@ -9,8 +9,9 @@ import tensorflow as tf
 
 from autodist_ray.compiler.partition.lower import Scope
 from autodist_ray.compiler.partition.placements import REPLICATED, Layout, Partial, Placement, Rows
-from autodist_ray.compiler.partition.sizes import Size
+from autodist_ray.compiler.partition.sizes import Size, is_not_one
 from autodist_ray.compiler.partition.values import broadcast
+from autodist_ray.compiler.rules.idle import skipped_without_rows
 from autodist_ray.compiler.rules.registry import Choice, Signature, Site, SomeDims
 
 
@@ -24,7 +25,7 @@ def lengths(site: Site, signature: Signature) -> dict[Hashable, Size | None]:
             elif signature.broadcasts and (earlier := found[label]) is not None:
                 found[label] = broadcast(earlier, size)
     for index, labels in signature.shapes.items():
-        found.update((label, size) for label, size in zip(labels, site.sizes(index)) if size != -1)
+        found.update((label, size) for label, size in zip(labels, site.shape(index)) if size not in (None, -1))
     return {**found, None: None}
 
 
@@ -41,6 +42,10 @@ def along(site: Site, signature: Signature, label: Hashable | None, layout: Layo
     """The op with the axes of one label split. None if it cannot run so."""
     if label is None or any(list(labels).count(label) > 1 for labels in (*signature.inputs, *signature.outputs)):
         return None
+    # A mask may select one row, which would then be paired with every row of the other input.
+    may_be_broadcast = signature.broadcasts and not is_not_one(layout.total)
+    if may_be_broadcast and not _sizes_along(site, signature, label) <= {1, layout.total}:
+        return None
     inputs: list[Placement] = [REPLICATED] * len(site.inputs)
     for index, labels in enumerate(signature.inputs):
         if label in labels and not (signature.broadcasts and site.dims(index)[labels.index(label)] == 1):
@@ -55,9 +60,14 @@ def along(site: Site, signature: Signature, label: Hashable | None, layout: Layo
             return None
     shapes = {at: Rows(labels.index(label), layout) for at, labels in signature.shapes.items() if label in labels}
     emit = functools.partial(_with_local_shapes, site, shapes) if shapes else None
-    if signature.needs_rows:
-        emit = functools.partial(_never_empty, site, inputs, outputs, layout)
-    return Choice(inputs, outputs, emit, output_dims(site, signature), can_repeat=not signature.is_costly)
+    choice = Choice(inputs, outputs, emit, output_dims(site, signature), can_repeat=not signature.is_costly)
+    return skipped_without_rows(site, choice, layout) if signature.needs_rows else choice
+
+
+def _sizes_along(site: Site, signature: Signature, label: Hashable) -> set[Size]:
+    labelled = [(labels, site.dims(index)) for index, labels in enumerate(signature.inputs) if label in labels]
+    labelled += [(labels, tuple(site.sizes(index))) for index, labels in signature.shapes.items() if label in labels]
+    return {sizes[labels.index(label)] for labels, sizes in labelled}
 
 
 def along_input(site: Site, signature: Signature, index: int) -> Choice | None:
@@ -85,27 +95,6 @@ def _with_local_shapes(
     for index, rows in shapes.items():
         given[index] = scope.local_shape(site.sizes(index), rows, site.node.inputs[index].dtype)
     return scope.op(site.node, given)
-
-
-def _never_empty(
-    site: Site,
-    placed: Sequence[Placement],
-    results: Sequence[Placement],
-    layout: Layout,
-    scope: Scope,
-    inputs: Sequence[tf.Tensor],
-) -> Sequence[tf.Tensor]:
-    if scope.has_rows(layout):
-        return scope.op(site.node, inputs)
-    extent = scope.extent(layout)
-
-    def padded(index: int, rows: Rows) -> tf.Tensor:
-        missing = tf.maximum(1 - extent, 0)
-        return tf.pad(inputs[index], [[0, missing if axis == rows.axis else 0] for axis in range(site.rank(index))])
-
-    outputs = scope.op(site.node, [padded(at, p) if isinstance(p, Rows) else inputs[at] for at, p in enumerate(placed)])
-    cut = lambda output, rows: output[(*[slice(None)] * rows.axis, slice(extent))]
-    return [cut(output, rows) if isinstance(rows, Rows) else output for output, rows in zip(outputs, results)]
 
 
 _ANY = [None] * 256

@@ -10,11 +10,11 @@ import tensorflow as tf
 from autodist_ray.compiler.partition.lower import Scope
 from autodist_ray.compiler.partition.placements import REPLICATED, Layout, Placement, Rows
 from autodist_ray.compiler.partition.sizes import Size, quotient
-from autodist_ray.compiler.rules.registry import SCALES, Choice, Signature, Site, linear, rule, signature
+from autodist_ray.compiler.rules.registry import MOVES, Choice, Signature, Site, linear, rule, signature
 
-linear(SCALES, "Pad Slice SplitV StridedSlice", slice(1))
-linear(SCALES, "Split", slice(1, 2))
-linear(SCALES, "StridedSliceGrad", slice(4, 5))
+linear(MOVES, "Pad Slice SplitV StridedSlice", slice(1))
+linear(MOVES, "Split", slice(1, 2))
+linear(MOVES, "StridedSliceGrad", slice(4, 5))
 
 
 class _Cut(NamedTuple):
@@ -137,8 +137,8 @@ def _strided_rows_gradient(site: Site) -> Choice | None:
     return None
 
 
-def _slice_lengths(site: Site) -> list[Size]:
-    spans = zip(site.dims(), site.sizes(1), site.sizes(2))
+def _slice_lengths(site: Site) -> list[Size | None]:
+    spans = zip(site.dims(), site.sizes(1), site.shape(2))
     return [size - begin if length == -1 else length for size, begin, length in spans]
 
 
@@ -155,13 +155,14 @@ def _slice_rows(site: Site) -> Choice | None:
     if rows is None:
         return None
     start, lengths = site.sizes(1)[rows.axis], _slice_lengths(site)
-    found = _chunk(rows.layout, start, start + lengths[rows.axis])
+    length = lengths[rows.axis]
+    found = None if length is None else _chunk(rows.layout, start, start + length)
     if found is None:
         return None
     before, inside = (Rows(rows.axis, layout) for layout in found)
 
     def emit(scope: Scope, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        return [tf.slice(inputs[0], scope.local_shape(site.sizes(1), before), scope.local_shape(lengths, inside))]
+        return [tf.slice(inputs[0], scope.local_shape(site.sizes(1), before), scope.local_shape(site.sizes(2), inside))]
 
     return Choice([rows, REPLICATED, REPLICATED], [inside], emit, [lengths])
 

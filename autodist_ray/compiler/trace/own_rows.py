@@ -43,11 +43,10 @@ def _ctc_loss(original: Callable[..., tf.Tensor], *args: tf.Tensor, **named: tf.
         return original(*args, **named)
 
     def with_slope(*given: tf.Tensor) -> list[tf.Tensor]:
-        count, padded = tf.shape(given[0])[0], list(map(_not_empty, given))
         with tf.GradientTape() as tape:
-            tape.watch(padded[0])
-            losses = original(**dict(zip(_CTC_INPUTS, padded)), **settings)
-        return [losses[:count], tape.gradient(losses, padded[0])[:count]]
+            tape.watch(given[0])
+            losses = original(**dict(zip(_CTC_INPUTS, given)), **settings)
+        return [losses, tape.gradient(losses, given[0])]
 
     @tf.custom_gradient
     def by_rows(logits: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
@@ -66,9 +65,9 @@ def _equalized(original: Callable[..., tf.Tensor], layer: keras.Layer, images: t
     def forward(given: tf.Tensor) -> list[tf.Tensor]:
         with tf.GradientTape() as tape:
             tape.watch(given)
-            results = original(layer, _not_empty(given))
+            results = original(layer, given)
         slopes.append(tape.gradient(results, given))
-        return [results[: tf.shape(given)[0]]]
+        return [results]
 
     if tf.is_symbolic_tensor(images) and images.shape.rank == 4:
         (results,) = opaque(forward, "", [tf.stop_gradient(images)], [])
@@ -117,9 +116,3 @@ def _spread_back(
     return tf.where(
         is_picked[(..., *[None] * (values.shape.rank - batch_dims - 1))], values, tf.zeros((), values.dtype)
     )
-
-
-def _not_empty(rows: tf.Tensor) -> tf.Tensor:
-    """With a row of zeros, if it has none."""
-    padded = tf.pad(rows, [[0, 1 - tf.minimum(tf.shape(rows)[0], 1)], *[[0, 0]] * (rows.shape.rank - 1)])
-    return tf.ensure_shape(padded, rows.shape)

@@ -99,6 +99,8 @@ class WholeTracer:
         self.traces: list[WholeStep] = []
         self.around: Callable[[Types], contextlib.AbstractContextManager[Sequence[tf.Variable]]] = _as_it_is
         """Holds while the step is traced for some types, and gives the `row_state`."""
+        self.has_one_stream = False
+        """Whether TensorFlow itself would have one trace for all shapes of batch, and so one stream for a random op."""
         self._step, self._draws, self._is_copied, self._can_send = step, draws, is_copied, can_send
         self._tracer, self._token = Tracer(""), object()
         self._by_settings: dict[TraceSettings, list[WholeStep]] = {}
@@ -133,7 +135,7 @@ class WholeTracer:
     def trace(self, types: Types, settings: TraceSettings) -> WholeStep:
         local_state: list[tf.Variable] = []
         calls: list[OptimizerCall] = []
-        writer = watching.summary_writer()
+        writer, stream = watching.summary_writer(), "" if self.has_one_stream else repr(types)
 
         def on_apply(_: int, call: ApplyCall) -> None:
             if self._can_send(call.optimizer):
@@ -150,7 +152,7 @@ class WholeTracer:
             return {**own_rows.handlers(), **own, **marks, **_device_handlers(settings.on_gpus)}
 
         def slot_of(ordinal: int, node: Node) -> tuple[tf.Variable, int]:
-            return self._draws.state, self._draws.slot((self._token, ordinal), node)
+            return self._draws.state, self._draws.slot((self._token, ordinal), stream, node)
 
         with self.around(types) as row_state:
             traced = self._tracer.trace(self._step, types, on_apply, None, handlers)

@@ -35,7 +35,6 @@ from autodist_ray.protocol.messages import Logs, Outcome, Phase
 from autodist_ray.runtime.data.batch import as_tensors
 from autodist_ray.runtime.data.decoded import EncodedRows
 from autodist_ray.runtime.data.sent import SentBatch, TensorBatch
-from autodist_ray.runtime.steps.shipping import why_it_cannot_leave
 
 _thread = threading.local()
 
@@ -65,7 +64,6 @@ class KerasCall:
 
     def __enter__(self) -> KerasCall:
         watched = self._programs.watched
-        self._programs.backlog.finish()
         place = directory.current() if self.phase is Phase.TRAIN and not self.in_loop else None
         self._tape = tape = Tape(place) if place else None
         self._stack.enter_context(interrupts.ending_gently())
@@ -109,10 +107,11 @@ class KerasCall:
         pace = None if is_hooked else self._programs.pace(self.model, phase)
         return EpochIterator(source, phase, arguments["steps_per_epoch"], per_execution, pace)
 
-    def wrap(self, phase: Phase) -> None:
-        """Have the step function that Keras has just made take chunks too."""
+    def wrap(self, phase: Phase, is_new: bool) -> None:
+        """Have Keras's step function take chunks too. Unless it `is_new`, it may have run outside any block."""
         function = getattr(self.model, phase.function)
         if not isinstance(function, _StepFunction):
+            ModelTracing.of(function, self.model, phase, False if is_new else self._programs.seeding)
             setattr(self.model, phase.function, _StepFunction(function))
             self._stack.callback(self._unwrap, phase)
         if phase is not Phase.TRAIN:
@@ -144,7 +143,7 @@ class KerasCall:
         """As many as need no further trace, which Keras too would make only when it came to its batch."""
         programs = self._programs
         whole = tracing.for_batch(batches[0], programs.settings(tracing))
-        if why := why_it_cannot_leave(whole) or self._why_it_spoils_the_tape(whole):
+        if why := tracing.why_it_stays(whole) or self._why_it_spoils_the_tape(whole):
             programs.notices.say_once(f"With {why}, the model {self.model.name} runs on the driver alone.")
             programs.leave_to_driver()
             return 1, [function([batches[0].load()])]

@@ -16,7 +16,7 @@ from autodist_ray.runtime.data.streams import raising
 
 # A chunk is long enough for a call to cost little, and short enough for the progress bar and for Ctrl-C.
 _CHUNK_S, _FIRST_READ_S = 0.4, 0.02
-MAX_CHUNK_BYTES, _MAX_STEPS = 32 << 20, 2000
+_MAX_CHUNK_BYTES, _MAX_STEPS = 32 << 20, 2000
 
 
 class Chunk(NamedTuple):
@@ -107,7 +107,7 @@ class EpochIterator:
                 steps, nbytes = steps - len(taken), nbytes + sum(batch.nbytes for batch in taken)
                 if self.num_batches and end + 1 >= self.num_batches:
                     break
-                if steps <= 0 or nbytes > MAX_CHUNK_BYTES or time.monotonic() > deadline:
+                if steps <= 0 or nbytes > _MAX_CHUNK_BYTES or time.monotonic() > deadline:
                     return read, False, None
         except Exception as error:
             return read, True, raising(error)

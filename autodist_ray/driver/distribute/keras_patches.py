@@ -89,9 +89,10 @@ def _why_it_stays(model: keras.Model, phase: Phase, in_loop: bool) -> str | None
 def _maker(original: Handler, phase: Phase) -> Handler:
     @functools.wraps(original)
     def make(model: keras.Model, *args: bool, **kwargs: bool) -> Nest:
+        before = getattr(model, phase.function)
         made, call = original(model, *args, **kwargs), calls.current()
         if call and call.model is model and blocks.current():
-            call.wrap(phase)
+            call.wrap(phase, is_new=getattr(model, phase.function) is not before)
         return made
 
     return make

@@ -39,7 +39,7 @@ class Notices:
 
     def updated_eagerly(self, variables: Sequence[tf.Variable]) -> None:
         if variables and id(variables[0]) not in self._named:
-            frame = next(users_frames(), None)
+            frame = next(_users_frames(), None)
             # A function, and not a line: a loop may have several optimizers.
             place = f"{frame.f_code.co_name} of {frame.f_code.co_filename}" if frame else "a library"
             self.trained_here(variables, (_TURNED_OFF if tf.config.functions_run_eagerly() else _EAGER).format(place))
@@ -51,14 +51,14 @@ class Notices:
         self._differentiated.update({id(variable): variable for variable in variables[:1]})
 
 
-def frames(start: FrameType | None = None) -> Iterator[FrameType]:
-    """This thread's, from there or from here outwards."""
-    frame = start or inspect.currentframe()
+def frames() -> Iterator[FrameType]:
+    """This thread's, from here outwards."""
+    frame = inspect.currentframe()
     while frame:
         yield frame
         frame = frame.f_back
 
 
-def users_frames(start: FrameType | None = None) -> Iterator[FrameType]:
+def _users_frames() -> Iterator[FrameType]:
     is_own = lambda name: is_users(name) and not name.startswith("<frozen")
-    return (frame for frame in frames(start) if is_own(frame.f_code.co_filename))
+    return (frame for frame in frames() if is_own(frame.f_code.co_filename))

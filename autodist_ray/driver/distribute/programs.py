@@ -10,9 +10,8 @@ from typing import Callable, Sequence
 
 import keras
 
-from autodist_ray.compat import watching
+from autodist_ray.compat import tf_internals, watching
 from autodist_ray.compiler.trace.whole import TraceSettings, WholeStep
-from autodist_ray.driver.distribute.backlog import Backlog
 from autodist_ray.driver.distribute.block_hosts import BlockHosts
 from autodist_ray.driver.distribute.detour import Detour
 from autodist_ray.driver.distribute.epoch_iterator import Pace
@@ -46,8 +45,9 @@ class Programs:
         self.hosts, self.verifier = hosts, verifier
         self.in_use = threading.RLock()
         """Held for the length of a call."""
-        self.backlog, self.notices = Backlog(), Notices()
-        self.watched = Watched(self.backlog)
+        self.notices, self.watched = Notices(), Watched()
+        self.seeding = tf_internals.seeding()
+        """When the block was entered."""
         self.has_been_used = False
         self._explained: Callable[[], Explanation] | None = None
         self._programs: list[Program] = []
@@ -82,7 +82,6 @@ class Programs:
         how = self._options(tracing, whole, in_loop)
         program = self._home_of(whole, how)
         if program is None or self._is_outgrown(program, how) or (in_loop and self._rivals_of(program, how)):
-            self.backlog.finish()
             program = self._find_home(FirstTrace.of(tracing, whole, batch), batch, how, in_loop)
             if self.hosts.on_gpus != whole.settings.on_gpus:
                 return None
@@ -118,14 +117,13 @@ class Programs:
         return self.verifier is not None and self.verifier.wants(tracing)
 
     def run(self, tracing: Tracing, program: Program, batches: Batches, first: int = 0) -> Outcome:
-        self.backlog.finish()
+        tracing.draws.follow_seeding()
         if self.verifier and self.is_verifying(tracing):
             return self.verifier.run(tracing, program, batches, first)
         return program.run(batches, first)
 
     def leave_to_driver(self) -> None:
         """For a step that stays there, whose data may need the CPUs."""
-        self.backlog.finish()
         self.watched.pull()
         self.hosts.free_if_unused()
 
@@ -139,7 +137,6 @@ class Programs:
             self._keep([])
         finally:
             self.hosts.close()
-        self.backlog.finish()
 
     def _options(self, tracing: Tracing, whole: WholeStep, in_loop: bool) -> InferenceOptions | None:
         if tracing.phase is Phase.TRAIN:

@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from autodist_ray.cluster.team import Poll
 from autodist_ray.common import tracebacks
-from autodist_ray.compat import graphs, tf_internals, watching
-from autodist_ray.compiler import ir
+from autodist_ray.compat import tf_internals, watching
+from autodist_ray.compiler import ir, kernels
 from autodist_ray.compiler.trace.whole import TraceSettings, WholeStep
 from autodist_ray.driver.distribute.tracing import Tracing
 from autodist_ray.driver.startup import Run
@@ -108,7 +108,7 @@ class RemoteStep:
             # The user's Python may read the model's variables, while the hosts' own threads are in the step.
             with run.team.beside_a_call():
                 watching.announce(inputs)
-                outputs = graphs.run_eagerly(whole.ops[node.origin], inputs)
+                outputs = kernels.run(node, inputs)
         except tf.errors.OpError as error:
             on_error(error)
             return Answer(

@@ -24,10 +24,13 @@ from autodist_ray.runtime.sync.gradients import Rows
 
 
 def needs_replay(whole: WholeStep) -> bool:
-    """Whether Keras's or TensorFlow's own function would repeat an effect, draw anew, or square repeated rows."""
+    """Whether Keras's or TensorFlow's own function would repeat an effect, draw otherwise, or square repeated rows."""
     step = whole.step
     has_effects = step.run_once or any(node.op in (ir.NEXT_DRAW, ir.SUMMARY) for node in step.graph.walk())
-    return bool(has_effects) or any(2 in call.widths for call in step.calls)
+    # XLA has generators of its own, even for stateless ops.
+    is_compiled = whole.settings.is_compiled or whole.asks_for_xla
+    draws_otherwise = is_compiled and any(node.op.startswith("Stateless") for node in step.graph.walk())
+    return bool(has_effects) or draws_otherwise or any(2 in call.widths for call in step.calls)
 
 
 class Replay:

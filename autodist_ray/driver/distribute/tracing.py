@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import inspect
 import itertools
+import random
 import weakref
-from typing import Callable, Hashable, Iterator, Sequence
+from typing import Callable, Hashable, Iterator, Literal, Sequence, Union
 
 import keras
 
-from autodist_ray.compat import keras_internals, watching
+from autodist_ray.compat import keras_internals, tf_internals, watching
 from autodist_ray.compat.keras_compile import jit_compile_of_model
 from autodist_ray.compat.keras_internals import AnyVariable
-from autodist_ray.compiler.draws import Draws
+from autodist_ray.compiler.draws import Draws, has_seeded_draws
 from autodist_ray.compiler.ir import Nest
 from autodist_ray.compiler.trace.whole import TraceSettings, WholeStep, WholeTracer
 from autodist_ray.model import sending, tables
@@ -21,8 +23,9 @@ from autodist_ray.model.variables import ModelVariables, StandIn
 from autodist_ray.protocol.messages import Phase
 from autodist_ray.runtime.data.batch import types_of
 from autodist_ray.runtime.data.sent import SentBatch
-from autodist_ray.runtime.steps.shipping import State, is_static_table
+from autodist_ray.runtime.steps.shipping import State, is_static_table, why_it_cannot_leave
 
+Seeding = Union[random.Random, None, Literal[False]]
 _MAX_REMEMBERED = 1000
 _draws: weakref.WeakKeyDictionary[keras.Model, Draws] = weakref.WeakKeyDictionary()
 TRACE_NUMBERS = itertools.count()
@@ -32,8 +35,10 @@ TRACE_NUMBERS = itertools.count()
 class Tracing(abc.ABC):
     """The traces of one step. `name` is what messages call it, and `model` is None for a function of the user's."""
 
-    def __init__(self, name: str, phase: Phase, model: keras.Model | None) -> None:
-        self.name, self.phase, self.model = name, phase, model
+    def __init__(self, name: str, phase: Phase, model: keras.Model | None, draws: Draws) -> None:
+        self.name, self.phase, self.model, self.draws = name, phase, model, draws
+        self.seeding_outside: Seeding = False
+        """If the step has run outside any block: TensorFlow's `seeding` when the block was entered."""
         self._traces: set[WholeStep] = set()
         self._optimizers: dict[int, tuple[keras.Optimizer, keras_internals.Attributes]] = {}
 
@@ -52,6 +57,13 @@ class Tracing(abc.ABC):
     @abc.abstractmethod
     def untouched(self, whole: WholeStep) -> Callable[[SentBatch], Nest] | None:
         """What Keras or TensorFlow would run in that trace's place, if a batch is all that it takes."""
+
+    def why_it_stays(self, whole: WholeStep) -> str | None:
+        """What keeps that trace on the driver."""
+        if self.seeding_outside is tf_internals.seeding() and has_seeded_draws(whole.step):
+            # How far TensorFlow's own kernels have come cannot be read. A new seed starts them again.
+            return "seeded tf.random ops that have drawn before the block, and no tf.random.set_seed since"
+        return why_it_cannot_leave(whole)
 
     @contextlib.contextmanager
     def as_traced(self) -> Iterator[None]:
@@ -78,17 +90,21 @@ class ModelTracing(Tracing):
     model: keras.Model
 
     def __init__(self, function: Callable[[Nest], Nest], model: keras.Model, phase: Phase) -> None:
-        super().__init__(model.name, phase, model)
         if model not in _draws:
             _draws[model] = Draws(None)
+        super().__init__(model.name, phase, model, _draws[model])
         self._function = function
-        self._tracer = WholeTracer(getattr(model, f"{phase.value}_step"), _draws[model], is_static_table, can_send)
+        self._tracer = WholeTracer(getattr(model, f"{phase.value}_step"), self.draws, is_static_table, can_send)
+        self._tracer.has_one_stream = model.steps_per_execution > 1
         self._known: dict[tuple[Hashable, TraceSettings], WholeStep] = {}
 
     @classmethod
-    def of(cls, function: Callable[[Nest], Nest], model: keras.Model, phase: Phase) -> ModelTracing:
+    def of(
+        cls, function: Callable[[Nest], Nest], model: keras.Model, phase: Phase, seeding_outside: Seeding = False
+    ) -> ModelTracing:
         if "autodist_tracing" not in vars(function):
             vars(function)["autodist_tracing"] = cls(function, model, phase)
+            vars(function)["autodist_tracing"].seeding_outside = seeding_outside
         return vars(function)["autodist_tracing"]
 
     def find(self, batch: SentBatch, settings: TraceSettings) -> WholeStep | None:
@@ -122,7 +138,7 @@ class ModelTracing(Tracing):
         found = ModelVariables([self.model])
         metrics = [variable for variable in found.metric_variables() if variable.shape.is_fully_defined()]
         own = [member.wrapper for member in found.members]
-        rest = [*found.metric_variables(), _draws[self.model].state]
+        rest = [*found.metric_variables(), self.draws.state]
         return state_around(whole, own, rest, StandIn(metrics, found.sequences))
 
     def jit_compile(self, on_gpus: bool) -> bool | None:
@@ -146,7 +162,11 @@ def state_around(
 
 
 def can_send(optimizer: keras.Optimizer) -> bool:
-    return _is_of_keras(optimizer) or sending.can_send(optimizer)
+    """The hosts have their own ways to do the work of an optimizer's methods, so none may be replaced on the object."""
+    for each in (optimizer, keras_internals.inner(optimizer)):
+        if any(inspect.isfunction(getattr(type(each), name, None)) for name in vars(each).keys() - {"build"}):
+            return False
+    return sending.can_send(optimizer)
 
 
 def _is_of_keras(optimizer: keras.Optimizer) -> bool:

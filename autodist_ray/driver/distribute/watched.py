@@ -10,7 +10,6 @@ from typing import Callable, Collection, Iterable, Mapping
 import tensorflow as tf
 
 from autodist_ray.common.log import logger
-from autodist_ray.driver.distribute.backlog import Backlog
 from autodist_ray.driver.distribute.program import Program
 from autodist_ray.driver.hosting import State
 
@@ -28,8 +27,7 @@ class Watched:
     A variable's newest value is with at most one of them.
     """
 
-    def __init__(self, backlog: Backlog) -> None:
-        self._backlog = backlog
+    def __init__(self) -> None:
         self._watches: dict[Program, _Watch] = {}
         self.latest: Program | None = None
         self.on_fetch: Callable[[tf.Variable], None] | None = None
@@ -44,7 +42,6 @@ class Watched:
 
     def use(self, program: Program, in_loop: bool) -> None:
         if program is not self.latest:
-            self._backlog.finish()
             for other in self.programs:
                 # This program's failure could end the others. A loop cannot spare the time to fetch all at each turn.
                 if other is not program:
@@ -53,20 +50,18 @@ class Watched:
             mirror = program.mirror
             self._watches[program] = watch = _Watch(contextlib.ExitStack(), mirror.values())
             mirror.suspect_all()
-            mirror.on_fetch, mirror.before_use = self._fetched, self._backlog.wait
+            mirror.on_fetch = self._fetched
             watch.undo.enter_context(mirror.watching())
         self._watches[program].in_loop |= in_loop
         self.latest = program
 
     def pull(self) -> None:
         """Bring every variable up to date."""
-        self._backlog.wait()
         for program in self.programs:
             _pull(program)
 
     def settle(self, programs: Iterable[Program], on_loss: Callable[[], None] = lambda: None) -> None:
         """Fetch their variables, and stop watching them. `on_loss` hears if they are not those of the last step."""
-        self._backlog.wait()
         with contextlib.ExitStack() as stack:
             for program in programs:
                 if program in self._watches:
@@ -83,7 +78,7 @@ class Watched:
                 if program.is_alive:
                     mirror.rest()
             finally:
-                mirror.on_fetch = mirror.before_use = None
+                mirror.on_fetch = None
                 if mirror.is_behind or program.supervisor.kept:
                     on_loss()
                 if mirror.is_behind:

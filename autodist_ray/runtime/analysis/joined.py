@@ -13,7 +13,7 @@ from autodist_ray.compiler.ir import Types
 from autodist_ray.compiler.partition.placements import SUMMED
 from autodist_ray.compiler.partition.split import Split
 from autodist_ray.compiler.trace import graph_scan
-from autodist_ray.compiler.trace.tracer import Tracer
+from autodist_ray.compiler.trace.tracer import Traced, Tracer
 from autodist_ray.compiler.trace.whole import WholeStep
 from autodist_ray.errors import AutodistRayError
 from autodist_ray.model.user_code import UserCode
@@ -52,10 +52,18 @@ class DryJoinedStep:
         """Of one replica's batch, where the replicas read their own."""
         self.why_apart, self.joins = "", True
         self.sums = Sums(whole.step, ModelVariables(code.models).metric_variables(), True).ids if split else frozenset()
-        self.propagation = placements_of(whole, self.split, self.sums, is_gpu(tracer.device))
-        self.others = FakeExchanges(*((code.rank, code.size) if split else (0, 1)))
-        self.lowering = Lowering(whole, self.split, self.propagation, self.others, has_static_rows(self.propagation))
-        self.traced = tracer.trace(self.lowering.function, self.lowering.types, lambda number, call: None)
+        propagation = placements_of(whole, self.split, self.sums, is_gpu(tracer.device))
+
+        def new_exchanges() -> FakeExchanges:
+            self.others = FakeExchanges(*((code.rank, code.size) if split else (0, 1)))
+            return self.others
+
+        def trace(lowering: Lowering) -> Traced:
+            return tracer.trace(lowering.function, lowering.types, lambda number, call: None)
+
+        first = Lowering(whole, self.split, propagation, new_exchanges(), has_static_rows(propagation))
+        self.lowering, self.traced = first.traced_safely(trace, new_exchanges)
+        self.propagation = self.lowering.propagation
         self.usage = graph_scan.scan(self.traced.concrete, self.traced.lookups)
         changing = (node.op for node in whole.step.graph.walk() if node.op.startswith(graph_scan.TABLE_WRITES))
         self.changes_tables = next(changing, None) if whole.ops else None

@@ -17,6 +17,7 @@ from autodist_ray.compat.tf_internals import FlatFunction, eager_type
 from autodist_ray.compiler.ir import Types
 from autodist_ray.compiler.partition.propagate import Propagation
 from autodist_ray.compiler.partition.split import Split
+from autodist_ray.compiler.trace.tracer import ApplyCall, Traced
 from autodist_ray.compiler.trace.whole import WholeStep
 from autodist_ray.compiler.xla import rewrite
 from autodist_ray.compiler.xla.compiled_step import CompiledStep
@@ -29,7 +30,7 @@ from autodist_ray.runtime.steps import joining
 from autodist_ray.runtime.steps.cache import outline
 from autodist_ray.runtime.steps.fake_exchanges import FakeExchanges
 from autodist_ray.runtime.steps.logs import LateResult
-from autodist_ray.runtime.steps.lowering import Lowering, has_rows, has_static_rows, placements_of, unsplit
+from autodist_ray.runtime.steps.lowering import Lowering, has_static_rows, placements_of, unsplit
 from autodist_ray.runtime.steps.messages import Messages
 from autodist_ray.runtime.steps.own import StepContext, updates_only
 from autodist_ray.runtime.steps.providers import TraceProvider
@@ -70,8 +71,8 @@ class JoinedTraces:
         self._by_sharding: dict[Sharding, _Ready] = {}
         self._balance = 0
         self._ones = Counts([1.0] * context.plan.size)
-        if dry and self.joins and dry.sums == sums:
-            self._propagations[dry.whole, dry.split.parts, dry.split.can_use_rules] = dry.propagation
+        if dry and self.joins and dry.sums == sums and not dry.propagation.given.distrusted:
+            self._propagations[_key_of(dry.whole, dry.split)] = dry.propagation
 
     def prepare(self) -> None:
         if self._dry and (self.joins or not self._dry.split.lengths):
@@ -152,17 +153,14 @@ class JoinedTraces:
     def _for(self, sharding: Sharding) -> _Ready:
         whole = self._source.numbered(sharding.trace)
         split = sharding.split or unsplit(whole)
-        key = whole, split.parts, split.can_use_rules
+        key = _key_of(whole, split)
         if key not in self._propagations:
             self._propagations[key] = placements_of(whole, split, self._sums, is_gpu(self._context.tracer.device))
         propagation = self._propagations[key]
         statics = [each[1] for each in self._ready if isinstance(each, tuple) and each[0] is propagation]
         is_static = has_static_rows(propagation) and (split.lengths in statics or len(statics) < _MAX_STATIC)
-        wanted = (
-            propagation,
-            split.lengths if is_static else None,
-            has_rows(split, self._context.links.collectives.rank),
-        )
+        # The same on every replica, so that all lower a step at the same time.
+        wanted = propagation, split.lengths if is_static else None
         if wanted not in self._ready:
             self._ready[wanted] = self._lower(whole, split, propagation, is_static)
         if len(self._by_sharding) < _MAX_REMEMBERED:
@@ -172,16 +170,27 @@ class JoinedTraces:
     def _lower(self, whole: WholeStep, split: Split, propagation: Propagation, is_static: bool) -> _Ready:
         context = self._context
         elsewhere = functools.partial(self._source.elsewhere, whole)
-        messages = Messages(context.links.collectives if self.joins else None, elsewhere)
-        lowering = Lowering(whole, split, propagation, messages, is_static)
-        apply = lambda number, call: context.synced.apply(whole.first_call + number, call)
-        traced = context.tracer.trace(
-            lowering.function, lowering.types, apply, context.synced.lookup, context.summaries.handlers
-        )
+        messages = functools.partial(Messages, context.links.collectives if self.joins else None, elsewhere)
+
+        def apply(number: int, call: ApplyCall) -> None:
+            context.synced.apply(whole.first_call + number, call)
+
+        def trace(lowering: Lowering) -> Traced:
+            handlers = context.summaries.handlers
+            return context.tracer.trace(lowering.function, lowering.types, apply, context.synced.lookup, handlers)
+
+        first = Lowering(whole, split, propagation, messages(), is_static)
+        lowering, traced = first.traced_safely(trace, messages, self._of_all_replicas)
         is_usual = bool(whole.step.calls) and all(spec.shape.is_fully_defined() for spec in lowering.types)
         if whole.asks_for_xla or self._jit or (self._jit is None and context.plan.strategy.xla and is_usual):
             return _Ready(lowering, CompiledStep(traced.concrete, context.tracer.device, None, self.compile_s.append))
         return _Ready(lowering, rewrite.sending_early(traced.concrete))
+
+    def _of_all_replicas(self, numbers: list[int]) -> list[int]:
+        if not self.joins:
+            return numbers
+        sent = self._context.links.collectives.all_gather([np.array(numbers, np.int64)]).wait()
+        return np.concatenate([own for (own,) in sent]).tolist()
 
     def _explained(self, error: tf.errors.OpError, lowering: Lowering, inputs: Sequence[tf.Tensor]) -> Exception:
         """With the user's frames, or where the driver has those, with the op that they belong to."""
@@ -214,3 +223,8 @@ class JoinedTraces:
         except tf.errors.InvalidArgumentError as again:
             return again
         return None
+
+
+def _key_of(whole: WholeStep, split: Split) -> Hashable:
+    """Equal for the splits that one propagation serves."""
+    return whole, split.parts, split.can_use_rules, split.all_have_rows

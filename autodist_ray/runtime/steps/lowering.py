@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import functools
-from typing import Callable, Collection, Sequence
+from typing import Callable, Collection, Sequence, TypeVar
 
 import tensorflow as tf
 
+from autodist_ray.common.log import logger
 from autodist_ray.compat import graphs, hooks, tf_internals
 from autodist_ray.compiler import ir
 from autodist_ray.compiler.partition import schedule
 from autodist_ray.compiler.partition.exchanges import Exchanges, Span
 from autodist_ray.compiler.partition.lower import lower
 from autodist_ray.compiler.partition.placements import SUMMED, Layout, Placement, Rows
-from autodist_ray.compiler.partition.propagate import Propagation, propagate
+from autodist_ray.compiler.partition.propagate import EVERY_RULE, Propagation, propagate
 from autodist_ray.compiler.partition.split import Part, Role, Split, placed
 from autodist_ray.compiler.trace.whole import WholeStep
+from autodist_ray.errors import AutodistRayError
 
+T = TypeVar("T")
 Finish = Callable[[Sequence[tf.Tensor]], Sequence[tf.Tensor]]
 
 
@@ -36,7 +39,7 @@ def placements_of(whole: WholeStep, split: Split, sums: Collection[int], on_gpus
         elif id(variable) in sums:
             variables[handle] = SUMMED
     uses_rules = bool(bases or variables) and split.can_use_rules
-    return propagate(whole.step, inputs, bases, variables, on_gpus, uses_rules)
+    return propagate(whole.step, inputs, bases, variables, on_gpus, uses_rules, split.all_have_rows)
 
 
 class Lowering:
@@ -51,11 +54,38 @@ class Lowering:
         self.whole, self.propagation, self.exchanges = whole, propagation, exchanges
         self.finish: Finish = list
         self._split, self._is_static = split, is_static
+        self.failed: list[ir.Node] = []
+        """The node whose ops could not be emitted, and those around it."""
         self.types = tuple(map(self._local_type, whole.step.graph.inputs, split.parts))
         self.types += () if is_static else (tf.TensorSpec([None, None, None, 0], tf.int32),) * len(split.lengths)
 
     def with_exchanges(self, exchanges: Exchanges) -> Lowering:
         return Lowering(self.whole, self._split, self.propagation, exchanges, self._is_static)
+
+    def traced_safely(
+        self,
+        trace: Callable[[Lowering], T],
+        new_exchanges: Callable[[], Exchanges],
+        of_all_replicas: Callable[[list[int]], list[int]] = list,
+    ) -> tuple[Lowering, T]:
+        """If a rule fails as it emits its ops, the step is lowered again with that op on whole inputs.
+
+        That changes the collectives, so `of_all_replicas` gives every replica the failures of all.
+        """
+        lowering = self
+        while True:
+            try:
+                traced, suspects = trace(lowering), []
+            except Exception as error:
+                if isinstance(error, AutodistRayError) or not lowering.propagation.uses_rules:
+                    raise
+                logger.debug("A rule has failed, so the step is lowered again without it.", exc_info=True)
+                suspects = [lowering.failed[0].origin if lowering.failed else EVERY_RULE]
+            suspects = of_all_replicas(suspects)
+            if not suspects:
+                return lowering, traced
+            propagation = lowering.propagation.without_rules_for(suspects)
+            lowering = Lowering(self.whole, self._split, propagation, new_exchanges(), self._is_static)
 
     def inputs(self, flat: Sequence[tf.Tensor], split: Split) -> Sequence[tf.Tensor]:
         if self._is_static:
@@ -73,7 +103,7 @@ class Lowering:
             else:
                 span = Span(*tf.unstack(tf.shape(inputs[count + group]))[:3])
             spans[base.symbol] = span._replace(total=base.total) if isinstance(base.total, int) else span
-        finish = lower(propagation, inputs[:count], spans, self.exchanges, has_rows(self._split, self.exchanges.rank))
+        finish = lower(propagation, inputs[:count], spans, self.exchanges, self.failed)
         if not (schedule.deferred(propagation) or propagation.exchanged_at_end(propagation.step.graph)):
             return finish()
         # Logs are wanted once for many steps, so the step returns what they are made of, and exchanges nothing for it.
@@ -85,11 +115,6 @@ class Lowering:
             return tf.TensorSpec(tensor.shape, tensor.dtype)
         length = self._split.lengths[part.group][self.exchanges.rank] if self._is_static else None
         return tf.TensorSpec([length, *tensor.shape[1:]], tensor.dtype)
-
-
-def has_rows(split: Split, rank: int) -> bool:
-    """A trace for a replica that has some serves only such batches: kernels that fail on none are not guarded."""
-    return all(lengths[rank] for lengths in split.lengths)
 
 
 def has_static_rows(propagation: Propagation) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import functools
 from typing import Callable, Sequence
 
 import tensorflow as tf
@@ -16,10 +15,7 @@ from autodist_ray.compiler.ir import Nest
 from autodist_ray.driver import interrupts
 from autodist_ray.driver.distribute import blocks, notices
 from autodist_ray.driver.distribute import call as keras_calls
-from autodist_ray.driver.distribute.backlog import Backlog, Result
-from autodist_ray.driver.distribute.loops import call_sites
 from autodist_ray.driver.distribute.loops.functions import FunctionTrace, FunctionTracing, Kind, kind_of
-from autodist_ray.driver.distribute.loops.later import Later
 from autodist_ray.driver.distribute.program import Program
 from autodist_ray.driver.distribute.programs import Programs
 from autodist_ray.driver.distribute.remote_step import Batches, TracedBatch
@@ -27,10 +23,6 @@ from autodist_ray.driver.distribute.replay import Replay
 from autodist_ray.driver.hosting import State
 from autodist_ray.errors import TrainingError
 from autodist_ray.protocol.messages import Returned
-from autodist_ray.runtime.steps.shipping import why_it_cannot_leave
-
-# A step that is going to fail mostly does so at once, and should then fail in its own call.
-CALLS_THAT_WAIT = 8
 
 
 def divert(
@@ -45,11 +37,11 @@ def divert(
         with blocks.BriefErrors(), blocks.claimed(block) as is_ours, blocks.on_driver():
             why = "another thread is using the cluster"
             if is_ours:
-                tracing = FunctionTracing.of(concrete, call)
+                tracing = FunctionTracing.of(concrete, call, block.seeding)
                 traced = lambda: tracing.trace_for(concrete, inputs, call, block.settings(tracing))
-                obstacle = why_it_cannot_leave(traced().whole)
+                obstacle = tracing.why_it_stays(traced().whole)
                 if not obstacle:
-                    return _on_cluster(block, tracing, traced, inputs, call)
+                    return _on_cluster(block, tracing, traced, inputs)
                 why = f"it has {obstacle}"
                 block.leave_to_driver()
     weights = [variable for variable in concrete.graph.variables if variable.trainable]
@@ -84,7 +76,6 @@ def _on_cluster(
     tracing: FunctionTracing,
     traced: Callable[[], FunctionTrace],
     inputs: Sequence[tf.Tensor],
-    call: FunctionCall | None,
 ) -> Nest:
     """`traced` gives the trace for the hosts' devices, as far as those are known."""
     batch, found = traced().batch_of(inputs), None
@@ -93,14 +84,7 @@ def _on_cluster(
         found = block.step_for(tracing, trace.whole, batch, in_loop=True)
     program, step = found
     batches = Batches(step, [TracedBatch(batch, trace.whole)], takes_value=True)
-    trace.calls += 1
-    structure, dtypes = trace.concrete.structured_outputs, [spec.dtype for spec in trace.whole.output_types]
-    is_settled = trace.calls > CALLS_THAT_WAIT and not (trace.whole.step.run_once or block.is_verifying(tracing))
-    if is_settled and call and call_sites.need_not_wait(call, structure):
-        result = block.backlog.add(program, batches.step, batches.items[0])
-        fetch = functools.partial(_fetched, block.backlog, result, dtypes)
-        return tf.nest.pack_sequence_as(structure, _later(fetch, tf.nest.flatten(structure)))
-    block.backlog.finish()
+    dtypes = [spec.dtype for spec in trace.whole.output_types]
     while True:
         try:
             with interrupts.deferred():
@@ -110,19 +94,6 @@ def _on_cluster(
         # A signal may have come before the step began, and its handler have let the script go on.
         if outcome.steps:
             return trace.concrete.function_type.pack_output(_as_tensors(outcome.value, dtypes))
-
-
-def _later(fetch: Callable[[], Sequence[tf.Tensor]], leaves: Sequence[Nest]) -> list[Later | None]:
-    places = iter(range(len(leaves)))
-    return [None if leaf is None else Later(fetch, next(places)) for leaf in leaves]
-
-
-def _fetched(backlog: Backlog, result: Result, dtypes: Sequence[tf.DType]) -> list[tf.Tensor]:
-    if not result.is_there:
-        backlog.finish()
-    if not result.is_there:
-        raise TrainingError("This is the result of a call that was not run, as an earlier one failed.")
-    return _as_tensors(result.value, dtypes)
 
 
 def _as_tensors(values: Returned, dtypes: Sequence[tf.DType]) -> list[tf.Tensor]:

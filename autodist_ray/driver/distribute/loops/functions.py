@@ -80,7 +80,6 @@ class FunctionTrace:
     passed: Mapping[Tensor, int]
     """For each resource that is an argument, its place among the call's inputs."""
     own_rows: int
-    calls: int = 0
 
     def batch_of(self, inputs: Sequence[tf.Tensor]) -> Arguments:
         """It takes the next elements of the iterators."""
@@ -92,7 +91,7 @@ class FunctionTrace:
             for read in self.reads:
                 handle = self.handles[read.inputs[0]]
                 watching.announce([handle])
-                elements.append(graphs.run_eagerly(self.whole.ops[read.origin], [handle]))
+                elements.append(graphs.run_eagerly(read.op, read.definition, [handle], len(read.outputs)))
         except tf.errors.OpError:
             self._take_in_part(given, elements)
             raise
@@ -117,16 +116,20 @@ class FunctionTrace:
 
 class FunctionTracing(Tracing):
     def __init__(self, name: str, jit_compile: bool | None) -> None:
-        super().__init__(name, Phase.TRAIN, None)
-        self._jit_compile, self._draws = jit_compile, Draws(None)
+        super().__init__(name, Phase.TRAIN, None, Draws(None))
+        self._jit_compile = jit_compile
         self._known: dict[Hashable, FunctionTrace] = {}
 
     @classmethod
-    def of(cls, concrete: ConcreteFunction, call: FunctionCall | None) -> FunctionTracing:
-        """There is no `call` where the script calls a concrete function itself."""
+    def of(
+        cls, concrete: ConcreteFunction, call: FunctionCall | None, seeding: random.Random | None
+    ) -> FunctionTracing:
+        """There is no `call` where the script calls a concrete function itself. `seeding` is from the block's start."""
         holder = vars(call.function if call else concrete)
         if "autodist_tracing" not in holder:
             holder["autodist_tracing"] = cls(concrete.graph.name, hooks.jit_compile_of(call and call.function))
+            if call and call.traces_before:
+                holder["autodist_tracing"].seeding_outside = seeding
         return holder["autodist_tracing"]
 
     def trace_for(
@@ -139,8 +142,6 @@ class FunctionTracing(Tracing):
         variables = call.variables_among(inputs) if call else {}
         key = concrete, settings, *map(id, variables.values())
         if key not in self._known:
-            if self._draws.is_half_full:
-                self._draws = Draws(None)
             with watching.only_values():
                 whole = self._again(concrete, inputs, call, settings) if call and call.has_traced else None
                 as_it_is = functools.partial(functions.call_flat, concrete, list(variables.values()))
@@ -202,7 +203,7 @@ class FunctionTracing(Tracing):
 
         specs = tuple(spec for spec in functions.input_specs(concrete) if spec.dtype not in _OPAQUE)
         # Each of TensorFlow's traces has its own streams of random numbers, and so each gets its own tracer.
-        return WholeTracer(step, self._draws, is_static_table, can_send).trace((specs,), settings)
+        return WholeTracer(step, self.draws, is_static_table, can_send).trace((specs,), settings)
 
     def _prepared(self, concrete: ConcreteFunction, traced: WholeStep, inputs: Sequence[tf.Tensor]) -> FunctionTrace:
         constants, places = traced.step.constants, {id(each): place for place, each in enumerate(inputs)}
