@@ -76,7 +76,7 @@ faults: .venv/.ready
 
 sweep: .venv/.ready
 	$(BIN)/python -m tests.support.sweep
-	$(BIN)/python -m tests.support.random_programs 1000
+	$(BIN)/python -m tests.support.random_programs 5000
 
 soak: .venv/.ready
 	$(BIN)/python -m tests.support.soak 200 100000

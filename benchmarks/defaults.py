@@ -79,12 +79,12 @@ def _fit(task, times=2):
     return functools.partial(epoch_s, model, endless(task, times))
 
 
-def epoch_s(model, data, steps):
+def epoch_s(model, data, steps, callbacks=()):
     """Without the weights' way back to the driver, which a call takes once."""
     times = []
     note = lambda epoch, logs: times.append(time.perf_counter())
     clock = keras.callbacks.LambdaCallback(on_epoch_begin=note, on_epoch_end=note)
-    model.fit(data, steps_per_epoch=steps, callbacks=[clock], shuffle=False, verbose=0)
+    model.fit(data, steps_per_epoch=steps, callbacks=[clock, *callbacks], shuffle=False, verbose=0)
     return times[1] - times[0]
 
 

@@ -1,4 +1,4 @@
-"""A loop of the script's own against `fit`, on the same hosts."""
+"""What waits for every step, a loop of the script's own or a batch hook, against `fit` on the same hosts."""
 
 import functools
 import os
@@ -26,21 +26,15 @@ def _contenders(task):
     step = tf.function(functools.partial(task.step, looped, task.make_optimizer(keras.optimizers)))
 
     fit = functools.partial(epoch_s, fitted, data)
+    hook = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: logs["loss"])
 
-    def reading_the_last(steps):
-        start = time.perf_counter()
-        for batch in data.take(steps):
-            loss = step(batch)
-        float(loss)
-        return time.perf_counter() - start
-
-    def reading_each(steps):
+    def loop(steps):
         start, total = time.perf_counter(), 0.0
         for batch in data.take(steps):
             total += step(batch)
         return time.perf_counter() - start
 
-    return {"fit": fit, "the last loss": reading_the_last, "every loss": reading_each}
+    return {"fit": fit, "a loop of one's own": loop, "fit with a batch hook": functools.partial(fit, callbacks=[hook])}
 
 
 def own_loop(testbed):
@@ -55,4 +49,4 @@ def own_loop(testbed):
             rates = {who: [turn[who] for turn in turns] for who in contenders}
             for who in list(contenders)[1:]:
                 speed = {"steps/s": statistics.median(rates[who]), "x fit": ratio(rates[who], rates["fit"])}
-                yield {"model": name, "the loop reads": who, **speed}
+                yield {"model": name, "under": who, **speed}

@@ -8,9 +8,10 @@ import dataclasses
 import os
 import re
 import sys
-from typing import Callable, Sequence
+from typing import Callable, Mapping, NoReturn, Sequence
 
 from autodist_ray.cluster.config import FailureConfig, ScalingConfig, as_scaling
+from autodist_ray.driver.distribute.directory import RunAgain
 from autodist_ray.driver.report.explain import explain_file
 from autodist_ray.driver.report.tables import table
 from autodist_ray.errors import AutodistRayError, ConfigError, UnsupportedError
@@ -19,16 +20,31 @@ from autodist_ray.strategy import Strategy
 
 def main(words: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(words)
+    start = os.getcwd(), dict(os.environ)
     if getattr(options, "address", None):
         os.environ["RAY_ADDRESS"] = options.address
     try:
         options.command(options)
     except AutodistRayError as error:
         print(f"autodist-ray: {error}", file=sys.stderr)
+        # With `words`, this process is some other program's.
+        if isinstance(error, RunAgain) and words is None:
+            _start_again(*start)
         return getattr(error, "status", 1)
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def _start_again(folder: str, environment: Mapping[str, str]) -> NoReturn:
+    """In a new Python, so that nothing is left of what the script has imported or set."""
+    import ray
+
+    print("autodist-ray: Running it again.", file=sys.stderr, flush=True)
+    sys.stdout.flush()
+    ray.shutdown()
+    os.chdir(folder)
+    os.execve(sys.executable, getattr(sys, "orig_argv", [sys.executable, *sys.argv]), environment)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -47,7 +63,9 @@ def _parser() -> argparse.ArgumentParser:
     keras = run.add_argument_group("for a Keras script")
     keras.add_argument("--strategy", metavar="NAME_OR_FILE", help="a builder's name or a strategy file (default: Auto)")
     _add_scaling(keras.add_argument)
-    keras.add_argument("--max-failures", type=int, metavar="N", help="default: 3 for lost processes, nodes and links")
+    keras.add_argument(
+        "--max-failures", type=int, metavar="N", help="default: 3 lost processes, nodes or links in a row"
+    )
     keras.add_argument("--checkpoint-dir", metavar="DIR", help="save there as it goes, and go on from there")
     keras.add_argument(
         "--batch-statistics", choices=["global", "local"], help="whose rows BatchNormalization sees (default: global)"

@@ -129,9 +129,14 @@ class Folder:
             raise
         self._flush(self.path)
 
-    def discard(self, name: str) -> None:
-        with contextlib.suppress(*STORAGE_ERRORS):
+    def delete(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
             self.filesystem.delete_file(self._inside(name))
+
+    def discard(self, name: str) -> None:
+        """As `delete`, if storage allows."""
+        with contextlib.suppress(*STORAGE_ERRORS):
+            self.delete(name)
 
     def discard_if_empty(self) -> None:
         with contextlib.suppress(*STORAGE_ERRORS):

@@ -13,12 +13,16 @@ import threading
 from collections import Counter
 from typing import Iterator
 
+import psutil
 import ray
 
+from autodist_ray.cluster.cores import cpu_quota
 from autodist_ray.cluster.hosts import Request, shapes_wanted
 from autodist_ray.common import process
+from autodist_ray.compat.registry import private
 from autodist_ray.errors import PlacementError
 
+_PRIVATE_LABEL = "autodist-ray-private"
 _RAYS_NOTES = rb"\[[-\d]+ [\d:,]+ [IW] \d+ \d+\] "
 """What Ray's native code prints before it has a log file."""
 # Collecting an old trainer closes its connection, which can happen while a new one is being opened.
@@ -75,14 +79,28 @@ def session() -> str | None:
 
 
 def join_running_cluster() -> bool:
+    address = os.environ.get("RAY_ADDRESS") or _cluster_on_this_machine()
+    if address is None:
+        return False
     try:
         with process.without_lines(_RAYS_NOTES):
-            ray.init(address=os.environ.get("RAY_ADDRESS") or "auto", logging_level=logging.WARNING)
+            ray.init(address=address, logging_level=logging.WARNING)
     except ConnectionError as error:
         if os.environ.get("RAY_ADDRESS"):
             raise PlacementError(f"No Ray cluster answers at {os.environ['RAY_ADDRESS']}: {error}") from None
         return False
     return True
+
+
+def _cluster_on_this_machine() -> str | None:
+    """As Ray's own "auto" finds one, but never the local Ray of another script, which would end with that script."""
+    addresses = []
+    for each in psutil.process_iter(["cmdline"]):
+        words = each.info["cmdline"] or [""]
+        if os.path.basename(words[0]) == "raylet" and not any(_PRIVATE_LABEL in word for word in words):
+            addresses += [word.partition("=")[2] for word in words if word.startswith("--gcs-address=")]
+    last_started = private("ray._private.utils:read_ray_address")()
+    return addresses[0] if addresses and last_started not in addresses else last_started
 
 
 def _start_local(cpus_needed: float) -> None:
@@ -94,7 +112,8 @@ def _start_local(cpus_needed: float) -> None:
     ray.init(
         address="local",
         _node_ip_address=address,
-        num_cpus=max(os.cpu_count() or 1, math.ceil(cpus_needed)),
+        num_cpus=max(cpu_quota(), math.ceil(cpus_needed)),
+        labels={_PRIVATE_LABEL: "true"},
         include_dashboard=False,
         logging_level=logging.WARNING,
     )

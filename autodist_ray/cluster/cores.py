@@ -24,6 +24,13 @@ class Cores(NamedTuple):
     """The cores that the process may run on."""
     unreserved: float
     """The CPUs of its node that Ray has given to nobody."""
+    quota: float = math.inf
+    """How many cores' time its container may use. `docker --cpus` sets that, and leaves every core usable."""
+
+
+def cpu_quota() -> int:
+    """The machine's cores, or fewer in a container."""
+    return max(int(private("ray._private.utils:get_num_cpus")(override_docker_cpu_warning=True)), 1)
 
 
 def cores_here() -> Cores:
@@ -31,7 +38,8 @@ def cores_here() -> Cores:
     with contextlib.suppress(OSError):  # Only Linux tells.
         machine, usable = Path("/proc/sys/kernel/random/boot_id").read_text(), psutil.Process().cpu_affinity()
     by_node = private("ray._private.state:state").available_resources_per_node()
-    return Cores(machine, frozenset(usable), by_node.get(ray.get_runtime_context().get_node_id(), {}).get("CPU", 0))
+    unreserved = by_node.get(ray.get_runtime_context().get_node_id(), {}).get("CPU", 0)
+    return Cores(machine, frozenset(usable), unreserved, cpu_quota())
 
 
 def threads_per_replica(hosts: Sequence[Host], found: Sequence[Cores], minds_others: bool) -> int:
@@ -43,7 +51,9 @@ def threads_per_replica(hosts: Sequence[Host], found: Sequence[Cores], minds_oth
     def share(host: Host, own: Cores) -> float:
         free = min(host.node.cpus, host.cpus + own.unreserved) if minds_others else host.node.cpus
         beside = (each for each, its in zip(hosts, found) if its.machine == own.machine and its.usable & own.usable)
-        return min(free / host.replicas, len(own.usable) / sum(max(each.replicas, 1) for each in beside))
+        return min(
+            min(free, own.quota) / host.replicas, len(own.usable) / sum(max(each.replicas, 1) for each in beside)
+        )
 
     return max(math.floor(min(share(host, own) for host, own in zip(hosts, found) if host.replicas)), 1)
 

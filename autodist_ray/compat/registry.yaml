@@ -188,6 +188,7 @@ tf_keras:
   - {in: "tf_keras:optimizers.legacy.Optimizer", why: Likewise., patches: {tracing: {foreign_optimizer: apply_gradients}}, subclasses: true}
 ray:
   - {in: "ray._private.state:state", why: Tells which nodes are being drained and what each has free., uses: get_draining_nodes available_resources_per_node}
+  - {in: ray._private.utils, why: Tells a container's share of the cores and where `ray start` left a cluster., uses: get_num_cpus read_ray_address}
   - {in: ray.experimental.internal_kv, why: Tells whether there is an autoscaler., uses: _internal_kv_get internal_kv_get_gcs_client}
   - {in: "ray.core.generated.autoscaler_pb2:GetClusterStatusReply", why: Likewise.}
   - {in: "ray._private.worker:init", why: Keeps a local Ray on loopback. Its SIGTERM handler is not the script's., uses: _node_ip_address}

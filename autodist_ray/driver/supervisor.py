@@ -56,6 +56,7 @@ class Supervisor:
         self.engine = setup.job.engine
         self.step_count = 0
         self.failures = 0
+        self._failures_before_progress = 0
         self.version = 0
         """Rises whenever the state may have changed."""
         self.has_ended_pass = False
@@ -99,7 +100,7 @@ class Supervisor:
     def kept(self) -> snapshots.OnDriver | None:
         """The state, if a run that has no hosts has left it on the driver."""
         snapshot, is_down = self._journal.snapshot, self._is_parked or self.state is State.ENDED
-        return snapshot if is_down and isinstance(snapshot, snapshots.OnDriver) and not self._journal.actions else None
+        return snapshot if is_down and isinstance(snapshot, snapshots.OnDriver) and self._journal.is_current else None
 
     def guarded(self, action: Callable[[Run], T], needs_state: bool = True) -> T:
         """Do something with the run, starting it again while tries are left. Failing for good frees everything."""
@@ -134,7 +135,7 @@ class Supervisor:
         """`change`, for an action that is never repeated. What it leaves in the tensors `written` is kept instead."""
 
         def note(run: Run) -> None:
-            if written and self._journal.snapshot:
+            if written and self._journal.is_whole:
                 self._journal.add(*_writing(self._read(run, set(written).__contains__)))
 
         return self._changing(action, note)
@@ -176,7 +177,7 @@ class Supervisor:
     def rest_on(self, keys: Collection[str], value_of: Callable[[str], np.ndarray]) -> None:
         """The driver has the hosts' values of these tensors, for good, which makes a snapshot that costs little."""
         journal = self._journal
-        if journal.is_on and self.state is State.RUNNING and (journal.actions or not journal.snapshot):
+        if journal.is_on and self.state is State.RUNNING and not journal.is_current:
             self._protect(lambda run: snapshots.InModel(run, self.engine, self.step_count, keys, value_of))
             self.run.kept_tables = None
 
@@ -248,6 +249,7 @@ class Supervisor:
             return result
 
         result = self.guarded(whole)
+        self._failures_before_progress = self.failures
         if self._journal.is_full:
             self._take_snapshot()
         return result
@@ -262,14 +264,15 @@ class Supervisor:
             tries = policy.tries(self._failure, is_loss)
             is_at_hand = self._is_parked or (self.state is State.RUNNING and not is_loss)
             # With no snapshot, only a run that has not changed yet can start again.
-            can_go_back = bool(self._journal.snapshot) or not self.version
-            decision = policy.decide(error, self.failures, tries if can_go_back else 0, is_at_hand)
+            can_go_back = self._journal.is_whole or not self.version
+            counted = policy.failures_counted(self._failure, self.failures, self._failures_before_progress)
+            decision = policy.decide(error, counted, tries if can_go_back else 0, is_at_hand)
             if self._is_changing and self._journal.replay and self.state is State.RUNNING:
                 self._journal.replay.salvage(self.run)
             if decision is Decision.RETRY:
                 self.failures += 1
                 step = self._journal.snapshot.header.step if self._journal.snapshot else 0
-                logger.warning("Failure %d of %d; going back to step %d. %s", self.failures, tries, step, error)
+                logger.warning("Failure %d of %d; going back to step %d. %s", counted + 1, tries, step, error)
                 self._hosting.stop_but_keep_runners(getattr(error, "host", None))
             elif decision is Decision.END or (decision is Decision.KEEP and not self._keeps_state(error)):
                 self._end(policy.why_ended(error))
@@ -321,7 +324,7 @@ class Supervisor:
                 return False
             self._hosting.stop(gently=True)
         self._hosting.stop()
-        self._is_parked = self._journal.snapshot is not None and not self._journal.actions
+        self._is_parked = self._journal.is_current
         return self._is_parked
 
     def _go_back_to_before(self, step: int) -> bool:
@@ -331,7 +334,7 @@ class Supervisor:
         if chunks.roll_back(self.run, done):
             self.step_count += done
             return True
-        if not (chunk and chunk.batches and self._journal.snapshot):
+        if not (chunk and chunk.batches and self._journal.is_whole):
             return False
         self._hosting.stop_but_keep_runners()
         with interrupts.allowed():
@@ -366,7 +369,7 @@ class Supervisor:
             self._protect(lambda run: snapshots.take(run, self.engine, self.step_count))
 
     def _protect(self, take: Callable[[Run], snapshots.Snapshot]) -> None:
-        """A snapshot that nobody asked for does not end a sound run, as by finding no room."""
+        """A snapshot that nobody asked for does not end a sound run, as by finding no room. The last one stays."""
 
         def attempt(run: Run) -> snapshots.Snapshot | None:
             try:
@@ -374,11 +377,13 @@ class Supervisor:
             except AutodistRayError as error:
                 if self._failure.max_failures or sum(run.team.roll_call().values()) < len(run.team.hosts):
                     raise
-                logger.warning("Going on without snapshots, so a lost process will end this run. %s", error)
+                logger.warning("A snapshot could not be taken, and will be tried again. %s", error)
                 return None
 
-        self._journal.begin(self.guarded(attempt))
-        self._journal.is_on = self._journal.snapshot is not None
+        if snapshot := self.guarded(attempt):
+            self._journal.begin(snapshot)
+        else:
+            self._journal.postpone(self.step_count)
 
     def _leave_draining_nodes(self) -> None:
         leaving = self._hosting.leaving()
@@ -392,7 +397,7 @@ class Supervisor:
             self.guarded(lambda run: None)
 
     def _look_for_hosts(self) -> None:
-        if self._journal.is_on and self._hosting.stop_for_more_hosts():
+        if self._journal.is_on and self._journal.is_current and self._hosting.stop_for_more_hosts():
             logger.warning("More hosts have room; going on with them from step %d.", self.step_count)
             self.guarded(lambda run: None)
 

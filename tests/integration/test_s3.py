@@ -13,6 +13,7 @@ from autodist_ray.errors import CheckpointError, ConfigError
 from autodist_ray.strategy import PartitionedPS
 from tests.integration.test_fit import batched, classifier, rows
 from tests.support.layouts import on_cpus
+from tests.unit.test_lease import assert_one_of_several_holds
 
 SECRET = "wJalr/XUtn+FEMI"
 
@@ -65,3 +66,7 @@ def test_what_save_and_fit_return_opens_again_and_errors_keep_the_secret(uri, tr
             mistake()
         shown = "".join(traceback.format_exception(caught.value))
         assert "XUtn" not in shown and "wJalr" not in shown
+
+
+def test_one_run_at_a_time_holds_a_folder(uri):
+    assert_one_of_several_holds(uri("runs/held"))

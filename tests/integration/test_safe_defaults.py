@@ -296,3 +296,21 @@ def test_a_trainer_under_a_ring_recovers_exactly(cluster, counts):
         kill(trainer._supervisor.run.team, -1)
         np.testing.assert_equal(trainer.get_model().get_weights(), weights)
         assert trainer._supervisor.failures == 1
+
+
+@long
+def test_a_default_run_outlives_twenty_kills_with_progress_between_them(cluster):
+    def program(random):
+        def strike(epoch, logs):
+            for each in blocks if epoch else ():
+                kill(each._programs.hosts.pool.team, epoch % 2)
+
+        model, killer = regression("adam"), keras.callbacks.LambdaCallback(on_epoch_begin=strike)
+        return model.fit(*rows(), 4, epochs=21, callbacks=[killer], verbose=0).history, model
+
+    blocks = []
+    expected = outcome(program)
+    with block(counts=(1, 1)) as distribution:
+        blocks.append(distribution)
+        assert_close(outcome(program), expected)
+        assert distribution._programs._programs[0].supervisor.failures == 20

@@ -13,6 +13,7 @@ import sys
 import numpy as np
 import tensorflow as tf
 
+from autodist_ray.common import tracebacks
 from tests.support import lowered, rude_ops
 
 
@@ -155,7 +156,8 @@ def _program(seed):
         return [*made[-2:], *state.shown]
 
     open_axes, arrays = choices.choice([(), (0,), (0,), (0, 1)]), [_values(kind, shape, draws)]
-    function = lowered.with_gradients(program, weight)
+    # AutoGraph would find nothing to convert, and take a quarter of the time.
+    function = tf.autograph.experimental.do_not_convert(lowered.with_gradients(program, weight))
     compiled = lowered.Compiled(function, arrays, lengths, open_axes, choices.random() > 0.05, steps=2)
     return f"{kind} {shape} as {lengths}, open {open_axes}, {' '.join(names)}", compiled, compiled.alone()
 
@@ -173,7 +175,7 @@ def failure(seed):
         lowered.assert_equal_outputs(compiled.on_replicas(), expected, 1e-4)
         assert not compiled.propagation.failures, compiled.propagation.failures.values()
     except Exception as error:
-        return f"program {seed}, {about}: {type(error).__name__}: {' '.join(str(error).split())}"
+        return f"program {seed}, {about}: {' '.join(tracebacks.message(error).split())}"
     return None
 
 

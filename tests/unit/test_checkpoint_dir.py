@@ -1,20 +1,27 @@
 """A script that is run again from `--checkpoint-dir`. A copy of the folder stands for what `kill -9` leaves."""
 
+import contextlib
+import functools
 import json
+import logging
 import os
+import re
 import shutil
 import signal
 
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from autodist_ray.driver.distribute import directory, tape
 from autodist_ray.errors import CheckpointError
-from tests.support.alone import assert_close, block, outcome, rows
+from tests.support.alone import assert_close, block, outcome, regression, rows
 from tests.support.cluster import ROOT
 from tests.support.threads import losing
+from tests.support.tiers import quick
 from tests.unit.test_nothing_lost import EACH_BATCH, noisy
+from tests.unit.test_seeded_draws import noisy_model, normal, sampled
 
 pytestmark = pytest.mark.usefixtures("threads")
 
@@ -53,7 +60,9 @@ def run(folder, program=script, when=lambda number: False, command="train.py"):
 
 
 def copying(folder, *numbers):
-    return lambda number: number in numbers and shutil.copytree(folder, f"{folder}-{number}") and False
+    # A claim's scratch file may vanish while it is copied.
+    copy = functools.partial(shutil.copytree, folder, ignore=shutil.ignore_patterns("*.tmp"))
+    return lambda number: number in numbers and copy(f"{folder}-{number}") and False
 
 
 @pytest.mark.long
@@ -82,7 +91,7 @@ def test_after_sigterm_no_step_is_taken_twice(tmp_path, monkeypatch):
     assert steps == 20 - sum(own[0].length for _, own, *_ in taken) < 20
 
 
-def test_data_in_a_new_order_goes_on_from_the_start_of_its_epoch(tmp_path, caplog):
+def test_data_in_a_new_order_is_trained_on_from_the_start(tmp_path, caplog):
     def program(random):
         order, model = (
             np.random.default_rng().permutation(24),
@@ -95,7 +104,91 @@ def test_data_in_a_new_order_goes_on_from_the_start_of_its_epoch(tmp_path, caplo
     run(tmp_path / "run", program, copying(tmp_path / "run", 10))
     counts, steps = run(tmp_path / "run-10", program)
     np.testing.assert_allclose(counts, 2)
-    assert steps == 6 and "does not come as it did" in caplog.text
+    assert steps == 12 and "Step 1 of fit 1 is not the one" in caplog.text
+
+
+def configured(crashes=False, late_label=0, scale=1, momentum=0.5, rate=0.1, start=1, between=1, epochs=3):
+    """A script whose imported settings and data may differ from one run to the next. It has fits of 9 and 3 steps."""
+
+    def program(random):
+        def batches():
+            for number in range(9):
+                x, y = rows(4 + number % 3)
+                yield x[:4], y[:4] + late_label * (number == 7)
+
+        model = regression()
+        model.compile(keras.optimizers.SGD(0.1, momentum), lambda y, out: scale * (y - out) ** 2)
+        model.weights[0].assign(model.weights[0] * start)
+        schedule = keras.callbacks.LearningRateScheduler(lambda epoch: rate if epoch == 2 else 0.1)
+        options = {"shuffle": False, "verbose": 0, "callbacks": [EACH_BATCH, schedule]}
+        first = model.fit(batches(), steps_per_epoch=3, epochs=epochs, **options).history
+        model.weights[0].assign(model.weights[0] * between)
+        second = model.fit(*rows(12), 4, **options).history
+        if crashes:
+            raise ZeroDivisionError
+        return first, second, model
+
+    return program
+
+
+CHANGES = {
+    "nothing": ({}, 0, "Going on with the run"),
+    "a label": ({"late_label": 5}, 12, "Step 8 of fit 1 .* its data has changed"),
+    "the loss": ({"scale": 2}, 12, "Step 1 of fit 1 .* the model, its loss or its optimizer has changed"),
+    "the optimizer": ({"momentum": 0.6}, 12, "Step 1 of fit 1 .* its optimizer has changed"),
+    "a later rate": ({"rate": 0.2}, 12, "Step 7 of fit 1 .* a rate or another variable"),
+    "the first weights": ({"start": 2}, 12, "Step 1 of fit 1 .*kernel starts from other values"),
+    "weights between two fits": ({"between": 2}, 3, "Step 1 of fit 2 .*kernel starts from other values"),
+    "fewer epochs": ({"epochs": 2}, 9, "Step 7 of fit 1 .* the fit now ends there"),
+}
+
+
+@pytest.mark.parametrize("name", quick(CHANGES, "nothing", "a label", "the loss"))
+def test_a_script_that_crashed_after_its_fits_never_gets_a_stale_model(tmp_path, caplog, name):
+    changes, steps_left, said = CHANGES[name]
+    with pytest.raises(ZeroDivisionError):
+        run(tmp_path, configured(crashes=True))
+    try:
+        found, steps = run(tmp_path, configured(**changes))
+    except CheckpointError as error:  # The command does this by itself.
+        logging.getLogger("autodist_ray").warning(error)
+        found, steps = run(tmp_path, configured(**changes))
+    assert_close(found, outcome(configured(**changes)))
+    assert steps == steps_left and re.search(said, caplog.text), caplog.text
+
+
+def test_it_trains_on_from_the_last_state_that_fits_even_if_the_script_catches_everything(tmp_path):
+    def catching(random):
+        with contextlib.suppress(Exception):
+            return configured(late_label=5)(random)
+        return 0
+
+    run(tmp_path / "run", configured(), copying(tmp_path / "run", 9))
+    with pytest.raises(CheckpointError, match="Step 8 of fit 1 .* gone back to step 6"):
+        run(tmp_path / "run-9", catching)
+    found, steps = run(tmp_path / "run-9", catching)
+    assert_close(found, outcome(catching))
+    assert steps == 3 + 3
+
+
+def test_seeded_draws_go_on_where_they_were(tmp_path):
+    def program(random):
+        model = noisy_model(lambda x: normal(x) + sampled(x, 1))
+        seeding = keras.callbacks.LambdaCallback(on_epoch_begin=lambda epoch, _: epoch == 1 and tf.random.set_seed(5))
+        return model.fit(
+            *rows(16), 6, epochs=3, callbacks=[EACH_BATCH, seeding], shuffle=False, verbose=0
+        ).history, model
+
+    run(tmp_path / "run", program, copying(tmp_path / "run", 8))
+    found, steps = run(tmp_path / "run-8", program)
+    assert_close(found, outcome(program))
+    assert steps == 2
+
+
+def test_a_folder_that_another_run_holds_is_refused(tmp_path):
+    with directory.in_use(str(tmp_path), "train.py --rate 0.1"):
+        with pytest.raises(CheckpointError, match="is in use by process"):
+            run(tmp_path, released, command="train.py --rate 0.2")
 
 
 def test_a_callbacks_predictions_are_the_same_when_a_run_goes_on(tmp_path):

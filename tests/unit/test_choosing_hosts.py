@@ -189,6 +189,16 @@ def test_a_fit_that_its_links_hold_up_is_tried_on_the_driver(monkeypatch, capsys
     assert capsys.readouterr().err.count("on the driver for now: a step takes") == stays
 
 
+def test_starting_again_after_a_loss_does_not_count_as_sending(monkeypatch):
+    model, noted = regression(), []
+    monkeypatch.setattr(workload.Workload, "note_sending", lambda own, seconds: noted.append(seconds))
+    with distribute(AllReduce(), scaling_config=CPUS), losing(lambda number: number == 3):
+        for _ in range(3):
+            model.train_on_batch(*rows())
+        # The first call traces, and the third meets the loss.
+        assert len(noted) == 1
+
+
 def test_the_hosts_get_another_try_ever_more_rarely():
     trial, stays = detour.Detour(), []
     for _ in range(3):

@@ -1,10 +1,13 @@
 """How many threads a run takes, from what its runners find."""
 
+from unittest import mock
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from autodist_ray import ScalingConfig
+from autodist_ray.cluster import connection
 from autodist_ray.cluster.cores import Cores, ThreadChoice
 from autodist_ray.cluster.hosts import Node, Replicas, choose_hosts, resources_of
 
@@ -34,6 +37,15 @@ def threads(request, *found, minds_others=True, nodes=NODES):
 )
 def test_replicas_share_what_is_free(counts, found, expected):
     assert threads(ScalingConfig(replicas_per_host=counts), *found) == expected
+
+
+def test_a_container_computes_on_its_quota_and_not_on_all_that_it_sees(monkeypatch):
+    monkeypatch.setattr("ray._private.utils._get_docker_cpus", lambda: 4.0)
+    monkeypatch.setattr("os.cpu_count", lambda: 64)
+    with mock.patch("ray.init") as init, mock.patch("ray.util.get_node_ip_address", lambda: "127.0.0.1"):
+        connection._start_local(1)
+    assert init.call_args.kwargs["num_cpus"] == 4
+    assert threads(ScalingConfig(), *(cores(name, 99, range(64))._replace(quota=4) for name in "ab")) == [4, 4]
 
 
 def test_a_deterministic_run_does_not_look_at_other_jobs():

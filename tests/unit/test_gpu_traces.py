@@ -40,3 +40,16 @@ def test_gpu_hosts_get_cudnn_on_their_own_rows_and_cpu_hosts_do_not(kind):
         ["CudnnRNNV3", "CudnnRNNBackpropV3"], (5, 3, 3)
     )
     assert "rows" not in [request.how.value for message in rehearsal.messages for request in message]
+
+
+@pytest.mark.parametrize("kind", [keras.layers.LSTM, keras.layers.GRU])
+@pytest.mark.parametrize("is_static", [True, False])
+def test_a_replica_with_no_rows_does_not_call_cudnn(kind, is_static):
+    whole, split = traced(kind(2), True), BATCH.split(8, 2)
+    lowering = Lowering(whole, split, placements_of(whole, split, (), True), FakeExchanges(7, 8), is_static)
+    calls = []
+    concrete = Tracer("").trace(lowering.function, lowering.types, lambda _, call: calls.append(call)).concrete
+    # With open rows, it stands in a branch that only a replica with rows takes.
+    assert not [op.name for op in concrete.graph.get_operations() if "Cudnn" in op.type]
+    assert any("Cudnn" in str(each) for each in concrete.graph.as_graph_def().library.function) != is_static
+    assert [tuple(each.shape) for each in calls[0].gradients] == [tuple(each.shape) for each in calls[0].variables]

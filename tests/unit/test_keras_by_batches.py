@@ -10,6 +10,7 @@ import tensorflow as tf
 from autodist_ray.driver.distribute.program import Program
 from autodist_ray.errors import UnsupportedError
 from autodist_ray.protocol.messages import Phase
+from autodist_ray.strategy import PS
 from tests.support.alone import assert_close, block, outcome, regression, rows
 
 pytestmark = pytest.mark.usefixtures("threads")
@@ -126,3 +127,20 @@ def test_a_strategy_made_before_the_block_is_refused():
         model = regression()
     with block(), pytest.raises(UnsupportedError, match="make it inside the block"):
         model.train_on_batch(X, Y)
+
+
+def test_under_staleness_an_error_in_tracing_a_replicas_rows_is_raised():
+    class Strict(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.dense = keras.layers.Dense(1)
+
+        def call(self, x):
+            if x.shape[0] != 12:
+                raise ZeroDivisionError("a fault of the model's")
+            return self.dense(x)
+
+    model = Strict()
+    model.compile("sgd", "mse")
+    with block(PS(staleness=1)), pytest.raises(ZeroDivisionError, match="a fault of the model's"):
+        model.fit(*rows(12), 12, verbose=0)

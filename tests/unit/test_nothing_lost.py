@@ -158,7 +158,59 @@ def test_a_snapshot_that_finds_no_room_does_not_end_the_run(monkeypatch, caplog)
         assert_has(trainer.get_model(), 3)
         with losing(lambda number: True), pytest.raises(TrainingError, match="died"):
             trainer.train()
-    assert "without snapshots" in caplog.text
+    assert "could not be taken" in caplog.text
+
+
+def test_after_a_snapshot_has_failed_the_last_one_serves_and_the_next_is_tried(monkeypatch):
+    take, tried = snapshots.take, []
+
+    def failing_once(run, engine, step):
+        tried.append(step)
+        if len(tried) == 2:
+            raise CheckpointError("No space left on device")
+        return take(run, engine, step)
+
+    monkeypatch.setattr(snapshots, "take", failing_once)
+    with trainer_of(failure_config={"snapshot_every": 3}) as trainer, losing(lambda number: number == 2):
+        trainer.train(8)
+        assert_has(trainer.get_model(), 8)
+    assert tried == [0, 3, 6]
+
+
+def test_changes_that_no_snapshot_relieves_are_dropped_and_the_last_state_is_kept(monkeypatch):
+    def full(*arguments):
+        raise CheckpointError("No space left on device")
+
+    monkeypatch.setattr(snapshots, "take", full)
+    monkeypatch.setattr(journal, "_MOST_OVERDUE_BYTES", 0)
+    model, call = fit(9, callbacks=[EACH_BATCH])
+    first = model.get_weights()
+    with block(failure_config={"snapshot_every": 2}), losing(lambda number: number == 7):
+        with pytest.raises(TrainingError, match="died"):
+            call()
+    np.testing.assert_equal(model.get_weights(), first)
+
+
+@pytest.mark.parametrize("kills", [5, pytest.param(20, marks=pytest.mark.long)])
+def test_losses_with_progress_between_them_never_end_a_default_run(monkeypatch, kills):
+    monkeypatch.setattr(journal.Journal, "is_late", True)
+    model, call = fit(2 * kills + 1, callbacks=[EACH_BATCH])
+    with block() as run, losing(lambda number: number % 3 == 0):
+        call()
+        assert run._programs._programs[0].supervisor.failures == kills
+    assert_has(model, 2 * kills + 1)
+
+
+def test_a_number_of_failures_that_the_user_gives_counts_for_the_whole_run():
+    with trainer_of(failure_config={"max_failures": 1, "snapshot_every": 1}) as trainer:
+        with losing(lambda number: number in (2, 5)), pytest.raises(TrainingError, match="died"):
+            trainer.train(9)
+
+
+def test_a_loss_at_every_try_ends_a_default_run():
+    with trainer_of() as trainer, losing(lambda number: True) as tries, pytest.raises(TrainingError, match="died"):
+        trainer.train()
+    assert len(tries) == 4
 
 
 def test_l5_predictions_keep_nothing_and_no_call_is_run_again():

@@ -24,7 +24,7 @@ noted = keras.layers.Lambda(lambda rows: rows * tf.reshape(tf.numpy_function(one
 dense = [keras.layers.Dense(5, "tanh"), keras.layers.Dropout(0.2)]
 middle = [keras.layers.Embedding(9, 3), noted] if "tables" in sys.argv else dense
 model = keras.Sequential([keras.Input([4]), *middle, keras.layers.Flatten(), keras.layers.Dense(1)], name="mine")
-model.compile("adam", "mse")
+model.compile("adam", "mse", jit_compile="compiled" in sys.argv)
 history = model.fit(x, x[:, 0] / 8, 10, validation_split=0.1, verbose=0).history
 predicted = model.predict(x, verbose=0)
 np.savez(sys.argv[1], *history.values(), *model.get_weights(), len(calls), np.random.rand(), predicted)
@@ -34,7 +34,7 @@ np.savez(sys.argv[1], *history.values(), *model.get_weights(), len(calls), np.ra
 def run(tmp_path, name, *flags):
     """The command's status, and what the script saved."""
     script = ROOT / f"tests/cases/scripts/{name}.py"
-    if name in ("fit", "tables"):
+    if name in ("fit", "tables", "compiled"):
         (script := tmp_path / "train.py").write_text(FIT)
     saved = tmp_path / f"{len(flags)}.npz"
     words = ["run", "--replicas-per-host", "2,1", "--no-gpu", "--strategy", "AllReduce", *flags]
@@ -62,3 +62,7 @@ def test_it_catches_a_broken_rule(tmp_path, capsys, monkeypatch, name):
     assert re.search(
         "--verify has stopped the run: .* differs on the cluster by more than rounding", capsys.readouterr().err
     )
+
+
+def test_it_passes_a_model_with_dropout_that_xla_compiles(tmp_path, capsys):
+    assert run(tmp_path, "compiled", "--verify")[0] == 0, capsys.readouterr().err

@@ -36,8 +36,6 @@ class Cells:
         new, old = self._exported(facts), self._cells.get(key)
         if new.placement == SUMMED and not keeps_sums:
             new = new._replace(placement=REPLICATED)
-            if old and old.placement == SUMMED:
-                self._whole.add(key)
         merged = new if old is None else _merged(old, new)
         rows = merged.placement
         if isinstance(rows, Rows):
@@ -46,6 +44,10 @@ class Cells:
                 self._whole.add(key)
         self._set(key, merged._replace(placement=REPLICATED) if key in self._whole else merged)
         return self._cells[key]
+
+    def make_whole(self, key: Hashable) -> None:
+        self._whole.add(key)
+        self._set(key, self._cells[key]._replace(placement=REPLICATED))
 
     def forget(self, key: Hashable) -> None:
         """Values of which nothing is known may arrive too."""

@@ -250,7 +250,8 @@ class Scope:
         wanted = [tensor for tensor in dict.fromkeys(tensors) if not self._is_whole(tensor)]
         results = self.exchanges.exchange(list(map(self._request, wanted))) if wanted else []
         for tensor, value in zip(wanted, results):
-            self._made[tensor.number, "whole"] = tf.cast(self._divided(tensor, value), tensor.dtype)
+            whole = self._made[tensor.number, "whole"] = tf.cast(self._divided(tensor, value), tensor.dtype)
+            whole.set_shape(tensor.shape)
 
     def _request(self, tensor: Tensor) -> Request:
         placement, producer = self._facts[tensor].placement, self.propagation.step.producers.get(tensor)

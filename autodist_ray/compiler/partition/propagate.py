@@ -98,8 +98,8 @@ class Propagation:
         self.is_compiled = False
         """While in a function that XLA compiles."""
         self.families = cells.families(step.graph)
-        self.unseen = sums.unseen_in(step, lambda handle: self.placement_of(handle) == SUMMED)
-        """Tensors that nothing but an optimizer, a metric or a log looks at."""
+        self.only_summed = sums.only_summed(step)
+        """Tensors that seem to reach nothing but sums, such as an optimizer's."""
         outer = {tensor.number for tensor in (*step.graph.inputs, *step.constants)}
         outer.update(tensor.number for node in step.graph.nodes for tensor in node.outputs)
         self.cells = cells.Cells(lambda symbol: symbol.tensor < 0 or symbol.tensor in outer)
@@ -110,6 +110,7 @@ class Propagation:
             changes = self.cells.changes
             self.run(step.graph, given.inputs)
             self._check_lists()
+            self._check_scaled_sums()
         self.tensors = {tensor.number: tensor for tensor in self.facts}
         for node, error in self.failures.items():
             logger.debug("%s runs on the whole batch, as its rule has failed.", node.name, exc_info=error)
@@ -255,6 +256,18 @@ class Propagation:
         if choice is None and signature.creates:
             return signatures.along_batch(site, signature, signature.outputs[0])
         return choice
+
+    def _check_scaled_sums(self) -> None:
+        """What leaves a loop or a branch cannot be recomputed, so scaled terms that are seen are added up inside it."""
+        results: dict[Tensor, Tensor] = {}
+        for node in (node for node in self.step.graph.walk() if node.op in (ir.WHILE, ir.BRANCH, ir.COMPILED)):
+            for tensors in (node.outputs, *(body.inputs for body in node.bodies)):
+                pairs = zip(tensors, node.outputs)
+                results.update(pair for pair in pairs if self.facts[pair[0]].is_scaled)
+        if results:
+            graphs = [self.step.graph, *(body for node in self.step.graph.walk() for body in node.bodies)]
+            for tensor in {tensor for graph in graphs for tensor in self._exchanged_in(graph) if tensor in results}:
+                self.cells.make_whole(("tensor", results[tensor].number))
 
     def _check_lists(self) -> None:
         """A list of slices cannot be gathered, so one that meets an op with no rule holds whole elements."""

@@ -8,8 +8,6 @@ collective. But that is not the script's arithmetic: three thirds do not add up 
 
 from __future__ import annotations
 
-from typing import Callable, Sequence
-
 from autodist_ray.compiler import ir
 from autodist_ray.compiler.ir import Node, Step, Tensor
 from autodist_ray.compiler.partition.placements import REPLICATED, SUMMED, Facts
@@ -31,7 +29,7 @@ def on_terms(site: Site, signature: Signature | None) -> Choice | None:
     dims = signatures.output_dims(site, signature)[0] if signature else node.outputs[0].shape
     # A tensor as long as the batch will meet rows, which need it added up.
     is_of_batch = any(base.total in (dims or ()) for base in site.context.bases)
-    stays = node.outputs[0] in site.context.unseen and not is_of_batch
+    stays = node.outputs[0] in site.context.only_summed and not is_of_batch
     grows = node.op not in ("Pack", "ConcatV2") and all(_is_larger(dims, site.inputs[place]) for place in terms)
     if grows and not stays:
         return None
@@ -53,21 +51,16 @@ def with_history(facts: Facts, site: Site, choice: Choice) -> Facts:
     return facts._replace(is_scaled=is_scaled, is_recomputed=is_scaled or (follows_arithmetic and not is_longer_sum))
 
 
-def unseen_in(step: Step, is_metric: Callable[[Tensor], bool]) -> set[Tensor]:
-    """The tensors that reach nothing but optimizers, metrics and their graph's outputs, and those by linear ops."""
+def only_summed(step: Step) -> set[Tensor]:
+    """A guess, made before any placement is known. It decides only whether terms are worth making larger."""
     found: set[Tensor] = set()
 
-    def hides_terms(user: Node) -> bool:
-        if user.op in (ir.APPLY, *MEASURES) or (user.writes and is_metric(user.inputs[0])):
-            return True
-        is_linear = user.op in ADDS or user.op in SCALES or user.op in MOVES or user.op in ("Cast", "Mean")
-        return is_linear and found.issuperset(user.outputs)
-
-    def note(tensors: Sequence[Tensor]) -> None:
-        found.update(tensor for tensor in tensors if all(map(hides_terms, step.consumers.get(tensor, ()))))
+    def passes_terms(user: Node) -> bool:
+        is_linear = user.op in ADDS or user.op in SCALES or user.op in MOVES or user.op == "Cast"
+        return user.op in (ir.APPLY, *MEASURES) or (is_linear and found.issuperset(user.outputs))
 
     for node in reversed(list(step.graph.walk())):
-        note([*node.outputs, *(tensor for body in node.bodies for tensor in body.inputs)])
+        found.update(tensor for tensor in node.outputs if all(map(passes_terms, step.consumers.get(tensor, ()))))
     return found
 
 

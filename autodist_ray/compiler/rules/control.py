@@ -21,11 +21,11 @@ def _loop(site: Site) -> Choice:
     """The placements of what the loop carries are found by going through its body until they stay."""
     node, context = site.node, site.context
     (condition, body), cells = node.bodies, context.cells
-    are_unseen = [context.unseen.issuperset(each) for each in zip(node.outputs, body.inputs, condition.inputs)]
-    carried, changes = _stored(site, site.inputs, are_unseen), None
+    keys = [("tensor", tensor.number) for tensor in node.outputs]
+    carried, changes = list(map(cells.store, keys, site.inputs)), None
     while changes != cells.changes:
         changes = cells.changes
-        carried = _stored(site, context.run(body, carried), are_unseen)
+        carried = list(map(cells.store, keys, context.run(body, carried)))
     context.run(condition, carried)
     placements = [facts.placement for facts in carried]
     context.returns[condition], context.returns[body] = [REPLICATED], placements
@@ -44,17 +44,6 @@ def _loop(site: Site) -> Choice:
     return Choice(placements, placements, emit, facts=carried, can_repeat=False)
 
 
-def _stored(site: Site, values: Sequence[Facts], are_unseen: Sequence[bool]) -> list[Facts]:
-    """What holds for the node's outputs, with these values too.
-
-    What leaves a body cannot be recomputed, so terms that were scaled are added up inside it, if anything sees them.
-    """
-    return [
-        site.context.cells.store(("tensor", tensor.number), facts, keeps_sums=is_unseen or not facts.is_scaled)
-        for tensor, facts, is_unseen in zip(site.node.outputs, values, are_unseen)
-    ]
-
-
 def _fenced(tensor: tf.Tensor) -> tf.Tensor:
     """If TensorFlow's optimizer finds `x + x` right at a loop's switch, it ties the 2 to the exit, and nothing runs."""
     return tf.ensure_shape(tensor, tensor.shape) if tensor.dtype.is_floating else tensor
@@ -68,9 +57,9 @@ def _with_shape(tensor: tf.Tensor, shape: tf.TensorShape) -> tf.Tensor:
 def _joined(site: Site) -> list[Facts]:
     """What is known of the outputs, whichever body makes them."""
     node, context = site.node, site.context
-    are_unseen = [tensor in context.unseen for tensor in node.outputs]
+    keys = [("tensor", tensor.number) for tensor in node.outputs]
     for body in node.bodies:
-        results = _stored(site, context.run(body, []), are_unseen)
+        results = list(map(context.cells.store, keys, context.run(body, [])))
     context.returns.update((body, [facts.placement for facts in results]) for body in node.bodies)
     return results
 

@@ -10,7 +10,7 @@ from autodist_ray.compiler.partition.exchanges import Collect, Request, Span
 from autodist_ray.compiler.partition.lower import Scope
 from autodist_ray.compiler.partition.placements import REPLICATED, Base, Layout, OwnRows, Placement, Reduction, Rows
 from autodist_ray.compiler.partition.sizes import Origin, Symbol, of_symbol
-from autodist_ray.compiler.rules.registry import MOVES, Choice, Signature, Site, linear, rule, signature
+from autodist_ray.compiler.rules.registry import MOVES, Choice, Labels, Signature, Site, linear, rule, signature
 
 _SEGMENTS = {
     "UnsortedSegmentSum": Reduction.SUM,
@@ -58,7 +58,7 @@ def _gather_nd(site: Site) -> Signature | None:
     depth, picked = site.dims(1)[-1], _named("picked", site.rank(1) - 1)
     if not isinstance(depth, int):
         return None
-    inputs = [site.axes(without=range(depth)), [*picked, None]]
+    inputs: list[Labels] = [site.axes(without=range(depth)), [*picked, None]]
     # The kernel refuses to pick from an empty tensor, even if the slices that it picks are empty too.
     return Signature(inputs, [[*picked, *site.axes()[depth:]]], needs_rows=site.rows() is not None)
 

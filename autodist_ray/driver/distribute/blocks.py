@@ -25,13 +25,12 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def _leave_all_blocks() -> None:
+def _stay_on_driver() -> None:
     """A forked process has none of the threads that keep its parent's connection to Ray."""
-    _open.clear()
-    _thread.blocks.clear()
+    _thread.is_on_driver = True
 
 
-os.register_at_fork(after_in_child=_leave_all_blocks)
+os.register_at_fork(after_in_child=_stay_on_driver)
 
 
 def own() -> Programs | None:
@@ -47,11 +46,13 @@ def current() -> Programs | None:
 @contextlib.contextmanager
 def opened(block: Programs) -> Iterator[None]:
     _open.append(block)
-    _thread.blocks.append(block)
+    # The command opens its block on whichever thread first imports TensorFlow, and closes it on the main one.
+    of_thread = _thread.blocks
+    of_thread.append(block)
     try:
         yield
     finally:
-        _thread.blocks.remove(block)
+        of_thread.remove(block)
         # A call of another thread's may be running in this block, and needs the patches to its end.
         with block.in_use:
             _open.remove(block)

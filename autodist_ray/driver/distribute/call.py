@@ -27,6 +27,7 @@ from autodist_ray.driver.distribute.program import Program
 from autodist_ray.driver.distribute.programs import Programs
 from autodist_ray.driver.distribute.remote_step import Batches, TracedBatch
 from autodist_ray.driver.distribute.sources import source_of
+from autodist_ray.driver.distribute.step_marks import StepMarker
 from autodist_ray.driver.distribute.tape import Tape
 from autodist_ray.driver.distribute.tracing import ModelTracing
 from autodist_ray.driver.fit.batch_hooks import Callbacks, needs_batches
@@ -61,6 +62,7 @@ class KerasCall:
         self._needs_spare_cpu = False
         self._tape: Tape | None = None
         self._met: set[WholeStep] = set()
+        self._marker = StepMarker()
 
     def __enter__(self) -> KerasCall:
         watched = self._programs.watched
@@ -147,6 +149,7 @@ class KerasCall:
             programs.notices.say_once(f"With {why}, the model {self.model.name} runs on the driver alone.")
             programs.leave_to_driver()
             return 1, [function([batches[0].load()])]
+        tracing.draws.follow_seeding()
         if self._tape and self._is_on_tape(self._tape, tracing, TracedBatch(batches[0], whole), starts_epoch):
             return 1, [self._tape.play()]
         if not (self.in_loop or self.is_recorded) and (detour := programs.detour_for(self.model, whole, batches[0])):
@@ -210,24 +213,26 @@ class KerasCall:
         tape = self._tape
         if tape:
             self._meet(tape, tracing, batches.items)
+            by_trace = itertools.groupby(batches.items, lambda item: item.whole)
+            marks = [mark for whole, items in by_trace for mark in self._marker.marks(whole, (x.batch for x in items))]
             was_sound, tape.is_sound = tape.is_sound, False
         outcome = self._programs.run(tracing, program, batches, self._steps[tracing.phase])
         count = outcome.steps if tracing.phase is Phase.TRAIN else len(batches.items)
         if tape:
             tape.is_sound = was_sound
-            tape.advance(count, outcome.batch_logs)
+            tape.advance(marks[:count], outcome.batch_logs)
         return count, outcome
 
     def _is_on_tape(self, tape: Tape, tracing: ModelTracing, traced: TracedBatch, starts_epoch: bool) -> bool:
         self._meet(tape, tracing, [traced])
-        if tape.skips(traced.batch):
+        if tape.skips(traced.batch, lambda: self._marker.marks(traced.whole, [traced.batch])[0]):
             # The pace of steps that are skipped says nothing of real ones.
             self._programs.pace(self.model, tracing.phase).steps = 1
             return True
         if tracing.phase is Phase.TRAIN:
             watched = self._programs.watched
             own = [program for program in watched.programs if program.step_with(traced.whole, None)]
-            tape.save_if_due(traced.batch, starts_epoch, watched.pull, own[0].trained if own else [])
+            tape.save_if_due(starts_epoch, watched.pull, own[0].trained if own else [])
         return False
 
     def _meet(self, tape: Tape, tracing: ModelTracing, traced: Sequence[TracedBatch]) -> None:

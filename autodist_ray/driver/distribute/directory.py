@@ -3,44 +3,66 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import random
 import re
 import secrets
 import threading
 import weakref
-from typing import Iterator
+from typing import TYPE_CHECKING, Iterator
 
 import numpy as np
-import tensorflow as tf
 
 from autodist_ray.checkpoint import files, manifest
+from autodist_ray.checkpoint.lease import Lease
 from autodist_ray.checkpoint.storage import STORAGE_ERRORS, Folder
+from autodist_ray.common import imports
 from autodist_ray.common.log import logger
 from autodist_ray.errors import CheckpointError
+
+if TYPE_CHECKING:
+    import tensorflow as tf
 
 _NAME, _FORMAT, _VERSION = "run.json", "autodist_ray.run", 1
 _FIT = re.compile(r"fit-(\d+)")
 _open: list[Directory] = []
 
 
+class RunAgain(CheckpointError):
+    """The script has been shown steps that the folder has no state for any more, so it must start again."""
+
+
 class Directory:
-    """`command` is a digest of the script and its arguments."""
+    """`command` is a digest of the script and its arguments. It holds the folder until it is closed."""
 
     def __init__(self, place: str, command: str) -> None:
         self._folder, self._command, self._fits = Folder.at(place), command, 0
         self.is_cut_short = False
         """Whether a signal has stopped a `fit`. The run is then unfinished, however the script ends."""
         self._met: weakref.WeakValueDictionary[int, tf.Variable] = weakref.WeakValueDictionary()
+        self.run_again: RunAgain | None = None
+        """Once it is set, it ends the script, even one that has caught it."""
         with self.storage():
             self._folder.create()
-            earlier = self._earlier_seed()
-            self.seed = secrets.randbelow(2**31) if earlier is None else earlier
-            if earlier is None:
-                self.discard_fits_from(0)
-                self._write(is_finished=False)
+            self._lease = Lease(self._folder)
+        try:
+            with self.storage():
+                earlier = self._earlier_seed()
+                self.seed = secrets.randbelow(2**31) if earlier is None else earlier
+                if earlier is None:
+                    self.discard_fits_from(0)
+                    self._write(is_finished=False)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._lease.close()
 
     def next_fit(self) -> tuple[int, Folder]:
+        if self.run_again:
+            raise self.run_again
         self._fits += 1
         return self._fits, self._folder.child(f"fit-{self._fits}")
 
@@ -64,7 +86,7 @@ class Directory:
             raise CheckpointError(f"{record.shown} is out of date, and cannot be deleted.")
 
     def finish(self) -> None:
-        with self.storage():
+        with self.writing():
             self._write(is_finished=True)
             self.discard_fits_from(0)
 
@@ -74,6 +96,12 @@ class Directory:
             yield
         except STORAGE_ERRORS as error:
             raise CheckpointError(f"{self._folder.shown} cannot be used for checkpoints: {error}") from None
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        with self.storage():
+            self._lease.check()
+            yield
 
     def _fit_numbers(self) -> list[int]:
         return [int(found[1]) for found in map(_FIT.fullmatch, self._folder.names()) if found]
@@ -111,21 +139,30 @@ class Directory:
 @contextlib.contextmanager
 def in_use(place: str, command: str) -> Iterator[None]:
     """For the length of a script. What it leaves unseeded must come out the same when it is run again."""
-    directory = Directory(place, command)
-    for seed in (random.seed, np.random.seed, tf.random.set_seed):
-        seed(directory.seed)
-    _open.append(directory)
-    try:
-        yield
-    except SystemExit as end:
-        if not end.code and not directory.is_cut_short:
-            directory.finish()
-        raise
-    else:
-        if not directory.is_cut_short:
-            directory.finish()
-    finally:
-        _open.remove(directory)
+    with contextlib.closing(Directory(place, command)) as directory:
+        random.seed(directory.seed)
+        np.random.seed(directory.seed)
+        _open.append(directory)
+        has_ended_well = False
+        try:
+            with imports.after_tensorflow(functools.partial(_seed_tensorflow, directory.seed)):
+                yield
+            has_ended_well = True
+        except SystemExit as end:
+            has_ended_well = not end.code
+            raise
+        finally:
+            _open.remove(directory)
+            if directory.run_again:
+                raise directory.run_again from None
+            if has_ended_well and not directory.is_cut_short:
+                directory.finish()
+
+
+def _seed_tensorflow(seed: int) -> None:
+    import tensorflow as tf
+
+    tf.random.set_seed(seed)
 
 
 def current() -> Directory | None:

@@ -103,6 +103,7 @@ class Program:
         """`first` counts the steps of this call so far."""
         step, mirror, start = batches.step, self.mirror, time.monotonic()
         with self.supervisor.lock:
+            run = self.supervisor.run
             if step.how:
                 # These steps are not repeated after a failure, so each chunk, and the next, brings its metrics.
                 mirror.resend_metrics()
@@ -126,7 +127,11 @@ class Program:
             mirror.take(outcome, written)
             if step.how:
                 mirror.resend_metrics()
-            self.workload.note(batches, outcome, first, time.monotonic() - start)
+            # Starting again after a failure says nothing of the links, and the new runners trace again.
+            if self.supervisor.run is run:
+                self.workload.note(batches, outcome, first, time.monotonic() - start)
+            else:
+                self.workload.forget_traces()
             return outcome
 
     def explain(self) -> Explanation:

@@ -117,7 +117,6 @@ class Programs:
         return self.verifier is not None and self.verifier.wants(tracing)
 
     def run(self, tracing: Tracing, program: Program, batches: Batches, first: int = 0) -> Outcome:
-        tracing.draws.follow_seeding()
         if self.verifier and self.is_verifying(tracing):
             return self.verifier.run(tracing, program, batches, first)
         return program.run(batches, first)

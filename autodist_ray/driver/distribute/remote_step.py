@@ -43,7 +43,7 @@ class RemoteStep:
         self.accepted: dict[WholeStep, ray.ObjectRef | None] = {}
         """The traces that it runs, each with its parcel."""
         self.asks_driver = False
-        self._known, self._keeps_whole = known, False
+        self._known = known
         self._run: Run | None = None
         self._sent: set[WholeStep] = set()
 
@@ -78,11 +78,8 @@ class RemoteStep:
             split = batch.split(size, len(whole.step.graph.inputs), None if self.how else run.balance.weights)
             sharding = Sharding(whole.number, split, batch.rows)
             return [(batch.part(rank, split), sharding) for rank in range(size)]
-        if not (self.how or self._keeps_whole or size == 1):
-            try:
-                return [self._by_itself(batch.share(rank, size), whole.settings) for rank in range(size)]
-            except Exception:  # The step needs the batch as it is, as a stateful layer does.
-                self._keeps_whole = True
+        if not (self.how or size == 1 or self.tracing.needs_whole_batches):
+            return [self._by_itself(batch.share(rank, size), whole.settings) for rank in range(size)]
         chosen = number % size if self.how else 0
         return [(batch, Sharding(whole.number, None)) if rank == chosen else (None, None) for rank in range(size)]
 

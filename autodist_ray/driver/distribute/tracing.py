@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import functools
 import inspect
 import itertools
 import random
@@ -41,6 +42,11 @@ class Tracing(abc.ABC):
         """If the step has run outside any block: TensorFlow's `seeding` when the block was entered."""
         self._traces: set[WholeStep] = set()
         self._optimizers: dict[int, tuple[keras.Optimizer, keras_internals.Attributes]] = {}
+
+    @property
+    def needs_whole_batches(self) -> bool:
+        """Whether the step cannot be traced for one replica's rows as a batch of their own."""
+        return True
 
     @abc.abstractmethod
     def for_batch(self, batch: SentBatch, settings: TraceSettings) -> WholeStep:
@@ -106,6 +112,13 @@ class ModelTracing(Tracing):
             vars(function)["autodist_tracing"] = cls(function, model, phase)
             vars(function)["autodist_tracing"].seeding_outside = seeding_outside
         return vars(function)["autodist_tracing"]
+
+    @functools.cached_property
+    def needs_whole_batches(self) -> bool:
+        """A stateful layer, or an input with a batch size, takes only so many rows."""
+        layers = ModelVariables([self.model]).layers
+        sizes = [layer.batch_shape[0] for layer in layers if isinstance(layer, keras.layers.InputLayer)]
+        return any(sizes) or any(getattr(layer, "stateful", False) for layer in layers)
 
     def find(self, batch: SentBatch, settings: TraceSettings) -> WholeStep | None:
         key = batch.outline, settings

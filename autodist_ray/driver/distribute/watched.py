@@ -72,9 +72,10 @@ class Watched:
         self.latest = None if self.latest is program else self.latest
         with watch.undo:
             try:
-                start = time.monotonic()
+                start, run = time.monotonic(), program.supervisor.run
                 _pull(program)
-                program.workload.note_sending(time.monotonic() - start)
+                if program.supervisor.run is run:
+                    program.workload.note_sending(time.monotonic() - start)
                 if program.is_alive:
                     mirror.rest()
             finally:

@@ -39,6 +39,9 @@ class Workload:
         is_long = self._delays >= _LEAST_DELAYS and self._delays_s >= max(WORTH_TUNING_S, fraction * self._training_s)
         return is_long and self.step_s >= LEAST_STEP_S
 
+    def forget_traces(self) -> None:
+        self._seen.clear()
+
     def note_sending(self, seconds: float) -> None:
         if seconds > CALL_S:
             self._delays_s, self._delays = self._delays_s + seconds - CALL_S, self._delays + 1

@@ -38,6 +38,11 @@ def tries(failure: FailureConfig, is_loss: bool) -> int:
     return _TRIES_FOR_LOSSES * is_loss if failure.max_failures is None else failure.max_failures
 
 
+def failures_counted(failure: FailureConfig, failures: int, before_progress: int) -> int:
+    """A long run on spot instances loses many hosts, so by default only the losses in a row count."""
+    return failures - before_progress if failure.max_failures is None else failures
+
+
 def decide(error: BaseException, failures: int, max_failures: int, is_at_hand: bool = False) -> Decision:
     """`failures` counts the earlier ones. Only a runner's failure may pass with another try.
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import hashlib
 from typing import Sequence
 
 import tensorflow as tf
 
 from autodist_ray.compat import keras_internals
-from autodist_ray.compiler import ir
+from autodist_ray.compiler import digests, ir
 from autodist_ray.compiler.ir import Types
 from autodist_ray.compiler.partition.placements import SUMMED
 from autodist_ray.compiler.partition.split import Split
@@ -97,18 +96,8 @@ class DryJoinedStep:
 
     def digests(self) -> list[tuple[bytes, str]]:
         """For each node, what must be the same on every replica, and what to call it if it is not."""
-        step, found = self.whole.step, []
-        for node in step.graph.walk():
-            digest = hashlib.sha256(repr((node.op, [tensor.number for tensor in node.inputs])).encode())
-            for name, value in () if node.bodies or node.runs_once else sorted(node.definition.attr.items()):
-                # Text is mostly the names of ops and layers, which differ between processes.
-                is_name = value.HasField("func") or value.tensor.dtype == tf.string or name == "message"
-                digest.update(b"" if is_name else value.SerializeToString(deterministic=True))
-            for value in (step.constants.get(tensor) for tensor in node.inputs):
-                if value is not None and value.dtype not in (tf.resource, tf.variant):
-                    digest.update(tf.io.serialize_tensor(value).numpy())
-            found.append((digest.digest()[:8], node.name))
-        return found
+        step = self.whole.step
+        return [(digests.of_node(step, node), node.name) for node in step.graph.walk()]
 
     def _exchanges(self) -> list[Exchanged]:
         found = []

@@ -16,7 +16,7 @@ import tensorflow as tf
 from autodist_ray.compat import tf_internals
 from autodist_ray.compiler.fragments import Fragment
 from autodist_ray.compiler.ir import Nest, Types
-from autodist_ray.runtime.data.sent import Fetch, SentBatch, bytes_of
+from autodist_ray.runtime.data.sent import Fetch, SentBatch, bytes_of, checksum
 
 _TIMED_ROWS = 8
 _AHEAD = ThreadPoolExecutor(1, "autodist-decoder")
@@ -47,6 +47,10 @@ class EncodedRows(SentBatch):
     @property
     def outline(self) -> Hashable:
         return self._token, self.rows
+
+    def checksum(self) -> int:
+        """One decoded row stands for the function, whose token may differ from one process to the next."""
+        return checksum([*self._columns, *tf.nest.flatten(self.cut(slice(1)).load())])
 
     def begin(self, fetch: Fetch) -> None:
         self._coming = self._coming or _AHEAD.submit(self._decoded, fetch(self._function))

@@ -6,11 +6,13 @@ import abc
 import contextlib
 import dataclasses
 import functools
+import zlib
 from dataclasses import dataclass
-from typing import Any, Callable, Hashable, Mapping, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, Callable, Hashable, Iterable, Mapping, NamedTuple, Optional, Sequence, Tuple
 
 import keras
 import numpy as np
+import numpy.typing as npt
 import ray
 import tensorflow as tf
 
@@ -24,6 +26,9 @@ from autodist_ray.runtime.data.batch import Batch, Sharding, as_batch, first_row
 Fetch = Callable[[ray.ObjectRef], Any]
 Weights = Optional[Tuple[float, ...]]
 """Each rank's fraction of the rows. None stands for equal ones."""
+_MOST_CHECKSUMS = 1000
+_checksums: dict[bytes, int] = {}
+"""Of the arrays in the object store, by the id of their reference."""
 
 
 class SentBatch(abc.ABC):
@@ -48,6 +53,10 @@ class SentBatch(abc.ABC):
     def outline(self) -> Hashable:
         """Equal for batches of the same types, and quicker to find than those."""
 
+    def checksum(self) -> int:
+        """Equal for the same batch in another run of the script."""
+        return checksum(each for each in tf.nest.flatten(self.load(), expand_composites=True) if each is not None)
+
     def begin(self, fetch: Fetch) -> None:  # noqa: B027
         """It will be loaded after the step that is about to run on a GPU, so any work for that can start."""
 
@@ -69,6 +78,15 @@ class SentBatch(abc.ABC):
     def part(self, rank: int, split: Split) -> SentBatch:
         """A replica's tensors under that split. They may have no rows."""
         return self.cut(_held(split.lengths[0], rank)) if split.lengths else self
+
+
+def checksum(tensors: Iterable[npt.ArrayLike], start: int = 0) -> int:
+    for array in map(np.asarray, tensors):
+        is_text = array.dtype.kind in "OSU"
+        lengths = list(map(len, array.flat)) if is_text else []
+        start = zlib.crc32(repr((array.shape, "text" if is_text else array.dtype.name, lengths)).encode(), start)
+        start = zlib.crc32(b"".join(array.flat) if is_text else np.ravel(array).view(np.uint8).data, start)
+    return start
 
 
 def _span(length: int, rank: int, size: int) -> slice:
@@ -107,6 +125,15 @@ class ArrayRows(SentBatch):
     @property
     def outline(self) -> Hashable:
         return self._arrays.binary(), self.rows
+
+    def checksum(self) -> int:
+        """Of all the arrays, which are read once, and of the rows' numbers."""
+        key = self._arrays.binary()
+        if key not in _checksums:
+            if len(_checksums) > _MOST_CHECKSUMS:
+                _checksums.clear()
+            _checksums[key] = checksum(each for each in tf.nest.flatten(ray.get(self._arrays)) if each is not None)
+        return checksum([self._numbers], _checksums[key])
 
     def load(self, fetch: Fetch | None = None) -> Nest:
         return _mapped(lambda array: tf.constant(array[self._numbers]), (fetch or ray.get)(self._arrays))
@@ -159,6 +186,9 @@ class TensorBatch(SentBatch):
     def flat(self) -> list[np.ndarray]:
         flat = tf.nest.flatten(self._leaves(), expand_composites=True)
         return [np.asarray(_for_travel(each)) for each in flat]
+
+    def checksum(self) -> int:
+        return checksum(self.flat())
 
     def load(self, fetch: Fetch | None = None) -> Nest:
         # A copy: TensorFlow would keep an aligned array, and the object store's memory is not ours.

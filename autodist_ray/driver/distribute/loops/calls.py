@@ -78,6 +78,7 @@ def _on_cluster(
     inputs: Sequence[tf.Tensor],
 ) -> Nest:
     """`traced` gives the trace for the hosts' devices, as far as those are known."""
+    tracing.draws.follow_seeding()
     batch, found = traced().batch_of(inputs), None
     while found is None:
         trace = traced()
