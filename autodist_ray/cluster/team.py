@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Callable, Generator, Generic, Iterator, Mapping, Sequence, TypeVar
+from typing import TYPE_CHECKING, Any, Callable, Generator, Generic, Iterator, Mapping, Sequence, TypeVar, cast
 
 import ray
 from ray.exceptions import RayError
 
 from autodist_ray.cluster import connection
+from autodist_ray.cluster.lines import MOST_BYTES, Lines
 from autodist_ray.cluster.placement import Placement
 from autodist_ray.cluster.runner import TFRunner
 from autodist_ray.cluster.survivors import Survivors
 from autodist_ray.comm import deadlocks
 from autodist_ray.errors import GRACE_S, AutodistRayError, TrainingError, together
-from autodist_ray.protocol.messages import Progress
+from autodist_ray.protocol.engine import FullEngine
+from autodist_ray.protocol.frames import Arguments, Result
+from autodist_ray.protocol.messages import Progress, Steps
 
 if TYPE_CHECKING:
     from ray.actor import ActorHandle
@@ -63,6 +67,7 @@ class Team:
         self.placement, self._session = placement, connection.session()
         self._unanswered: list[PendingCall[Any]] = []
         self._is_beside_a_call = False
+        self._lines: Lines | None = None
         try:
             warm = survivors.claim(placement) if survivors else {}
             for index in range(len(self.hosts)):
@@ -176,6 +181,57 @@ class Team:
             self._unanswered += [call for call in calls if call.ref in pending]
         return [results[call.ref] for call in calls]
 
+    def open_lines(self, secret: bytes) -> None:
+        def keep(by_host: Mapping[int, list[ray.ObjectRef]]) -> None:
+            self.gather([self.submit(index, FullEngine.keep_refs, refs) for index, refs in by_host.items()])
+
+        self._lines = Lines(self.everywhere(FullEngine.open_line), secret, keep)
+
+    def run_chunk(
+        self,
+        method: Callable[..., T],
+        by_host: Sequence[Arguments],
+        watcher: Watcher | None = None,
+        polls: Sequence[Poll] = (),
+    ) -> list[T]:
+        """As `gather`, for a method that takes each host's `Steps`. A small one takes the direct lines."""
+        chunks = [each for arguments in by_host for each in arguments if isinstance(each, Steps)]
+        nbytes = max(sum(share.nbytes for share in steps.shares.values()) for steps in chunks)
+        if polls or nbytes > MOST_BYTES or not (self._lines and self._lines.are_up):
+            return self.gather([self.submit(at, method, *own) for at, own in enumerate(by_host)], watcher, polls)
+        self._address()
+        self._lines.send(method.__name__, by_host)
+        return cast("list[T]", self._gather_from(self._lines, watcher))
+
+    def _gather_from(self, lines: Lines, watcher: Watcher | None) -> list[Result]:
+        pending, watch = set(range(len(self.hosts))), _Watch(self, watcher)
+        results: dict[int, Result] = {}
+        errors: list[AutodistRayError] = []
+        until = math.inf
+        while pending and time.monotonic() < until:
+            replies = list(lines.replies(pending, _PING_S))
+            for index, has_raised, result in replies:
+                pending.remove(index)
+                results[index] = result
+                if has_raised and isinstance(result, AutodistRayError):
+                    errors.append(result)
+                    until = min(until, time.monotonic() + GRACE_S)
+            if not (replies or errors):
+                self._check_lines(lines, pending)
+                watch.check(pending)
+        if errors:
+            raise together(errors)
+        lines.end_call()
+        return [results[index] for index in range(len(self.hosts))]
+
+    def _check_lines(self, lines: Lines, pending: set[int]) -> None:
+        index = lines.broken(pending)
+        if index is not None:
+            # If the runner has died, Ray says why.
+            for ref in ray.wait([self.runners[index].ping.remote()], timeout=_ROLL_CALL_S)[0]:
+                self.fetch(index, ref)
+            raise self.blame(index, "died or was cut off: its connection to the driver has ended.")
+
     def _errors_of(self, pending: Mapping[ray.ObjectRef, int]) -> Iterator[AutodistRayError]:
         for ref in ray.wait(list(pending), num_returns=len(pending), timeout=GRACE_S)[0] if pending else ():
             try:
@@ -213,6 +269,15 @@ class Team:
 
     def has_lost_a_runner(self) -> bool:
         return not all(self.roll_call().values())
+
+    def release_refs(self) -> None:
+        if self._lines:
+            self._lines.release_refs()
+
+    def close_lines(self) -> None:
+        lines, self._lines = self._lines, None
+        if lines:
+            lines.close()
 
     def leave(self) -> None:
         """Before `close`, if the runners are sound. Shared ones then live on."""

@@ -60,3 +60,7 @@ class Keys:
 
     def admits(self, mechanism: bytes, shown: Sequence[bytes]) -> bool:
         return mechanism == b"CURVE" and hmac.compare_digest(shown[0], z85.decode(self._public))
+
+
+def for_job(secret: bytes, process: str) -> Tickets | Keys:
+    return Keys(secret) if is_encrypted() else Tickets(secret, process)

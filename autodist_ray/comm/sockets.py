@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import os
 import threading
 import time
 import uuid
@@ -36,7 +38,7 @@ class Network:
         self.address, self.timeout_s = address, timeout_s
         _start_collector()
         self.process = uuid.uuid4().hex
-        self.admission = admission.Keys(secret) if admission.is_encrypted() else admission.Tickets(secret, self.process)
+        self.admission = admission.for_job(secret, self.process)
         self.context: zmq.Context[Any] = zmq.Context()
         self.context.set(zmq.MAX_SOCKETS, 65_535)
         self.context.setsockopt(zmq.LINGER, 0)
@@ -49,8 +51,8 @@ class Network:
         gate.bind("inproc://zeromq.zap.01")
         threading.Thread(target=self._admit, args=(gate,), name="autodist-admit", daemon=True).start()
 
-    def inbox(self) -> zmq.Socket[Any]:
-        inbox = self.context.socket(zmq.PULL)
+    def inbox(self, kind: int = zmq.PULL) -> zmq.Socket[Any]:
+        inbox = self.context.socket(kind)
         inbox.rcvhwm, inbox.maxmsgsize = 0, wire.MAX_FRAME_BYTES + _SEAL_BYTES
         self.admission.guard(inbox)
         return inbox
@@ -71,6 +73,26 @@ class Network:
     def close(self) -> None:
         """Waits on its sockets raise `zmq.ContextTerminated`. It is gone once all endpoints are closed."""
         threading.Thread(target=self.context.term, name="autodist-close", daemon=True).start()
+
+
+def outgoing(url: str, credentials: admission.Tickets | admission.Keys, process: str) -> zmq.Socket[bytes]:
+    """A two-way connection from a process that has no `Network`. It can be written to only while it is connected."""
+    _start_collector()
+    socket = _outgoing_context(os.getpid()).socket(zmq.DEALER)
+    socket.linger, socket.reconnect_ivl, socket.immediate, socket.ipv6 = 0, -1, 1, "[" in url
+    for option, value in _KEEPALIVE.items():
+        socket.setsockopt(option, value)
+    credentials.present(socket, process)
+    socket.connect(url)
+    return socket
+
+
+@functools.lru_cache(maxsize=None)
+def _outgoing_context(pid: int) -> zmq.Context[zmq.Socket[bytes]]:
+    """Not the global one, which is the script's to configure and to end."""
+    context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+    context.set(zmq.MAX_SOCKETS, 65_535)
+    return context
 
 
 def inner_url(url: str, number: int) -> str:

@@ -80,6 +80,7 @@ tensorflow:
   - {in: tensorflow.python.ops.summary_ops_v2, why: Tells a thread's summary writer., uses: _summary_state}
   - {in: "tensorflow:__internal__", why: Classes with no public name., uses: CompositeTensor EagerTensor FuncGraph tracking}
   - {in: "tensorflow:__internal__.EagerTensor", why: The public dtype and shape take a tenth of a small step., uses: _datatype_enum _shape_tuple}
+  - {in: tensorflow.python.framework.constant_op, why: Likewise., uses: convert_to_eager_tensor}
   - {in: "tensorflow:TensorShape", why: Likewise for tracing., uses: _dims}
   - {in: "tensorflow:Graph", why: Reads nested functions and makes ops from their definitions., uses: _create_op_internal _get_function}
   - {in: "tensorflow:Operation", why: Likewise., uses: _add_control_input _id _update_input}

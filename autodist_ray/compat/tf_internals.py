@@ -9,6 +9,7 @@ import uuid
 import weakref
 from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
 
+import numpy.typing as npt
 import tensorflow as tf
 from tensorflow.core.framework.function_pb2 import FunctionDef
 
@@ -16,6 +17,7 @@ from autodist_ray.compat.registry import private
 
 ag_ctx = private("tensorflow.python.autograph.core.ag_ctx")
 autograph = private("tensorflow.python.autograph.impl.api")
+constant_op = private("tensorflow.python.framework.constant_op")
 context = private("tensorflow.python.eager.context")
 converter = private("tensorflow.python.autograph.core.converter")
 device_lib = private("tensorflow.python.client.device_lib")
@@ -48,6 +50,11 @@ def run_after(op: tf.Operation, earlier: tf.Operation) -> None:
 def eager_type(tensor: tf.Tensor) -> tuple[int, ...]:
     """A number for its dtype, then its shape. The public properties would take a tenth of a small step."""
     return tensor._datatype_enum(), *tensor._shape_tuple()
+
+
+def eager_tensor(values: npt.ArrayLike, dtype: tf.DType | None = None) -> tf.Tensor:
+    """As `tf.constant`, whose wrappers count in a step that is waited for."""
+    return constant_op.convert_to_eager_tensor(values, context.context(), dtype)
 
 
 def is_restored(function: object) -> bool:

@@ -25,7 +25,7 @@ def run(node: Node, inputs: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
         # A copy, so that the kernel does not keep its own key alive.
         copy = dataclasses.replace(node)
         _kernels[node] = _Sampler(copy) if node.op == "Multinomial" else _own_kernel(copy, node.inputs)
-    return _kernels[node](inputs)
+    return _kernels[node](list(inputs))
 
 
 def needs_own_kernel(node: Node) -> bool:

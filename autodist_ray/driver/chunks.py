@@ -5,21 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Callable, Sequence
 
-from ray import cloudpickle
-
-from autodist_ray.cluster.team import PendingCall, Poll, Team, Watcher
+from autodist_ray.cluster.team import Poll, Watcher
 from autodist_ray.common.log import logger
 from autodist_ray.driver import interrupts
 from autodist_ray.driver.startup import Run
 from autodist_ray.errors import AutodistRayError
 from autodist_ray.protocol.engine import Engine, FullEngine
+from autodist_ray.protocol.frames import Arguments, Result
 from autodist_ray.protocol.messages import Outcome, Progress, Steps, joined
 
 if TYPE_CHECKING:
     from autodist_ray.driver.distribute.remote_step import Batches
-
-# Ray sends an argument of over 100 kB through the object store, which costs a batch hook several ms a step.
-_PIECE_BYTES, _MAX_INLINE_BYTES = 90_000, 2 << 20
 
 
 @dataclass
@@ -62,27 +58,17 @@ def train(
         if watcher:
             watcher(progress)
 
-    results = team.gather([_submit(team, index, own) for index, own in enumerate(steps)], watch, polls)
+    results = team.run_chunk(Engine.train, [(own,) for own in steps], watch, polls)
     if is_stopping:
         team.aside(FullEngine.release, None)
     return {host.name: result for host, result in zip(team.hosts, results) if result is not None}
 
 
-def _submit(team: Team, index: int, steps: Steps) -> PendingCall[Outcome | None]:
-    shares = steps.shares.values()
-    fits = _PIECE_BYTES < sum(share.nbytes for share in shares) <= _MAX_INLINE_BYTES
-    if not fits or any(share.refers_to_store for share in shares):
-        return team.submit(index, Engine.train, steps)
-    data = cloudpickle.dumps(steps)
-    pieces = [data[start : start + _PIECE_BYTES] for start in range(0, len(data), _PIECE_BYTES)]
-    return team.submit(index, FullEngine.train_pickled, *pieces)
-
-
 def answer(
-    run: Run, calls: Sequence[PendingCall[Outcome | AutodistRayError | None]], polls: Sequence[Poll] = ()
+    run: Run, method: Callable[..., Result], by_host: Sequence[Arguments], polls: Sequence[Poll] = ()
 ) -> Outcome | AutodistRayError:
     """For steps that do not train: the first error that one raised, or what all hosts did."""
-    results = run.team.gather(calls, polls=polls)
+    results = run.team.run_chunk(method, by_host, polls=polls)
     error = next((result for result in results if isinstance(result, AutodistRayError)), None)
     return error or joined([result for result in results if isinstance(result, Outcome)])
 

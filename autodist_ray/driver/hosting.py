@@ -68,11 +68,14 @@ class Hosting:
             survivors, self._survivors = self._survivors, None
             self._run = startup.start_again(self._run, wanted, self._request, self.setup, survivors)
         self.state = State.LOADING
+        if self.setup.job.engine == BUILTIN:
+            self._run.team.open_lines(self.setup.job.secret)
 
     def stop(self, gently: bool = False) -> None:
         """`gently` leaves a pool's runners alive."""
         if self.has_runners:
             self.state, self.run.kept_tables = State.DOWN, None
+            self.run.team.close_lines()
             try:
                 with contextlib.suppress(TrainingError):
                     if gently:
@@ -82,6 +85,7 @@ class Hosting:
 
     def stop_but_keep_runners(self, blamed: str | None = None) -> None:
         if self.has_runners and self.setup.job.engine == BUILTIN:
+            self.run.team.close_lines()
             self._survivors, self.state = self.run.team.salvage(blamed), State.DOWN
         self.stop()
 

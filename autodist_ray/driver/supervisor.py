@@ -177,6 +177,8 @@ class Supervisor:
     def rest_on(self, keys: Collection[str], value_of: Callable[[str], np.ndarray]) -> None:
         """The driver has the hosts' values of these tensors, for good, which makes a snapshot that costs little."""
         journal = self._journal
+        if self.state is State.RUNNING:
+            self.guarded(lambda run: run.team.release_refs())
         if journal.is_on and self.state is State.RUNNING and not journal.is_current:
             self._protect(lambda run: snapshots.InModel(run, self.engine, self.step_count, keys, value_of))
             self.run.kept_tables = None

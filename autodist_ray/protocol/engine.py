@@ -30,8 +30,10 @@ from autodist_ray.protocol.position import Known
 from autodist_ray.strategy.resource_spec import DeviceSpec
 
 if TYPE_CHECKING:
+    from ray import ObjectRef
     from ray.actor import ActorHandle
 
+    from autodist_ray.comm.line import Address
     from autodist_ray.comm.tcp import Contact
     from autodist_ray.shipping.parcel import Parcel
 
@@ -162,8 +164,11 @@ class FullEngine(Engine, Protocol):
     def add_trace(self, number: int, parcel: Parcel, how: InferenceOptions | None) -> bool:
         """Take a trace from the driver, for the step that trains (0) or another. Returns whether the plan allows it."""
 
-    def train_pickled(self, *pieces: bytes) -> Outcome | None:
-        """`train`, for the `Steps` that the pieces are a pickle of."""
+    def open_line(self) -> Address:
+        """Take calls of `train`, `validate` and `infer` on a direct line too."""
+
+    def keep_refs(self, refs: Sequence[ObjectRef]) -> None:
+        """Those that calls on the line will name, in place of any earlier ones."""
 
     def infer(self, number: int, steps: Steps) -> Outcome | AutodistRayError | None:
         """On `steps.shares`. It answers as `validate` does."""

@@ -163,8 +163,6 @@ class Needs(NamedTuple):
 
 class Payload(Protocol):
     nbytes: int
-    refers_to_store: bool
-    """Whether it holds object references, which only Ray itself may pickle."""
 
 
 class Steps(NamedTuple):
@@ -195,6 +193,8 @@ class Steps(NamedTuple):
     """Rises when the driver changes each replica's fraction of the rows."""
     takes_value: bool = False
     """With `shares`: whether `Outcome.value` is wanted."""
+    is_waited_for: bool = False
+    """Whether the script looks at every step's results before it asks for the next."""
 
 
 class Summary(NamedTuple):

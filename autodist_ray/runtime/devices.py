@@ -93,18 +93,19 @@ class Worker:
         self._busy_thread: int | None = None
 
     def submit(self, function: Callable[..., T], *args: object, on_device: bool) -> futures.Future[T]:
-        def run() -> T:
-            self._busy_thread, self.status.step_number = threading.get_ident(), None
-            try:
-                # With no scope, every replica's data would land on the first GPU.
-                with tf.device(self.device if on_device else self._cpu):
-                    return function(*args)
-            except BaseException as error:
-                raise located(error, self._host, self.rank, self.status.step_number) from None
-            finally:
-                self._busy_thread = None
+        return self._pool.submit(self.run, function, *args, on_device=on_device)
 
-        return self._pool.submit(run)
+    def run(self, function: Callable[..., T], *args: object, on_device: bool) -> T:
+        """On the calling thread."""
+        self._busy_thread, self.status.step_number = threading.get_ident(), None
+        try:
+            # With no scope, every replica's data would land on the first GPU.
+            with tf.device(self.device if on_device else self._cpu):
+                return function(*args)
+        except BaseException as error:
+            raise located(error, self._host, self.rank, self.status.step_number) from None
+        finally:
+            self._busy_thread = None
 
     @property
     def is_busy(self) -> bool:

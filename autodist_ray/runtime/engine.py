@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import pickle
 import time
 from typing import Callable, Collection, Iterator, Mapping, Sequence, TypeVar
 
 import numpy as np
+import ray
 import tensorflow as tf
 
 from autodist_ray.checkpoint.manifest import Asset
 from autodist_ray.checkpoint.state import Block, Entry, Span, assemble
-from autodist_ray.comm import tf_servers
+from autodist_ray.comm import line, tf_servers
 from autodist_ray.comm.admission import is_encrypted
 from autodist_ray.comm.deadlocks import Stall, Waits
 from autodist_ray.comm.sockets import Gateway, Network
@@ -23,6 +25,7 @@ from autodist_ray.compiler.trace.whole import WholeStep
 from autodist_ray.errors import AutodistRayError, StrategyError, UnsupportedError, located
 from autodist_ray.model import assets, randomness
 from autodist_ray.model.user_code import UserCode
+from autodist_ray.protocol import frames
 from autodist_ray.protocol.job import DatasetShard, Job
 from autodist_ray.protocol.messages import (
     Answer,
@@ -94,6 +97,7 @@ class BuiltinEngine(StateAccess):
         self._questions = Questions()
         self._sources: dict[tuple[int, int], SentSteps] = {}
         """By rank and step, where 0 is the one that trains."""
+        self._refs: dict[bytes, ray.ObjectRef] = {}
         self._first_values = Bindings()
         self._rows_to_make: Iterator[None] = iter(())
 
@@ -246,8 +250,12 @@ class BuiltinEngine(StateAccess):
         outcomes = self._chunk(lambda replica: training.train(replica, steps), self._replicas)
         return joined(outcomes) if outcomes else None
 
-    def train_pickled(self, *pieces: bytes) -> Outcome | None:
-        return self.train(pickle.loads(b"".join(pieces)))
+    def open_line(self) -> line.Address:
+        return line.serve(self._network, self._job.secret, functools.partial(frames.answer, self._call, self._refs))
+
+    def keep_refs(self, refs: Sequence[ray.ObjectRef]) -> None:
+        self._refs.clear()
+        self._refs.update((ref.binary(), ref) for ref in refs)
 
     def validate(self, steps: Steps, in_fit: bool) -> Outcome | AutodistRayError | None:
         return self._of_host(self._chunk(lambda replica: evaluation.validate(replica, steps, in_fit), self._replicas))
@@ -347,6 +355,17 @@ class BuiltinEngine(StateAccess):
             elif has_begun:
                 found.append(endpoint.describe_stall(Waits.FOR_NOBODY))
         return [stall for stall in found if stall]
+
+    def _call(self, method: str, arguments: frames.Arguments) -> frames.Result:
+        """A call on the direct line."""
+        steps = arguments[0]
+        try:
+            if isinstance(steps, Steps) and steps.is_waited_for and len(self._replicas) == 1:
+                # Waking another thread, and being woken by it, would add half a millisecond to every step.
+                return self._threads.workers[0].run(training.train, self._replicas[0], steps, on_device=False)
+            return getattr(self, method)(*arguments)
+        except Exception as error:
+            raise located(error, self._host.name, None) from None
 
     def _chunk(self, run: Callable[[R], T], each: Sequence[R]) -> list[T]:
         try:

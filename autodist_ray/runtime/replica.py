@@ -77,6 +77,11 @@ class Replica:
         training, validation = self.analysis.training, self.analysis.validation
         self.metrics = self._logs_of(training, self.plan.joins)
         self.training = self._traces_of(context, training, self.plan.joins)
+        self._waited_for = self.training
+        if isinstance(training, DryJoinedStep) and self.training.joins:
+            self._waited_for = JoinedTraces(
+                context, training.source, True, frozenset(), training.jit_compile, training, defers=False
+            )
         marked = dataclasses.replace(synced, marks=Marks(self.timeline))
         self.profiling = self._traces_of(dataclasses.replace(context, synced=marked), training, self.plan.joins)
         self.validation = None
@@ -90,6 +95,13 @@ class Replica:
         """Undoes the validation that is under way."""
         self.undo = Undo(self.analysis, self.plan, self.bindings())
         self._settle_inputs()
+
+    def training_for(self, is_waited_for: bool) -> AnyTraces:
+        """Where the script waits for every step, the step itself adds up its results and its metrics.
+
+        That is one collective, while the replicas are in step anyway, in place of two after the update.
+        """
+        return self._waited_for if is_waited_for else self.training
 
     @property
     def is_stuck_in_tensorflow(self) -> bool:
@@ -151,7 +163,7 @@ class Replica:
         reads_state = any(info.scales_dynamically or info.step_reads_state for info in self.plan.step.optimizers)
         if reads_state and isinstance(training, DryJoinedStep) and isinstance(training.source, TracedHere):
             training.source.tracer.forget()  # The step reads what building an optimizer has made.
-        self.training.prepare()
+        self.training_for(self.code.is_shipped and self.code.created.is_waited_for).prepare()
 
     def bindings(self) -> list[Binding]:
         carried = [self.variables.own_binding(key, value, "residual") for key, value in self._exchange_state.items()]

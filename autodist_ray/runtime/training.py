@@ -32,18 +32,20 @@ def train(replica: Replica, steps: Steps) -> Outcome:
             metrics.reset()
         if steps.to_end:
             feed.rewind(collectives)
-    if isinstance(replica.training, JoinedTraces):
-        replica.training.follow(steps.balance)
+    traces = replica.training_for(steps.is_waited_for)
+    if isinstance(traces, JoinedTraces):
+        traces.follow(steps.balance)
     if isinstance(feed, Shares):
         feed.coming()  # Fetching a call's arrays is the links' time, and not this replica's.
     endpoint = replica.links.endpoint
     rows_before, waited_before, start = replica.status.rows, endpoint.waited_s, time.monotonic()
-    metrics.open(replica.rank)
+    if traces is replica.training:
+        metrics.open(replica.rank)
     gate.begin()
     if steps.hashes_rows:
         replica.inputs.training.mark_rows(replica.backup)
     with replica.backup.for_one_call(steps.backs_up_hashes) if steps.hashes_rows else contextlib.nullcontext():
-        last = run_steps(replica, feed, replica.profiling if steps.profiled else replica.training, metrics, steps, gate)
+        last = run_steps(replica, feed, replica.profiling if steps.profiled else traces, metrics, steps, gate)
     seconds, rows = time.monotonic() - start, replica.status.rows - rows_before
     effort = Effort(gate.done, rows, seconds, seconds - (endpoint.waited_s - waited_before))
     gate.end()
@@ -62,7 +64,7 @@ def train(replica: Replica, steps: Steps) -> Outcome:
     if ended:
         feed.rewind(collectives)
     marks = {replica.rank: replica.inputs.training.take_marks()} if steps.hashes_rows else {}
-    compile_s, efforts = tuple(replica.training.compile_s), {replica.rank: effort}
+    compile_s, efforts = tuple(traces.compile_s), {replica.rank: effort}
     outcome = Outcome(done, value, ended, rows, intervals=intervals, compile_s=compile_s, marks=marks, efforts=efforts)
     return replica.report(outcome, metrics, steps)
 

@@ -118,7 +118,7 @@ def test_ragged_sparse_stateful_and_undividable_batches(caplog):
     assert "driver alone" not in caplog.text
 
 
-def test_batches_arrive_whole_inside_a_call_and_through_the_store(monkeypatch):
+def test_batches_arrive_whole_on_a_direct_line_and_through_the_store(monkeypatch):
     def program(random):
         x, y = random.randn(300, 4000).astype("float32"), random.randn(300, 1).astype("float32")
         model = keras.Sequential([keras.Input([4000]), keras.layers.Dense(1)])
@@ -130,7 +130,7 @@ def test_batches_arrive_whole_inside_a_call_and_through_the_store(monkeypatch):
     methods, submit = [], Team.submit
     monkeypatch.setattr(Team, "submit", lambda *given: methods.append(given[2].__name__) or submit(*given))
     assert_as_alone(program, counts=(1, 1))
-    assert [name for name in methods if name.startswith("train")] == ["train_pickled"] * 4 + ["train"] * 4
+    assert methods.count("train") == 4  # The two large batches, on two hosts.
 
 
 @pytest.mark.long

@@ -1,12 +1,15 @@
 """With no options set, on real processes: losses, signals, waiting, settings and Ray datasets."""
 
+import itertools
 import logging
 import os
 import signal
+import socket
 import threading
 
 import keras
 import numpy as np
+import psutil
 import pytest
 import ray
 import tensorflow as tf
@@ -15,8 +18,11 @@ from ray import tune
 import autodist_ray
 from autodist_ray import Predictor, TFTrainer
 from autodist_ray.cluster import growth
+from autodist_ray.cluster.lines import Lines
 from autodist_ray.cluster.ray_data.dealer import Dealer
 from autodist_ray.cluster.ray_data.shared import SharedDatasets
+from autodist_ray.comm import line
+from autodist_ray.comm.admission import Tickets
 from autodist_ray.driver.state import state_io
 from autodist_ray.errors import PlacementError, TrainingError
 from autodist_ray.shipping.settings import Settings
@@ -314,3 +320,28 @@ def test_a_default_run_outlives_twenty_kills_with_progress_between_them(cluster)
         blocks.append(distribution)
         assert_close(outcome(program), expected)
         assert distribution._programs._programs[0].supervisor.failures == 20
+
+
+@pytest.mark.parametrize("fault", ["never up", pytest.param("reset in a step", marks=long)])
+def test_a_script_does_not_depend_on_the_drivers_direct_lines(cluster, monkeypatch, fault):
+    def program(random):
+        model, losses = regression("adam"), []
+        hook = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: losses.append(logs["loss"]))
+        model.fit(*rows(), 4, epochs=2, callbacks=[hook], verbose=0)
+        return losses, model
+
+    def reset_at_the_third(lines, *arguments):
+        if next(calls) == 3:
+            for each in psutil.Process().net_connections():
+                if each.raddr and lines._lines[1].socket.last_endpoint.endswith(b":%d" % each.raddr.port):
+                    with socket.socket(fileno=os.dup(each.fd)) as own:
+                        own.shutdown(socket.SHUT_RDWR)
+        send(lines, *arguments)
+
+    calls, send, expected = itertools.count(1), Lines.send, outcome(program)
+    monkeypatch.setattr(Lines, "send", reset_at_the_third)
+    if fault == "never up":
+        monkeypatch.setattr(line.admission, "for_job", lambda secret, process: Tickets(b"not the job's", process))
+    with block(RING, (1, 1)):
+        assert_close(outcome(program), expected)
+    assert next(calls) > 10 if fault == "reset in a step" else next(calls) == 1

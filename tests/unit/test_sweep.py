@@ -22,7 +22,7 @@ def test_layers_that_hide_their_rows_gather_none(threads):
     assert sweep.failures([sweep.Case("layer", name) for name in names]) == []
 
 
-def test_kernels_that_fail_on_no_rows_are_given_one(threads):
+def test_kernels_that_fail_on_no_rows_are_not_given_none(threads):
     assert sweep.failures([sweep.Case("layer", name) for name in ("MaxPooling2D", "SeparableConv2D")]) == []
 
 

@@ -59,7 +59,7 @@ class KerasCall:
         self._stack = contextlib.ExitStack()
         self._steps = dict.fromkeys(Phase, 0)
         self._results: deque[Nest] = deque()
-        self._needs_spare_cpu = False
+        self._needs_spare_cpu, self._is_waited_for = False, in_loop
         self._tape: Tape | None = None
         self._met: set[WholeStep] = set()
         self._marker = StepMarker()
@@ -106,6 +106,7 @@ class KerasCall:
         # A fit makes the iterator of its validation too, once it has made its own.
         phase = Phase.TEST if self.phase is Phase.TRAIN and "class_weight" not in arguments else self.phase
         is_hooked = needs_batches(self._callbacks, phase, follows_bar=True)
+        self._is_waited_for |= is_hooked and phase is Phase.TRAIN and per_execution == 1
         pace = None if is_hooked else self._programs.pace(self.model, phase)
         return EpochIterator(source, phase, arguments["steps_per_epoch"], per_execution, pace)
 
@@ -126,6 +127,7 @@ class KerasCall:
             raise StopIteration
         function, starts_epoch = getattr(self.model, phase.function).of_keras, chunk.starts_epoch
         tracing = ModelTracing.of(function, self.model, phase)
+        tracing.is_waited_for = self._is_waited_for
         while batches:
             with blocks.on_driver():
                 count, made = self._run_some(function, tracing, batches, starts_epoch)

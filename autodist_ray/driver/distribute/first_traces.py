@@ -44,6 +44,7 @@ def shipped(firsts: Sequence[FirstTrace], on_gpus: bool) -> shipping.Shipped:
     state = shipping.State([each for own in states for each in own.variables], list(optimizers.values()), rest)
     choices = {first.tracing.jit_compile(on_gpus) for first in firsts}
     payload = shipping.Shipped(state, jit_compile=choices.pop() if len(choices) == 1 else False)
+    payload.is_waited_for = firsts[0].tracing.is_waited_for
     if len(firsts) > 1:
         whole = editing.in_sequence([first.whole for first in firsts], next(TRACE_NUMBERS))
         payload.first, payload.example = shipping.for_sending(whole), InSequence([each.example for each in firsts])

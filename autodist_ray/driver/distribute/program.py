@@ -109,6 +109,7 @@ class Program:
                 mirror.resend_metrics()
             mirror.push()
             steps = Steps(len(batches.items), False, True, True, first=first, takes_value=batches.takes_value)
+            steps = steps._replace(is_waited_for=step.tracing.is_waited_for)
             steps, written = mirror.ask(steps), self._written(step) if step.how else self._trained
             try:
                 if step.how:
@@ -157,9 +158,8 @@ class Program:
 
 
 def _infer(steps: Steps, batches: Batches, run: Run) -> Outcome | Exception:
-    by_host = enumerate(batches.by_host(run, steps))
-    calls = [run.team.submit(at, FullEngine.infer, batches.step.number, own) for at, own in by_host]
-    return chunks.answer(run, calls, batches.polls(run))
+    by_host = [(batches.step.number, own) for own in batches.by_host(run, steps)]
+    return chunks.answer(run, FullEngine.infer, by_host, batches.polls(run))
 
 
 def _of_sharded_tables(found: ModelVariables) -> set[int]:

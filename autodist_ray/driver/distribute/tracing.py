@@ -38,6 +38,8 @@ class Tracing(abc.ABC):
 
     def __init__(self, name: str, phase: Phase, model: keras.Model | None, draws: Draws) -> None:
         self.name, self.phase, self.model, self.draws = name, phase, model, draws
+        self.is_waited_for = True
+        """Whether the script now looks at every step's results, as a loop of its own and a batch hook do."""
         self.seeding_outside: Seeding = False
         """If the step has run outside any block: TensorFlow's `seeding` when the block was entered."""
         self._traces: set[WholeStep] = set()

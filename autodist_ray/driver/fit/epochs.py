@@ -106,7 +106,7 @@ def _validate(supervisor: Supervisor, steps: Steps, in_fit: bool, listeners: Lis
     kept = [step_info.variables[position].key for position in step_info.validation_writes or () if changes]
     # A pass that is under way must be repeated after going back, like any change.
     perform = supervisor.change if changes or steps.pauses or not steps.fresh else supervisor.guarded
-    outcome = perform(lambda run: chunks.answer(run, run.team.submit_everywhere(FullEngine.validate, steps, in_fit)))
+    outcome = perform(lambda run: chunks.answer(run, FullEngine.validate, [(steps, in_fit)] * len(run.team.hosts)))
     if isinstance(outcome, Exception):
         raise outcome
     if listeners:

@@ -19,6 +19,7 @@ import tensorflow as tf
 from autodist_ray.comm import schedule
 from autodist_ray.comm.collectives import Collectives
 from autodist_ray.compat.keras_loops import weights_of_classes
+from autodist_ray.compat.tf_internals import eager_tensor
 from autodist_ray.compiler.ir import Nest
 from autodist_ray.compiler.partition.split import Part, Role, Split
 from autodist_ray.runtime.data.batch import Batch, Sharding, as_batch, first_rows, parts_of, types_of
@@ -37,8 +38,6 @@ class SentBatch(abc.ABC):
     """What it keeps in the driver's memory or the object store until it has been used."""
     is_divisible = True
     """False if its tensors differ in length, as a graph's nodes and edges do."""
-    refers_to_store = True
-    """Whether it holds object references, which only Ray itself may pickle."""
 
     @abc.abstractmethod
     def cut(self, rows: slice) -> SentBatch:
@@ -136,20 +135,18 @@ class ArrayRows(SentBatch):
         return checksum([self._numbers], _checksums[key])
 
     def load(self, fetch: Fetch | None = None) -> Nest:
-        return _mapped(lambda array: tf.constant(array[self._numbers]), (fetch or ray.get)(self._arrays))
+        return _mapped(lambda array: eager_tensor(array[self._numbers]), (fetch or ray.get)(self._arrays))
 
 
 class TensorBatch(SentBatch):
     """Tensors that travel themselves."""
 
-    refers_to_store = False
-
     def __init__(self, data: Nest) -> None:
         self._data = _mapped(_for_travel, data)
-        leaves = [leaf for leaf in tf.nest.flatten(self._data) if leaf is not None and len(leaf.shape)]
+        leaves = [leaf for leaf in self._leaves() if len(leaf.shape)]
         lengths = [len(leaf) if isinstance(leaf, np.ndarray) else first_rows(leaf) for leaf in leaves]
         self.rows, self.is_divisible = (lengths or [1])[0], len(set(lengths)) == 1
-        self.nbytes = sum(bytes_of(np.asarray(part)) for part in tf.nest.flatten(leaves, expand_composites=True))
+        self.nbytes = sum(bytes_of(np.asarray(part)) for part in _components(leaves))
 
     def cut(self, rows: slice) -> SentBatch:
         def of(leaf: tf.Tensor) -> Nest:
@@ -181,18 +178,19 @@ class TensorBatch(SentBatch):
         return TensorBatch(tuple(map(of, self.flat(), split.parts)))
 
     def _leaves(self) -> list[np.ndarray | tf.RaggedTensor | tf.SparseTensor]:
+        if type(self._data) is tuple and _are_arrays(self._data):
+            return list(self._data)
         return [leaf for leaf in tf.nest.flatten(self._data) if leaf is not None]
 
     def flat(self) -> list[np.ndarray]:
-        flat = tf.nest.flatten(self._leaves(), expand_composites=True)
-        return [np.asarray(_for_travel(each)) for each in flat]
+        return [np.asarray(_for_travel(each)) for each in _components(self._leaves())]
 
     def checksum(self) -> int:
         return checksum(self.flat())
 
     def load(self, fetch: Fetch | None = None) -> Nest:
         # A copy: TensorFlow would keep an aligned array, and the object store's memory is not ours.
-        return _mapped(lambda leaf: tf.constant(leaf.copy()) if isinstance(leaf, np.ndarray) else leaf, self._data)
+        return _mapped(lambda leaf: eager_tensor(leaf.copy()) if isinstance(leaf, np.ndarray) else leaf, self._data)
 
 
 def bytes_of(array: np.ndarray) -> int:
@@ -200,7 +198,17 @@ def bytes_of(array: np.ndarray) -> int:
     return array.nbytes + (sum(map(len, array.flat)) if array.dtype == object else 0)
 
 
+def _are_arrays(items: Sequence[Nest]) -> bool:
+    return all(type(item) is np.ndarray for item in items)
+
+
+def _components(leaves: list[Nest]) -> list[Nest]:
+    return leaves if _are_arrays(leaves) else tf.nest.flatten(leaves, expand_composites=True)
+
+
 def _for_travel(leaf: tf.Tensor) -> Nest:
+    if isinstance(leaf, np.ndarray):
+        return leaf
     if isinstance(leaf, tf.experimental.Optional):
         return None
     return (
@@ -278,7 +286,7 @@ class BlockRows(SentBatch):
 def _mapped(function: Callable[[Any], object], structure: Nest) -> Any:
     if type(structure) is tuple:  # The usual case, and `tf.nest` takes longer than a small step.
         return tuple([_mapped(function, item) for item in structure])
-    if isinstance(structure, np.ndarray):
+    if isinstance(structure, (np.ndarray, tf.Tensor)):
         return function(structure)
     return tf.nest.map_structure(lambda leaf: None if leaf is None else function(leaf), structure)
 
@@ -294,7 +302,6 @@ class Shares:
     ) -> None:
         self.rows, self._shares = rows, list(reversed(shares))
         self.nbytes = sum(share.nbytes for share, _ in shares if share)
-        self.refers_to_store = any(share.refers_to_store for share, _ in shares if share)
         self._fetched: dict[ray.ObjectRef, Nest] = {}
         self._ahead: Batch | None = None
 

@@ -48,6 +48,7 @@ class JoinedTraces:
     """A compiled step's traces. If it `joins`, every replica runs each step; else a replica's rows are the batch.
 
     `sums` are the `id`s of the variables of which each replica holds a term. `dry` is the step that the plan is for.
+    If it `defers`, a step's results are made whole only when they are asked for.
     """
 
     def __init__(
@@ -58,12 +59,14 @@ class JoinedTraces:
         sums: frozenset[int],
         jit: bool | None,
         dry: DryJoinedStep | None,
+        defers: bool = True,
     ) -> None:
         self.joins = self.in_lockstep = joins and context.plan.size > 1
         self.weighs_rows = True
         self.compile_s: list[float] = []
         """For each shape of batch that XLA has compiled for, the seconds of its first step."""
         self._context, self._source, self._jit, self._dry = context, source, jit, dry
+        self._defers = defers
         self._sums = sums if self.joins else frozenset()
         self._propagations: dict[Hashable, Propagation] = {}
         self._ready: dict[Hashable, _Ready] = {}
@@ -179,7 +182,7 @@ class JoinedTraces:
             handlers = context.summaries.handlers
             return context.tracer.trace(lowering.function, lowering.types, apply, context.synced.lookup, handlers)
 
-        first = Lowering(whole, split, propagation, messages(), is_static)
+        first = Lowering(whole, split, propagation, messages(), is_static, self._defers)
         lowering, traced = first.traced_safely(trace, messages, self._of_all_replicas)
         is_usual = bool(whole.step.calls) and all(spec.shape.is_fully_defined() for spec in lowering.types)
         if whole.asks_for_xla or self._jit or (self._jit is None and context.plan.strategy.xla and is_usual):

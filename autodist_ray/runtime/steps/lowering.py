@@ -46,21 +46,28 @@ class Lowering:
     """Trace `function` for `types`, and call the trace with `inputs(...)`. `finish` then gives the step's outputs.
 
     Where `is_static`, the replica's share is a constant of the trace. Otherwise it is the shape of one more input.
+    Unless it `defers`, the step makes its outputs whole itself, and `finish` has nothing left to do.
     """
 
     def __init__(
-        self, whole: WholeStep, split: Split, propagation: Propagation, exchanges: Exchanges, is_static: bool
+        self,
+        whole: WholeStep,
+        split: Split,
+        propagation: Propagation,
+        exchanges: Exchanges,
+        is_static: bool,
+        defers: bool = True,
     ) -> None:
         self.whole, self.propagation, self.exchanges = whole, propagation, exchanges
         self.finish: Finish = list
-        self._split, self._is_static = split, is_static
+        self._split, self._is_static, self._defers = split, is_static, defers
         self.failed: list[ir.Node] = []
         """The node whose ops could not be emitted, and those around it."""
         self.types = tuple(map(self._local_type, whole.step.graph.inputs, split.parts))
         self.types += () if is_static else (tf.TensorSpec([None, None, None, 0], tf.int32),) * len(split.lengths)
 
     def with_exchanges(self, exchanges: Exchanges) -> Lowering:
-        return Lowering(self.whole, self._split, self.propagation, exchanges, self._is_static)
+        return Lowering(self.whole, self._split, self.propagation, exchanges, self._is_static, self._defers)
 
     def traced_safely(
         self,
@@ -85,7 +92,7 @@ class Lowering:
             if not suspects:
                 return lowering, traced
             propagation = lowering.propagation.without_rules_for(suspects)
-            lowering = Lowering(self.whole, self._split, propagation, new_exchanges(), self._is_static)
+            lowering = Lowering(self.whole, self._split, propagation, new_exchanges(), self._is_static, self._defers)
 
     def inputs(self, flat: Sequence[tf.Tensor], split: Split) -> Sequence[tf.Tensor]:
         if self._is_static:
@@ -104,7 +111,8 @@ class Lowering:
                 span = Span(*tf.unstack(tf.shape(inputs[count + group]))[:3])
             spans[base.symbol] = span._replace(total=base.total) if isinstance(base.total, int) else span
         finish = lower(propagation, inputs[:count], spans, self.exchanges, self.failed)
-        if not (schedule.deferred(propagation) or propagation.exchanged_at_end(propagation.step.graph)):
+        has_collectives = schedule.deferred(propagation) or propagation.exchanged_at_end(propagation.step.graph)
+        if not (self._defers and has_collectives):
             return finish()
         # Logs are wanted once for many steps, so the step returns what they are made of, and exchanges nothing for it.
         self.finish, needed = tf_internals.split_off(finish)

@@ -69,6 +69,8 @@ class Shipped:
     first: SentStep | None = None
     example: TensorBatch | None = None
     jit_compile: bool | None = None
+    is_waited_for: bool = False
+    """As in the `Steps` that will come first."""
     known: Sequence[object] = ()
     """On a host: all that came with it, for later steps to refer to."""
 

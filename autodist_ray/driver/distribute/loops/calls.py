@@ -7,7 +7,7 @@ from typing import Callable, Sequence
 
 import tensorflow as tf
 
-from autodist_ray.compat import functions
+from autodist_ray.compat import functions, tf_internals
 from autodist_ray.compat.functions import FunctionCall
 from autodist_ray.compat.keras_loops import is_of_a_strategy
 from autodist_ray.compat.tf_internals import ConcreteFunction
@@ -99,7 +99,7 @@ def _on_cluster(
 
 def _as_tensors(values: Returned, dtypes: Sequence[tf.DType]) -> list[tf.Tensor]:
     """Copies: TensorFlow would keep an aligned array, and with it the object store's memory."""
-    return [tf.constant(copy.copy(each), dtype) for each, dtype in zip(tf.nest.flatten(values), dtypes)]
+    return list(map(tf_internals.eager_tensor, map(copy.copy, tf.nest.flatten(values)), dtypes))
 
 
 def _as_alone(error: TrainingError, program: Program, batches: Batches) -> Exception:

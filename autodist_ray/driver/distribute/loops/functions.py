@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from autodist_ray.common.log import logger
-from autodist_ray.compat import functions, graphs, hooks, watching
+from autodist_ray.compat import functions, graphs, hooks, tf_internals, watching
 from autodist_ray.compat.functions import FunctionCall
 from autodist_ray.compat.tf_internals import ConcreteFunction
 from autodist_ray.compiler import editing
@@ -96,7 +96,7 @@ class FunctionTrace:
             self._take_in_part(given, elements)
             raise
         tensors = [*given, *(each for element in elements for each in element)]
-        return Arguments(tensors, rows_among([tuple(each.shape) for each in tensors]) or self.own_rows)
+        return Arguments(tensors, rows_among([tf_internals.eager_type(each)[1:] for each in tensors]) or self.own_rows)
 
     def _take_in_part(self, given: Sequence[tf.Tensor], elements: Sequence[Sequence[tf.Tensor]]) -> None:
         """Alone, all that does not need the missing element would run, such as the updates from earlier ones."""
