@@ -63,8 +63,8 @@ class FailureConfig:
     """What a run does when a runner raises, dies or freezes.
 
     Attributes:
-        max_failures: How many times to start again from the last snapshot. Default: 3 for lost processes, nodes
-            and links, and none for an exception in the user's code.
+        max_failures: How many times in all to start again from the last snapshot. Default: 3 times in a row, with no
+            new step between them, for lost processes, nodes and links, and never for an exception in the user's code.
         snapshot_every: Steps between snapshots. Default: by the clock. None are taken when `max_failures` is 0.
         timeout_s: The longest wait for a step to end, or for hosts to appear.
     """
