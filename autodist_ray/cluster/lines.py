@@ -9,8 +9,9 @@ from ray import ObjectRef
 
 from autodist_ray.comm.line import Address, Line
 from autodist_ray.protocol.frames import Arguments, Result, Writer, read
+from autodist_ray.protocol.messages import Steps
 
-MOST_BYTES = 2 << 20
+_MOST_BYTES = 2 << 20
 """Of a host's batches in one call. Beyond that a Ray call costs little beside them, and spares the hosts a copy."""
 _READABLE = int(zmq.POLLIN)
 
@@ -25,10 +26,11 @@ class Lines:
         self._kept: dict[int, set[bytes]] = {}
         self._is_out = False
 
-    @property
-    def are_up(self) -> bool:
+    def can_take(self, by_host: Sequence[Arguments]) -> bool:
         """Not after a call that was given up, whose reply would be taken for the next one's."""
-        return not self._is_out and all(line.is_up for line in self._lines)
+        chunks = [each for arguments in by_host for each in arguments if isinstance(each, Steps)]
+        nbytes = max(sum(share.nbytes for share in steps.shares.values()) for steps in chunks)
+        return nbytes <= _MOST_BYTES and not self._is_out and all(line.is_up for line in self._lines)
 
     def send(self, method: str, by_host: Sequence[Arguments]) -> None:
         writers = [Writer() for _ in by_host]

@@ -12,7 +12,6 @@ import ray
 from ray.exceptions import RayError
 
 from autodist_ray.cluster import connection
-from autodist_ray.cluster.lines import MOST_BYTES, Lines
 from autodist_ray.cluster.placement import Placement
 from autodist_ray.cluster.runner import TFRunner
 from autodist_ray.cluster.survivors import Survivors
@@ -20,11 +19,13 @@ from autodist_ray.comm import deadlocks
 from autodist_ray.errors import GRACE_S, AutodistRayError, TrainingError, together
 from autodist_ray.protocol.engine import FullEngine
 from autodist_ray.protocol.frames import Arguments, Result
-from autodist_ray.protocol.messages import Progress, Steps
+from autodist_ray.protocol.messages import Progress
 
 if TYPE_CHECKING:
     from ray.actor import ActorHandle
     from typing_extensions import Concatenate, ParamSpec
+
+    from autodist_ray.cluster.lines import Lines
 
     P = ParamSpec("P")
 
@@ -182,6 +183,8 @@ class Team:
         return [results[call.ref] for call in calls]
 
     def open_lines(self, secret: bytes) -> None:
+        from autodist_ray.cluster.lines import Lines  # AutoDist's stack lacks the packages that it needs.
+
         def keep(by_host: Mapping[int, list[ray.ObjectRef]]) -> None:
             self.gather([self.submit(index, FullEngine.keep_refs, refs) for index, refs in by_host.items()])
 
@@ -195,9 +198,7 @@ class Team:
         polls: Sequence[Poll] = (),
     ) -> list[T]:
         """As `gather`, for a method that takes each host's `Steps`. A small one takes the direct lines."""
-        chunks = [each for arguments in by_host for each in arguments if isinstance(each, Steps)]
-        nbytes = max(sum(share.nbytes for share in steps.shares.values()) for steps in chunks)
-        if polls or nbytes > MOST_BYTES or not (self._lines and self._lines.are_up):
+        if polls or not (self._lines and self._lines.can_take(by_host)):
             return self.gather([self.submit(at, method, *own) for at, own in enumerate(by_host)], watcher, polls)
         self._address()
         self._lines.send(method.__name__, by_host)

@@ -5,13 +5,15 @@ from __future__ import annotations
 import io
 import pickle
 import threading
-from typing import Callable, Mapping, Tuple, Union, cast
+from typing import TYPE_CHECKING, Callable, Mapping, Tuple, Union, cast
 
 from ray import ObjectRef, cloudpickle
 
-from autodist_ray.comm.line import Frames
 from autodist_ray.errors import AutodistRayError
 from autodist_ray.protocol.messages import Outcome, Steps
+
+if TYPE_CHECKING:
+    from autodist_ray.comm.line import Frames
 
 Arguments = Tuple[Union[int, Steps], ...]
 Result = Union[Outcome, AutodistRayError, None]

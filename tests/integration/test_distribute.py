@@ -130,7 +130,7 @@ def test_batches_arrive_whole_on_a_direct_line_and_through_the_store(monkeypatch
     methods, submit = [], Team.submit
     monkeypatch.setattr(Team, "submit", lambda *given: methods.append(given[2].__name__) or submit(*given))
     assert_as_alone(program, counts=(1, 1))
-    assert methods.count("train") == 4  # The two large batches, on two hosts.
+    assert methods.count("train") == 2  # The one large batch, on two hosts.
 
 
 @pytest.mark.long
