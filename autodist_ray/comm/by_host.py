@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import deque
-from typing import Callable, Sequence
+from typing import Callable, Container, Sequence
 
 import numpy as np
 
 from autodist_ray.comm.collectives import Collectives
-from autodist_ray.comm.means import Counts, mean_like, merged_rows, weighted_rows
+from autodist_ray.comm.means import Counts, mean_like, rows_of_a_host, weighted_rows
 from autodist_ray.comm.schedule import segment
 from autodist_ray.comm.wire import MessageType, Tag
 from autodist_ray.comm.work import Work
@@ -80,17 +80,23 @@ class ByHost:
         work = self._through_leader(gradients, weights, label, combine, exchange)
         return Work(lambda: list(map(own, gradients, work.wait())))
 
-    def rows(self, pairs: Arrays, weights: Weights, label: int) -> Work[Arrays]:
-        """Takes and gives row numbers, then rows, for each table. Summing repeated rows gives the mean."""
+    def rows(self, pairs: Arrays, weights: Weights, label: int, keeps_repeats: Container[int] = ()) -> Work[Arrays]:
+        """Takes and gives row numbers, then rows, for each table. Summing repeated rows gives the mean.
 
-        def for_each_table(mean: Callable[..., Arrays], terms: Sequence[Arrays], given: Weights) -> Arrays:
-            return [x for at in range(0, len(pairs), 2) for x in mean([term[at : at + 2] for term in terms], given)]
+        No rows are summed for the tables whose place is in `keeps_repeats`.
+        """
+
+        def by_table(terms: Sequence[Arrays]) -> list[list[Arrays]]:
+            return [[term[at : at + 2] for term in terms] for at in range(0, len(pairs), 2)]
 
         def exchange(arrays: Arrays, by_host: Weights) -> Work[Arrays]:
             gathered = self._leaders.all_gather(arrays, label)
-            return Work(lambda: for_each_table(weighted_rows, gathered.wait(), by_host))
+            return Work(lambda: [x for table in by_table(gathered.wait()) for x in weighted_rows(table, by_host)])
 
-        combine = lambda terms, local: for_each_table(merged_rows, terms, local)
+        def combine(terms: Sequence[Arrays], local: Weights) -> Arrays:
+            tables = enumerate(by_table(terms))
+            return [x for place, table in tables for x in rows_of_a_host(table, local, place in keeps_repeats)]
+
         return self._through_leader(pairs, weights, label, combine, exchange)
 
     def _through_leader(

@@ -87,6 +87,16 @@ def merged_rows(parts: Sequence[Sequence[np.ndarray]], weights: Sequence[float])
     return [all_ids, out.astype(dtype, copy=False)]
 
 
+def rows_of_a_host(
+    parts: Sequence[Sequence[np.ndarray]], weights: Sequence[float], keeps_repeats: bool
+) -> list[np.ndarray]:
+    """What one replica sends on for all of its host's, in their dtype."""
+    if not keeps_repeats:
+        return merged_rows(parts, weights)
+    ids, rows = weighted_rows(parts, weights)
+    return [ids, rows.astype(parts[0][1].dtype, copy=False)]
+
+
 def weighted_rows(parts: Sequence[Sequence[np.ndarray]], weights: Sequence[float]) -> list[np.ndarray]:
     """Join (row numbers, rows) pairs, scaled so that summing repeated rows gives the weighted mean."""
     terms = [(ids, rows, weight / divisor(weights)) for (ids, rows), weight in zip(parts, weights) if weight]

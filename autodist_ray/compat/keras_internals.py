@@ -155,6 +155,18 @@ def is_stock(optimizer: keras.Optimizer) -> bool:
     return not (is_changed or changes_update(optimizer) or changes_apply(optimizer))
 
 
+def sees_only_sums(optimizer: keras.Optimizer) -> bool:
+    """Whether a sparse gradient's repeated rows may be summed before the optimizer gets them.
+
+    Keras clips and squares each of the rows by itself, so that changes the update of most optimizers.
+    """
+    core = inner(optimizer)
+    if changes_apply(optimizer) or not is_stock(core):
+        return False
+    is_clipped = core.clipnorm or core.global_clipnorm or core.clipvalue
+    return bool(core.gradient_accumulation_steps) or (isinstance(core, keras.optimizers.SGD) and not is_clipped)
+
+
 def is_plain(optimizer: keras.Optimizer) -> bool:
     """Whether it is one of Keras's own, and wraps no other."""
     return type(optimizer).__module__.startswith("keras.") and inner(optimizer) is optimizer

@@ -64,6 +64,8 @@ class OptimizerInfo:
     """`update/kernels.py` has its update for a gradient that is given as rows."""
     touches_only_rows: bool = False
     """Nor does weight decay, averaging or a constraint reach the other rows."""
+    sees_only_sums: bool = False
+    """Summing a sparse gradient's repeated rows beforehand does not change its update."""
     lazy: frozenset[int] = frozenset()
     """The tables with `sparse_updates`."""
     needs_whole: Mapping[int, str] = field(default_factory=dict)

@@ -19,6 +19,7 @@ from autodist_ray.driver.state import state_io
 from autodist_ray.errors import ConfigError, TrainingError
 from autodist_ray.strategy import PS, AllReduce, Auto, Parallax, PartitionedPS
 from tests.cases import keras_programs
+from tests.cases.text import text
 from tests.support.alone import assert_as_alone, assert_close, block, outcome, regression, rows
 from tests.support.cluster import everything_is_free
 from tests.support.tiers import quick
@@ -270,3 +271,8 @@ def test_what_stays_on_the_driver_says_so_and_nothing_needs_pickling(caplog):
         assert tf.is_symbolic_tensor(seen[-1]) and "dense" in distribution.explain()
     with pytest.raises(ConfigError, match="AllReduce\\(\\), with the brackets"), autodist_ray.distribute(AllReduce):
         pass
+
+
+@pytest.mark.long
+def test_tensorflows_collectives_keep_repeated_rows_apart():
+    assert_as_alone(text(lambda: keras.optimizers.Adam(0.01)), AllReduce(all_reduce_spec="RING"), (2, 1))

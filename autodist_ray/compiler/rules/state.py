@@ -10,6 +10,7 @@ from typing import Sequence
 
 import tensorflow as tf
 
+from autodist_ray.compat import keras_internals
 from autodist_ray.compiler import ir
 from autodist_ray.compiler.partition.lower import Scope
 from autodist_ray.compiler.partition.placements import REPLICATED, SUMMED, Placement, Rows
@@ -39,11 +40,26 @@ def _write(site: Site) -> Choice:
 @rule(ir.APPLY)
 def _apply(site: Site) -> Choice:
     """Gradients leave as terms of a sum, which the strategy adds up. Slices of a sparse one are such terms already."""
+    call = site.context.step.calls[site.node.number]
     wanted: list[Placement] = []
-    for width in site.context.step.calls[site.node.number].widths:
+    summed_first: list[int] = []
+    for width in call.widths:
         if width == 1:
             wanted.append(SUMMED)
         elif width == 2:
             rows = site.rows(len(wanted))
-            wanted += [rows, rows] if rows and rows.axis == 0 else [SUMMED, REPLICATED]
-    return Choice(wanted, [])
+            if rows and rows.axis == 0:
+                wanted += [rows, rows]
+            elif keras_internals.sees_only_sums(call.optimizer):
+                wanted += [SUMMED, REPLICATED]
+            else:
+                # Such as an embedding of positions. The optimizer would square each replica's term by itself.
+                summed_first.append(len(wanted))
+                wanted += [REPLICATED, REPLICATED]
+
+    def emit(scope: Scope, inputs: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
+        """Rank 0 hands those slices in for all."""
+        zeroed = summed_first if scope.exchanges.rank else []
+        return scope.op(site.node, [tf.zeros_like(x) if at in zeroed else x for at, x in enumerate(inputs)])
+
+    return Choice(wanted, [], emit if summed_first else None)

@@ -142,7 +142,7 @@ class WholeTracer:
                 calls.append(_marked(len(calls), call))
             else:
                 keras_internals.build(call.optimizer, call.variables)
-                call.proceed([None if each is None else tf.convert_to_tensor(each) for each in call.gradients])
+                call.proceed(call.gradients)
 
         def handlers() -> dict[str, hooks.Handler]:
             del calls[:], local_state[:]  # A function that makes variables is traced twice.

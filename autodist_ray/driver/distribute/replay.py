@@ -8,12 +8,13 @@ from typing import Iterable, Sequence
 
 import tensorflow as tf
 
-from autodist_ray.compat.keras_internals import AnyVariable
+from autodist_ray.compat.keras_internals import AnyVariable, raw
 from autodist_ray.compiler import ir
 from autodist_ray.compiler.ir import Nest
 from autodist_ray.compiler.trace.tracer import ApplyCall, Tracer
 from autodist_ray.compiler.trace.whole import WholeStep
 from autodist_ray.errors import TrainingError
+from autodist_ray.model import tables
 from autodist_ray.protocol.messages import Answer
 from autodist_ray.runtime.data.batch import as_batch
 from autodist_ray.runtime.data.sent import SentBatch
@@ -30,7 +31,8 @@ def needs_replay(whole: WholeStep) -> bool:
     # XLA has generators of its own, even for stateless ops.
     is_compiled = whole.settings.is_compiled or whole.asks_for_xla
     draws_otherwise = is_compiled and any(node.op.startswith("Stateless") for node in step.graph.walk())
-    return bool(has_effects) or draws_otherwise or any(2 in call.widths for call in step.calls)
+    sums_repeats = any(_is_sharded(variable) for call in step.calls for variable in call.variables)
+    return bool(has_effects) or draws_otherwise or sums_repeats
 
 
 class Replay:
@@ -61,12 +63,18 @@ class Replay:
 
 
 def _apply(number: int, call: ApplyCall) -> None:
-    call.proceed(list(map(_merged, call.gradients, call.variables)))
+    call.proceed(list(map(_as_on_the_cluster, call.gradients, call.variables)))
 
 
-def _merged(gradient: tf.Tensor | tf.IndexedSlices | None, variable: AnyVariable) -> tf.Tensor | tf.IndexedSlices:
-    """With each row once, as on the cluster."""
+def _as_on_the_cluster(
+    gradient: tf.Tensor | tf.IndexedSlices | None, variable: AnyVariable
+) -> tf.Tensor | tf.IndexedSlices | None:
     if not isinstance(gradient, tf.IndexedSlices):
         return gradient
-    rows = Rows(tf.cast(gradient.indices, tf.int64), gradient.values).merged()
-    return tf.IndexedSlices(rows.values, rows.ids, tf.constant(list(variable.shape), tf.int64))
+    rows = Rows(tf.cast(gradient.indices, tf.int64), gradient.values)
+    return (rows.merged() if _is_sharded(variable) else rows).as_slices(variable.shape)
+
+
+def _is_sharded(variable: AnyVariable) -> bool:
+    """The hosts sum the repeated rows of a `ShardedEmbedding`'s gradient, where Keras would square them first."""
+    return isinstance(tables.around(raw(variable)), tables.Table)

@@ -79,8 +79,7 @@ class RowGather(Exchange):
             dtype = shard.compression.wire_dtype(shard.variable.dtype, is_rows=True)
             inputs += [ids, tf.cast(values, dtype)]
             specs += row_specs(shard, sum_dtype(numpy_dtype(dtype)))
-        shards = [part.shard for part in self._parts]
-        return Pending(functools.partial(self._peers.row_means, shards, self._label), inputs, specs)
+        return Pending(functools.partial(self._peers.row_means, self._parts, self._label), inputs, specs)
 
     def finish(self, pending: Pending) -> ByShard:
         pairs = zip(self._parts, pending.outputs[::2], pending.outputs[1::2])

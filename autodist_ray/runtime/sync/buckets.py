@@ -45,6 +45,8 @@ class GradientShard(NamedTuple):
     shard: Shard
     is_rows: bool
     reply: Reply = Reply.NOTHING
+    keeps_repeats: bool = False
+    """Of a sparse gradient: its repeated rows reach the optimizer one by one, and are not summed on the way."""
 
 
 class Bucket(NamedTuple):

@@ -89,6 +89,7 @@ def _for_bucket(plan: SyncPlan, call: CallPlan, bucket: Bucket, links: Links) ->
         own = [plan.as_updated(part, links.collectives.rank) for part in bucket.parts]
         return SliceMeans(bucket, own, links.peers, links.cpu)
     if links.tensorflow and bucket.way.is_tensorflows:
-        is_rows = bucket.parts[0].is_rows
-        return RowsOnDevice(bucket, links.tensorflow) if is_rows else AllReduce(call, bucket, links.tensorflow)
+        if bucket.parts[0].is_rows:
+            return RowsOnDevice(bucket, links.tensorflow, links.collectives.rank)
+        return AllReduce(call, bucket, links.tensorflow)
     return AllReduce(call, bucket, ZeroMQCarrier(links.peers, links.cpu))

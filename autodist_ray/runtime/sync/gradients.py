@@ -29,6 +29,9 @@ class Rows(NamedTuple):
     def dense(self, length: int) -> tf.Tensor:
         return tf.math.unsorted_segment_sum(self.values, self.ids, length)
 
+    def as_slices(self, shape: Sequence[int]) -> tf.IndexedSlices:
+        return tf.IndexedSlices(self.values, self.ids, tf.constant(list(shape), self.ids.dtype))
+
 
 Gradient = Union[tf.Tensor, Rows]
 Gradients = Sequence[Optional[Gradient]]

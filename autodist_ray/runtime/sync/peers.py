@@ -11,8 +11,8 @@ from autodist_ray.comm.collectives import Collectives
 from autodist_ray.comm.means import aligned_join, sum_dtype, total_of, weighted_mean, weighted_rows
 from autodist_ray.comm.work import Work
 from autodist_ray.errors import TrainingError
+from autodist_ray.runtime.sync.buckets import GradientShard
 from autodist_ray.runtime.sync.weights import StepWeights
-from autodist_ray.strategy.plan import Shard
 
 
 class Peers:
@@ -49,10 +49,11 @@ class Peers:
         gathered = self._collectives.all_gather(slices, label)
         return Work(lambda: [aligned_join(terms) for terms in zip(*gathered.wait())])
 
-    def row_means(self, shards: Sequence[Shard], label: int, *arrays: np.ndarray) -> Work[Sequence[np.ndarray]]:
+    def row_means(self, parts: Sequence[GradientShard], label: int, *arrays: np.ndarray) -> Work[Sequence[np.ndarray]]:
         """Takes and gives row numbers, then rows, for each shard. Summing repeated rows gives the mean."""
-        own = [x for shard, ids, rows in zip(shards, arrays[::2], arrays[1::2]) for x in shard.cut_rows(ids, rows)]
-        return self._means.rows(own, self._weights.by_rank, label)
+        own = [x for part, ids, rows in zip(parts, arrays[::2], arrays[1::2]) for x in part.shard.cut_rows(ids, rows)]
+        keeps_repeats = {place for place, part in enumerate(parts) if part.keeps_repeats}
+        return self._means.rows(own, self._weights.by_rank, label, keeps_repeats)
 
     def mean(self, label: int, own: np.ndarray) -> np.ndarray:
         out = np.empty(own.shape, sum_dtype(own.dtype))

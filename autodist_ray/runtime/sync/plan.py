@@ -57,6 +57,8 @@ class CallPlan:
     clip_at: ClipAt
     summed_in: Mapping[int, str] = field(default_factory=dict)
     """As in `info`, if the replicas' gradients are terms of one sum."""
+    keeps_repeats: frozenset[int] = frozenset()
+    """The positions of the variables whose sparse gradient the optimizer gets as it does in one process."""
 
     @property
     def label(self) -> int:
@@ -96,8 +98,10 @@ class SyncPlan:
         """Whether every step waits for all replicas."""
         buckets = [bucket for call in self.calls for bucket in (*call.buckets, *call.tables)]
         self.uses_tf_collectives = any(bucket.way.is_tensorflows for bucket in buckets)
-        self.multiplied = sorted({p.position for b in buckets if b.way in (Way.FACTORS, Way.LOW_RANK) for p in b.parts})
-        """Variables whose mean gradient each replica multiplies out for itself."""
+        multiplied = {p.position for b in buckets if b.way in (Way.FACTORS, Way.LOW_RANK) for p in b.parts}
+        added = {p.position for call in self.calls for p in call.local if p.keeps_repeats and strategy.is_on_gpus}
+        self.rounded_apart = sorted(multiplied | added)
+        """Variables whose gradient each replica multiplies out for itself, or whose rows its GPU adds in any order."""
 
     def owner_number(self, host: str) -> int:
         """Endpoints are numbered by rank, and owners come after."""
@@ -174,14 +178,15 @@ class SyncPlan:
         shards = [(position, shard) for position in optimizer.positions for shard in self.shards[position]]
         # Every holder hears of every call, since averages and counters move with or without a gradient.
         parts: dict[Serve | None, list[GradientShard]] = {None: [], **{_holder(s, optimizer): [] for _, s in shards}}
+        keeps_repeats = self._keeps_repeats(info)
         for index, (position, form) in enumerate(zip(info.positions, info.forms)):
             if form is GradientForm.NONE:
                 continue
             reply = self._reply(position, form, optimizer)
             for shard in self.shards[position]:
-                parts[_holder(shard, optimizer)].append(
-                    GradientShard(index, position, shard, form is GradientForm.ROWS, reply)
-                )
+                is_rows = form is GradientForm.ROWS
+                part = GradientShard(index, position, shard, is_rows, reply, is_rows and position in keeps_repeats)
+                parts[_holder(shard, optimizer)].append(part)
         channels = tuple(Channel(next(self._channel_numbers), rule, tuple(own)) for rule, own in parts.items() if rule)
         has_slices = not self.split.isdisjoint(optimizer.positions)
         is_split = has_slices or any(shard.runs for _, shard in shards)
@@ -199,7 +204,16 @@ class SyncPlan:
         by_table = [Bucket((part,), self._way(info, part), 0) for part in whole_tables]
         tables = tuple(bucket for bucket in by_table if bucket.way.is_tensorflows)
         local, summed_in = tuple(parts[None]), info.summed_in if self.joins else {}
-        return CallPlan(number, info, optimizer, local, buckets, tables, channels, is_whole, clip_at, summed_in)
+        return CallPlan(
+            number, info, optimizer, local, buckets, tables, channels, is_whole, clip_at, summed_in, keeps_repeats
+        )
+
+    def _keeps_repeats(self, call: CallInfo) -> frozenset[int]:
+        """A mean of the replicas' own gradients has no repeated rows to keep, and a `ShardedEmbedding` sums them."""
+        if not self.joins or self.step.optimizers[call.optimizer].sees_only_sums:
+            return frozenset()
+        sparse = {position for position, form in zip(call.positions, call.forms) if form is GradientForm.ROWS}
+        return frozenset(sparse - self.step.sharded)
 
     def _way(self, call: CallInfo, part: GradientShard) -> Way:
         shard, rule = part.shard, part.shard.rule

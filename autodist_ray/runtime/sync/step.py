@@ -45,9 +45,11 @@ class WholeCall:
         for part, mean in zip(by_shard, marks.after(list(by_shard.values()), Timeline.compute)):
             means[part.index] = apply.rounded(self.plan, part, mean)
         info = self.plan.optimizer
-        lazy = {id(raw(each)) for at, each in zip(self.plan.info.positions, call.variables) if at in info.lazy}
+        positions = {id(raw(variable)): at for at, variable in zip(self.plan.info.positions, call.variables)}
+        lazy = {key for key, position in positions.items() if position in info.lazy}
+        keeps_repeats = {key for key, position in positions.items() if position in self.plan.keeps_repeats}
         with _after(means):
-            apply.with_means(call.optimizer, info, means, call.variables, call.proceed, lazy)
+            apply.with_means(call.optimizer, info, means, call.variables, call.proceed, lazy, keeps_repeats)
 
 
 @dataclass(frozen=True)
@@ -114,7 +116,9 @@ class SyncedStep:
     def apply(self, number: int, call: ApplyCall) -> None:
         self.tables.end_round()
         with tf.name_scope(names.SYNC):
-            gradients = [_normalised(gradient, variable) for gradient, variable in zip(call.gradients, call.variables)]
+            plan = self.calls[number].plan
+            keeps_repeats = [position in plan.keeps_repeats for position in plan.info.positions]
+            gradients = list(map(_normalised, call.gradients, call.variables, keeps_repeats))
             self.calls[number].run(call, self.marks.after(gradients, Timeline.meet), self.marks)
 
     def lookup(self, variable: tf.Variable, ids: tf.Tensor) -> tf.Tensor | None:
@@ -145,14 +149,17 @@ def _finished(exchanges: Sequence[Exchange], started: Sequence[bridge.Pending]) 
     return {part: mean for each, pending in zip(exchanges, started) for part, mean in each.finish(pending).items()}
 
 
-def _normalised(gradient: tf.Tensor | tf.IndexedSlices | None, variable: AnyVariable) -> Gradient | None:
-    """A gradient in the variable's dtype, with its static shape; a sparse one with each row once."""
+def _normalised(
+    gradient: tf.Tensor | tf.IndexedSlices | None, variable: AnyVariable, keeps_repeats: bool
+) -> Gradient | None:
+    """A gradient in the variable's dtype, with its static shape. A sparse one has each row once, if it may."""
     dtype = raw(variable).dtype
     if gradient is None:
         return None
     if isinstance(gradient, tf.IndexedSlices):
         values = tf.reshape(tf.cast(gradient.values, dtype), [-1, *variable.shape[1:]])
-        return Rows(tf.reshape(tf.cast(gradient.indices, tf.int64), [-1]), values).merged()
+        rows = Rows(tf.reshape(tf.cast(gradient.indices, tf.int64), [-1]), values)
+        return rows if keeps_repeats else rows.merged()
     dense = tf.cast(tf.convert_to_tensor(gradient, dtype_hint=dtype), dtype)
     return dense if dense.shape == variable.shape else tf.broadcast_to(dense, variable.shape)
 

@@ -89,9 +89,11 @@ class RowsOnDevice(Exchange):
     """The `Exchange` of one table's rows: gather the row numbers, then all-reduce the rows that anyone touched.
 
     Summing gathered rows on each replica would not do. A GPU adds them in any order, and the copies would drift apart.
+    Where repeated rows must be kept, each has a place of its own in the all-reduce.
     """
 
-    def __init__(self, bucket: Bucket, carrier: TensorFlowCarrier) -> None:
+    def __init__(self, bucket: Bucket, carrier: TensorFlowCarrier, rank: int) -> None:
+        self._rank = rank
         (self._part,), self._way, self._carrier = bucket.parts, bucket.way, carrier
         self._count_key, self._ids_key, self._rows_key = map(carrier.take_keys, (1, _POWERS, _POWERS))
 
@@ -101,13 +103,18 @@ class RowsOnDevice(Exchange):
         count = tf.size(ids, tf.int64) * tf.cast(carrier.share > 0, tf.int64)
         ids, values = ids[:count], values[:count]
 
-        power, length = _padded(tf.reduce_max(carrier.gathered(count[None], way, self._count_key)))
+        counts = carrier.gathered(count[None], way, self._count_key)
+        power, length = _padded(tf.reduce_max(counts))
         everyone = carrier.gathered(tf.pad(ids, [[0, length - count]], constant_values=-1), way, self._ids_key + power)
-        touched, _ = tf.unique(tf.boolean_mask(tf.ensure_shape(everyone, [None]), everyone >= 0))
+        touched = tf.boolean_mask(tf.ensure_shape(everyone, [None]), everyone >= 0)
+        if self._part.keeps_repeats:
+            places = tf.reduce_sum(counts[: self._rank]) + tf.range(count)
+        else:
+            touched = tf.unique(touched).y
+            places = tf.unique(tf.concat([touched, ids], 0)).idx[tf.size(touched) :]
         total = tf.size(touched, tf.int64)
 
         power, length = _padded(total)
-        places = tf.unique(tf.concat([touched, ids], 0))[1][total:]
         own = tf.math.unsorted_segment_sum(values, places, length)
         wire = shard.compression.wire_dtype(shard.variable.dtype, is_rows=True)
         means = carrier.mean(tf.cast(own, wire), way, self._rows_key + power)[:total]

@@ -31,22 +31,26 @@ def with_means(
     variables: Sequence[AnyVariable],
     proceed: Callable[[Sequence[tf.Tensor]], object],
     lazy: Collection[int] = (),
+    keeps_repeats: Collection[int] = (),
 ) -> None:
     """Call `proceed` so that `Rows` count as the dense tensors that they stand for.
 
     `lazy` has the `id`s of the `tf.Variable`s for which they do not: the other rows of those stay as they are.
+    The optimizer gets the `Rows` of those in `keeps_repeats` as they are, to make of repeated rows what Keras does.
     """
     ids, given = {}, []
     for mean, variable in zip(means, variables):
         by_rows = id(raw(variable)) in lazy or info.updates_rows
-        if isinstance(mean, Rows) and by_rows and sum(v is variable for v in variables) == 1:
+        if isinstance(mean, Rows) and id(raw(variable)) in keeps_repeats:
+            mean = mean.as_slices(variable.shape)
+        elif isinstance(mean, Rows) and by_rows and sum(v is variable for v in variables) == 1:
             # Scaling, clipping and the finite check give the same on the rows alone.
             ids[id(raw(variable))], mean = mean.merged()
         elif isinstance(mean, Rows):
             mean = mean.dense(variable.shape[0])
         given.append(mean)
     is_sped_up = info.updates_rows or keras_internals.is_stock(inner(optimizer))
-    with kernels.sped_up(inner(optimizer), ids, lazy) if is_sped_up else contextlib.nullcontext():
+    with kernels.sped_up(inner(optimizer), ids, lazy, info.updates_rows) if is_sped_up else contextlib.nullcontext():
         proceed(given)
 
 
@@ -74,7 +78,9 @@ class ShardUpdate:
         for part, mean in zip(self._parts, self._unscaled(means, controls)):
             if not counts(part):
                 continue
-            if isinstance(mean, Rows):
+            if part.keeps_repeats:
+                mean = values_of(mean)
+            elif isinstance(mean, Rows):
                 mean = mean.dense(part.shard.shape[0]) if steps else mean.merged().values
             totals[-1] += tf.cast(~tf.reduce_all(tf.math.is_finite(mean)), tf.float64)
             if steps:
@@ -86,6 +92,7 @@ class ShardUpdate:
         copy, optimizer = self._copy, self._copy.optimizer
         variables = [copy.spare, *(copy.variables[part.shard] for part in self._parts)]
         lazy = {key for key, (position, _) in copy.places.items() if position in self._call.optimizer.lazy}
+        keeps_repeats = {key for key, (position, _) in copy.places.items() if position in self._call.keeps_repeats}
         clip = self.clipping.at_holder(self._parts, totals)
         clip_all = (lambda gradients: [gradients[0], *clip(gradients[1:])]) if clip else None
 
@@ -99,7 +106,7 @@ class ShardUpdate:
                 optimizer, "weight_decay", decay
             ):
                 proceed = lambda given: optimizer.apply(given, variables)
-                with_means(optimizer, self._call.optimizer, gradients, variables, proceed, lazy)
+                with_means(optimizer, self._call.optimizer, gradients, variables, proceed, lazy, keeps_repeats)
 
         is_finite = self.clipping.is_finite(totals)
         if is_finite is None:

@@ -53,7 +53,15 @@ class Pooled(Clipping):
             return None
         squares = totals[:-1] if self._optimizer.clipnorm else tf.reduce_sum(totals[:-1]) + tf.zeros_like(totals[:-1])
         factors = self._limit / tf.maximum(tf.sqrt(squares), self._limit)
-        return lambda gradients: [g * tf.cast(factors[part.index], g.dtype) for part, g in zip(parts, gradients)]
+
+        def clipped(part: GradientShard, gradient: tf.Tensor | tf.IndexedSlices) -> tf.Tensor | tf.IndexedSlices:
+            factor = tf.cast(factors[part.index], gradient.dtype)
+            # As in Keras, a sparse gradient stays sparse under `clipnorm`, and `global_clipnorm` makes it dense.
+            if isinstance(gradient, tf.IndexedSlices) and self._optimizer.clipnorm:
+                return tf.IndexedSlices(gradient.values * factor, gradient.indices, gradient.dense_shape)
+            return gradient * factor
+
+        return lambda gradients: list(map(clipped, parts, gradients))
 
 
 class AtSender(Clipping):

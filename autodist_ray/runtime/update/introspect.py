@@ -53,6 +53,7 @@ def describe(
         scales_dynamically=core is not optimizer,
         updates_rows=updates_rows,
         touches_only_rows=updates_rows and is_local and not (core.weight_decay or core.use_ema or constrained),
+        sees_only_sums=keras_internals.sees_only_sums(optimizer),
         needs_whole=needs_whole,
         stays_home=stays_home,
         step_sets_rate=step_sets_rate,

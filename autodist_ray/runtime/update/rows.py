@@ -1,4 +1,4 @@
-"""Updates of a table from the gradients of a few distinct rows. Each gives what Keras's gives on a dense gradient."""
+"""Updates of a table from the gradients of a few distinct rows. Each gives what Keras's own gives."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from autodist_ray.compat import keras_internals
 from autodist_ray.runtime.sync import bridge
 from autodist_ray.runtime.update import fused
 
-RowKernel = Callable[[tf.Variable, tf.Tensor, tf.Tensor, tf.Tensor], tf.Operation]
-"""Takes the table, the rate, the row numbers and their gradients."""
+RowKernel = Callable[[tf.Variable, tf.Tensor, tf.Tensor, tf.Tensor, tf.Tensor], tf.Operation]
+"""Takes the table, the rate, the row numbers, their gradients, and what counts as the squares of those."""
 _OPS = tf.raw_ops
 
 
@@ -25,17 +25,17 @@ def kernel_for(optimizer: keras.Optimizer, dtype: tf.DType) -> RowKernel | None:
     return _descend if isinstance(optimizer, keras.optimizers.SGD) else _adagrad(optimizer)
 
 
-def _descend(table: tf.Variable, rate: tf.Tensor, rows: tf.Tensor, gradient: tf.Tensor) -> None:
+def _descend(table: tf.Variable, rate: tf.Tensor, rows: tf.Tensor, gradient: tf.Tensor, squares: tf.Tensor) -> None:
     """Three times as fast as `scatter_sub` on a CPU."""
     table.scatter_update(tf.IndexedSlices(table.sparse_read(rows) - rate * gradient, rows))
 
 
 def _adagrad(optimizer: keras.Optimizer) -> RowKernel:
-    def update(table: tf.Variable, rate: tf.Tensor, rows: tf.Tensor, gradient: tf.Tensor) -> None:
+    def update(table: tf.Variable, rate: tf.Tensor, rows: tf.Tensor, gradient: tf.Tensor, squares: tf.Tensor) -> None:
         sums = keras_internals.slot(optimizer, "sums", table)
-        new_sums = sums.sparse_read(rows) + tf.square(gradient)
+        new_sums = sums.sparse_read(rows) + squares
         sums.scatter_update(tf.IndexedSlices(new_sums, rows))
-        _descend(table, rate, rows, gradient / tf.sqrt(new_sums + optimizer.epsilon))
+        _descend(table, rate, rows, gradient / tf.sqrt(new_sums + optimizer.epsilon), squares)
 
     return update
 
@@ -55,8 +55,10 @@ def _adam(optimizer: keras.Optimizer) -> RowKernel:
     move = fused.adam_op(optimizer, tf.cast(decay, tf.float32))
     first, second = (tf.constant((1 - beta) / beta, tf.float32) for beta in (optimizer.beta_1, optimizer.beta_2))
 
-    def update(table: tf.Variable, rate: tf.Tensor, rows: tf.Tensor, gradient: tf.Tensor) -> tf.Operation:
-        for kind, added in (("momentum", gradient * first), ("velocity", tf.square(gradient) * second)):
+    def update(
+        table: tf.Variable, rate: tf.Tensor, rows: tf.Tensor, gradient: tf.Tensor, squares: tf.Tensor
+    ) -> tf.Operation:
+        for kind, added in (("momentum", gradient * first), ("velocity", squares * second)):
             moment = keras_internals.slot(optimizer, kind, table).handle
             before = _OPS.ResourceGather(resource=moment, indices=rows, dtype=tf.float32)
             _OPS.ResourceScatterUpdate(resource=moment, indices=rows, updates=before + added)

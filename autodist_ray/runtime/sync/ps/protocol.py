@@ -17,7 +17,7 @@ from typing import NamedTuple, Sequence, TypeVar
 
 import numpy as np
 
-from autodist_ray.comm.means import mean_like, merged_rows
+from autodist_ray.comm.means import mean_like, rows_of_a_host
 from autodist_ray.runtime.sync.buckets import Reply
 from autodist_ray.runtime.sync.plan import Channel
 
@@ -46,7 +46,9 @@ def joined(channel: Channel, pushes: Sequence[Push]) -> Push:
     if not any(weights):
         return pushes[0]
     means = [
-        merged_rows(terms, weights) if part.is_rows else [mean_like([term[0] for term in terms], weights)]
+        rows_of_a_host(terms, weights, part.keeps_repeats)
+        if part.is_rows
+        else [mean_like([term[0] for term in terms], weights)]
         for part, terms in zip(channel.parts, zip(*(push.gradients for push in pushes)))
     ]
     return Push(next(push.controls for push in pushes if push.weight), sum(weights), means)
