@@ -7,6 +7,7 @@ from typing import Iterator, Sequence
 
 import tensorflow as tf
 
+from autodist_ray.compat.pipeline_reads import with_no_reads
 from autodist_ray.compat.registry import private
 from autodist_ray.compat.tf_internals import ConcreteFunction
 
@@ -87,7 +88,7 @@ class Stage:
         """The same transformation of another dataset. Functions are not traced again: their closures may have moved."""
         own = self.dataset
         if self.kind in (StageType.MAP, StageType.FLAT_MAP):
-            return dataset_ops._VariantDataset(self._mapped(source._variant_tensor), own.element_spec)
+            return dataset_ops._VariantDataset(with_no_reads(self._mapped(source._variant_tensor)), own.element_spec)
         if self.kind is StageType.SHUFFLE:
             return self._shuffled(source, own._seed, own._seed2, own._reshuffle_each_iteration)
         if self.pads:
@@ -128,7 +129,7 @@ class Stage:
             reshuffle_each_iteration=reshuffles,
             **source._flat_structure,
         )
-        return dataset_ops._VariantDataset(variant, source.element_spec)
+        return dataset_ops._VariantDataset(with_no_reads(variant), source.element_spec)
 
     def _mapped(self, source: tf.Tensor) -> tf.Tensor:
         own, function = self.dataset, self.function

@@ -48,8 +48,9 @@ tensorflow:
   - {in: tensorflow.python.eager.record, why: A call that a tape records stays on the driver., uses: could_possibly_record}
   - in: tensorflow.python.data.ops.iterator_ops:OwnedIterator
     why: A pipeline reads variables where no Python runs.
-    patches: {calls: {create: _create_iterator(self dataset), take: _next_internal(self)}}
-    uses: _dataset _iterator_resource
+    patches: {calls: {iterator: _iterator_resource}}
+    uses: _dataset
+  - {in: "tensorflow:data.Dataset", why: Likewise., patches: {calls: {dataset: _variant_tensor}}, uses: _variant_tensor_attr}
   - {in: "tensorflow:GradientTape", why: Tells of an eager loop., patches: {eager: {gradient: gradient}}}
   - {in: "tensorflow:distribute.MirroredStrategy", why: distribute() takes its place., patches: {strategies: {make: __init__}}}
   - {in: "tensorflow:distribute.MultiWorkerMirroredStrategy", why: Likewise., patches: {strategies: {make: __init__}}}

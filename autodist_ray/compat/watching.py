@@ -8,7 +8,7 @@ from typing import Callable, Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
-from autodist_ray.compat.datasets import stages_of
+from autodist_ray.compat import pipeline_reads
 from autodist_ray.compat.hooks import Handler, unconverted
 from autodist_ray.compat.patches import PatchSet
 from autodist_ray.compat.registry import private
@@ -56,10 +56,14 @@ def only_values() -> Iterator[None]:
 
 
 def announce(handles: Sequence[tf.Tensor]) -> None:
+    """Of variables, or of pipelines, which stand for the variables that they read."""
     is_muted = getattr(_thread, "is_tracing", False) and not tf.executing_eagerly()
     for keys, listener in () if is_muted else tuple(_watches):
-        for handle in (each for own in handles for each in (own, *getattr(own, "autodist_reads", ()))):
-            if id(handle) in keys:
+        for handle in pipeline_reads.expanded(handles):
+            if handle is pipeline_reads.ANY_VARIABLE:
+                for key in keys.values():
+                    listener(key)
+            elif id(handle) in keys:
                 listener(keys[id(handle)])
 
 
@@ -75,43 +79,43 @@ def _set_handle(variable: tf.Variable, handle: tf.Tensor) -> None:
     vars(variable)["_handle"] = handle
 
 
-def _note_reads(iterator: tf.data.Iterator) -> None:
-    """Whoever uses an iterator's handle uses the variables that its pipeline reads."""
-    handle, dataset = iterator._iterator_resource, getattr(iterator, "_dataset", None)
-    if dataset is not None and not hasattr(handle, "autodist_reads"):
-        handle.autodist_reads = handles_in(dataset)
+def _iterator_resource(iterator: tf.data.Iterator) -> tf.Tensor:
+    """Every op on an iterator asks for this."""
+    if "_iterator_resource" not in vars(iterator):
+        raise AttributeError("_iterator_resource")
+    handle = vars(iterator)["_iterator_resource"]
+    pipeline_reads.note_iterator(handle, getattr(iterator, "_dataset", None))
+    announce([handle])
+    return handle
 
 
-def _announcing(event: str, original: Handler) -> Handler:
+def _set_iterator_resource(iterator: tf.data.Iterator, handle: tf.Tensor) -> None:
+    vars(iterator)["_iterator_resource"] = handle
+
+
+def _variant_tensor(dataset: tf.data.Dataset) -> tf.Tensor:
+    """Every op on a dataset asks for this, such as `reduce`, `save` and `get_single_element`."""
+    announce(pipeline_reads.of_dataset(dataset))
+    return dataset._variant_tensor_attr
+
+
+def _announcing(event: str, original: Handler) -> Handler | property:
     def call(function: ConcreteFunction, tensor_inputs: list[tf.Tensor], captured_inputs: list[tf.Tensor]) -> tf.Tensor:
         def here() -> tf.Tensor:
-            announce([*tensor_inputs, *captured_inputs])
+            if _watches:
+                announce(pipeline_reads.of_call(function, [*tensor_inputs, *captured_inputs]))
             return original(function, tensor_inputs, captured_inputs)
 
         diverters = _diverters[-1:] if tf.executing_eagerly() and not is_ours(function) else ()
         return diverters[0](function, tensor_inputs, here) if diverters else here()
 
-    def create(iterator: tf.data.Iterator, dataset: tf.data.Dataset) -> None:
-        original(iterator, dataset)
-        _note_reads(iterator)
-
-    def take(iterator: tf.data.Iterator) -> tf.Tensor:
-        _note_reads(iterator)
-        announce([iterator._iterator_resource])
-        return original(iterator)
-
-    own: dict[str, Handler] = {"call": call, "create": create, "take": take}
-    return unconverted(own[event])
+    if event == "iterator":
+        return property(_iterator_resource, _set_iterator_resource)
+    return property(_variant_tensor) if event == "dataset" else unconverted(call)
 
 
 _CALLS = PatchSet("calls", _announcing)
 _HANDLES = PatchSet("watching", lambda event, original: property(_handle, _set_handle))
-
-
-def handles_in(dataset: tf.data.Dataset) -> list[tf.Tensor]:
-    """What a pipeline's functions have captured. They run where no Python does."""
-    functions = [each.function for stage in stages_of(dataset) for each in stage.dataset._functions()]
-    return [tensor for function in functions for tensor in function.captured_inputs]
 
 
 def summary_writer() -> tf.summary.SummaryWriter | None:

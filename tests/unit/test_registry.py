@@ -24,7 +24,10 @@ def refused(library, version, cause):
 @pytest.mark.parametrize("library", [name for name in registry.ENTRIES if name != "tf_keras"])
 def test_the_installed_version_fits(library):
     assert all(entry["why"] for entry in registry.ENTRIES[library])
-    assert all(hasattr(target.owner, target.name) or target.name == "_handle" for target in check(library))
+    assert all(
+        hasattr(target.owner, target.name) or target.name in ("_handle", "_iterator_resource")
+        for target in check(library)
+    )
 
 
 def test_a_missing_function_is_refused(monkeypatch):

@@ -10,7 +10,7 @@ import ray
 import tensorflow as tf
 
 from autodist_ray.common import checks
-from autodist_ray.compat import keras_loops, watching
+from autodist_ray.compat import keras_loops, pipeline_reads
 from autodist_ray.driver.distribute import pipeline
 from autodist_ray.errors import ConfigError
 from autodist_ray.runtime.data.decoded import EncodedRows
@@ -38,10 +38,10 @@ def source_of(model: keras.Model, arguments: Mapping[str, Any]) -> BatchSource:
     if arrays is None and (cut := pipeline.for_hosts(dataset)):
         head, function = cut
         encoded = functools.partial(_encoded, head, ray.put(function), function.token)
-        return BatchSource(adapter, encoded, watching.handles_in(dataset))
+        return BatchSource(adapter, encoded, pipeline_reads.of_dataset(dataset))
     if arrays is None:
         given = lambda: (batch for batch in map(TensorBatch, elements_of(dataset)) if batch.rows)
-        return BatchSource(adapter, given, watching.handles_in(dataset))
+        return BatchSource(adapter, given, pipeline_reads.of_dataset(dataset))
     stored, size = ray.put(arrays), adapter.batch_size
     # Taking an element from a dataset costs as much as a small step.
     options = tf.data.Options()
