@@ -22,7 +22,7 @@ from autodist_ray.model import table_files
 
 _UNUSED = (
     "Nothing in this distribute() block has run on the cluster. It takes Keras 3's fit, evaluate, predict and "
-    "*_on_batch, and a tf.function that applies a Keras 3 optimizer."
+    "*_on_batch, and any tf.function that takes gradients and updates variables."
 )
 
 

@@ -75,7 +75,7 @@ def diverted(diverter: Diverter) -> Iterator[None]:
         yield
 
 
-def _noting(event: str, original: hooks.Handler) -> hooks.Handler:
+def _noting(event: str, original: hooks.Handler) -> hooks.Handler | property:
     @hooks.unconverted
     def call(function: Function, /, *args: Value, **kwargs: Value) -> Value:
         if not tf.executing_eagerly():
@@ -89,7 +89,7 @@ def _noting(event: str, original: hooks.Handler) -> hooks.Handler:
         finally:
             _thread.call = before
 
-    return call
+    return property(graphs.noted_handle) if event == "handle" else call
 
 
 _PATCHES = PatchSet("functions", _noting)

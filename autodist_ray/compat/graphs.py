@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from typing import Iterable, Mapping, Sequence, Union
 
 import tensorflow as tf
@@ -114,6 +115,20 @@ def handle_of(variable: tf.Variable) -> tf.Tensor:
 def watch(variable: tf.Variable) -> None:
     """List it among the variables of the function that is being traced."""
     tf.compat.v1.get_default_graph().watch_variable(variable)
+
+
+def noted_handle(variable: tf.Variable) -> tf.Tensor:
+    """As its `handle`. Older optimizers give an op their state by that alone, so the trace does not list the state."""
+    handle = variable._handle
+    handle.autodist_variable = weakref.ref(variable)
+    return handle
+
+
+def variables_of(graph: tf.Graph) -> list[tf.Variable]:
+    """Those that a function's graph lists, and those of which it has a `noted_handle`. Some come twice."""
+    notes = (getattr(outer, "autodist_variable", None) for outer, _ in graph.captures)
+    noted = (note() for note in notes if note)
+    return [each for each in (*noted, *graph.variables) if each is not None]
 
 
 def frames_of(op: tf.Operation) -> list[tuple[str, int, str]]:

@@ -48,6 +48,13 @@ class Epochs(_EpochIterator):
         return (begin, end, given) if _TELLS_ENDS else (max(end + 1 - self.steps_per_execution, 0), given)
 
 
+def take_one_batch(epochs: Epochs) -> None:
+    """It opens a pass, which moves the seeds of a shuffle. `epochs` may be Keras's own."""
+    for *_, batches in epochs._enumerate_iterator():
+        next(batches, None)
+        break
+
+
 def take_arrays(adapter: DataAdapter) -> object | None:
     """If it has only dense numbers, return them as Keras would feed them, and have it give row numbers instead."""
     if not isinstance(adapter, ArrayDataAdapter):

@@ -10,6 +10,7 @@ tensorflow:
     patches:
       tracing: {read: _read_variable_op(self no_copy), sparse_read: sparse_read(self indices name)}
       watching: {handle: _handle}
+      functions: {handle: handle}
     uses: _distribute_strategy _unique_id _validate_shape
   - in: tensorflow.python.ops.resource_variable_ops:UninitializedVariable
     why: A variable that has its shape and takes no memory.
@@ -56,6 +57,10 @@ tensorflow:
   - {in: "tensorflow:distribute.MultiWorkerMirroredStrategy", why: Likewise., patches: {strategies: {make: __init__}}}
   - {in: "tensorflow:distribute.OneDeviceStrategy", why: Likewise., patches: {strategies: {make: __init__}}}
   - {in: "tensorflow.python.distribute.distribute_lib:_DefaultDistributionExtended", why: Likewise., uses: _call_for_each_replica _scope}
+  - in: tensorflow.python.distribute.distribute_lib
+    why: Inside merge_call it wants the scope, which the stand-in never enters.
+    patches: {strategies: {check_scope: _require_cross_replica_or_default_context_extended(extended error_message)}}
+  - {in: "tensorflow:random.Generator", why: A strategy keys it by replica., patches: {strategies: {mark: __init__, key: _preprocess_key(self key)}}}
   - in: tensorflow.python.eager.polymorphic_function.concrete_function:ConcreteFunction
     why: The public call takes longer than a small step. An earlier trace holds variables' handles itself.
     patches: {calls: {call: _call_flat(self tensor_inputs captured_inputs)}}
@@ -115,6 +120,9 @@ keras:
     why: distribute() notes each call. MLflow keeps the method that it found, so the swap is inside Keras's own wrapper.
     patches: {distribute: {train: fit, test: evaluate, predict: predict}}
     inside_wrapper: true
+  - in: keras.src.backend.tensorflow.trainer:TensorFlowTrainer | keras.src.backend.tensorflow.trainer:Trainer
+    why: Under a strategy, Keras opens the data once more.
+    patches: {strategies: {mark: __init__, look_ahead: _maybe_symbolic_build(self iterator data_batch)}}
   - {in: keras.src.utils.traceback_utils, why: Likewise., uses: filter_traceback}
   - in: keras.src.backend.tensorflow.trainer
     why: distribute() gives Keras's loops their batches.

@@ -36,9 +36,7 @@ def capture(
 ) -> Captured:
     """`slot_of` gives the random state of the n-th draw. `is_copied` says whether every replica has a lookup table."""
     reader, traced = _Reader(slot_of, is_copied), concrete.graph
-    by_handle = {
-        id(graphs.handle_of(variable)): variable for variable in traced.variables if variable.dtype != tf.string
-    }
+    by_handle = {id(graphs.handle_of(each)): each for each in graphs.variables_of(traced) if each.dtype != tf.string}
     given = {inner.op: reader.tensor_like(inner) for inner in traced.inputs}
     for outer, inner in traced.captures:
         if id(outer) in by_handle:

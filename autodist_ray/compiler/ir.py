@@ -81,7 +81,7 @@ class Node:
 
     @property
     def writes(self) -> bool:
-        """Whether it changes the resource that is its first input."""
+        """Whether it may change the resources among its inputs."""
         is_read = self.op in _READS or self.op.startswith(("LookupTableFind", "LookupTableSize", "LookupTableExport"))
         return not is_read and any(tensor.dtype is tf.resource for tensor in self.inputs)
 
@@ -153,8 +153,10 @@ class Step:
         """By the handle of each variable that is written."""
         found: dict[Tensor, list[Node]] = {}
         for node in self.graph.walk():
-            if node.writes and node.inputs[0] in self.variables:
-                found.setdefault(node.inputs[0], []).append(node)
+            # A fused update, such as `ResourceApplyAdam`, writes several.
+            for handle in node.inputs if node.writes else ():
+                if handle in self.variables:
+                    found.setdefault(handle, []).append(node)
         return found
 
     def is_unused(self, tensors: Sequence[Tensor]) -> bool:

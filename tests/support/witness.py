@@ -50,6 +50,17 @@ def witnessed():
         yield seen
 
 
+def on_the_hosts(program, *arguments, **options):
+    from tests.support.alone import assert_close, block, outcome
+
+    expected = outcome(program)
+    with witnessed() as seen, block(*arguments, **options):
+        ours = outcome(program)
+    assert_close(ours, expected)
+    assert not seen.steps_on_driver and len(seen.rows) == 3 and all(seen.rows.values()), seen
+    return seen
+
+
 if __name__ == "__main__":
     with witnessed() as result:
         status = cli.main()

@@ -11,7 +11,7 @@ from autodist_ray.driver.distribute.program import Program
 from autodist_ray.errors import UnsupportedError
 from autodist_ray.protocol.messages import Phase
 from autodist_ray.strategy import PS
-from tests.support.alone import assert_close, block, outcome, regression, rows
+from tests.support.alone import assert_as_alone, assert_close, block, outcome, regression, rows
 
 pytestmark = pytest.mark.usefixtures("threads")
 long = pytest.mark.long
@@ -120,6 +120,51 @@ def test_a_strategy_made_in_the_block_is_one_device(make, monkeypatch):
         total = lambda: tf.distribute.get_replica_context().all_reduce("sum", tf.constant(2.0))
         assert float(strategy.reduce("sum", strategy.run(total), None)) == 2
     assert run.explain().startswith("Replicas (3)")
+
+
+@pytest.mark.versions
+def test_a_mirrored_script_has_the_seeded_numbers_that_it_has_on_one_device():
+    class Noise(keras.layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.generator = tf.random.Generator.from_seed(3)
+
+        def call(self, x):
+            return x + self.generator.normal(tf.shape(x))
+
+    def program(random):
+        strategy = tf.distribute.MirroredStrategy(["CPU:0"])
+        with strategy.scope():
+            model = keras.Sequential([keras.Input([3]), Noise(), keras.layers.Dense(1)])
+            model.compile("sgd", "mse")
+            generator = tf.random.Generator.from_seed(4)
+        data = tf.data.Dataset.from_tensor_slices((X, Y)).shuffle(12, seed=1).batch(5)
+        history = model.fit(data, epochs=2, validation_data=data.take(1), shuffle=False, verbose=0).history
+        return history, model.weights, generator.normal([2]), strategy.run(lambda: generator.normal([2]))
+
+    assert_as_alone(program)
+
+
+def test_a_merge_call_may_reduce_by_the_scripts_own_strategy():
+    def program(random):
+        strategy = tf.distribute.MirroredStrategy(["CPU:0"])
+        with strategy.scope():
+            model, optimizer = regression(), keras.optimizers.SGD(0.1)
+
+        def on_a_replica(x, y):
+            with tf.GradientTape() as tape:
+                losses = tf.reduce_sum((model(x) - y) ** 2, axis=1)
+                loss = tf.reduce_mean(losses)
+            optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+            total = lambda _, values: strategy.reduce("sum", values, axis=0)
+            return tf.distribute.get_replica_context().merge_call(total, [losses])
+
+        with strategy.scope():
+            optimizer.build(model.trainable_weights)
+        step = tf.function(lambda x, y: strategy.run(on_a_replica, (x, y)))
+        return [step(X, Y) for _ in range(2)], model.weights
+
+    assert_as_alone(program)
 
 
 def test_a_strategy_made_before_the_block_is_refused():

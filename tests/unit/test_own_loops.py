@@ -16,21 +16,12 @@ from autodist_ray.strategy import PS, Auto, PartitionedPS
 from tests.support.alone import assert_as_alone, assert_close, block, outcome, regression, rows
 from tests.support.threads import losing
 from tests.support.tiers import quick
-from tests.support.witness import witnessed
+from tests.support.witness import on_the_hosts, witnessed
 
 pytestmark = pytest.mark.usefixtures("threads")
 long = pytest.mark.long
 X, Y = rows(12)
 Pair = collections.namedtuple("Pair", "x y")
-
-
-def on_the_hosts(program, *arguments, **options):
-    expected = outcome(program)
-    with witnessed() as seen, block(*arguments, **options):
-        ours = outcome(program)
-    assert_close(ours, expected)
-    assert not seen.steps_on_driver and len(seen.rows) == 3 and all(seen.rows.values()), seen
-    return seen
 
 
 def learner(optimizer=None):
@@ -330,38 +321,6 @@ def test_an_eager_loop_says_so_once_and_the_block_that_it_went_unused(caplog):
     eager, unused = warnings_of(program, caplog)
     assert "in learn of" in eager and __file__ in eager and "add @tf.function" in eager
     assert "Nothing in this distribute() block has run on the cluster" in unused
-
-
-def test_what_trains_by_other_means_is_named_once_and_what_does_not_train_is_not(caplog):
-    def program(random):
-        weight, slow = tf.Variable([1.0, 2.0]), tf.Variable([0.0, 0.0])
-
-        @tf.function
-        def by_hand(x):
-            with tf.GradientTape() as tape:
-                loss = tf.reduce_sum((weight * x) ** 2)
-            weight.assign_sub(0.1 * tape.gradient(loss, weight))
-
-        follow = tf.function(lambda: slow.assign(0.9 * slow + 0.1 * weight))
-        for size in (1, 2, 1):
-            by_hand(tf.ones([size, 2])), follow()
-        return weight, slow, regression().predict_on_batch(X)
-
-    (named,) = warnings_of(program, caplog)
-    assert named == "The function by_hand trains on the driver alone, as it applies no optimizer of Keras 3."
-
-
-@long
-def test_a_tf_keras_model_is_named(caplog):
-    import tf_keras
-
-    def program(random):
-        model = tf_keras.Sequential([tf_keras.layers.Dense(1, kernel_initializer="ones")], "old")
-        model.compile("adam", "mse")
-        return model.fit(X, Y, 5, epochs=2, shuffle=False, verbose=0).history
-
-    named, _ = warnings_of(program, caplog)
-    assert named.startswith("The tf_keras model old trains on the driver alone")
 
 
 @long

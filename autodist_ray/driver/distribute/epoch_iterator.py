@@ -53,20 +53,20 @@ class EpochIterator:
     def __init__(
         self, source: BatchSource, phase: Phase, steps: int | None, per_execution: int, pace: Pace | None
     ) -> None:
-        self._epochs = keras_loops.Epochs(source.adapter, source.open_pass, steps, per_execution)
+        self.epochs = keras_loops.Epochs(source.adapter, source.open_pass, steps, per_execution)
         self._source, self._phase, self._per_execution, self._pace = source, phase, per_execution, pace
-        self.reset, self.catch_stop_iteration = self._epochs.reset, self._epochs.catch_stop_iteration
+        self.reset, self.catch_stop_iteration = self.epochs.reset, self.epochs.catch_stop_iteration
 
     @property
     def num_batches(self) -> int | None:
-        return self._epochs.num_batches
+        return self.epochs.num_batches
 
     def __iter__(self) -> Iterator[tuple[int | Chunk | Iterator[Chunk], ...]]:
-        executions = self._epochs.executions()
+        executions = self.epochs.executions()
         one_by_one = ((begin, end, Chunk(self._phase, self._take(batches))) for begin, end, batches in executions)
         for number, (begin, end, chunk) in enumerate(self._ahead(executions, self._pace) if self._pace else one_by_one):
             chunk = chunk._replace(starts_epoch=self._phase is Phase.TRAIN and not number)
-            yield self._epochs.for_loop(begin, end, iter([chunk]) if self._phase is Phase.PREDICT else chunk)
+            yield self.epochs.for_loop(begin, end, iter([chunk]) if self._phase is Phase.PREDICT else chunk)
 
     def _ahead(self, executions: Iterator[keras_loops.Execution], pace: Pace) -> Iterator[tuple[int, int, Chunk]]:
         reader = ThreadPoolExecutor(1, "autodist-reader")

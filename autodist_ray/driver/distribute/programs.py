@@ -168,8 +168,7 @@ class Programs:
         return rivals if sum(len(each.firsts) for each in (program, *rivals)) <= _MOST_JOINED else []
 
     def _can_join(self, program: Program) -> bool:
-        has_calls = all(first.whole.step.calls for first in program.firsts)
-        return self.watched.in_loop(program) and has_calls and program.supervisor.run.joins
+        return self.watched.in_loop(program) and program.supervisor.run.joins
 
     def _find_home(self, first: FirstTrace, batch: SentBatch, how: InferenceOptions | None, in_loop: bool) -> Program:
         home = self._home_of(first.whole, how)

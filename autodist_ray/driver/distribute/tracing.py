@@ -13,7 +13,7 @@ from typing import Callable, Hashable, Iterator, Literal, Sequence, Union
 
 import keras
 
-from autodist_ray.compat import keras_internals, tf_internals, watching
+from autodist_ray.compat import keras_internals, one_device, tf_internals, watching
 from autodist_ray.compat.keras_compile import jit_compile_of_model
 from autodist_ray.compat.keras_internals import AnyVariable
 from autodist_ray.compiler.draws import Draws, has_seeded_draws
@@ -137,7 +137,7 @@ class ModelTracing(Tracing):
         if found:
             return found
         types = types_of((batch.load(),))
-        with watching.only_values():
+        with watching.only_values(), one_device.as_its_step(self.model):
             whole = self._tracer.for_types(types, settings)
             unbuilt = [call for call in whole.step.calls if not call.optimizer.built]
             for call in unbuilt:

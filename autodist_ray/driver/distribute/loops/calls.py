@@ -50,8 +50,6 @@ def divert(
 
 
 def _why_it_stays(concrete: ConcreteFunction) -> str | None:
-    if kind_of(concrete) is Kind.TRAINS_OTHERWISE:
-        return "it applies no optimizer of Keras 3"
     if tf.distribute.has_strategy() or any(map(is_of_a_strategy, concrete.graph.variables[:1])):
         return "it is under a tf.distribute strategy that distribute() does not stand in for"
     if functions.is_being_recorded():

@@ -6,6 +6,7 @@ import contextlib
 import enum
 import functools
 import random
+import re
 from dataclasses import dataclass
 from typing import Callable, Hashable, Mapping, Sequence
 
@@ -35,11 +36,15 @@ from autodist_ray.runtime.steps.sums import only_added_to
 
 _OPAQUE = (tf.resource, tf.variant)
 _MAX_METRIC_SIZE = 4096
+_GRADIENT = re.compile(r"(^|/)(gradient_tape|gradients(_\d+)?)/")
+"""The scopes in which TensorFlow makes the ops of a backward pass."""
 
 
 class Kind(enum.Enum):
     APPLIES_AN_OPTIMIZER = enum.auto()
+    """One of Keras 3."""
     TRAINS_OTHERWISE = enum.auto()
+    """It takes gradients and writes variables: by `assign_sub`, by an older optimizer, or to accumulate them."""
     OTHER = enum.auto()
 
 
@@ -54,15 +59,15 @@ def _kind_of(concrete: ConcreteFunction) -> Kind:
     variables = concrete.graph.variables
     # Keras 3 counts an optimizer's steps under the optimizer's name, and tf_keras under none.
     counters = [each for each in variables if each.name.endswith("/iteration:0") and each.dtype.is_integer]
-    weights = [each for each in variables if each.trainable]
-    written = graph_scan.scan(concrete, ()).written if counters or weights else {}
+    if not variables:
+        return Kind.OTHER
+    written = graph_scan.scan(concrete, ()).written
     if any(id(each) in written for each in counters):
         return Kind.APPLIES_AN_OPTIMIZER
-    writes_weights = any(id(each) in written and each.dtype.is_floating for each in weights)
-    takes_gradients = writes_weights and any(
-        "gradient" in node.name for node in all_nodes(concrete.graph.as_graph_def())
-    )
-    return Kind.TRAINS_OTHERWISE if takes_gradients else Kind.OTHER
+    writes_floats = any(id(each) in written and each.dtype.is_floating for each in variables)
+    # A wrong guess here changes only where the function runs.
+    nodes = all_nodes(concrete.graph.as_graph_def()) if writes_floats else ()
+    return Kind.TRAINS_OTHERWISE if any(_GRADIENT.search(node.name) for node in nodes) else Kind.OTHER
 
 
 @dataclass
@@ -143,7 +148,11 @@ class FunctionTracing(Tracing):
         key = concrete, settings, *map(id, variables.values())
         if key not in self._known:
             with watching.only_values():
-                whole = self._again(concrete, inputs, call, settings) if call and call.has_traced else None
+                # Only an optimizer's calls are worth running the function's Python a second time.
+                is_worth_it = kind_of(concrete) is Kind.APPLIES_AN_OPTIMIZER
+                whole = (
+                    self._again(concrete, inputs, call, settings) if call and call.has_traced and is_worth_it else None
+                )
                 as_it_is = functools.partial(functions.call_flat, concrete, list(variables.values()))
                 whole = whole or self._traced(as_it_is, concrete, inputs, settings)
             self._known[key] = self._prepared(concrete, whole, inputs)

@@ -1,0 +1,119 @@
+"""A function that takes gradients runs on the hosts, whoever applies them."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from autodist_ray.strategy import PS, Auto
+from tests.support.alone import block, regression, rows
+from tests.support.witness import on_the_hosts
+
+pytestmark = pytest.mark.usefixtures("threads")
+long = pytest.mark.long
+X, Y = rows(12)
+
+
+def gradients_of(model, x, y):
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_mean((model(x, training=True) - y) ** 2)
+    return loss, tape.gradient(loss, model.trainable_weights)
+
+
+@pytest.mark.parametrize("builder", [None, pytest.param(PS(), marks=long), pytest.param(Auto(), marks=long)])
+def test_momentum_by_hand_is_traced_once(builder):
+    def program(random):
+        model, traces = regression(), []
+        velocities = [tf.Variable(tf.zeros_like(weight)) for weight in model.trainable_weights]
+
+        @tf.function
+        def step(x, y):
+            traces.append(random.uniform(0.01, 0.1))
+            loss, gradients = gradients_of(model, x, y)
+            for weight, velocity, gradient in zip(model.trainable_weights, velocities, gradients):
+                weight.assign_sub(traces[-1] * velocity.assign(0.9 * velocity + gradient))
+            return loss
+
+        return [step(X[:size], Y[:size]) for size in (12, 12, 2, 12)], model.weights, velocities, traces
+
+    on_the_hosts(program, builder)
+
+
+@pytest.mark.parametrize("width", [4, pytest.param(2000, marks=long)])
+def test_one_function_accumulates_and_another_applies(width):
+    def program(random):
+        layers = [keras.layers.Dense(width, "tanh"), keras.layers.Dense(1)]
+        model, optimizer = keras.Sequential([keras.Input([3]), *layers]), keras.optimizers.SGD(0.1 / width, 0.9)
+        sums = [tf.Variable(tf.zeros_like(weight), trainable=False) for weight in model.trainable_weights]
+
+        @tf.function
+        def accumulate(x, y):
+            loss, gradients = gradients_of(model, x, y)
+            for total, gradient in zip(sums, gradients):
+                total.assign_add(gradient)
+            return loss
+
+        @tf.function
+        def apply():
+            optimizer.apply([total / 2 for total in sums], model.trainable_weights)
+            for total in sums:
+                total.assign(tf.zeros_like(total))
+
+        losses = []
+        for _ in range(4):
+            losses += [accumulate(X[:7], Y[:7]), accumulate(X[5:], Y[5:])]
+            apply()
+        return losses, accumulate(X[:7], Y[:7]), sums, model.weights, optimizer.variables
+
+    seen = on_the_hosts(program)
+    assert seen.programs <= 3  # The two steps are joined, and do not trade weights through the driver.
+
+
+@long
+def test_an_optimizer_of_tensorflow_1():
+    def program(random):
+        weight = tf.Variable(np.ones((3, 1), "float32"))
+        optimizer = tf.compat.v1.train.AdamOptimizer(0.1)
+
+        @tf.function
+        def step(x, y):
+            optimizer.minimize(lambda: tf.reduce_mean((x @ weight - 2 * y) ** 2), var_list=[weight])
+
+        for _ in range(3):
+            step(X, Y)
+        return weight, optimizer.variables()
+
+    on_the_hosts(program)
+
+
+@long
+@pytest.mark.parametrize(("per_execution", "is_legacy"), [(1, False), (1, True), (2, False)])
+def test_a_tf_keras_model(per_execution, is_legacy):
+    import tf_keras
+
+    def program(random):
+        tf_keras.utils.set_random_seed(0)
+        layers = tf_keras.layers
+        stack = [layers.Embedding(9, 4, input_length=3), layers.Reshape([3, 2, 2]), layers.BatchNormalization()]
+        model = tf_keras.Sequential([*stack, layers.Flatten(), layers.Dropout(0.2), layers.Dense(1)])
+        optimizer = (tf_keras.optimizers.legacy if is_legacy else tf_keras.optimizers).Adam(0.01)
+        model.compile(optimizer, "mse", ["mae"], steps_per_execution=per_execution)
+        ids, halving = random.randint(9, size=(12, 3)), lambda epoch, rate: rate / 2
+        callbacks = [tf_keras.callbacks.LearningRateScheduler(halving)]
+        history = model.fit(ids, Y, 7, epochs=3, validation_data=(ids, Y), callbacks=callbacks, verbose=0).history
+        return history, model.predict(ids, verbose=0), model.get_weights(), optimizer.variables()
+
+    on_the_hosts(program)
+
+
+@long
+def test_a_tf_keras_model_that_stays_on_the_driver_is_named(caplog):
+    import tf_keras
+
+    tf_keras.utils.set_random_seed(0)
+    model = tf_keras.Sequential([tf_keras.layers.Dropout(0.5), tf_keras.layers.Dense(1)], "old")
+    model.compile("adam", "mse")
+    model.fit(X, Y, verbose=0)
+    with block():
+        model.fit(X, Y, verbose=0)
+    assert "The tf_keras model old trains on the driver alone, as it has seeded tf.random ops" in caplog.text
