@@ -92,7 +92,7 @@ def _standing_in(event: str, original: Handler) -> Handler:
     def look_ahead(model: keras.Model, iterator: Epochs | None = None, data_batch: tf.Tensor | None = None) -> None:
         original(model, iterator, data_batch)
         if is_of_a_scope(model) and iterator is not None:
-            take_one_batch(getattr(iterator, "epochs", iterator))
+            take_one_batch(vars(iterator).get("epochs", iterator))  # Ours holds one of Keras's.
 
     handlers: dict[str, Handler] = {each.__name__: each for each in (make, check_scope, mark, key, look_ahead)}
     return unconverted(functools.wraps(original)(handlers[event]))
