@@ -34,17 +34,14 @@ def _arrays(workload, steps):
 
 
 def _against_the_trainer(name, workload, steps):
-    hook = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: logs["loss"])
     model, data = _compiled(workload), _arrays(workload, steps)
     dataset = tf.data.Dataset.from_tensor_slices(data).batch(2 * BATCH).cache()
-    kinds = {"arrays": (data, []), "tf.data": ([dataset], [])}
-    if workload is MLP:
-        kinds["arrays, with a batch hook"] = data, [hook]
+    kinds = {"arrays": data, "tf.data": [dataset]}
     with workload.trainer(AllReduce(), compiled=True) as trainer, _block():
         trainer.train(steps)
         epochs = max(round(TURN_S / seconds(trainer.train, steps)), 1)
-        fit = lambda given, callbacks: model.fit(*given, epochs=epochs, callbacks=callbacks, **QUIET)
-        turn = lambda: [seconds(trainer.train, epochs * steps), *(seconds(fit, *kind) for kind in kinds.values())]
+        fit = lambda given: model.fit(*given, epochs=epochs, **QUIET)
+        turn = lambda: [seconds(trainer.train, epochs * steps), *(seconds(fit, kind) for kind in kinds.values())]
         turns = [turn() for _ in range(1 + TURNS)][1:]
     theirs, *ours = ([epochs * steps / spent for spent in own] for own in zip(*turns))
     for kind, own in zip(kinds, ours):

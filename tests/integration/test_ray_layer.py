@@ -229,6 +229,6 @@ with autodist_ray.distribute(scaling_config={"num_hosts": 1}):
 
 
 @pytest.mark.long
-def test_m6_a_ray_dataset_through_ray_client(client_address):
+def test_a_ray_dataset_through_ray_client(client_address):
     output = run_python("-c", RAY_DATASET, client_address)
     assert "sum: 28.0" in output and "predicted: 56.0" in output

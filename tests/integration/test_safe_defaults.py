@@ -51,7 +51,7 @@ def test_an_unedited_script_ends_as_it_does_alone_through_a_fault(cluster, seed)
 
 @long
 @pytest.mark.parametrize(("builder", "counts"), [(AllReduce(), (1, 1)), (RING, (2,)), (RING, (1, 1))])
-def test_l4_a_runner_is_killed_inside_a_call_and_between_two(cluster, builder, counts):
+def test_a_runner_is_killed_inside_a_call_and_between_two(cluster, builder, counts):
     def program(random):
         model, strike = regression("adam"), lambda: [kill(each._programs.hosts.pool.team, -1) for each in blocks]
         killer = keras.callbacks.LambdaCallback(on_epoch_begin=lambda epoch, logs: epoch == 1 and strike())
@@ -69,7 +69,7 @@ def test_l4_a_runner_is_killed_inside_a_call_and_between_two(cluster, builder, c
 
 
 @long
-def test_l9_l10_a_ring_on_one_host_trains_other_variables_and_after_a_failed_step(cluster):
+def test_a_ring_on_one_host_trains_other_variables_and_after_a_failed_step(cluster):
     def program(random):
         model, (x, y) = regression(), rows(16)
         model.get_layer("a").trainable = False
@@ -126,7 +126,7 @@ print("steps:", int(model.optimizer.iterations))
 
 
 @long
-def test_l2_connecting_to_ray_leaves_the_scripts_handler(cluster):
+def test_connecting_to_ray_leaves_the_scripts_handler(cluster):
     assert "steps: 3" in run_python("-c", OWN_HANDLER, env={"RAY_ADDRESS": cluster.address}, cwd=ROOT)
 
 
@@ -242,7 +242,7 @@ def test_what_can_never_fit_is_refused_and_what_can_is_waited_for(shared_runners
 
 
 @long
-def test_l11_creators_get_the_drivers_settings(cluster, monkeypatch, tmp_path):
+def test_creators_get_the_drivers_settings(cluster, monkeypatch, tmp_path):
     def model_creator():
         config = keras.config
         assert (config.epsilon(), os.environ["NCCL_DEBUG"], os.environ["TF_OF_THE_SCRIPT"]) == (0.25, "WARN", "1")
@@ -279,7 +279,7 @@ def test_l11_creators_get_the_drivers_settings(cluster, monkeypatch, tmp_path):
 
 
 @long
-def test_l11_a_trial_gets_the_drivers_settings(cluster, tmp_path):
+def test_a_trial_gets_the_drivers_settings(cluster, tmp_path):
     def model_creator():
         assert (keras.config.dtype_policy().name, keras.config.epsilon()) == ("mixed_bfloat16", 0.25)
         return regression()

@@ -83,7 +83,7 @@ def test_losses_in_training_and_in_validation_change_nothing(monkeypatch):
         assert_close(outcome(program), expected)
 
 
-def test_l1_bad_validation_data_keeps_the_steps():
+def test_bad_validation_data_keeps_the_steps():
     model, run = fit(100, validation_data=(np.ones((4, 7)), np.ones((4, 1))))
     with block(), pytest.raises(ValueError, match="shape"):
         run()
@@ -113,7 +113,7 @@ def test_a_step_that_fails_between_two_updates_on_owners_keeps_the_steps_before_
         assert_close(outcome(lambda random: trained(20, pytest.raises(TrainingError, match="late"))), expected)
 
 
-def test_l3_when_tries_run_out_the_model_has_the_snapshot():
+def test_when_tries_run_out_the_model_has_the_snapshot():
     model, run = fit(30, callbacks=[EACH_BATCH])
     with block(failure_config={"max_failures": 1, "snapshot_every": 10}), losing(lambda number: number in (3, 27)):
         with pytest.raises(TrainingError, match="died"):
@@ -213,7 +213,7 @@ def test_a_loss_at_every_try_ends_a_default_run():
     assert len(tries) == 4
 
 
-def test_l5_predictions_keep_nothing_and_no_call_is_run_again():
+def test_predictions_keep_nothing_and_no_call_is_run_again():
     class Counting(keras.layers.Layer):
         def build(self, shape):
             self.count = self.add_weight(shape=(), initializer="zeros", trainable=False)
@@ -261,7 +261,7 @@ def test_sigterm_ends_the_step_and_keeps_the_weights(sigterm_at_chunk):
     assert_has(model, 7)
 
 
-def test_l2_the_scripts_own_handler_sees_a_whole_step_and_stops_the_fit(sigterm_at_chunk):
+def test_the_scripts_own_handler_sees_a_whole_step_and_stops_the_fit(sigterm_at_chunk):
     def handler(*details):
         seen.append(int(model.optimizer.iterations))
         model.stop_training = True
@@ -285,7 +285,7 @@ def test_a_trainers_fit_saves_on_sigterm_and_goes_on_from_there(sigterm_at_chunk
         assert_has(trainer.get_model(), 30)
 
 
-def test_l6_two_threads_each_have_a_block(monkeypatch):
+def test_two_threads_each_have_a_block(monkeypatch):
     calls, both, run = [], threading.Barrier(2), Program.run
     monkeypatch.setattr(
         Program, "run", lambda program, *rest: calls.append(program.firsts[0].tracing.model) or run(program, *rest)
@@ -303,7 +303,7 @@ def test_l6_two_threads_each_have_a_block(monkeypatch):
         assert calls.count(model) >= 2
 
 
-def test_l12_a_fit_that_was_wrapped_earlier_runs_on_the_cluster(monkeypatch):
+def test_a_fit_that_was_wrapped_earlier_runs_on_the_cluster(monkeypatch):
     original, logged = keras.Model.fit, []
 
     def autolog(model, *args, **kwargs):
@@ -319,7 +319,7 @@ def test_l12_a_fit_that_was_wrapped_earlier_runs_on_the_cluster(monkeypatch):
     assert_has(model, 4)
 
 
-def test_l13_an_iterator_that_is_slow_to_end_holds_up_no_other():
+def test_an_iterator_that_is_slow_to_end_holds_up_no_other():
     class Iterator:
         def __init__(self, delay):
             self.delay = delay
@@ -337,7 +337,7 @@ def test_l13_an_iterator_that_is_slow_to_end_holds_up_no_other():
 
 
 @pytest.mark.long
-def test_l13_many_small_predictions_leave_no_threads():
+def test_many_small_predictions_leave_no_threads():
     model, count = regression(), lambda: len(os.listdir("/proc/self/task"))
     with block(counts=(1,)):
         predict = lambda calls: [model.predict(rows(4)[0], verbose=0) for _ in range(calls)]
@@ -347,7 +347,7 @@ def test_l13_many_small_predictions_leave_no_threads():
         assert eventually(lambda: count() <= before + 8, 10)
 
 
-def test_m2_each_timed_copy_is_of_a_new_tensor(monkeypatch):
+def test_each_timed_copy_is_of_a_new_tensor(monkeypatch):
     copied, identity = [], tf.identity
     monkeypatch.setattr(hardware.tf, "identity", lambda tensor: copied.append(tensor) or identity(tensor))
     monkeypatch.setattr(hardware, "_sample_update", lambda step: (time.monotonic, 1))
@@ -357,7 +357,7 @@ def test_m2_each_timed_copy_is_of_a_new_tensor(monkeypatch):
     assert len(set(map(id, copied))) == len(copied) > 3
 
 
-def test_m4_a_replica_that_never_had_rows_passes_a_check_of_its_mask():
+def test_a_replica_that_never_had_rows_passes_a_check_of_its_mask():
     def step(w, optimizer, ids):
         tf.Assert(tf.reduce_all(tf.reduce_any(ids != 0, axis=1)), ["A row is all masked."])
         optimizer.apply([tf.reduce_mean(tf.cast(ids, tf.float32))], [w])

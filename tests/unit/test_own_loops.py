@@ -12,6 +12,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from autodist_ray.compat import functions
+from autodist_ray.compiler.trace.whole import TraceSettings
+from autodist_ray.driver.distribute.loops.functions import FunctionTracing, Kind, kind_of
 from autodist_ray.strategy import PS, Auto, PartitionedPS
 from tests.support.alone import assert_as_alone, assert_close, block, outcome, regression, rows
 from tests.support.threads import losing
@@ -201,7 +204,7 @@ def test_each_call_raises_its_own_error_into_whatever_catches_it():
         step, taken = tf.function(lambda x, y: learn(tf.debugging.check_numerics(x, "bad row"), y)), []
         for number in range(16):
             with Skipping():
-                step(X * np.float32(np.nan if number in (12, 15) else 1), Y)
+                step(X * np.float32(np.nan if number in (12, 14) else 1), Y)
                 taken.append(number)
         return model, taken
 
@@ -255,6 +258,38 @@ def test_what_python_draws_while_it_is_traced_is_drawn_as_alone():
 
 
 @long
+def test_a_number_from_the_scripts_own_generator_is_that_of_tensorflows_trace():
+    def program(random):
+        model, _, learn = learner()
+        step = tf.function(lambda x, y: learn(x * random.uniform(), y))
+        return [step(X, Y), step(X, Y)], model
+
+    on_the_hosts(program)
+
+
+@pytest.mark.parametrize("on_gpus", [False, pytest.param(True, marks=long)])
+def test_constants_that_only_our_trace_has_do_not_hide_the_optimizer(on_gpus):
+    layers = keras.layers
+    stack = [layers.BatchNormalization(), layers.Dropout(0.3), layers.LSTM(4, return_sequences=True), layers.Dense(4)]
+    model, optimizer, traces = keras.Sequential([keras.Input([5, 3]), *stack]), keras.optimizers.Adam(), []
+
+    @tf.function
+    def step(x, labels):
+        with tf.GradientTape() as tape:
+            loss = 0.37 * tf.reduce_mean(keras.losses.ctc(labels, model(x, training=True)))
+        optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+
+    def trace(concrete, inputs, call, here):
+        if kind_of(concrete) is Kind.OTHER:
+            return here()
+        traces.append(FunctionTracing("step", None).trace_for(concrete, inputs, call, TraceSettings(on_gpus)))
+        return None
+
+    with functions.diverted(trace):
+        step(tf.ones([2, 5, 3]), tf.ones([2, 2], tf.int32))
+    assert [len(each.whole.step.calls) for each in traces] == [1]
+
+
 def test_an_optimizers_later_settings_do_not_reach_hosts_that_start_again():
     def program(random):
         model, optimizer, learn = learner()

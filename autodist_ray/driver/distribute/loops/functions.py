@@ -12,6 +12,7 @@ from typing import Callable, Hashable, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.core.framework.tensor_pb2 import TensorProto
 
 from autodist_ray.common.log import logger
 from autodist_ray.compat import functions, graphs, hooks, tf_internals, watching
@@ -20,7 +21,7 @@ from autodist_ray.compat.tf_internals import ConcreteFunction
 from autodist_ray.compiler import editing
 from autodist_ray.compiler.draws import Draws
 from autodist_ray.compiler.ir import Nest, Node, Tensor
-from autodist_ray.compiler.trace import graph_scan
+from autodist_ray.compiler.trace import graph_scan, normalization, own_rows
 from autodist_ray.compiler.trace.whole import TraceSettings, WholeStep, WholeTracer
 from autodist_ray.compiler.walk import all_nodes
 from autodist_ray.driver.distribute.replay import Replay
@@ -189,7 +190,7 @@ class FunctionTracing(Tracing):
         except Exception as error:
             logger.info("%s is sent as TensorFlow traced it, as it could not be traced again: %s", self.name, error)
             return None
-        if not _arrays_in(whole.traced) <= _arrays_in(concrete):
+        if not _floats_of_script(whole) <= _floats_in(concrete):
             # Only now is it sure that the draws were the function's, and not those of a thread that reads data.
             random.setstate(python)
             np.random.set_state(numpy)
@@ -218,10 +219,10 @@ class FunctionTracing(Tracing):
         constants, places = traced.step.constants, {id(each): place for place, each in enumerate(inputs)}
         passed = {handle: places[id(value)] for handle, value in constants.items() if id(value) in places}
         whole, reads = editing.given_its_elements(traced)
-        shapes, own_rows = [tensor.shape for tensor in whole.step.graph.inputs], editing.rows_within(whole.step)
+        shapes, rows_within = [tensor.shape for tensor in whole.step.graph.inputs], editing.rows_within(whole.step)
         known = [tf.TensorShape(shape) for shape in shapes]
         is_fixed = all(shape.is_fully_defined() for shape in known)
-        rows = (rows_among([shape.as_list() for shape in known]) or own_rows) if is_fixed else None
+        rows = (rows_among([shape.as_list() for shape in known]) or rows_within) if is_fixed else None
         return FunctionTrace(
             concrete,
             self._noted(editing.with_first_input(whole, (rows, 0))),
@@ -229,12 +230,27 @@ class FunctionTracing(Tracing):
             reads,
             {read.inputs[0]: constants[read.inputs[0]] for read in reads},
             {handle: place for handle, place in passed.items() if handle.dtype in _OPAQUE},
-            own_rows,
+            rows_within,
         )
 
 
-def _arrays_in(concrete: ConcreteFunction) -> set[bytes]:
-    """The arrays of floats that Python has put into a trace. It may make others the next time."""
+def _floats_of_script(whole: WholeStep) -> set[bytes]:
+    """The constants that the script's Python has put into our trace. It may have made others for TensorFlow's."""
+    ours = {normalization.__file__, own_rows.__file__}
+    found = set()
+    for op in whole.ops:
+        if op.type == "Const" and op.outputs[0].dtype.is_floating and not _GRADIENT.search(op.name):
+            # Keras's own code for other devices adds some zeros and ones.
+            is_plain = np.isin(tf.make_ndarray(op.get_attr("value")), (0, 1)).all()
+            if not is_plain and ours.isdisjoint(file for file, _, _ in graphs.frames_of(op)):
+                found.add(_bytes_of(op.get_attr("value")))
+    return found
+
+
+def _floats_in(concrete: ConcreteFunction) -> set[bytes]:
     values = (node.attr["value"].tensor for node in all_nodes(concrete.graph.as_graph_def()) if node.op == "Const")
-    arrays = [tf.make_ndarray(each) for each in values if each.tensor_content and tf.as_dtype(each.dtype).is_floating]
-    return {each.tobytes() for each in arrays if np.ptp(each)}
+    return {_bytes_of(value) for value in values if tf.as_dtype(value.dtype).is_floating}
+
+
+def _bytes_of(constant: TensorProto) -> bytes:
+    return tf.make_ndarray(constant).tobytes()
