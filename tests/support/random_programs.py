@@ -4,6 +4,7 @@ A program chains the smooth blocks of this file with those of `rude_ops.py`, and
 and its random streams count too. `python -m tests.support.random_programs 5000` runs the first 5,000.
 """
 
+import gc
 import itertools
 import multiprocessing
 import os
@@ -184,9 +185,16 @@ if __name__ == "__main__":
 
     *first, count = map(int, sys.argv[1:])
     seeds, failed = range(*first, count), 0
-    # TensorFlow never frees all that a trace has made, so each process takes a few hundred.
-    with multiprocessing.get_context("spawn").Pool(len(os.sched_getaffinity(0)), maxtasksperchild=10) as pool:
-        for text in filter(None, pool.imap(failure, seeds, chunksize=25)):
+    # TensorFlow never frees all that a trace has made, and slows down. So each process takes only some programs, and
+    # is forked from one that has imported the libraries.
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload(["tensorflow", "keras"])
+    with processes.Pool(len(os.sched_getaffinity(0)), gc.disable, maxtasksperchild=1) as pool:
+        for number, text in enumerate(pool.imap(failure, seeds, chunksize=50), 1):
+            if not number % 250:
+                print(f"{number} programs so far.", flush=True)
+            if not text:
+                continue
             failed += 1
             print(text[:500], flush=True)
     print(f"{failed} of {len(seeds)} random programs differ.")
