@@ -66,6 +66,7 @@ def test_one_function_accumulates_and_another_applies(width):
         return losses, accumulate(X[:7], Y[:7]), sums, model.weights, optimizer.variables
 
     seen = on_the_hosts(program)
+    assert seen.rows.total() >= 9 * 7  # Every forward pass.
     assert seen.programs <= 3  # The two steps are joined, and do not trade weights through the driver.
 
 

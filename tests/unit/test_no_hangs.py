@@ -53,6 +53,27 @@ def test_collectives_inside_and_outside_a_loop_come_in_one_order(threads, monkey
     assert_as_alone(program, failure_config=IMPATIENT)
 
 
+def test_a_loss_over_the_states_of_a_loop(threads):
+    def program(random):
+        cell, optimizer = keras.layers.Dense(3, "tanh"), keras.optimizers.SGD(0.01)
+        cell.build((None, 3))
+
+        @tf.function
+        def step(x):
+            with tf.GradientTape() as tape:
+                states = tf.TensorArray(tf.float32, 3)
+                for turn in tf.range(3):
+                    x += cell(x)
+                    states = states.write(turn, x)
+                loss = tf.reduce_mean(states.concat() ** 2)
+            optimizer.apply(tape.gradient(loss, cell.trainable_weights), cell.trainable_weights)
+            return loss
+
+        return [step(rows(6)[0]) for _ in range(20)], cell.weights
+
+    assert_as_alone(program, counts=(1, 1), failure_config=IMPATIENT)
+
+
 def test_a_step_of_ones_own_keeps_the_order_of_a_branch_and_the_collective_after_it(threads, monkeypatch):
     monkeypatch.setattr("autodist_ray.compat.tf_internals.runs_in_turn", lambda: False)
 

@@ -99,16 +99,22 @@ def test_the_gradient_of_a_shared_weight_is_sent_once_where_the_script_clips_it(
     assert len(exchanged(run, "sum")) == 1
 
 
-@pytest.mark.parametrize("op", ["reshape", "slice"])
-def test_a_computed_size_may_be_minus_one(op):
-    def function(x):
-        # TensorFlow cannot see through this, and neither can we.
-        shape = tf.pad(tf.shape(x)[:1], [[0, 1]], constant_values=-tf.reduce_max(tf.ones_like(x, tf.int32)))
-        flat = tf.reshape(x, shape) if op == "reshape" else tf.slice(x[:, 0], [0, 1], shape)
-        padded = tf.reshape(x, tf.pad(tf.shape(x)[:1], [[0, 1]], constant_values=-1))
-        return [tf.reduce_mean(flat), tf.shape(flat), tf.reduce_mean(padded)]
+SIZES_AND_MINUS_ONE = {
+    "padded": lambda sizes: tf.pad(sizes, [[0, 1]], constant_values=-1),
+    "computed": lambda sizes: tf.concat([sizes, [tf.minimum(tf.size(sizes) + sizes[0], -1)]], 0),
+}
 
-    assert_exact(function, X.reshape(12, 2, 2))
+
+@pytest.mark.parametrize("way", SIZES_AND_MINUS_ONE)
+@pytest.mark.parametrize("op", ["reshape", "slice"])
+def test_a_computed_size_may_be_minus_one(op, way):
+    def function(x):
+        shape = SIZES_AND_MINUS_ONE[way](tf.shape(x)[:1])
+        flat = tf.reshape(x, shape) if op == "reshape" else tf.slice(x[:, 0], [0, 1], shape)
+        return [tf.reduce_mean(flat), tf.shape(flat), tf.reduce_mean(flat, 1)]
+
+    for x in (X.reshape(12, 2, 2), X[:, :2, None] * X[:, None, :]):
+        assert_exact(function, x)
 
 
 def test_a_lookup_is_not_run_again_after_a_write():
@@ -116,8 +122,9 @@ def test_a_lookup_is_not_run_again_after_a_write():
 
     def function(x):
         old = tf.gather(bank, tf.range(tf.shape(x)[0]))
-        bank.assign(x + old)
-        return [x + tf.cumsum(old)]
+        mixed = x + old
+        bank.assign(mixed)
+        return [mixed, old, tf.sort(old + bank, axis=0)]
 
     assert_exact(function, X * 2, steps=2)
 
