@@ -136,6 +136,7 @@ def unset_element(x):
 
 DEFINED_BY_TENSORFLOW = {
     "a band of diagonals": lambda x: [tf.linalg.diag(tf.ensure_shape(x, [12, 4]), k=(0, 11))],
+    "a diagonal of an open size": lambda x: [tf.linalg.diag(tf.reshape(x, [tf.shape(x)[0], -1]), k=1)],
     "an unset element": unset_element,
     "a product that wraps": lambda x: [tf.constant(70_001) * 1_103_515_245 // 1_103_515_245 + tf.size(x)],
     "a size that wraps": lambda x: [tf.size(x) * 1_103_515_245 // 1_103_515_245],

@@ -181,7 +181,7 @@ class Scope:
             if is_widened and placement != SUMMED:
                 value = tf.cast(value, tensor.dtype)
             if tensor.dtype not in (tf.resource, tf.variant) and not value.shape.is_fully_defined():
-                value.set_shape(self.static_shape(tensor))
+                _hint(value, self.static_shape(tensor))
             self._made[tensor.number, None] = value
 
     def _after_checks(self, node: Node) -> contextlib.AbstractContextManager[None]:
@@ -251,7 +251,7 @@ class Scope:
         results = self.exchanges.exchange(list(map(self._request, wanted))) if wanted else []
         for tensor, value in zip(wanted, results):
             whole = self._made[tensor.number, "whole"] = tf.cast(self._divided(tensor, value), tensor.dtype)
-            whole.set_shape(tensor.shape)
+            _hint(whole, tensor.shape)
 
     def _request(self, tensor: Tensor) -> Request:
         placement, producer = self._facts[tensor].placement, self.propagation.step.producers.get(tensor)
@@ -292,3 +292,9 @@ def _vector(counts: Sequence[Count], dtype: tf.DType) -> tf.Tensor:
     if all(isinstance(count, int) for count in counts):
         return tf.constant(counts, dtype)
     return tf.cast(tf.stack(counts), dtype)
+
+
+def _hint(value: tf.Tensor, shape: Sequence[int | None] | None) -> None:
+    """A trace's shapes can be wrong: TensorFlow gives `tf.linalg.diag(x, k=1)` no rows if the size of `x` is open."""
+    if value.shape.is_compatible_with(shape):
+        value.set_shape(shape)
