@@ -148,8 +148,16 @@ class SharedTeam(Team):
 
     @staticmethod
     def _is_at_rest(runner):
-        """And not too large: the engines of earlier trainers stay in its memory."""
+        """And not too large: earlier trainers' engines stay in its memory. Servers rename its devices for good."""
+
+        def has_servers(_):
+            from autodist_ray.compat import tf_internals
+
+            return tf_internals.context.context()._collective_ops_server_def is not None
+
         try:
+            if ray.get(runner.__ray_call__.remote(has_servers)):
+                return False
             peak_kb = ray.get(runner.__ray_call__.remote(lambda _: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss))
             return peak_kb < 2e6 and eventually(
                 lambda: not any(each.stack for each in ray.get(runner.progress.remote())), 2
