@@ -11,7 +11,9 @@ import numpy as np
 import tensorflow as tf
 
 from autodist_ray.common import checks
+from autodist_ray.compat import hooks
 from autodist_ray.compat.keras_stores import Store
+from autodist_ray.compiler import summed_rows
 from autodist_ray.errors import ConfigError
 from autodist_ray.model import table_files, tables
 from autodist_ray.protocol.first_rows import FirstRows
@@ -25,6 +27,8 @@ _TRUNCATED_DEVIATION = 0.87962566103423978
 @keras.saving.register_keras_serializable("autodist_ray")
 class ShardedEmbedding(keras.layers.Layer):
     """An embedding whose rows are made by the hosts that own them. In plain Keras it is an ordinary one.
+
+    Its gradient has one sum for each id that repeats in a call, where that of Keras's own has every repeat by itself.
 
     Args:
         input_dim, output_dim, mask_zero: As for `keras.layers.Embedding`.
@@ -100,7 +104,10 @@ class ShardedEmbedding(keras.layers.Layer):
 
     def _rows(self, ids: tf.Tensor) -> tf.Tensor:
         ids = ids if ids.dtype in (tf.int32, tf.int64) else tf.cast(ids, tf.int64)
-        return tf.cast(self.embeddings.rows(ids), self.compute_dtype)
+        hooks.offer("needs_inlining", None)
+        sums_repeats = self.embeddings.trainable and hooks.offer("sums_repeats", True)
+        rows = self.embeddings.rows(ids, summed_rows.with_summed_gradient if sums_repeats else None)
+        return tf.cast(rows, self.compute_dtype)
 
 
 def _without_gaps(ids: tf.Tensor | tf.SparseTensor) -> tf.Tensor:

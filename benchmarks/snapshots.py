@@ -38,7 +38,7 @@ def _block(workload, failure):
 
 
 def _compared(kind, workload):
-    spent, take = [], Supervisor._take_snapshot
+    spent, take = [], Supervisor.take_snapshot
     timed = lambda supervisor: spent.append(seconds(take, supervisor))
     with kind(workload, None) as ours, kind(workload, {"max_failures": 0}) as without:
         count = 30
@@ -46,7 +46,7 @@ def _compared(kind, workload):
         while (taken := seconds(without, count)) < 1:
             count *= 3
         count = round(count * TURN_S / taken)
-        with mock.patch.object(Supervisor, "_take_snapshot", timed):
+        with mock.patch.object(Supervisor, "take_snapshot", timed):
             own, theirs = zip(*((seconds(ours, count), seconds(without, count)) for _ in range(TURNS)))
     return {
         "steps/s": count / statistics.median(own),

@@ -72,7 +72,7 @@ def block_of(programs: Programs) -> Iterator[None]:
         stack.callback(programs.close)
         for patches in (noting_auto, one_device.standing_in, table_files.in_use, keras_patches.applied, eager.noticed):
             stack.enter_context(patches())
-        stack.enter_context(functions.diverted(calls.divert))
+        stack.enter_context(functions.diverted(calls.divert, calls.handlers))
         stack.enter_context(blocks.opened(programs))
         programs.hosts.preload_if_harmless(only_first=programs.verifier is None)
         try:

@@ -148,5 +148,4 @@ def held_bytes(analysis: StepAnalysis) -> int:
     """Of the variables and optimizer state that the cost model counts, what this replica has already made."""
     slots = [slot for optimizer in analysis.optimizers for _, _, slot in introspect.slot_state(optimizer)]
     made = [*slots, *(analysis.model.members[position].variable for position in analysis.trained)]
-    shapes = {tuple(table.shape) for table in analysis.model.sharded.values()}
-    return sum(static_bytes(each) for each in made if not (tuple(each.shape) in shapes and tables.is_unallocated(each)))
+    return sum(static_bytes(each) for each in made if not tables.is_unallocated(each))

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import mmap
 import os
+import shutil
 import tempfile
 import weakref
 from typing import Callable, Collection, Iterable, Iterator, Mapping, NamedTuple, Optional
@@ -18,6 +19,9 @@ from autodist_ray.common import process
 from autodist_ray.errors import CheckpointError
 
 MAPPED_FROM_BYTES = 64 << 20
+_WORTH_DROPPING_BYTES = 4 << 20
+# A smaller tensor would waste much of its last page.
+_LEAST_PACKED_BYTES = 512 << 10
 _MAP_FIXED = 0x10
 
 
@@ -33,9 +37,12 @@ _shared: weakref.WeakValueDictionary[int, mmap.mmap] = weakref.WeakValueDictiona
 """The mappings of which every page is in their own file."""
 
 
-def drop_pages() -> None:
-    """Rows that have been read, or have passed through the object store, count as this process's memory until then."""
-    if _shared:
+def drop_pages(moved_bytes: int = 0) -> None:
+    """Rows that have been read, or have passed through the object store, count as this process's memory until then.
+
+    It takes a millisecond, so after moving few bytes it does nothing, unless there are mapped tensors.
+    """
+    if _shared or moved_bytes >= _WORTH_DROPPING_BYTES:
         process.drop_store_pages()
     for mapping in list(_shared.values()):
         mapping.madvise(mmap.MADV_DONTNEED)
@@ -65,14 +72,21 @@ def _unmappable(error: OSError) -> CheckpointError:
 
 
 def whole_tensors(
-    stream: Iterable[list[Block]], entries: Mapping[str, Entry], tables: Collection[str], find: Finder | None = None
+    stream: Iterable[list[Block]],
+    entries: Mapping[str, Entry],
+    tables: Collection[str],
+    find: Finder | None = None,
+    maps_all: bool = False,
 ) -> dict[str, np.ndarray]:
     """As `state.whole_tensors`, but each large one of `tables` is an `np.memmap`.
 
-    Its rows are mapped from where `find` says that they are, or else copied to a temporary file.
+    Its rows are mapped from where `find` says that they are, or else copied to a temporary file. With `maps_all`, so
+    are the other tensors of a large state, if the disk has room. That is for values whose predecessors must stay in
+    memory until all have come.
     """
     large = [entries[key] for key in tables if key in entries and entries[key].nbytes >= MAPPED_FROM_BYTES]
-    files: dict[str, _Stitched] = {}
+    packed = _worth_packing([each for each in entries.values() if each not in large]) if maps_all else []
+    files: dict[str, _Stitched | _Packed] = {}
 
     def others() -> Iterator[list[Block]]:
         for blocks in stream:
@@ -84,12 +98,44 @@ def whole_tensors(
     try:
         for entry in large:
             files[entry.key] = _Stitched(entry)
-        return {**state.whole_tensors(others(), entries), **{key: each.values for key, each in files.items()}}
+        if packed:
+            files.update(dict.fromkeys((entry.key for entry in packed), _Packed(packed)))
+        in_memory = state.whole_tensors(others(), entries)
+        return {**in_memory, **{key: each.tensor(key) for key, each in files.items()}}
     except OSError as error:
         raise _unmappable(error) from None
     finally:
         for each in files.values():
             each.close()
+
+
+def _worth_packing(entries: Iterable[Entry]) -> list[Entry]:
+    found = [each for each in entries if each.nbytes >= _LEAST_PACKED_BYTES and each.dtype.startswith("float")]
+    total = sum(entry.nbytes for entry in found)
+    return found if total >= MAPPED_FROM_BYTES and 2 * total < shutil.disk_usage(tempfile.gettempdir()).free else []
+
+
+class _Packed:
+    """Several tensors in one mapping, since each mapping keeps a file open."""
+
+    def __init__(self, entries: Iterable[Entry]) -> None:
+        self._places: dict[str, tuple[Entry, int]] = {}
+        end = 0
+        for entry in entries:
+            self._places[entry.key] = entry, end
+            end += entry.nbytes + -entry.nbytes % mmap.PAGESIZE
+        self._file = _Stitched(Entry("", (end,), "uint8"))
+
+    def add(self, block: Block, stored: Stored | None) -> None:
+        entry, offset = self._places[block.key]
+        self._file.add(block._replace(start=offset + block.start * (entry.nbytes // entry.shape[0])), None)
+
+    def tensor(self, key: str) -> np.ndarray:
+        entry, offset = self._places[key]
+        return self._file.values[offset : offset + entry.nbytes].view(entry.dtype).reshape(entry.shape)
+
+    def close(self) -> None:
+        self._file.close()
 
 
 class _Stitched:
@@ -116,6 +162,9 @@ class _Stitched:
             self._file.seek(start + low)
             self._file.write(data[low:high].data)
         self._file.flush()
+
+    def tensor(self, key: str) -> np.ndarray:
+        return self.values
 
     def close(self) -> None:
         self._file.close()

@@ -1,16 +1,15 @@
-"""Lets a handler take the place of eager calls of `tf.function`s, and reads their signatures."""
+"""Lets handlers watch `tf.function`s being traced and take the place of their eager calls, and reads signatures."""
 
 from __future__ import annotations
 
 import contextlib
-import inspect
 import threading
 from typing import TYPE_CHECKING, Callable, Iterator, Mapping, NamedTuple, Optional, Sequence
 
 import keras
 import tensorflow as tf
 
-from autodist_ray.compat import graphs, hooks, tf_internals, watching
+from autodist_ray.compat import graphs, hooks, patches, watching
 from autodist_ray.compat.keras_internals import raw
 from autodist_ray.compat.patches import PatchSet
 from autodist_ray.compat.registry import private
@@ -32,35 +31,25 @@ class FunctionCall(NamedTuple):
     arguments: tuple[Sequence[Value], Mapping[str, Value]]
     traces_before: int
 
-    @property
-    def has_traced(self) -> bool:
-        """Whether this call has run the function's Python, whose state is therefore still that of the trace."""
-        is_new = self.function.experimental_get_tracing_count() > self.traces_before
-        return is_new and not tf_internals.is_restored(self.function)
-
     def variables_among(self, inputs: Sequence[tf.Tensor]) -> dict[int, tf.Variable]:
         """Those that are arguments, by the `id` of their handles."""
         has_resources = any(each.dtype == tf.resource for each in inputs)
         leaves = tf.nest.flatten(self.arguments) if has_resources else ()
         return {id(graphs.handle_of(each)): each for each in leaves if isinstance(each, tf.Variable)}
 
-    def with_inputs(self, concrete: ConcreteFunction, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        """While tracing: the function's Python, on these tensors in place of its arguments'. Its results are flat."""
-        kind, given, own = concrete.function_type, iter(inputs), self.variables_among(inputs)
-        values = {each.name: each.type_constraint.from_tensors(given) for each in kind._sorted_parameters}
-        if own:
-            real = lambda each: own[id(graphs.handle_of(each))] if isinstance(each, tf.Variable) else each
-            values = tf.nest.map_structure(real, values)
-        bound = inspect.BoundArguments(kind, values)
-        return _flat(tf_internals.call_converted(self.function.python_function, *bound.args, **bound.kwargs))
-
 
 Diverter = Callable[[ConcreteFunction, Sequence[tf.Tensor], Optional[FunctionCall], Callable[[], "Value"]], "Value"]
 """It takes a call's trace, its flat inputs, the call if a `tf.function` made it, and what runs it as usual."""
 
 
+HandlersFor = Callable[[], Mapping[str, hooks.Handler]]
+_handlers_for: list[HandlersFor] = []
+
+
 @contextlib.contextmanager
-def diverted(diverter: Diverter) -> Iterator[None]:
+def diverted(diverter: Diverter, handlers_for: HandlersFor = dict) -> Iterator[None]:
+    """If an eager call has to trace its function first, it does so under what `handlers_for` gives."""
+
     def divert(concrete: ConcreteFunction, inputs: Sequence[tf.Tensor], here: Callable[[], Value]) -> Value:
         call = getattr(_thread, "call", None)
         # The first call of a function runs others, which initialise its variables.
@@ -72,7 +61,11 @@ def diverted(diverter: Diverter) -> Iterator[None]:
             _thread.call = call
 
     with _PATCHES.applied(), watching.diverted(divert):
-        yield
+        _handlers_for.append(handlers_for)
+        try:
+            yield
+        finally:
+            _handlers_for.remove(handlers_for)
 
 
 def _noting(event: str, original: hooks.Handler) -> hooks.Handler | property:
@@ -89,7 +82,15 @@ def _noting(event: str, original: hooks.Handler) -> hooks.Handler | property:
         finally:
             _thread.call = before
 
-    return property(graphs.noted_handle) if event == "handle" else call
+    def trace(*args: Value, **kwargs: Value) -> ConcreteFunction:
+        is_outermost = getattr(_thread, "call", None) and tf.executing_eagerly() and not hooks.current()
+        handlers = _handlers_for[-1]() if is_outermost and _handlers_for else {}
+        if not handlers:
+            return original(*args, **kwargs)
+        with patches.tracing(), hooks.handling(handlers):
+            return original(*args, **kwargs)
+
+    return property(graphs.noted_handle) if event == "handle" else trace if event == "trace" else call
 
 
 _PATCHES = PatchSet("functions", _noting)
@@ -107,10 +108,6 @@ def call_flat(
 def input_specs(concrete: ConcreteFunction) -> list[tf.TensorSpec]:
     own = concrete.inputs[: len(concrete.inputs) - len(concrete.captured_inputs)]
     return [tf.TensorSpec(each.shape, each.dtype) for each in own]
-
-
-def output_dtypes(concrete: ConcreteFunction) -> list[tf.DType]:
-    return [spec.dtype for spec in concrete.function_type.flat_outputs]
 
 
 def is_being_recorded() -> bool:

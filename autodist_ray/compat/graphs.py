@@ -80,12 +80,23 @@ def bodies_of(op: tf.Operation) -> list[FuncGraph]:
     return [_graph_of(op.graph, function.name, given) for function in named]
 
 
-def _graph_of(graph: tf.Graph, name: str, inputs: int) -> FuncGraph:
+def function_of_dataset(op: tf.Operation) -> FuncGraph:
+    (name,) = (value.func.name for value in op.node_def.attr.values() if value.func.name)
+    return _graph_of(op.graph, name, None)
+
+
+def is_outside_loops_and_xla() -> bool:
+    """Whether the graph that is being traced is a plain function, and not the body of a loop or a branch."""
+    is_plain = type(tf.compat.v1.get_default_graph()) is FuncGraph
+    return is_plain and tf.__internal__.get_enclosing_xla_context() is None
+
+
+def _graph_of(graph: tf.Graph, name: str, inputs: int | None) -> FuncGraph:
     """As it was traced if that is still there, since a definition has lost some shapes and all stack traces."""
     graph = _holder(graph, name) or graph
     function = graph._get_function(name)
     traced = getattr(function, "_cached_graph", None)  # A `Defun`, as in `tf.nn.ctc_loss`, has none.
-    if len(getattr(traced, "inputs", ())) == inputs and hasattr(traced, "outputs"):
+    if traced is not None and hasattr(traced, "outputs") and inputs in (None, len(traced.inputs)):
         return traced
     with graph.as_default():
         return function_def_to_graph.function_def_to_graph(function.cached_definition)

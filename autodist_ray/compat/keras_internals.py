@@ -13,7 +13,8 @@ from autodist_ray.compat.registry import private
 
 compile_utils = private("keras.src.trainers.compile_utils")
 AnyVariable = Union[keras.Variable, tf.Variable]
-Attributes = Mapping[str, Union[float, keras.Variable, keras.optimizers.schedules.LearningRateSchedule, None]]
+Setting = Union[float, keras.Variable, keras.optimizers.schedules.LearningRateSchedule, None]
+Attributes = Mapping[str, Setting]
 # What `BaseOptimizer.__init__` and `build` make anew for each instance.
 _OWN = {"_lock", "built", "_variables", "_iterations", "_learning_rate", "_tracker", "_distribution_strategy"}
 _OWN_PREFIXES = ("_self_", "_trainable_variables", "_exclude_from_weight_decay", "_weight_decay_by", "_tracked")
@@ -197,6 +198,15 @@ def python_attributes(optimizer: keras.Optimizer) -> Attributes:
     is_schedule = isinstance(rate, keras.optimizers.schedules.LearningRateSchedule)
     public = {name: each for name, each in numbers.items() if name != "built" and not name.startswith("_")}
     return {**public, "_learning_rate": copy.copy(rate) if is_schedule else rate}
+
+
+def are_same_attributes(first: Attributes, second: Attributes) -> bool:
+    def are_same(one: Setting, other: Setting) -> bool:
+        if one is not other and isinstance(one, keras.optimizers.schedules.LearningRateSchedule):
+            return type(one) is type(other) and are_same_attributes(vars(one), vars(other))
+        return one is other or (isinstance(one, (int, float)) and isinstance(other, (int, float)) and one == other)
+
+    return first.keys() == second.keys() and all(are_same(first[name], second[name]) for name in first)
 
 
 def clone(

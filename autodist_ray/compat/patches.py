@@ -11,7 +11,7 @@ import threading
 import types
 from typing import Callable, Iterator
 
-from autodist_ray.compat import hooks, registry
+from autodist_ray.compat import hooks, registry, tf_internals
 from autodist_ray.compat.hooks import Handler
 
 
@@ -80,5 +80,10 @@ def _wrapped_by_keras(kind: type, name: str) -> types.CellType:
     raise registry.misfit("keras", f"filter_traceback does not wrap {name}")
 
 
-tracing = PatchSet("tracing", hooks.dispatching).applied
+def _dispatching(event: str, original: Handler) -> Handler:
+    may_be_the_scripts = event in ("optimizer.apply", "optimizer.apply_gradients", "foreign_optimizer")
+    return hooks.dispatching(event, tf_internals.converted_in_autograph(original) if may_be_the_scripts else original)
+
+
+tracing = PatchSet("tracing", _dispatching).applied
 """Lets the handlers of `hooks.handling` hear of calls into the libraries."""

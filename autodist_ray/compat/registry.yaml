@@ -42,10 +42,13 @@ tensorflow:
     uses: _graph_to_seed_dict
   - {in: tensorflow.python.data.util.random_seed, why: Likewise., patches: {tracing: {dataset_seed: get_seed(seed)}}}
   - in: tensorflow.python.eager.polymorphic_function.polymorphic_function:Function
-    why: A nested tf.function would reuse a trace that holds no synchronisation. distribute() traces a loop's step again.
+    why: A nested tf.function would reuse a trace that holds no synchronisation. distribute() notes a script's calls.
     patches: {tracing: {function: __call__}, functions: {call: _call}}
     uses: _jit_compile _name
-  - {in: "tensorflow.core.function.polymorphism.function_type:FunctionType", why: Likewise., uses: _sorted_parameters flat_outputs pack_output}
+  - in: tensorflow.python.eager.polymorphic_function.tracing_compilation
+    why: distribute() takes notes while a script's function is traced.
+    patches: {functions: {trace: _create_concrete_function}}
+  - {in: "tensorflow.core.function.polymorphism.function_type:FunctionType", why: Gives a call's results their nest., uses: pack_output}
   - {in: tensorflow.python.eager.record, why: A call that a tape records stays on the driver., uses: could_possibly_record}
   - in: tensorflow.python.data.ops.iterator_ops:OwnedIterator
     why: A pipeline reads variables where no Python runs.
@@ -82,9 +85,9 @@ tensorflow:
   - {in: tensorflow.python.client.device_lib, why: Tells each device's memory., uses: list_local_devices}
   - {in: tensorflow.python.autograph.impl.api, why: Converts the user's step and none of our code., uses: converted_call}
   - {in: tensorflow.python.autograph.core.converter, why: Likewise., uses: ConversionOptions}
-  - {in: tensorflow.python.autograph.core.ag_ctx, why: Likewise., uses: ControlStatusCtx Status}
+  - {in: tensorflow.python.autograph.core.ag_ctx, why: Likewise., uses: ControlStatusCtx Status control_status_ctx}
   - {in: tensorflow.python.ops.summary_ops_v2, why: Tells a thread's summary writer., uses: _summary_state}
-  - {in: "tensorflow:__internal__", why: Classes with no public name., uses: CompositeTensor EagerTensor FuncGraph tracking}
+  - {in: "tensorflow:__internal__", why: Classes with no public name., uses: CompositeTensor EagerTensor FuncGraph get_enclosing_xla_context tracking}
   - {in: "tensorflow:__internal__.EagerTensor", why: The public dtype and shape take a tenth of a small step., uses: _datatype_enum _shape_tuple}
   - {in: tensorflow.python.framework.constant_op, why: Likewise., uses: convert_to_eager_tensor}
   - {in: "tensorflow:TensorShape", why: Likewise for tracing., uses: _dims}

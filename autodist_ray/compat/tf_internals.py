@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import random
 import threading
 import uuid
 import weakref
-from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence, TypeVar, cast
 
 import numpy.typing as npt
 import tensorflow as tf
@@ -28,6 +29,7 @@ FuncGraph = tf.__internal__.FuncGraph
 ConcreteFunction: Any = tf.types.experimental.ConcreteFunction
 Options: Any = context.FunctionCallOptions
 FlatFunction = Callable[[Sequence[tf.Tensor]], Sequence[tf.Tensor]]
+T = TypeVar("T")
 _LIBRARY_LOCK = threading.Lock()
 _MANY_OPS = 10_000
 
@@ -109,6 +111,18 @@ def call_converted(function: Callable[..., object], *args: object, **kwargs: obj
     options = converter.ConversionOptions(recursive=True, optional_features=None)
     with ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED):
         return autograph.converted_call(function, args, kwargs, options=options)
+
+
+def converted_in_autograph(function: Callable[..., T]) -> Callable[..., T]:
+    """For a script's method behind a patch of ours, which AutoGraph does not look through."""
+
+    @functools.wraps(function)
+    def call(*args: tf.Tensor, **kwargs: tf.Tensor) -> T:
+        if tf.executing_eagerly() or ag_ctx.control_status_ctx().status is not ag_ctx.Status.ENABLED:
+            return function(*args, **kwargs)
+        return cast(T, call_converted(function, *args, **kwargs))
+
+    return call
 
 
 def in_user_terms(error: Exception) -> Exception:

@@ -58,13 +58,23 @@ def only_values() -> Iterator[None]:
 def announce(handles: Sequence[tf.Tensor]) -> None:
     """Of variables, or of pipelines, which stand for the variables that they read."""
     is_muted = getattr(_thread, "is_tracing", False) and not tf.executing_eagerly()
-    for keys, listener in () if is_muted else tuple(_watches):
-        for handle in pipeline_reads.expanded(handles):
-            if handle is pipeline_reads.ANY_VARIABLE:
-                for key in keys.values():
-                    listener(key)
-            elif id(handle) in keys:
-                listener(keys[id(handle)])
+    told: list[tuple[Mapping[int, str], Listener]] = []
+    # A listener may keep this thread waiting while another watch takes the variable over.
+    while not is_muted and (watches := [each for each in _watches if not any(each is own for own in told)]):
+        for keys, listener in watches:
+            for handle in pipeline_reads.expanded(handles):
+                if handle is pipeline_reads.ANY_VARIABLE:
+                    for key in keys.values():
+                        listener(key)
+                elif id(handle) in keys:
+                    listener(keys[id(handle)])
+        told += watches
+
+
+def unseen_value(variable: tf.Variable) -> tf.Tensor:
+    """What the variable holds in this process, with no listener told."""
+    with tf.init_scope():
+        return tf.raw_ops.ReadVariableOp(resource=vars(variable)["_handle"], dtype=variable.dtype)
 
 
 def _handle(variable: tf.Variable) -> tf.Tensor:

@@ -9,9 +9,12 @@ from typing import Callable, Mapping, NamedTuple, Sequence
 import tensorflow as tf
 
 from autodist_ray.compat import graphs
+from autodist_ray.compat.keras_internals import raw
 from autodist_ray.compat.tf_internals import ConcreteFunction, FuncGraph
-from autodist_ray.compiler import draws, ir, row_loops, unrolled
+from autodist_ray.compiler import draws, ir, lookups, row_loops, summed_rows, unrolled
 from autodist_ray.compiler.ir import Graph, Node, OptimizerCall, Step, Tensor
+from autodist_ray.compiler.notes import Notes, Update, notes_of
+from autodist_ray.model import tables
 
 APPLY_MARK, SUMMARY_MARK, OWN_ROWS_MARK = "autodist_apply", "autodist_summary", "autodist_own_rows"
 """Names by which a trace marks our own ops: `<APPLY_MARK>_<call>_`, and `<OWN_ROWS_MARK>_<inputs>_[gradient]`."""
@@ -26,6 +29,10 @@ class Captured(NamedTuple):
     step: Step
     ops: Sequence[tf.Operation]
     """By `Node.origin`. They know which line of the user's made them."""
+    notes: Sequence[Notes]
+    """Of all the graphs that were read."""
+    asks_for_xla: bool
+    """Whether a function with `jit_compile=True` was inlined."""
 
 
 def capture(
@@ -33,9 +40,14 @@ def capture(
     calls: Sequence[OptimizerCall],
     slot_of: Callable[[int, Node], tuple[tf.Variable, int]],
     is_copied: Callable[[tf.Tensor], bool] = lambda handle: True,
+    takes_update: Callable[[Update], bool] | None = None,
 ) -> Captured:
-    """`slot_of` gives the random state of the n-th draw. `is_copied` says whether every replica has a lookup table."""
-    reader, traced = _Reader(slot_of, is_copied), concrete.graph
+    """`slot_of` gives the random state of the n-th draw. `is_copied` says whether every replica has a lookup table.
+
+    `takes_update` is given for a script's own function, and says which updates in its notes become optimizer calls.
+    Such a function's loops over datasets get bodies too, as the driver can run those: see `sections.py`.
+    """
+    reader, traced = _Reader(calls, slot_of, is_copied, takes_update), concrete.graph
     by_handle = {id(graphs.handle_of(each)): each for each in graphs.variables_of(traced) if each.dtype != tf.string}
     given = {inner.op: reader.tensor_like(inner) for inner in traced.inputs}
     for outer, inner in traced.captures:
@@ -49,7 +61,8 @@ def capture(
     variables = {handle: each for handle, each in {**reader.random_state, **reader.variables}.items() if handle in used}
     constants = {tensor: value for tensor, value in reader.constants.items() if tensor in used}
     library = graphs.library_of(traced) if any(_names_functions(node) for node in graph.walk()) else []
-    return Captured(Step(graph, variables, constants, calls, library), reader.ops)
+    step = Step(graph, variables, constants, reader.calls, library)
+    return Captured(step, reader.ops, reader.notes, reader.asks_for_xla)
 
 
 def _names_functions(node: Node) -> bool:
@@ -58,14 +71,22 @@ def _names_functions(node: Node) -> bool:
 
 class _Reader:
     def __init__(
-        self, slot_of: Callable[[int, Node], tuple[tf.Variable, int]], is_copied: Callable[[tf.Tensor], bool]
+        self,
+        calls: Sequence[OptimizerCall],
+        slot_of: Callable[[int, Node], tuple[tf.Variable, int]],
+        is_copied: Callable[[tf.Tensor], bool],
+        takes_update: Callable[[Update], bool] | None,
     ) -> None:
+        self.calls = list(calls)
+        self.notes: list[Notes] = []
+        self.asks_for_xla = False
         self.variables: dict[Tensor, tf.Variable] = {}
         self.random_state: dict[Tensor, tf.Variable] = {}
         self.constants: dict[Tensor, tf.Tensor] = {}
         self.ops: list[tf.Operation] = []
-        self._slot_of, self._is_copied = slot_of, is_copied
+        self._slot_of, self._is_copied, self._takes_update = slot_of, is_copied, takes_update
         self._numbers, self._draws = itertools.count(), itertools.count()
+        self._terms = summed_rows.Terms(self.new)
         self._checks: dict[tf.Operation, list[Node]] = {}
         """The checks that an op is, or waits for."""
 
@@ -81,6 +102,7 @@ class _Reader:
         """`given` stand for all of the function's inputs. `inputs` are those that are the graph's own."""
         graph = Graph(inputs, [], [])
         graph.outputs = self._read(traced, given, outputs, graph.nodes)
+        lookups.recognise(graph, self.variables, self.new)
         graph.nodes = graph.needed_for(graph.outputs)
         row_loops.recognise(graph, self.new)
         return graph
@@ -89,44 +111,79 @@ class _Reader:
         self, traced: FuncGraph, given: Sequence[Tensor], outputs: Sequence[tf.Tensor], nodes: list[Node]
     ) -> list[Tensor]:
         made = {placeholder.op: [tensor] for placeholder, tensor in zip(traced.inputs, given)}
+        updates = self._updates_in(traced)
+        self.notes.append(notes_of(traced))
 
         def read(op: tf.Operation) -> list[Tensor]:
             # Taking the gradient of a loop gives it inputs that were made after it.
             if op not in made and (whole := unrolled.restacked(op)) is not None:
                 made[op] = [read(whole.op)[whole.value_index]]
             elif op not in made:
-                made[op] = self._add(op, [read(tensor.op)[tensor.value_index] for tensor in op.inputs], nodes)
+                inputs = [read(tensor.op)[tensor.value_index] for tensor in op.inputs]
+                made[op] = self._add(op, inputs, nodes, updates.get(op))
             return made[op]
 
+        replaced = {op for update in updates.values() for op in update.ops}
         for op in traced.get_operations():
-            read(op)
-        return [made[tensor.op][tensor.value_index] for tensor in outputs]
+            if op not in replaced:
+                read(op)
+        return [read(tensor.op)[tensor.value_index] for tensor in outputs]
 
-    def _add(self, op: tf.Operation, inputs: list[Tensor], nodes: list[Node]) -> list[Tensor]:
+    def _updates_in(self, traced: FuncGraph) -> dict[tf.Operation, Update]:
+        """Those that become optimizer calls, by their marks."""
+        takes, noted = self._takes_update, notes_of(traced).updates.items()
+        return {mark: each for mark, each in noted if takes and takes(each) and each.is_self_contained(traced.outputs)}
+
+    def _add(self, op: tf.Operation, inputs: list[Tensor], nodes: list[Node], update: Update | None) -> list[Tensor]:
         """Returns the op's outputs."""
         kind, name = op.type, op.name
         after = list(dict.fromkeys(node for each in op.control_inputs for node in self._checks.get(each, ())))
         mark = re.match(rf"({APPLY_MARK}|{SUMMARY_MARK})(?:_(\d+)_)?", name.rpartition("/")[2])
-        if mark is None and (kind in _COPIES or kind == "NoOp"):
+        if kind == "IdentityN" and summed_rows.MARK in name.rpartition("/")[2]:
+            self._terms.mark(inputs)
+        if not (mark or update) and (kind in _COPIES or kind == "NoOp"):
             self._checks[op] = [*after, *(node for tensor in op.inputs[:1] for node in self._checks.get(tensor.op, ()))]
             if kind != "Identity" or not (after or _is_refined(inputs[0], op.outputs[0])):
                 return inputs
         node = Node(name, kind, inputs, [], graphs.definition_of(op), after=after, origin=len(self.ops))
         self.ops.append(op)
-        if mark:
+        if update:
+            node.op, node.number, outputs = ir.APPLY, len(self.calls), inputs
+            self.calls.append(update.call)
+        elif mark:
             node.op, node.number = ir.APPLY if mark[1] == APPLY_MARK else ir.SUMMARY, int(mark[2] or 0)
             outputs = inputs
-        elif _is_inlined(op):
+        elif _is_inlined(op) or self._is_compiled_update(op):
+            self.asks_for_xla |= graphs.is_compiled_call(op)
             (body,) = graphs.bodies_of(op)
             return self._read(body, inputs, body.outputs[: len(op.outputs)], nodes)
         elif graphs.has_bodies(op):
             outputs = self._loop(op, node) if kind.endswith("While") else self._with_bodies(op, node)
+        elif self._takes_update and _is_of_a_dataset_loop(op):
+            outputs = self._dataset_loop(op, node)
         else:
             outputs = node.outputs = list(map(self.tensor_like, op.outputs))
         if any(each.op in ir.CHECKS for each in (node, *(n for body in node.bodies for n in body.walk()))):
             self._checks[op] = [node]
-        nodes += self._in_place_of(op, node)
+        if node.op == ir.APPLY:
+            node.inputs = self._gradients_for(self.calls[node.number], inputs)
+        nodes += [*self._in_place_of(op, node), *self._terms.beside(node)]
         return outputs
+
+    def _gradients_for(self, call: OptimizerCall, inputs: Sequence[Tensor]) -> list[Tensor]:
+        given, gradients = iter(inputs), []
+        for variable, width in zip(call.variables, call.widths):
+            own = list(itertools.islice(given, width))
+            is_sharded = isinstance(tables.around(raw(variable)), tables.Table)
+            gradients += self._terms.of(*own) if is_sharded and width == 2 else own
+        return gradients
+
+    def _is_compiled_update(self, op: tf.Operation) -> bool:
+        """XLA cannot compile a collective, so it gets the regions of such a function instead."""
+        if not (self._takes_update and op.type in _CALLS):
+            return False
+        (body,) = graphs.bodies_of(op)
+        return bool(self._updates_in(body)) or any(map(self._is_compiled_update, body.get_operations()))
 
     def _in_place_of(self, op: tf.Operation, node: Node) -> list[Node]:
         variable = self.variables.get(node.inputs[0]) if node.inputs else None
@@ -164,6 +221,15 @@ class _Reader:
         node.outputs = list(results.values())
         return _replacing(given, results)
 
+    def _dataset_loop(self, op: tf.Operation, node: Node) -> list[Tensor]:
+        """Its inputs are the dataset and the first state. Its body takes a state and an element."""
+        body, count = graphs.function_of_dataset(op), len(node.inputs) - len(op.get_attr("Targuments"))
+        node.inputs, captured = node.inputs[:count], node.inputs[count:]
+        own = list(map(self.tensor_like, body.inputs[: len(body.inputs) - len(captured)]))
+        node.bodies = [self.graph(body, [*own, *captured], own, body.outputs)]
+        node.outputs = list(map(self.tensor_like, op.outputs))
+        return node.outputs
+
     def _with_bodies(self, op: tf.Operation, node: Node) -> list[Tensor]:
         count, bodies = len(op.outputs), graphs.bodies_of(op)
         mark = re.search(rf"{OWN_ROWS_MARK}_(\d+)_([a-z]*)", op.get_attr("f").name) if op.type in _CALLS else None
@@ -190,6 +256,14 @@ def _is_inlined(op: tf.Operation) -> bool:
     if op.type in _CALLS:
         return not graphs.is_compiled_call(op) and OWN_ROWS_MARK not in op.get_attr("f").name
     return graphs.is_direct_call(op)
+
+
+def _is_of_a_dataset_loop(op: tf.Operation) -> bool:
+    """AutoGraph makes a `scan` of a loop's body, a `take_while` of its `break`, and a `reduce` that runs them."""
+    if op.type not in (ir.SCAN, ir.TAKE_WHILE):
+        return op.type == ir.REDUCE
+    users = op.outputs[0].consumers()
+    return len(users) == 1 and users[0].inputs[0] is op.outputs[0] and _is_of_a_dataset_loop(users[0])
 
 
 def _replacing(tensors: Sequence[Tensor], others: Mapping[int, Tensor]) -> list[Tensor]:

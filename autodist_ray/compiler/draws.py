@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from autodist_ray.compat import tf_internals
 from autodist_ray.compiler import ir
-from autodist_ray.compiler.ir import Node, Step, Tensor
+from autodist_ray.compiler.ir import Graph, Node, Tensor
 
 NAME = "state_of_draws"
 _FIRST_SLOTS = 128
@@ -85,8 +85,8 @@ def is_seeded(node: Node) -> bool:
     return any(_seeds_of(node))
 
 
-def has_seeded_draws(step: Step) -> bool:
-    return any(is_seeded(node) for node in step.graph.walk() if node.op == ir.NEXT_DRAW or node.runs_once)
+def has_seeded_draws(graph: Graph) -> bool:
+    return any(is_seeded(node) for node in graph.walk() if node.op == ir.NEXT_DRAW or node.runs_once)
 
 
 def _seeds_of(node: Node) -> tuple[int, ...]:

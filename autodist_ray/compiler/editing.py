@@ -1,10 +1,10 @@
-"""Makes whole steps out of others: one that is given what it would read, and one that runs several."""
+"""Makes whole steps out of others: one that is given what it would read, a part of one, and one that runs several."""
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
-from typing import Sequence
+from typing import Collection, Sequence
 
 import tensorflow as tf
 
@@ -33,12 +33,63 @@ def given_its_elements(whole: WholeStep) -> tuple[WholeStep, list[Node]]:
     return _with_step(whole, dataclasses.replace(step, graph=graph, constants=constants)), reads
 
 
+def given_its_variables(whole: WholeStep, variables: Collection[tf.Variable]) -> tuple[WholeStep, list[tf.Variable]]:
+    """Their values become further inputs, and those of the ones that it writes further outputs. Also gives those.
+
+    The step works on copies of its own, so it changes none of them.
+    """
+    step, writers = whole.step, whole.step.writers()
+    handles = {id(variable): handle for handle, variable in step.variables.items()}
+    numbers = itertools.count(_next_number(step))
+    copies: dict[Tensor, tf.Variable] = {}
+    writes, reads = [], []
+    for variable in variables:
+        handle, shape = handles[id(variable)], variable.shape
+        copies[handle] = tf.Variable(
+            tf.zeros([size or 0 for size in shape] if shape else [], variable.dtype), False, shape=shape
+        )
+        dims = None if shape.rank is None else tuple(shape)
+        writes.append(_on_variable("AssignVariableOp", handle, Tensor(next(numbers), variable.dtype, dims)))
+        if handle in writers:
+            reads.append(_on_variable("ReadVariableOp", handle, Tensor(next(numbers), variable.dtype, dims)))
+    inputs = [*step.graph.inputs, *(node.inputs[1] for node in writes)]
+    outputs = [*step.graph.outputs, *(node.outputs[0] for node in reads)]
+    graph = Graph(inputs, [*writes, *step.graph.nodes, *reads], outputs)
+    edited = _with_step(whole, dataclasses.replace(step, graph=graph, variables={**step.variables, **copies}))
+    edited.passed = list(copies.values())
+    return edited, [step.variables[node.inputs[0]] for node in reads]
+
+
+def _on_variable(op: str, handle: Tensor, value: Tensor) -> Node:
+    node = Node(op, op, [handle], [value]) if op == "ReadVariableOp" else Node(op, op, [handle, value], [])
+    node.definition.attr["dtype"].type = value.dtype.as_datatype_enum
+    return node
+
+
+def part_of(whole: WholeStep, graph: Graph) -> WholeStep:
+    """A step of some of its nodes, which `graph` has."""
+    step, used = whole.step, set(graph.captured())
+    applied = [node for node in graph.walk() if node.op == ir.APPLY]
+    calls = [step.calls[node.number] for node in applied]
+    for number, node in enumerate(applied):
+        node.number = number  # A node is in only one part, and the whole is not run again.
+    variables = {handle: each for handle, each in step.variables.items() if handle in used}
+    constants = {tensor: value for tensor, value in step.constants.items() if tensor in used}
+    part = _with_step(whole, Step(graph, variables, constants, calls, step.library))
+    part.local_state = [each for each in whole.local_state if any(each is own for own in variables.values())]
+    return part
+
+
 def with_first_input(whole: WholeStep, shape: tuple[int | None, ...]) -> WholeStep:
     """One more, which nothing uses."""
     graph = whole.step.graph
-    number = 1 + max((tensor.number for tensor in _tensors(whole.step)), default=0)
-    inputs = [Tensor(number, tf.float32, shape), *graph.inputs]
+    inputs = [Tensor(_next_number(whole.step), tf.float32, shape), *graph.inputs]
     return _with_step(whole, dataclasses.replace(whole.step, graph=dataclasses.replace(graph, inputs=inputs)))
+
+
+def computes(step: Step) -> bool:
+    """Whether it multiplies matrices or looks rows up, as a model does, and does not only save or copy variables."""
+    return any(node.op in (*_COSTLY, "DepthwiseConv2dNative", "ResourceGather") for node in step.graph.walk())
 
 
 def rows_within(step: Step) -> int:
@@ -65,14 +116,19 @@ def in_sequence(wholes: Sequence[WholeStep], number: int) -> WholeStep:
 
 
 def _with_step(whole: WholeStep, step: Step) -> WholeStep:
-    types = (tuple(tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in step.graph.inputs),)
-    return dataclasses.replace(whole, step=step, types=types)
+    """For a step that takes and gives a flat list of tensors."""
+    inputs, outputs = (
+        [tf.TensorSpec(x.shape, x.dtype) for x in own] for own in (step.graph.inputs, step.graph.outputs)
+    )
+    flat = Outputs.flat(len(outputs))
+    return dataclasses.replace(whole, step=step, types=(tuple(inputs),), outputs=flat, output_types=outputs)
 
 
-def _tensors(step: Step) -> list[Tensor]:
+def _next_number(step: Step) -> int:
     nodes = list(step.graph.walk())
     inner = [tensor for node in nodes for body in node.bodies for tensor in body.inputs]
-    return [*step.graph.inputs, *step.variables, *step.constants, *inner, *(x for node in nodes for x in node.outputs)]
+    made = [tensor for node in nodes for tensor in node.outputs]
+    return 1 + max((x.number for x in (*step.graph.inputs, *step.variables, *step.constants, *inner, *made)), default=0)
 
 
 class _Copier:

@@ -35,6 +35,8 @@ OWN_ROWS = "AutodistOwnRows"
 """Its body sees one replica's rows as if they were the batch."""
 MAP_ROWS = "AutodistMapRows"
 """Its body is a loop whose iterations each turn one row of the inputs into one row of the outputs."""
+SCAN, TAKE_WHILE, REDUCE = "ScanDataset", "TakeWhileDataset", "ReduceDataset"
+"""TensorFlow's ops for a loop over a dataset. In a script's own function they have bodies."""
 
 _READS = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "VarIsInitializedOp")
 CHECKS = ("Assert", "CheckNumerics", "CheckNumericsV2")
@@ -88,7 +90,7 @@ class Node:
     @functools.cached_property
     def has_effects(self) -> bool:
         """Whether it must run even if nothing uses its outputs."""
-        is_own = self.op in (APPLY, SUMMARY, *CHECKS) or self.runs_once or self.writes
+        is_own = self.op in (APPLY, SUMMARY, REDUCE, *CHECKS) or self.runs_once or self.writes
         return is_own or any(node.has_effects for body in self.bodies for node in body.nodes)
 
 

@@ -1,8 +1,23 @@
-"""Keeps variables on the driver equal to the hosts', and moves a value only when it is used or has been changed."""
+"""Keeps variables on the driver equal to one run's on the hosts, and moves a value only when it is needed.
+
+Each variable is in one state, which says where its newest value is:
+
+                  the script reads or writes it
+           BOTH  ─────────────────────────────▶  DRIVER
+            │ ▲  ◀─────────────────────────────
+            │ │    `push`, before the next chunk
+    a chunk │ │ it is fetched: just before the script uses it, or by `pull`
+  writes it ▼ │
+           HOSTS
+
+A variable's use is seen only inside `Mirror.watching()`. There the script cannot reach the driver's value of a variable
+that is in `HOSTS`, as that is fetched first.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import enum
 import os
 from typing import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 
@@ -11,7 +26,7 @@ import tensorflow as tf
 
 from autodist_ray.compat import watching
 from autodist_ray.driver import interrupts
-from autodist_ray.driver.state import state_io
+from autodist_ray.driver.startup import Run
 from autodist_ray.driver.supervisor import Supervisor
 from autodist_ray.errors import UnsupportedError
 from autodist_ray.protocol.messages import Outcome, Steps
@@ -23,34 +38,56 @@ from autodist_ray.runtime.sync.bridge import view
 _METRIC = "metric/"
 
 
+class Newest(enum.Enum):
+    """Where a variable's newest value is."""
+
+    BOTH = enum.auto()
+    """The mirror keeps the tensor that both have. It shares the variable's memory."""
+    DRIVER = enum.auto()
+    """The script may have changed it. The mirror keeps the hosts' tensor, to tell whether it has."""
+    HOSTS = enum.auto()
+    """The driver's variable has an old value, and the mirror keeps none."""
+
+
 class Mirror:
     """`variables` are by their key in the state. Call `push` and `ask` before a chunk, and `take` after it.
 
-    Use of a variable is seen only inside `watching()`. After any outside it, call `suspect_all`.
+    If variables may have been used outside `watching()`, call `mark_maybe_dirty`.
     """
 
     def __init__(
         self, supervisor: Supervisor, variables: Mapping[str, tf.Variable], metrics: Sequence[tf.Variable]
     ) -> None:
-        self._supervisor, self._version = supervisor, supervisor.version
+        self._supervisor = supervisor
+        self._version = supervisor.version
         self._variables = {**variables, **{f"{_METRIC}{n}": variable for n, variable in enumerate(metrics)}}
         self._process = os.getpid()
-        self._state_keys, self._metric_shapes = set(variables), [variable.shape for variable in metrics]
-        self._known = self.values()
-        """The hosts' value of each variable that is not stale. It shares the variable's memory until either changes."""
-        self._stale: set[str] = set()
+        self._state_keys = set(variables)
+        self._metric_shapes = [variable.shape for variable in metrics]
+        self._newest = dict.fromkeys(self._variables, Newest.BOTH)
+        self._on_hosts = self.values()
+        """The hosts' value of each variable that is not in `HOSTS`."""
         self._arrived: dict[str, np.ndarray] = {}
-        """Stale variables whose values came with a chunk."""
-        self._used: set[str] = set()
+        """Metrics in `HOSTS` whose values came with a chunk, and so need no call to fetch."""
         self._read_groups: set[str] = set()
         self._metric_state: dict[int, np.ndarray] = {}
-        self._is_busy = self._sends_all_metrics = False
+        self._is_busy = False
+        self._sends_all_metrics = False
         self.on_fetch: Callable[[tf.Variable], None] | None = None
         """Told of each variable that has just taken the hosts' value."""
 
     @property
     def is_behind(self) -> bool:
-        return bool(self._stale - set(self._arrived)) or self._version != self._supervisor.version
+        """Whether some value can be had only from the hosts."""
+        return bool(self.only_on_hosts()) or self._version != self._supervisor.version
+
+    def only_on_hosts(self) -> dict[str, tf.Variable]:
+        return {key: self._variables[key] for key in self._keys_in(Newest.HOSTS) if key not in self._arrived}
+
+    def has_changed_here(self, among: Container[int]) -> bool:
+        """Whether `push` would send a variable whose `id` is among these."""
+        keys = [key for key in self._keys_in(Newest.DRIVER) if id(self._variables[key]) in among]
+        return any(_differ(watching.unseen_value(self._variables[key]), self._on_hosts[key]) for key in keys)
 
     def watching(self) -> contextlib.AbstractContextManager[None]:
         return watching.watched(self._variables, self._on_use)
@@ -58,51 +95,59 @@ class Mirror:
     def values(self) -> dict[str, tf.Tensor]:
         return {key: variable.value() for key, variable in self._variables.items()}
 
-    def give_up(self, values: Mapping[str, tf.Tensor]) -> None:
-        """The hosts are lost: go back to earlier `values`, so that the variables are not of different steps."""
-        self._stale, self._arrived, self._version = set(), {}, self._supervisor.version
-        self.assign(values)
-
     def assign(self, values: Mapping[str, tf.Tensor]) -> None:
         """As the script might."""
         for key, value in values.items():
             self._variables[key].assign(value)
 
-    def suspect_all(self) -> None:
-        self._used = set(self._known)
+    def give_up(self, values: Mapping[int, tf.Tensor]) -> None:
+        """The hosts are lost: go back to earlier `values`, by `id`, so that all are of one step."""
+        self._newest = dict.fromkeys(self._variables, Newest.DRIVER)
+        self._arrived = {}
+        self._version = self._supervisor.version
+        for variable in self._variables.values():
+            variable.assign(values[id(variable)])
+
+    def mark_maybe_dirty(self) -> None:
+        self._newest.update(dict.fromkeys(self._keys_in(Newest.BOTH), Newest.DRIVER))
 
     def mark_stale(self, keys: Iterable[str] | None = None) -> None:
-        """Default: all."""
-        self._version, self._read_groups = self._supervisor.version, set()
+        """The hosts have changed those variables, and nothing else. Default: all."""
+        self._version = self._supervisor.version
+        self._read_groups = set()
         for key in self._state_keys.intersection(self._state_keys if keys is None else keys):
-            self._stale.add(key)
-            self._known.pop(key, None)
+            self._newest[key] = Newest.HOSTS
+            self._on_hosts.pop(key, None)
 
     def take(self, outcome: Outcome, changed: Iterable[str]) -> None:
-        """After a chunk, in which the hosts have changed those variables and nothing else."""
+        """After a chunk, in which the hosts have changed those variables and the metrics."""
         metric_state = outcome.metric_state
         self.mark_stale(changed)
         fits = (shape.is_compatible_with(values.shape) for shape, values in zip(self._metric_shapes, metric_state))
         if len(metric_state) == len(self._metric_shapes) and all(fits):
             self._arrived = {f"{_METRIC}{n}": values for n, values in enumerate(metric_state)}
-            self._stale.update(self._arrived)
+            self._newest.update(dict.fromkeys(self._arrived, Newest.HOSTS))
         summaries.write(outcome.summaries)
 
     def push(self) -> None:
         """Send what has been changed here. The metrics wait for `ask`."""
-        with self._own_turn():
-            used, self._used = self._used - self._stale, set()
-            now = {key: self._variables[key].value() for key in used}
-            changed = {key: view(value) for key, value in now.items() if _differ(value, self._known[key])}
+        with self.unwatched():
+            now = {key: self._variables[key].value() for key in self._keys_in(Newest.DRIVER)}
+            changed = {key: view(value) for key, value in now.items() if _differ(value, self._on_hosts[key])}
             for key in changed.keys() - self._state_keys:
                 self._metric_state[int(key[len(_METRIC) :])] = changed.pop(key)
-            self._known.update(now)
+            self._on_hosts.update(now)
+            self._newest.update(dict.fromkeys(now, Newest.BOTH))
             self._write(changed)
 
-    def send(self, keys: Iterable[str]) -> None:
-        """For variables that the hosts were sent without their values. After `rest`, a snapshot has those already."""
-        if tensors := {key: view(self._known[key]) for key in keys}:
-            self._supervisor.guarded(lambda run: state_io.write_tensors(run, tensors))
+    def fill(self, write: Callable[[Run], None], from_hosts: Collection[str]) -> None:
+        """For a new run: `write` gives it the values that it still lacks. Those `from_hosts` are newer than here."""
+        self._supervisor.change(write)
+        self.mark_stale(from_hosts)
+        if from_hosts:
+            self._supervisor.take_snapshot()
+        else:
+            self.use_as_snapshot()
 
     def resend_metrics(self) -> None:
         """For where the hosts' metrics may not be what they last reported."""
@@ -111,7 +156,7 @@ class Mirror:
     def ask(self, steps: Steps) -> Steps:
         """Before a chunk: add the metrics that were changed here, and ask for the hosts' metrics and summaries."""
         if self._sends_all_metrics:
-            with self._own_turn():
+            with self.unwatched():
                 self._fetch(list(self._arrived))
                 keys = (f"{_METRIC}{number}" for number in range(len(self._metric_shapes)))
                 self._metric_state = {number: view(self._variables[key].value()) for number, key in enumerate(keys)}
@@ -120,16 +165,48 @@ class Mirror:
             takes_summaries=watching.summary_writer() is not None, takes_metric_state=True, metric_state=taken
         )
 
-    def pull(self, among: Container[int] | None = None) -> None:
-        """Bring every variable up to date, or those whose `id` is `among` these."""
-        with self._own_turn(), interrupts.deferred():
-            self._fetch({key for key in self._stale if among is None or id(self._variables[key]) in among})
+    def pull(self, among: Container[int] | None = None, but_for: Container[str] = ()) -> None:
+        """Bring every variable up to date, or those whose `id` is `among` these. `but_for` has keys to leave."""
+        with self.unwatched(), interrupts.deferred():
+            keys = [key for key in self._keys_in(Newest.HOSTS) if key not in but_for]
+            self._fetch({key for key in keys if among is None or id(self._variables[key]) in among})
 
-    def rest(self) -> None:
+    def receive(self, values: dict[str, np.ndarray]) -> None:
+        """The hosts' values of variables in `HOSTS`. It empties `values`, so that each array can be freed at once."""
+        with self.unwatched():
+            for key in list(values):
+                variable = self._variables[key]
+                memory.assign(variable, values.pop(key))
+                self._on_hosts[key] = variable.value()
+                self._newest[key] = Newest.BOTH
+                if self.on_fetch:
+                    self.on_fetch(variable)
+
+    def disown(self, keys: Iterable[str]) -> None:
+        """Another run has taken their values over, and this one will take no further step."""
+        self._newest.update(dict.fromkeys(keys, Newest.BOTH))
+
+    def use_as_snapshot(self) -> None:
         """If every variable is up to date, their values are what the run goes back to after a failure."""
         if not self.is_behind:
-            known = {key: self._known[key] for key in self._state_keys}
-            self._supervisor.rest_on(known.keys(), lambda key: view(known[key]))
+            known = {key: self._on_hosts[key] for key in self._state_keys}
+            self._supervisor.snapshot_from_driver(known.keys(), lambda key: view(known[key]))
+
+    @contextlib.contextmanager
+    def unwatched(self) -> Iterator[None]:
+        """This thread reaches the variables as they are, and other threads wait for it."""
+        # A variable may be used while a function is being traced.
+        with self._supervisor.lock, tf.init_scope():
+            if self._version != self._supervisor.version:
+                self.mark_stale()
+            was_busy, self._is_busy = self._is_busy, True
+            try:
+                yield
+            finally:
+                self._is_busy = was_busy
+
+    def _keys_in(self, state: Newest) -> list[str]:
+        return [key for key, own in self._newest.items() if own is state]
 
     def _write(self, tensors: Mapping[str, np.ndarray]) -> None:
         if tensors:
@@ -141,49 +218,33 @@ class Mirror:
     def _on_use(self, key: str) -> None:
         if os.getpid() != self._process:
             # A fork has no connection to Ray, and its copy of the lock may be held for good.
-            if key in self._stale:
+            if self._newest[key] is Newest.HOSTS:
                 raise UnsupportedError(
                     f"A forked process reads {self._variables[key].name}, whose value is on the hosts. "
                     "Read it before the fork, or use threads in place of processes."
                 )
             return
         with self._supervisor.lock:
-            is_current = key not in self._stale and self._version == self._supervisor.version
-            if not self._is_busy and not is_current:
-                with self._own_turn():
-                    self._fetch(self._along_with(key) if key in self._stale else ())
-            if not self._is_busy:
-                self._used.add(key)
+            if self._is_busy:
+                return
+            if self._newest[key] is Newest.HOSTS or self._version != self._supervisor.version:
+                with self.unwatched():
+                    self._fetch(self._along_with(key) if self._newest[key] is Newest.HOSTS else ())
+            self._newest[key] = Newest.DRIVER
 
     def _along_with(self, key: str) -> Collection[str]:
         """Whoever uses a second weight is likely to use all, and one call costs less than many."""
         group = _group(key)
         if group in self._read_groups:
-            return {other for other in self._stale if _group(other) == group}
+            return {other for other in self._keys_in(Newest.HOSTS) if _group(other) == group}
         self._read_groups.add(group)
         return {key}
 
     def _fetch(self, keys: Collection[str]) -> None:
         remote = {key for key in keys if key not in self._arrived}
-        values = self._supervisor.tensors(remote.__contains__) if remote else {}
-        for key in keys:
-            memory.assign(self._variables[key], values.pop(key) if key in remote else self._arrived.pop(key))
-            self._known[key] = self._variables[key].value()
-            self._stale.discard(key)
-            if self.on_fetch:
-                self.on_fetch(self._variables[key])
-
-    @contextlib.contextmanager
-    def _own_turn(self) -> Iterator[None]:
-        """A variable may be used while a function is being traced."""
-        with self._supervisor.lock, tf.init_scope():
-            if self._version != self._supervisor.version:
-                self.mark_stale()
-            was_busy, self._is_busy = self._is_busy, True
-            try:
-                yield
-            finally:
-                self._is_busy = was_busy
+        values = self._supervisor.tensors(remote.__contains__, maps_all=True) if remote else {}
+        values.update({key: self._arrived.pop(key) for key in keys if key not in remote})
+        self.receive(values)
 
 
 def changed_by_training(step: StepInfo, keys: Iterable[str]) -> list[str]:
@@ -201,5 +262,6 @@ def _differ(new: tf.Tensor, old: tf.Tensor) -> bool:
     first, second = view(new), view(old)
     if first.shape != second.shape:
         return True
-    as_bytes = lambda array: array.reshape(-1).view(np.uint8)
-    return first.ctypes.data != second.ctypes.data and not np.array_equal(as_bytes(first), as_bytes(second))
+    if first.ctypes.data == second.ctypes.data:
+        return False
+    return not np.array_equal(first.reshape(-1).view(np.uint8), second.reshape(-1).view(np.uint8))

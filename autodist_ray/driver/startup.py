@@ -6,7 +6,7 @@ import contextlib
 import enum
 import secrets
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Iterator, Mapping, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 
 import ray
 
@@ -81,6 +81,8 @@ class Setup:
     """What real steps have taken there."""
     input_s: float = 0.0
     """For one thread to decode a whole batch, which the replicas do."""
+    first_values: Callable[[Team], None] | None = None
+    """For a model that is sent without its values: writes those that the replicas need to time the step."""
 
     def reserve(
         self, request: Request, patience: Patience, prefer: Sequence[str] = (), held: Held | None = None
@@ -317,6 +319,8 @@ def _describe(team: Team, setup: Setup, replicas: Sequence[DeviceSpec]) -> tuple
     team.ranks = [[r for r, device in enumerate(replicas) if device.host_address == host.name] for host in team.hosts]
     lead = host_index(team, replicas[0].host_address)
     drawn = team.everywhere(Engine.create_models, replicas)[lead]
+    if setup.first_values:
+        setup.first_values(team)
     assets = team.on(lead, Engine.assets) if setup.assets is None else setup.assets
     replaced = (
         {name for host in team.everywhere(Engine.adopt_assets, ray.put(assets)) for name in host} if assets else ()

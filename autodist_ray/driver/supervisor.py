@@ -81,8 +81,8 @@ class Supervisor:
             if self.engine == BUILTIN and not setup.is_shipped:
                 self._journal.replay = Replay(setup.shards_itself, self._hosting.setup.shared_datasets)
             self.guarded(lambda run: None)
-            if not setup.is_shipped:  # There the state came from the driver, which calls `rest_on`.
-                self._take_snapshot()
+            if not setup.is_shipped:  # There the state came from the driver, which calls `snapshot_from_driver`.
+                self.take_snapshot()
         except BaseException:
             self.close()
             raise
@@ -132,7 +132,10 @@ class Supervisor:
         self.change(*_writing(tensors))
 
     def use(self, action: Callable[[Run], T], written: Collection[str]) -> T:
-        """`change`, for an action that is never repeated. What it leaves in the tensors `written` is kept instead."""
+        """Run an action that must not be replayed after a failure, such as a `predict` that updates an RNN's state.
+
+        Then record the tensors named in `written`, so that recovery can restore them.
+        """
 
         def note(run: Run) -> None:
             if written and self._journal.is_whole:
@@ -159,7 +162,7 @@ class Supervisor:
             self.run.compile_s = max((outcome.compile_s for outcome in outcomes.values()), key=sum, default=())
             if self._journal.is_due(self.step_count) and not interrupts.is_pending():
                 start = time.monotonic()
-                self._take_snapshot()
+                self.take_snapshot()
                 self._look_for_hosts()
                 self._journal.cost_s = time.monotonic() - start
             length = max(outcome.steps for outcome in outcomes.values())
@@ -168,13 +171,22 @@ class Supervisor:
             if not steps.length or any(outcome.ended for outcome in outcomes.values()) or interrupts.is_pending():
                 return total
 
-    def tensors(self, keep: Callable[[str], bool]) -> dict[str, np.ndarray]:
-        """Whole tensors by key, with moving statistics averaged. A state that was `kept` needs no hosts."""
-        if kept := self.kept:
-            return _whole(kept.header, kept.stream({e.key for e in kept.header.entries if keep(e.key)}), keep)
-        return self.guarded(lambda run: self._read(run, keep))
+    def tensors(self, keep: Callable[[str], bool], maps_all: bool = False) -> dict[str, np.ndarray]:
+        """Whole tensors by key, with moving statistics averaged. A state that was `kept` needs no hosts.
 
-    def rest_on(self, keys: Collection[str], value_of: Callable[[str], np.ndarray]) -> None:
+        `maps_all` is as for `mapped.whole_tensors`.
+        """
+        if kept := self.kept:
+            stream = kept.stream({entry.key for entry in kept.header.entries if keep(entry.key)})
+            return _whole(kept.header, stream, keep, maps_all)
+        return self.guarded(lambda run: self._read(run, keep, maps_all))
+
+    def take_snapshot(self) -> None:
+        """If the run takes any."""
+        if self._journal.is_on:
+            self._protect(lambda run: snapshots.take(run, self.engine, self.step_count))
+
+    def snapshot_from_driver(self, keys: Collection[str], value_of: Callable[[str], np.ndarray]) -> None:
         """The driver has the hosts' values of these tensors, for good, which makes a snapshot that costs little."""
         journal = self._journal
         if self.state is State.RUNNING:
@@ -215,7 +227,7 @@ class Supervisor:
         except CheckpointError:
             self._end(_CHANGED)
             raise
-        self._take_snapshot()
+        self.take_snapshot()
 
     def use_assets(self, assets: Sequence[Asset]) -> None:
         """Keep the rest of the state."""
@@ -229,6 +241,14 @@ class Supervisor:
             self._journal.begin(self.guarded(self._snapshot_of))
             self._is_parked = True
             self._hosting.stop(gently=True)
+
+    def suspend(self) -> None:
+        """Free the hosts, and copy nothing. A later call goes back to the snapshot, so with none, the run ends."""
+        with self.lock:
+            if self._journal.is_whole:
+                self._hosting.stop(gently=True)
+            else:
+                self.close(gently=True)
 
     def close(self, why: str = "has been shut down", gently: bool = False) -> None:
         """`gently` leaves a pool's runners alive."""
@@ -253,11 +273,11 @@ class Supervisor:
         result = self.guarded(whole)
         self._failures_before_progress = self.failures
         if self._journal.is_full:
-            self._take_snapshot()
+            self.take_snapshot()
         return result
 
-    def _read(self, run: Run, keep: Callable[[str], bool]) -> dict[str, np.ndarray]:
-        return _whole(*state_io.capture(run, self.engine, 0, keep), keep)
+    def _read(self, run: Run, keep: Callable[[str], bool], maps_all: bool = False) -> dict[str, np.ndarray]:
+        return _whole(*state_io.capture(run, self.engine, 0, keep), keep, maps_all)
 
     def _recovers_from(self, error: BaseException) -> bool:
         """Whether to try again."""
@@ -364,12 +384,6 @@ class Supervisor:
         """One that needs no hosts."""
         return snapshots.on_driver(run, self.engine, self.step_count)
 
-    def _take_snapshot(self, leaving: Collection[str] = ()) -> None:
-        if leaving:
-            self._journal.begin(self.guarded(lambda run: snapshots.take(run, self.engine, self.step_count, leaving)))
-        elif self._journal.is_on:
-            self._protect(lambda run: snapshots.take(run, self.engine, self.step_count))
-
     def _protect(self, take: Callable[[Run], snapshots.Snapshot]) -> None:
         """A snapshot that nobody asked for does not end a sound run, as by finding no room. The last one stays."""
 
@@ -392,7 +406,7 @@ class Supervisor:
         if leaving:
             names = ", ".join(host.name for host in self.run.team.hosts if host.node.id in leaving)
             logger.warning("Ray is draining %s; going on elsewhere from step %d.", names, self.step_count)
-            self._take_snapshot(leaving)
+            self._journal.begin(self.guarded(lambda run: snapshots.take(run, self.engine, self.step_count, leaving)))
             self._hosting.stop_but_keep_runners()
             # If no hosts come, the state is kept for a later call.
             self._is_parked = True
@@ -422,8 +436,11 @@ class Supervisor:
         self._hosting.state, self._is_parked = State.RUNNING, False
 
 
-def _whole(header: Header, stream: Iterator[list[Block]], keep: Callable[[str], bool]) -> dict[str, np.ndarray]:
-    return mapped.whole_tensors(stream, {e.key: e for e in header.entries if keep(e.key)}, header.tables)
+def _whole(
+    header: Header, stream: Iterator[list[Block]], keep: Callable[[str], bool], maps_all: bool
+) -> dict[str, np.ndarray]:
+    entries = {entry.key: entry for entry in header.entries if keep(entry.key)}
+    return mapped.whole_tensors(stream, entries, header.tables, maps_all=maps_all)
 
 
 def _writing(tensors: Mapping[str, np.ndarray]) -> tuple[Callable[[Run], None], int]:

@@ -6,13 +6,14 @@ import contextlib
 import dataclasses
 import os
 import weakref
-from typing import TYPE_CHECKING, Mapping, NamedTuple
+from typing import TYPE_CHECKING, Callable, Mapping, NamedTuple
 
 from autodist_ray.checkpoint import files, uris
 from autodist_ray.checkpoint.storage import Folder, Place
 from autodist_ray.cluster.config import Failure, FailureConfig, Scaling, Statistics, as_config
 from autodist_ray.cluster.hosts import Replicas
 from autodist_ray.cluster.pool import Pool
+from autodist_ray.cluster.team import Team
 from autodist_ray.common.log import announce
 from autodist_ray.driver import arguments, model
 from autodist_ray.driver.arguments import Builder
@@ -41,6 +42,7 @@ class Sharing(NamedTuple):
     extent: Extent = Extent.ALL
     one_host_s: float | None = None
     input_s: float = 0.0
+    first_values: Callable[[Team], None] | None = None
 
 
 class Training:

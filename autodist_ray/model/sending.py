@@ -134,7 +134,7 @@ class _Writer(Recorder):
             self.variables.append(item)
             name = item.name.rpartition(":")[0]
             if id(item) in self._valueless:
-                return tables.unallocated_variable, (item.shape, item.dtype, name, item.trainable)
+                return tables.unallocated_variable, (item.shape, item.dtype, name, item.trainable, item.constraint)
             return _variable, (item.numpy(), item.dtype, item.shape, name, item.trainable, item.constraint)
         if pickling.is_bound_to_process(item):
             return self._left_out(item)

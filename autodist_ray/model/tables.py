@@ -48,9 +48,17 @@ def around(variable: tf.Variable) -> tf.Variable | Table:
     return _by_variable.get(id(variable), variable)
 
 
-def unallocated_variable(shape: Sequence[int], dtype: Any, name: str, trainable: bool) -> tf.Variable:
+def unallocated_variable(
+    shape: Sequence[int],
+    dtype: tf.DType | str,
+    name: str,
+    trainable: bool,
+    constraint: Callable[[tf.Tensor], tf.Tensor] | None = None,
+) -> tf.Variable:
     with tf.init_scope():
-        variable = UninitializedVariable(shape=tf.TensorShape(shape), dtype=dtype, name=name, trainable=trainable)
+        variable = UninitializedVariable(
+            trainable, name=name, shape=tf.TensorShape(shape), dtype=dtype, constraint=constraint
+        )
         variable._validate_shape = False  # Against the tensor that it holds.
         release(variable)
     return variable
@@ -87,11 +95,11 @@ class Table(keras.Variable):
             self._initialize(first_rows.between(0, length) if unallocated is None else unallocated)
         self._initializer, _by_variable[id(self._value)] = None, self
 
-    def rows(self, ids: tf.Tensor) -> tf.Tensor:
-        """Calling a model to build it leaves the table unallocated."""
+    def rows(self, ids: tf.Tensor, wrap: Callable[[tf.Tensor], tf.Tensor] | None = None) -> tf.Tensor:
+        """Of what `wrap` makes of the table. Calling a model to build it leaves the table unallocated."""
         if _phase.get() is Purpose.CREATING and tf.executing_eagerly() and is_unallocated(self._value):
             return tf.constant(self.first_rows.at(np.asarray(ids) % self.shape[0]))
-        return keras.ops.take(self, ids, axis=0)
+        return keras.ops.take(wrap(tf.convert_to_tensor(self)) if wrap else self, ids, axis=0)
 
     def fill_if_unallocated(self) -> None:
         if is_unallocated(self._value):

@@ -25,6 +25,7 @@ from autodist_ray.compiler.trace.whole import WholeStep
 from autodist_ray.errors import AutodistRayError, StrategyError, UnsupportedError, located
 from autodist_ray.model import assets, randomness
 from autodist_ray.model.user_code import UserCode
+from autodist_ray.model.variables import ModelVariables
 from autodist_ray.protocol import frames
 from autodist_ray.protocol.job import DatasetShard, Job
 from autodist_ray.protocol.messages import (
@@ -55,7 +56,7 @@ from autodist_ray.runtime.evaluation import InferenceStep
 from autodist_ray.runtime.replica import Replica
 from autodist_ray.runtime.state import memory
 from autodist_ray.runtime.state.access import StateAccess
-from autodist_ray.runtime.state.bindings import Bindings
+from autodist_ray.runtime.state.bindings import Binding, Bindings
 from autodist_ray.runtime.state.changes import Changes
 from autodist_ray.runtime.state.owner_state import OwnerState, OwnerVariables
 from autodist_ray.runtime.state.replica_state import ReplicaVariables
@@ -116,6 +117,9 @@ class BuiltinEngine(StateAccess):
         # In turn, so that a generator seeded at import gives rank 0 the values of one process.
         made = self._threads.in_turn(create)
         self._code = [code for code, _ in made]
+        # The driver now writes the values of a model that it has sent.
+        members = (each for code in self._code if code.is_shipped for each in ModelVariables(code.models).members)
+        self._bindings = Bindings(Binding(member.entry, member.variable, False) for member in members)
         return made[0][1] if made else None
 
     def assets(self) -> list[Asset]:
@@ -219,8 +223,10 @@ class BuiltinEngine(StateAccess):
         return any(time.monotonic() > until for _ in self._rows_to_make)
 
     def initial_entries(self, stage: Stage) -> list[Entry]:
-        holder = self._placed[0].variables if stage is Stage.MODEL else self._replicas[0].optimizers
-        self._first_values = Bindings(holder.first_values())
+        if stage is Stage.MODEL:
+            self._first_values = Bindings(self._placed[0].variables.first_values(self._code[0].is_shipped))
+        else:
+            self._first_values = Bindings(self._replicas[0].optimizers.first_values())
         return self._first_values.entries()
 
     def read_initial(self, spans: Sequence[Span]) -> list[Block]:

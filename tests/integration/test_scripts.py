@@ -9,7 +9,7 @@ import pytest
 from tests.support.cluster import ROOT, run_python
 from tests.support.tiers import quick
 
-NAMES = ["dcgan", "gan_by_batches", "transformer", "dqn", "physics", "mirrored"]
+NAMES = ["dcgan", "gan_by_batches", "transformer", "dqn", "physics", "mirrored", "retrieval"]
 # Ray puts the driver's own folder on the workers' path, so the script is in another, which only the driver adds.
 COMMAND = ["-m", "tests.support.witness", "run", "--replicas-per-host", "2,1", "--no-gpu"]
 

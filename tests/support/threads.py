@@ -107,7 +107,22 @@ class Actor:
             self._threads.submit(run)
             return ref
 
-        return types.SimpleNamespace(remote=remote)
+        def remote_twice(*args):
+            refs = Ref(), Ref()
+
+            def split(both):
+                for place, ref in enumerate(refs):
+                    if both.exception():
+                        ref.set_exception(both.exception())
+                    else:
+                        ref.set_result(cloudpickle.dumps(_get(both)[place]))
+
+            remote(*args).add_done_callback(split)
+            return refs
+
+        return types.SimpleNamespace(
+            remote=remote, options=lambda num_returns: types.SimpleNamespace(remote=remote_twice)
+        )
 
     def kill(self):
         for each in self._runner._engines.values():

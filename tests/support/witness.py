@@ -20,33 +20,49 @@ class Seen:
     """By rank."""
     programs: int = 0
     steps_on_driver: int = 0
+    evaluations: int = 0
+    """Steps that do not train, by the hosts' count."""
+    evaluations_on_driver: int = 0
 
 
 @contextlib.contextmanager
 def witnessed():
     """Open it before the block."""
-    from autodist_ray.driver.distribute.loops import calls, functions
+    from autodist_ray.driver.distribute.loops import calls, kinds
     from autodist_ray.driver.distribute.program import Program
 
-    seen, close, divert = Seen(), Program.close, calls.divert
+    seen, divert, run = Seen(), calls.divert, Program.run
+    ended = set()
 
-    def closing(program):
-        seen.programs += 1
-        if program.is_alive:
-            team = program.supervisor.run.team
-            team._address()
-            for progress in (each for runner in team.runners for each in ray.get(runner.progress.remote())):
-                seen.rows[progress.rank] += progress.rows
-        close(program)
+    def counting(end):
+        def counted(program):
+            seen.programs += program not in ended
+            ended.add(program)
+            if program.is_alive:
+                team = program.supervisor.run.team
+                team._address()
+                for progress in (each for runner in team.runners for each in ray.get(runner.progress.remote())):
+                    seen.rows[progress.rank] += progress.rows
+            end(program)
+
+        return counted
+
+    def running(program, batches, first=0):
+        outcome = run(program, batches, first)
+        seen.evaluations += outcome.steps if batches.step.how else 0
+        return outcome
 
     def diverting(concrete, inputs, call, here):
         def counted():
-            seen.steps_on_driver += functions.kind_of(concrete) is not functions.Kind.OTHER
+            kind = kinds.kind_of(concrete)
+            seen.steps_on_driver += kind.trains
+            seen.evaluations_on_driver += bool(kind.weights) and not kind.trains
             return here()
 
         return divert(concrete, inputs, call, counted)
 
-    with mock.patch.object(Program, "close", closing), mock.patch.object(calls, "divert", diverting):
+    patches = {"close": counting(Program.close), "free_hosts": counting(Program.free_hosts), "run": running}
+    with mock.patch.multiple(Program, **patches), mock.patch.object(calls, "divert", diverting):
         yield seen
 
 

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from autodist_ray.comm.collectives import Collectives
 from autodist_ray.strategy import PS, Auto
-from tests.support.alone import block, regression, rows
+from tests.support.alone import assert_as_alone, block, regression, rows
 from tests.support.witness import on_the_hosts
 
 pytestmark = pytest.mark.usefixtures("threads")
@@ -67,7 +68,31 @@ def test_one_function_accumulates_and_another_applies(width):
 
     seen = on_the_hosts(program)
     assert seen.rows.total() >= 9 * 7  # Every forward pass.
-    assert seen.programs <= 3  # The two steps are joined, and do not trade weights through the driver.
+    assert seen.programs == 2  # The two steps are joined, and do not trade weights through the driver.
+
+
+@pytest.mark.parametrize("counts", [(2, 1), pytest.param((1, 1), marks=long)])
+def test_large_gradients_leave_one_by_one_and_small_ones_together(counts, monkeypatch):
+    def program(random):
+        widths = [300, 300, 100, 100, 100, 100, 100, 100, 1]
+        model = keras.Sequential([keras.Input([3]), *(keras.layers.Dense(width, "tanh") for width in widths)])
+
+        @tf.function
+        def step(x, y):
+            for weight, gradient in zip(model.trainable_weights, gradients_of(model, x, y)[1]):
+                weight.assign_sub(0.01 * gradient)
+
+        return step(X, Y) or model
+
+    sizes, all_reduce = [], Collectives.all_reduce
+    monkeypatch.setattr(
+        Collectives,
+        "all_reduce",
+        lambda own, flat, *rest: sizes.append((own.rank, flat.size)) or all_reduce(own, flat, *rest),
+    )
+    assert_as_alone(program, counts=counts)
+    bucket, large = (size for rank, size in sizes if rank == 0)
+    assert bucket > 7 * 100 * 100 and large == 300 * 300
 
 
 @long
@@ -104,7 +129,8 @@ def test_a_tf_keras_model(per_execution, is_legacy):
         history = model.fit(ids, Y, 7, epochs=3, validation_data=(ids, Y), callbacks=callbacks, verbose=0).history
         return history, model.predict(ids, verbose=0), model.get_weights(), optimizer.variables()
 
-    on_the_hosts(program)
+    seen = on_the_hosts(program)
+    assert (seen.rows.total(), seen.evaluations, seen.evaluations_on_driver) == (3 * 12, 3 * 2 + 1, 0)
 
 
 @long

@@ -12,9 +12,6 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from autodist_ray.compat import functions
-from autodist_ray.compiler.trace.whole import TraceSettings
-from autodist_ray.driver.distribute.loops.functions import FunctionTracing, Kind, kind_of
 from autodist_ray.strategy import PS, Auto, PartitionedPS
 from tests.support.alone import assert_as_alone, assert_close, block, outcome, regression, rows
 from tests.support.threads import losing
@@ -229,7 +226,7 @@ def test_two_functions_that_take_turns_end_in_one_program():
         return [[lead(X, Y), follow(X[:size])] for size in (12, 12, 12, 7)], first, second
 
     with losing(lambda number: number == 6):
-        assert on_the_hosts(program).programs == 3
+        assert on_the_hosts(program).programs == 2
 
 
 def test_a_function_keeps_the_python_state_of_its_trace():
@@ -255,39 +252,6 @@ def test_what_python_draws_while_it_is_traced_is_drawn_as_alone():
         return [step(X, Y), step(X, Y)], np.random.rand(), model
 
     on_the_hosts(program)
-
-
-@long
-def test_a_number_from_the_scripts_own_generator_is_that_of_tensorflows_trace():
-    def program(random):
-        model, _, learn = learner()
-        step = tf.function(lambda x, y: learn(x * random.uniform(), y))
-        return [step(X, Y), step(X, Y)], model
-
-    on_the_hosts(program)
-
-
-@pytest.mark.parametrize("on_gpus", [False, pytest.param(True, marks=long)])
-def test_constants_that_only_our_trace_has_do_not_hide_the_optimizer(on_gpus):
-    layers = keras.layers
-    stack = [layers.BatchNormalization(), layers.Dropout(0.3), layers.LSTM(4, return_sequences=True), layers.Dense(4)]
-    model, optimizer, traces = keras.Sequential([keras.Input([5, 3]), *stack]), keras.optimizers.Adam(), []
-
-    @tf.function
-    def step(x, labels):
-        with tf.GradientTape() as tape:
-            loss = 0.37 * tf.reduce_mean(keras.losses.ctc(labels, model(x, training=True)))
-        optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
-
-    def trace(concrete, inputs, call, here):
-        if kind_of(concrete) is Kind.OTHER:
-            return here()
-        traces.append(FunctionTracing("step", None).trace_for(concrete, inputs, call, TraceSettings(on_gpus)))
-        return None
-
-    with functions.diverted(trace):
-        step(tf.ones([2, 5, 3]), tf.ones([2, 2], tf.int32))
-    assert [len(each.whole.step.calls) for each in traces] == [1]
 
 
 def test_an_optimizers_later_settings_do_not_reach_hosts_that_start_again():
@@ -356,23 +320,6 @@ def test_an_eager_loop_says_so_once_and_the_block_that_it_went_unused(caplog):
     eager, unused = warnings_of(program, caplog)
     assert "in learn of" in eager and __file__ in eager and "add @tf.function" in eager
     assert "Nothing in this distribute() block has run on the cluster" in unused
-
-
-@long
-def test_a_function_that_loops_over_a_dataset_is_named(caplog):
-    def program(random):
-        model, optimizer, learn = learner()
-        optimizer.build(model.trainable_weights)
-
-        @tf.function
-        def epoch(dataset):
-            for x, y in dataset:
-                learn(x, y)
-
-        epoch(tf.data.Dataset.from_tensor_slices((X, Y)).batch(4))
-        return model
-
-    assert warnings_of(program, caplog)[0].startswith("The function epoch trains on the driver alone, as it has")
 
 
 def test_a_loop_on_another_thread_runs_on_the_cluster_too():

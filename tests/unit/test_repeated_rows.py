@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from autodist_ray.layers import ShardedEmbedding
 from autodist_ray.strategy import PS, AllReduce, Parallax, PartitionedPS, RandomAxisPartitionAR
 from tests.cases.text import Text, text
-from tests.support.alone import assert_as_alone
+from tests.support.alone import assert_as_alone, assert_close, block, exchanged, outcome
 from tests.support.tiers import quick
 
 pytestmark = pytest.mark.usefixtures("threads")
@@ -80,3 +81,56 @@ def test_a_loop_of_ones_own_may_clip_the_rows_itself():
         return [step(random.randint(4, size=(7, 5))) for _ in range(4)], model, optimizer.variables
 
     assert_as_alone(program)
+
+
+def sharded(random, lookups=1, **options):
+    table, ids = ShardedEmbedding(9, 4, seed=1), keras.Input([6], dtype="int32")
+    # The two lookups share no id.
+    found = [table(ids % 4), table(4 + ids % 5)] if lookups == 2 else [table(ids)]
+    model = keras.Model(ids, keras.layers.Dense(1)(keras.layers.Flatten()(sum(found))))
+    model.compile(kinds.Adagrad(0.5, 1e-3), "mse", **options)
+    return model, random.randint(9, size=(12, 6)), random.randn(12, 1).astype("float32")
+
+
+@pytest.mark.parametrize(
+    "lookups", [pytest.param(1, marks=pytest.mark.versions), pytest.param(2, marks=pytest.mark.long)]
+)
+def test_a_sharded_embedding_agrees_with_itself_alone_and_gathers_nothing(lookups):
+    def program(random):
+        model, ids, y = sharded(random, lookups)
+        return model.fit(ids, y, 7, 2, verbose=0).history, model
+
+    expected = outcome(program)
+    with block(Parallax()) as run:
+        assert_close(outcome(program), expected)
+    assert not exchanged(run, "rows")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("options", [{"run_eagerly": True}, {"jit_compile": True}])
+def test_a_sharded_embedding_alone_sums_repeats_in_every_mode(options):
+    def program(random, **options):
+        model, ids, y = sharded(random, **options)
+        return model.fit(ids, y, 7, 2, verbose=0).history, model.weights
+
+    assert_close(outcome(lambda random: program(random, **options)), outcome(program))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("clips", [False, True])
+def test_a_sharded_embedding_in_a_loop_of_its_own(clips):
+    def program(random):
+        model, ids, y = sharded(random)
+
+        @tf.function
+        def step(ids, y):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean((model(ids) - y) ** 2)
+            gradients = tape.gradient(loss, model.trainable_weights)
+            gradients = tf.clip_by_global_norm(gradients, 0.1)[0] if clips else gradients
+            model.optimizer.apply(gradients, model.trainable_weights)
+
+        step(ids, y), step(ids, y)
+        return model.weights
+
+    assert_as_alone(program, Parallax())

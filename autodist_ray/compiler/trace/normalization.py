@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Callable
+from typing import Callable, Sequence
 
 import keras
 import tensorflow as tf
@@ -14,33 +14,37 @@ from autodist_ray.compiler.rules.normalization import LOCAL
 from autodist_ray.compiler.trace.own_rows import opaque
 
 Fuses = Callable[[keras.Layer, tf.Tensor], bool]
+OnLocal = Callable[[Sequence[tf.Variable]], None]
 
 
 def handlers(device: str) -> dict[str, hooks.Handler]:
     """For one trace of a step that is one replica's own code. Get them inside the traced function."""
-    is_wanted = lambda layer, inputs: inputs.shape.rank > 2 and not layer.synchronized
-    return whole_batch_handlers(is_wanted, None) if "CPU" in device else {}
+    graph = tf.compat.v1.get_default_graph()
+
+    def fuses(layer: keras.Layer, inputs: tf.Tensor) -> bool:
+        return inputs.shape.rank > 2 and not layer.synchronized and tf.compat.v1.get_default_graph() is graph
+
+    return whole_batch_handlers(fuses, None) if "CPU" in device else {}
 
 
-def whole_batch_handlers(fuses: Fuses, local_state: list[tf.Variable] | None) -> dict[str, hooks.Handler]:
-    """With `local_state`, a layer that is not synchronized sees one replica's rows, and lists its statistics there."""
-    return {"normalization": functools.partial(_whole, tf.compat.v1.get_default_graph(), fuses, local_state)}
+def whole_batch_handlers(fuses: Fuses, on_local: OnLocal | None) -> dict[str, hooks.Handler]:
+    """With `on_local`, a layer that is not synchronized sees one replica's rows, and gives it its statistics."""
+    return {"normalization": functools.partial(_whole, fuses, on_local)}
 
 
 def _whole(
-    graph: tf.Graph,
     fuses: Fuses,
-    local_state: list[tf.Variable] | None,
+    on_local: OnLocal | None,
     original: hooks.Handler,
     layer: keras.Layer,
     inputs: tf.Tensor,
     training: bool | None = None,
     mask: tf.Tensor | None = None,
 ) -> tf.Tensor:
-    is_local = local_state is not None and _trains(layer, inputs, training) and not layer.synchronized
-    if local_state is not None and is_local:
-        local_state += map(keras_internals.raw, (layer.moving_mean, layer.moving_variance))
-    if _can_fuse(graph, layer, inputs, training, mask) and fuses(layer, inputs):
+    is_local = on_local is not None and _trains(layer, inputs, training) and not layer.synchronized
+    if on_local and is_local:
+        on_local([keras_internals.raw(layer.moving_mean), keras_internals.raw(layer.moving_variance)])
+    if _can_fuse(layer, inputs, training, mask) and fuses(layer, inputs):
         with hooks.handling({}):
             return _fused(layer, inputs, is_local)
     if is_local:
@@ -57,11 +61,9 @@ def _trains(layer: keras.Layer, inputs: tf.Tensor, training: bool | None) -> boo
     )
 
 
-def _can_fuse(
-    graph: tf.Graph, layer: keras.Layer, inputs: tf.Tensor, training: bool | None, mask: tf.Tensor | None
-) -> bool:
+def _can_fuse(layer: keras.Layer, inputs: tf.Tensor, training: bool | None, mask: tf.Tensor | None) -> bool:
     is_stock = type(layer) is keras.layers.BatchNormalization and _trains(layer, inputs, training)
-    if not is_stock or mask is not None or tf.compat.v1.get_default_graph() is not graph:
+    if not is_stock or mask is not None:
         return False
     is_single = inputs.dtype == tf.float32 and layer.dtype_policy.name == "float32"
     return is_single and inputs.shape.rank > 1 and layer.axis % inputs.shape.rank == inputs.shape.rank - 1

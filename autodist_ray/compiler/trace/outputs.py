@@ -37,6 +37,11 @@ class Outputs:
             leaves[index] = None
         return results, tensors
 
+    @classmethod
+    def flat(cls, count: int) -> Outputs:
+        """For a list of so many tensors."""
+        return cls([None] * count, [None] * count, list(range(count)))
+
     @property
     def count(self) -> int:
         return len(self._outputs)

@@ -139,6 +139,8 @@ class _Trace:
             "function": inlining.call,
             "asks_for_xla": lambda _: setattr(self, "asks_for_xla", True),
             "finish_graph": ordering.finish_graph,
+            # In a step of one replica's own, the rows of a sparse gradient are summed as they are sent.
+            "sums_repeats": lambda _: False,
             "read": self._read,
             "gather": self._gather,
             "sparse_read": self._sparse_read,

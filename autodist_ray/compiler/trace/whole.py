@@ -17,6 +17,7 @@ from autodist_ray.compat.tf_internals import ConcreteFunction
 from autodist_ray.compiler import capture
 from autodist_ray.compiler.draws import Draws
 from autodist_ray.compiler.ir import NO_STEP, Node, OptimizerCall, Step, Types
+from autodist_ray.compiler.notes import Update
 from autodist_ray.compiler.trace import normalization, own_rows
 from autodist_ray.compiler.trace.outputs import Outputs
 from autodist_ray.compiler.trace.tracer import ApplyCall, Tracer
@@ -54,6 +55,16 @@ class WholeStep:
     """Keeps alive what they refer to, such as Python functions."""
     first_call: int = 0
     """The place of its first optimizer call in a plan that was made for several steps."""
+    needs_cpus: bool = False
+    """As in `Notes`."""
+    passed: Sequence[tf.Variable] = ()
+    """The step's own copies of variables whose values come with each batch, and go back with its results."""
+
+    @property
+    def held(self) -> list[tf.Variable]:
+        """The variables that the hosts must have."""
+        passed = set(map(id, self.passed))
+        return [variable for variable in self.step.variables.values() if id(variable) not in passed]
 
     @functools.cached_property
     def written(self) -> list[tf.Variable]:
@@ -87,6 +98,7 @@ class WholeTracer:
     """Traces one step. `is_copied` says whether the replicas get a lookup table, or one process keeps it for all.
 
     An optimizer that they cannot get, as `can_send` tells, is traced with the step. No strategy then applies to it.
+    `takes_update` is as for `capture`.
     """
 
     def __init__(
@@ -95,7 +107,9 @@ class WholeTracer:
         draws: Draws,
         is_copied: Callable[[tf.Tensor], bool] = lambda handle: True,
         can_send: Callable[[keras.Optimizer], bool] = lambda optimizer: True,
+        takes_update: Callable[[Update], bool] | None = None,
     ) -> None:
+        self._takes_update = takes_update
         self.traces: list[WholeStep] = []
         self.around: Callable[[Types], contextlib.AbstractContextManager[Sequence[tf.Variable]]] = _as_it_is
         """Holds while the step is traced for some types, and gives the `row_state`."""
@@ -146,20 +160,34 @@ class WholeTracer:
 
         def handlers() -> dict[str, hooks.Handler]:
             del calls[:], local_state[:]  # A function that makes variables is traced twice.
-            fuses = lambda layer, inputs: not (settings.on_gpus or settings.is_compiled)
-            own = normalization.whole_batch_handlers(fuses, local_state if settings.local_statistics else None)
+            graph = tf.compat.v1.get_default_graph()
+
+            def fuses(layer: keras.Layer, inputs: tf.Tensor) -> bool:
+                return tf.compat.v1.get_default_graph() is graph and not (settings.on_gpus or settings.is_compiled)
+
+            own = normalization.whole_batch_handlers(fuses, local_state.extend if settings.local_statistics else None)
             marks = {"summary": functools.partial(_mark_summary, writer)} if settings.takes_summaries else {}
-            return {**own_rows.handlers(), **own, **marks, **_device_handlers(settings.on_gpus)}
+            return {**own_rows.handlers(), **own, **marks, **_device_handlers(settings.on_gpus), "sums_repeats": bool}
 
         def slot_of(ordinal: int, node: Node) -> tuple[tf.Variable, int]:
             return self._draws.state, self._draws.slot((self._token, ordinal), stream, node)
 
         with self.around(types) as row_state:
             traced = self._tracer.trace(self._step, types, on_apply, None, handlers)
-            step, ops = capture.capture(traced.concrete, calls, slot_of, self._is_copied)
-        output_types = [tf.type_spec_from_value(tensor) for tensor in traced.tensors]
-        facts = traced.outputs, output_types, traced.asks_for_xla, local_state, row_state
-        return WholeStep(step, types, settings, *facts, ops=ops, traced=traced.concrete)
+            captured = capture.capture(traced.concrete, calls, slot_of, self._is_copied, self._takes_update)
+        return WholeStep(
+            captured.step,
+            types,
+            settings,
+            traced.outputs,
+            [tf.type_spec_from_value(tensor) for tensor in traced.tensors],
+            traced.asks_for_xla or captured.asks_for_xla,
+            [*local_state, *(variable for notes in captured.notes for variable in notes.local_state)],
+            row_state,
+            ops=captured.ops,
+            traced=traced.concrete,
+            needs_cpus=any(notes.needs_cpus for notes in captured.notes),
+        )
 
 
 def _device_handlers(on_gpus: bool) -> dict[str, hooks.Handler]:
@@ -196,18 +224,21 @@ def _widened(types: Types, known: Types) -> Types:
     return tf.nest.map_structure(common, types, known)
 
 
-def _tensors_of(gradient: tf.Tensor | tf.IndexedSlices | None) -> list[tf.Tensor]:
-    if isinstance(gradient, tf.IndexedSlices):
-        return [gradient.values, gradient.indices]
-    return [] if gradient is None else [tf.convert_to_tensor(gradient)]
+def tensors_of(gradients: Sequence[tf.Tensor | tf.IndexedSlices | None]) -> list[tf.Tensor]:
+    """The inputs of an optimizer call's node."""
+    parts = ((each.values, each.indices) if isinstance(each, tf.IndexedSlices) else (each,) for each in gradients)
+    return [tf.convert_to_tensor(part) for own in parts for part in own if part is not None]
+
+
+def widths_of(gradients: Sequence[tf.Tensor | tf.IndexedSlices | None]) -> list[int]:
+    """As in `OptimizerCall`."""
+    return [0 if each is None else 1 + isinstance(each, tf.IndexedSlices) for each in gradients]
 
 
 def _marked(number: int, call: ApplyCall) -> OptimizerCall:
     keras_internals.show_loss_scale(call.optimizer)
-    tensors = [tensor for gradient in call.gradients for tensor in _tensors_of(gradient)]
-    tf.raw_ops.IdentityN(input=tensors, name=f"{capture.APPLY_MARK}_{number}_")
-    widths = [0 if each is None else 1 + isinstance(each, tf.IndexedSlices) for each in call.gradients]
-    return OptimizerCall(call.optimizer, call.method, call.variables, widths, call.options)
+    tf.raw_ops.IdentityN(input=tensors_of(call.gradients), name=f"{capture.APPLY_MARK}_{number}_")
+    return OptimizerCall(call.optimizer, call.method, call.variables, widths_of(call.gradients), call.options)
 
 
 def _mark_summary(

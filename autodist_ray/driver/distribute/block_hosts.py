@@ -12,6 +12,7 @@ from autodist_ray.cluster.config import Failure, FailureConfig, Scaling, Statist
 from autodist_ray.cluster.connection import Connection
 from autodist_ray.cluster.hosts import choose_hosts, layout_of, shapes_wanted
 from autodist_ray.cluster.pool import Pool
+from autodist_ray.cluster.team import Team
 from autodist_ray.common.log import announce
 from autodist_ray.compat import tf_internals
 from autodist_ray.driver import arguments, layout, startup
@@ -24,6 +25,9 @@ from autodist_ray.protocol.job import Code
 from autodist_ray.runtime.data.sent import SentBatch
 from autodist_ray.strategy import AllReduce
 from autodist_ray.strategy.resource_spec import DeviceType
+
+Start = Callable[[Code, bool, Callable[[Team], None]], Training]
+"""Takes a program's code, whether it has sharded tables, and its `Setup.first_values`."""
 
 
 class BlockHosts:
@@ -76,15 +80,13 @@ class BlockHosts:
         known = max(len(self._remembered.hosts), len(self.pool.team.hosts) if self.pool.team else 0)
         return self.pool.can_narrow and (self.pool.has_passed_over_hosts or known > len(run.team.hosts))
 
-    def starter(
-        self, trains: bool, extent: Extent, batch: SentBatch, one_host_s: float | None
-    ) -> Callable[[Code, bool], Training]:
+    def starter(self, trains: bool, extent: Extent, batch: SentBatch, one_host_s: float | None) -> Start:
         """For a `Program`."""
 
-        def start(code: Code, is_sharded: bool) -> Training:
+        def start(code: Code, is_sharded: bool, first_values: Callable[[Team], None]) -> Training:
             own = Extent.ALL if is_sharded else extent
             input_s = batch.load_s() if own is Extent.BEST and self.pool.can_narrow else 0.0
-            sharing = Sharing(self.pool, self._remembered, own, one_host_s, input_s)
+            sharing = Sharing(self.pool, self._remembered, own, one_host_s, input_s, first_values)
             builder = self._builder if trains else AllReduce()
             training = Training(builder, code, self._request, self._failure, sharing=sharing)
             run = training.supervisor.run

@@ -65,15 +65,15 @@ class KerasCall:
         self._marker = StepMarker()
 
     def __enter__(self) -> KerasCall:
-        watched = self._programs.watched
+        store = self._programs.store
         place = directory.current() if self.phase is Phase.TRAIN and not self.in_loop else None
         self._tape = tape = Tape(place) if place else None
         self._stack.enter_context(interrupts.ending_gently())
         if tape:
             self._stack.push(lambda kind, error, traceback: tape.close(error))
-            watched.pull()
-            watched.on_fetch = tape.note
-            self._stack.callback(setattr, watched, "on_fetch", None)
+            store.pull()
+            store.on_fetch = tape.note
+            self._stack.callback(setattr, store, "on_fetch", None)
         if self._outer is None:
             self._stack.callback(self._settle)
         _thread.call = self
@@ -232,9 +232,9 @@ class KerasCall:
             self._programs.pace(self.model, tracing.phase).steps = 1
             return True
         if tracing.phase is Phase.TRAIN:
-            watched = self._programs.watched
-            own = [program for program in watched.programs if program.step_with(traced.whole, None)]
-            tape.save_if_due(starts_epoch, watched.pull, own[0].trained if own else [])
+            store = self._programs.store
+            own = [program for program in store.programs if program.step_with(traced.whole, None)]
+            tape.save_if_due(starts_epoch, store.pull, own[0].trained if own else [])
         return False
 
     def _meet(self, tape: Tape, tracing: ModelTracing, traced: Sequence[TracedBatch]) -> None:
@@ -244,9 +244,9 @@ class KerasCall:
                 tape.meet(variables_of(tracing, whole))
 
     def _settle(self) -> None:
-        watched = self._programs.watched
-        ended = [program for program in watched.programs if self._tape or not watched.in_loop(program)]
-        watched.settle(ended, self._spoil_the_tape)
+        store = self._programs.store
+        ended = [program for program in store.programs if self._tape or not store.in_loop(program)]
+        store.settle(ended, self._spoil_the_tape)
 
     def _spoil_the_tape(self) -> None:
         if self._tape:

@@ -6,13 +6,17 @@ import contextlib
 import functools
 import itertools
 import time
-from typing import Callable, Sequence
+from typing import Callable, Collection, Mapping, Sequence
 
-from autodist_ray.compat.keras_internals import raw
+import tensorflow as tf
+
+from autodist_ray.cluster.team import Team
 from autodist_ray.compiler.trace.whole import WholeStep
 from autodist_ray.driver import chunks
-from autodist_ray.driver.distribute import first_traces
+from autodist_ray.driver.distribute import first_traces, first_values
+from autodist_ray.driver.distribute.block_hosts import Start
 from autodist_ray.driver.distribute.first_traces import FirstTrace
+from autodist_ray.driver.distribute.first_values import Inherited
 from autodist_ray.driver.distribute.remote_step import Batches, RemoteStep
 from autodist_ray.driver.distribute.tracing import Tracing
 from autodist_ray.driver.distribute.workload import Workload
@@ -20,49 +24,64 @@ from autodist_ray.driver.hosting import State
 from autodist_ray.driver.mirror import Mirror, changed_by_training
 from autodist_ray.driver.report.explain import Explanation, explain_run
 from autodist_ray.driver.startup import Run
-from autodist_ray.driver.training import Training
+from autodist_ray.driver.state import state_io
+from autodist_ray.driver.state.routes import Routes
 from autodist_ray.errors import TrainingError
 from autodist_ray.model import sending
 from autodist_ray.model.variables import ModelVariables
 from autodist_ray.protocol.engine import FullEngine
-from autodist_ray.protocol.job import Code
 from autodist_ray.protocol.messages import InferenceOptions, Outcome, Phase, Steps, joined
 from autodist_ray.runtime import export
 from autodist_ray.runtime.steps import shipping
 from autodist_ray.runtime.sync.bridge import static_bytes
-from autodist_ray.runtime.update import introspect
 
 _NUMBERS = itertools.count(1)
 _MAX_INFERENCE_STEPS = 8
 
 
 class Program:
-    """The variables of some steps, on the hosts. If these train, it does; else there is only one.
+    """A model's variables, loaded on the hosts, with the traced steps that use them.
 
-    `start` takes the code, and whether there are sharded tables.
+    A training program may have several steps, such as a GAN's two. One that only infers has exactly one.
+    `start` starts the run. `inherit` is given the `id`s of the variables whose values may come from other hosts.
     """
 
-    def __init__(self, firsts: Sequence[FirstTrace], on_gpus: bool, start: Callable[[Code, bool], Training]) -> None:
-        self.firsts, self.trains = firsts, firsts[0].tracing.phase is Phase.TRAIN
+    def __init__(
+        self,
+        firsts: Sequence[FirstTrace],
+        on_gpus: bool,
+        start: Start,
+        inherit: Callable[[Collection[int]], Sequence[Inherited]],
+    ) -> None:
+        self.firsts = firsts
+        self.trains = firsts[0].tracing.phase is Phase.TRAIN
         self.workload = Workload()
-        with contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as as_traced, contextlib.ExitStack() as on_error:
             for first in firsts:
-                stack.enter_context(first.tracing.as_traced())
+                as_traced.enter_context(first.tracing.as_traced())
             shipped = first_traces.shipped(firsts, on_gpus)
             self._inventory = inventory = ModelVariables(shipped.state)
-            large = _of_sharded_tables(inventory)
-            sent, reached = sending.send(shipped, valueless=large)
+            valueless = first_values.sent_without_values(inventory, [first.whole for first in firsts])
+            self._inherited = inherit(valueless)
+            self._early = first_values.needed_for_planning(inventory, valueless)
+            sent, reached = sending.send(shipped, valueless=valueless)
+            self._known = reached.known
             code = {"train_step": lambda: None, "data_creator": lambda: 0, "is_shipped": True}
-            self._training = start({**code, "model_creator": functools.partial(shipping.arrive, sent)}, bool(large))
-            self.supervisor, self._known = self._training.supervisor, reached.known
+            code["model_creator"] = functools.partial(shipping.arrive, sent)
+            self._training = start(code, bool(inventory.sharded), self._write_early_values)
+            on_error.callback(self.close)
+            self.supervisor = self._training.supervisor
             step = self.supervisor.run.description.step
             by_key = export.variables_by_key(inventory, export.held_optimizers(inventory, step), step)
+            self.mirror = Mirror(self.supervisor, by_key, inventory.metric_variables())
+            self._write_other_values(by_key, valueless)
+            on_error.pop_all()
         self.nbytes = sum(map(static_bytes, by_key.values()))
-        self.mirror = Mirror(self.supervisor, by_key, inventory.metric_variables())
-        self.mirror.rest()
-        self.mirror.send(key for key, variable in by_key.items() if id(variable) in large)
-        self.held = set(map(id, (*by_key.values(), *inventory.metric_variables())))
+        self.variables = [*by_key.values(), *inventory.metric_variables()]
+        self.held = set(map(id, self.variables))
         """The `id`s of its variables."""
+        self.readable = {id(member.variable) for member in inventory.members}
+        """Those of them that any step can read. A replica may hold only a part of an optimizer's state."""
         self._trained = changed_by_training(step, by_key)
         self.trained = [by_key[key] for key in self._trained if key in by_key]
         """The variables that every training step changes."""
@@ -82,7 +101,7 @@ class Program:
 
     def offer(self, tracing: Tracing, whole: WholeStep, how: InferenceOptions | None) -> RemoteStep | None:
         """The step that now runs that trace. None if it needs other variables, or another plan."""
-        if whole in self._refused or not self.held.issuperset(map(id, whole.step.variables.values())):
+        if whole in self._refused or not self.held.issuperset(map(id, whole.held)):
             return None
         step, first_call = None, 0
         if how:
@@ -138,9 +157,27 @@ class Program:
     def explain(self) -> Explanation:
         return explain_run(self.supervisor.run, self.firsts[0].whole.line if len(self.firsts) == 1 else lambda op: "")
 
+    def free_hosts(self) -> None:
+        """It takes no further step. Until it is closed, it can still recover its values."""
+        self.supervisor.suspend()
+
     def close(self) -> None:
-        self.supervisor.close(gently=True)
+        self._training.supervisor.close(gently=True)
         self._training.close()
+
+    def _write_early_values(self, team: Team) -> None:
+        """At every start. After the first, the hosts only time the step on these, and then get the snapshot's."""
+        first_values.writer(self._early, self._inherited)(Routes(team, None))
+
+    def _write_other_values(self, by_key: Mapping[str, tf.Variable], valueless: Collection[int]) -> None:
+        moved = [key for key, own in by_key.items() if any(id(own) in each.keys for each in self._inherited)]
+        late = [key for key, own in by_key.items() if id(own) in valueless and key not in self._early]
+        self.mirror.use_as_snapshot()
+        if moved or late:
+            # The snapshot has the driver's old values of all that are moved, so a recovery must move them all.
+            write = first_values.writer({key: by_key[key] for key in (*moved, *late)}, self._inherited)
+            self.mirror.fill(lambda run: write(state_io.routes(run)), moved)
+        self._inherited = ()
 
     def _inference_step(self, tracing: Tracing, how: InferenceOptions) -> RemoteStep:
         for step in self._steps:
@@ -160,10 +197,3 @@ class Program:
 def _infer(steps: Steps, batches: Batches, run: Run) -> Outcome | Exception:
     by_host = [(batches.step.number, own) for own in batches.by_host(run, steps)]
     return chunks.answer(run, FullEngine.infer, by_host, batches.polls(run))
-
-
-def _of_sharded_tables(found: ModelVariables) -> set[int]:
-    """The `id`s of those variables and their optimizer state, whose rows go only to the hosts that hold them."""
-    tables = {id(raw(table)) for table in found.sharded.values()}
-    slots = (each for optimizer in found.optimizers for each in introspect.slot_state(optimizer))
-    return tables | {id(slot) for _, variable, slot in slots if id(variable) in tables and slot.shape.rank == 2}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import threading
 import weakref
@@ -11,6 +12,7 @@ from typing import Callable, Sequence
 import keras
 
 from autodist_ray.compat import tf_internals, watching
+from autodist_ray.compat.keras_internals import raw
 from autodist_ray.compiler.trace.whole import TraceSettings, WholeStep
 from autodist_ray.driver.distribute.block_hosts import BlockHosts
 from autodist_ray.driver.distribute.detour import Detour
@@ -20,12 +22,13 @@ from autodist_ray.driver.distribute.notices import Notices
 from autodist_ray.driver.distribute.program import Program
 from autodist_ray.driver.distribute.remote_step import Batches, RemoteStep, takes_turns
 from autodist_ray.driver.distribute.replay import needs_replay
+from autodist_ray.driver.distribute.store import Store
 from autodist_ray.driver.distribute.tracing import Tracing
 from autodist_ray.driver.distribute.verifying import Verifier
-from autodist_ray.driver.distribute.watched import Watched
+from autodist_ray.driver.hosting import State
 from autodist_ray.driver.report.explain import Explanation
 from autodist_ray.driver.startup import Extent
-from autodist_ray.errors import UnsupportedError
+from autodist_ray.errors import TrainingError, UnsupportedError
 from autodist_ray.protocol.messages import InferenceOptions, Outcome, Phase
 from autodist_ray.runtime.data.decoded import EncodedRows
 from autodist_ray.runtime.data.sent import SentBatch
@@ -45,7 +48,10 @@ class Programs:
         self.hosts, self.verifier = hosts, verifier
         self.in_use = threading.RLock()
         """Held for the length of a call."""
-        self.notices, self.watched = Notices(), Watched()
+        self.notices = Notices()
+        self.store = Store()
+        self._thread: int | None = None
+        """The one that has run a step last."""
         self.seeding = tf_internals.seeding()
         """When the block was entered."""
         self.has_been_used = False
@@ -58,7 +64,7 @@ class Programs:
     def connect(self) -> None:
         """Before each call."""
         self.hosts.connect()
-        if not self.watched.programs:
+        if not self.store.programs:
             self.hosts.pool.drop_if_broken()
 
     def pace(self, model: keras.Model, phase: Phase) -> Pace:
@@ -90,7 +96,25 @@ class Programs:
             raise UnsupportedError(f"The {tracing.phase.value} step of {tracing.name} cannot run on the hosts.")
         self._explained = program.explain if program.trains else self._explained
         self._programs = [program, *(other for other in self._programs if other is not program)]
-        self.watched.use(program, in_loop)
+        self._thread = threading.get_ident()
+        self.store.use(program, in_loop)
+        return program, step
+
+    def is_free_for_this_thread(self) -> bool:
+        """For a function that only evaluates. A thread that reads data must not take the hosts from one that trains."""
+        return self._thread in (None, threading.get_ident())
+
+    def holder_of(self, weights: frozenset[int]) -> Program | None:
+        """The program beside which a function that only evaluates can use the variables with those `id`s."""
+        return self.store.holder_of(weights) if self.is_free_for_this_thread() else None
+
+    def step_beside(self, program: Program, tracing: Tracing, whole: WholeStep) -> tuple[Program, RemoteStep] | None:
+        """As `step_for`, for such a function. None if that program cannot run it."""
+        how = self._options(tracing, whole, in_loop=True)
+        step = program.step_with(whole, how) or program.offer(tracing, whole, how)
+        if step is None:
+            return None
+        self.store.use(program, in_loop=False)
         return program, step
 
     def detour_for(self, model: keras.Model, whole: WholeStep, batch: SentBatch) -> Detour | None:
@@ -105,7 +129,7 @@ class Programs:
             return None
         if home and not detour.is_on:
             detour.begin(home.workload.whole_step_s)
-            self.watched.pull()
+            self.store.pull()
         elif home and detour.verdict:
             self.hosts.announce_driver(model.name, detour.verdict)
             self._keep([program for program in self._programs if program is not home])
@@ -123,7 +147,7 @@ class Programs:
 
     def leave_to_driver(self) -> None:
         """For a step that stays there, whose data may need the CPUs."""
-        self.watched.pull()
+        self.store.pull()
         self.hosts.free_if_unused()
 
     def explain(self) -> Explanation:
@@ -162,13 +186,28 @@ class Programs:
         trainers = [each for each in self._programs if each.trains]
         if how or trainers[0] is program or not self._can_join(program):
             return []
-        changes = lambda one, other: not other.held.isdisjoint(map(id, one.trained))
-        others = [each for each in trainers if each is not program and self._can_join(each)]
-        rivals = [each for each in others if changes(each, program) or changes(program, each)]
-        return rivals if sum(len(each.firsts) for each in (program, *rivals)) <= _MOST_JOINED else []
+        rivals = [each for each in trainers if each is not program and self._can_join(each)]
+        rivals = [each for each in rivals if _changes(each, program.held) or _changes(program, each.held)]
+        return rivals if _fit_in_one_plan(_firsts_of([program, *rivals])) else []
+
+    def _partners_of(self, first: FirstTrace) -> list[Program]:
+        """For a loop's new training step: the programs whose newest values it uses, or whose variables it trains.
+
+        Such steps take turns, as a GAN's two do. But two that train the same variable more often come one after the
+        other, as in fine-tuning, so those are joined only if the first comes round again.
+        """
+        used, trained = set(map(id, first.whole.held)), _optimized_by([first])
+
+        def is_partner(program: Program) -> bool:
+            newer = map(id, program.mirror.only_on_hosts().values())
+            return not (used.isdisjoint(newer) and trained.isdisjoint(program.held))
+
+        partners = [each for each in self._alive() if each.trains and self._can_join(each) and is_partner(each)]
+        firsts = _firsts_of(partners)
+        return partners if trained.isdisjoint(_optimized_by(firsts)) and _fit_in_one_plan([*firsts, first]) else []
 
     def _can_join(self, program: Program) -> bool:
-        return self.watched.in_loop(program) and program.supervisor.run.joins
+        return self.store.in_loop(program) and program.supervisor.run.joins
 
     def _find_home(self, first: FirstTrace, batch: SentBatch, how: InferenceOptions | None, in_loop: bool) -> Program:
         home = self._home_of(first.whole, how)
@@ -176,17 +215,24 @@ class Programs:
             for program in self._alive():
                 if not self._is_outgrown(program, how) and program.offer(first.tracing, first.whole, how):
                     return program
-            return self._start([first], batch, self._extent_for([first]), self._replaced_by(first))
+            replaced = self._replaced_by(first)
+            partners = self._partners_of(first) if in_loop and how is None and not replaced else []
+            if partners:
+                return self._join(partners, [first], batch)
+            return self._start([first], batch, self._extent_for([first]), replaced)
         rivals = self._rivals_of(home, how) if in_loop else []
-        if not (rivals or self._is_outgrown(home, how)):
+        if rivals:
+            return self._join([home, *rivals], [], batch)
+        if not self._is_outgrown(home, how):
             return home
         if how:
             return self._start([first], batch, Extent.ALL, [] if home.trains else [home])
-        firsts = [each for program in (home, *rivals) for each in program.firsts]
-        if not rivals:
-            return self._start(firsts, batch, Extent.BEST, [home], home.workload.step_s * len(firsts))
-        is_provisional = all(each.supervisor.run.is_provisional for each in (home, *rivals))
-        return self._start(firsts, batch, self._extent_for(firsts) if is_provisional else Extent.BEST, [home, *rivals])
+        return self._start(home.firsts, batch, Extent.BEST, [home], home.workload.step_s * len(home.firsts))
+
+    def _join(self, programs: Sequence[Program], others: Sequence[FirstTrace], batch: SentBatch) -> Program:
+        firsts = [*_firsts_of(programs), *others]
+        is_provisional = all(each.supervisor.run.is_provisional for each in programs)
+        return self._start(firsts, batch, self._extent_for(firsts) if is_provisional else Extent.BEST, programs)
 
     def _extent_for(self, firsts: Sequence[FirstTrace]) -> Extent:
         if self.verifier is None and sum(first.nbytes for first in firsts) <= ONE_HOST_BYTES:
@@ -206,24 +252,59 @@ class Programs:
         replaced: Sequence[Program],
         one_host_s: float | None = None,
     ) -> Program:
-        self.watched.pull()
-        self._keep(_leaving_room([program for program in self._alive() if program not in replaced]))
         trains = firsts[0].tracing.phase is Phase.TRAIN
-        program = Program(firsts, self.hosts.on_gpus, self.hosts.starter(trains, extent, batch, one_host_s))
-        self._programs, self.has_been_used = [program, *self._programs], True
-        # A model that only infers is better off beside the weights that it reads.
-        fits_in = lambda old: program.held.issuperset(map(id, old.firsts[0].whole.step.variables.values()))
-        self._keep([each for each in self._programs if each.trains or not (trains and fits_in(each))])
+        donors = [each for each in replaced if trains and each.is_alive and each in self.store.programs]
+        # Taking other hosts ends the runners, and with them every other program.
+        self.store.pull(but_for=donors)
+        kept = _leaving_room([program for program in self._alive() if program not in replaced])
+        self._keep([*donors, *kept])
+        start = self.hosts.starter(trains, extent, batch, one_host_s)
+        program = None
+        try:
+            program = self.store.replace(donors, functools.partial(Program, firsts, self.hosts.on_gpus, start))
+            self._programs, self.has_been_used = [program, *self._programs], True
+        except TrainingError as error:
+            # The values may have gone with a host. A donor that has a snapshot brings them to the driver instead.
+            if not (error.is_loss and donors) or any(each.supervisor.state is State.ENDED for each in donors):
+                raise
+        finally:
+            self._keep([each for each in self._programs if each not in donors])
+        if program is None:
+            return self._start(firsts, batch, extent, [], one_host_s)
+        if trains:
+            # A model that only infers is better off beside the weights that it reads.
+            self._keep([each for each in self._programs if each.trains or not _fits_in(each, program)])
         return program
 
     def _keep(self, kept: list[Program]) -> None:
         dropped = [program for program in self._programs if program not in kept]
         try:
-            self.watched.settle(dropped)
+            self.store.settle(dropped)
         finally:
             self._programs = kept
             for program in dropped:
                 program.close()
+
+
+def _changes(program: Program, variables: set[int]) -> bool:
+    return not variables.isdisjoint(map(id, program.trained))
+
+
+def _fits_in(program: Program, other: Program) -> bool:
+    return other.held.issuperset(map(id, program.firsts[0].whole.held))
+
+
+def _firsts_of(programs: Sequence[Program]) -> list[FirstTrace]:
+    return [first for program in programs for first in program.firsts]
+
+
+def _optimized_by(firsts: Sequence[FirstTrace]) -> set[int]:
+    return {id(raw(each)) for first in firsts for call in first.whole.step.calls for each in call.variables}
+
+
+def _fit_in_one_plan(firsts: Sequence[FirstTrace]) -> bool:
+    pairs = itertools.combinations(firsts, 2)
+    return len(firsts) <= _MOST_JOINED and all(one.tracing.agrees_with(other.tracing) for one, other in pairs)
 
 
 def _leaving_room(programs: Sequence[Program]) -> list[Program]:

@@ -8,7 +8,9 @@ from typing import Iterable, Sequence
 
 import tensorflow as tf
 
+from autodist_ray.compat import tf_internals, watching
 from autodist_ray.compat.keras_internals import AnyVariable, raw
+from autodist_ray.compat.tf_internals import FlatFunction
 from autodist_ray.compiler import ir
 from autodist_ray.compiler.ir import Nest
 from autodist_ray.compiler.trace.tracer import ApplyCall, Tracer
@@ -60,6 +62,14 @@ class Replay:
         if not self._answers[origin]:
             raise TrainingError("The driver gave no further answer.")
         return self._answers[origin].popleft()
+
+
+def on_the_driver(whole: WholeStep) -> FlatFunction:
+    """For a step with no optimizer call that has not begun anywhere, and so runs its own Python."""
+    split, messages = unsplit(whole), Messages(None, lambda node, inputs: None)
+    lowering = Lowering(whole, split, placements_of(whole, split, (), False), messages, True, defers=False)
+    with watching.only_values():
+        return tf_internals.compiled(lowering.function, lowering.types)
 
 
 def _apply(number: int, call: ApplyCall) -> None:

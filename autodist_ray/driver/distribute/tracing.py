@@ -43,7 +43,8 @@ class Tracing(abc.ABC):
         self.seeding_outside: Seeding = False
         """If the step has run outside any block: TensorFlow's `seeding` when the block was entered."""
         self._traces: set[WholeStep] = set()
-        self._optimizers: dict[int, tuple[keras.Optimizer, keras_internals.Attributes]] = {}
+        self.optimizers: dict[int, tuple[keras.Optimizer, keras_internals.Attributes]] = {}
+        """By `id`, each with the settings that it was traced with."""
 
     @property
     def needs_whole_batches(self) -> bool:
@@ -68,16 +69,24 @@ class Tracing(abc.ABC):
 
     def why_it_stays(self, whole: WholeStep) -> str | None:
         """What keeps that trace on the driver."""
-        if self.seeding_outside is tf_internals.seeding() and has_seeded_draws(whole.step):
+        return self.why_its_draws_stay(whole) or why_it_cannot_leave(whole)
+
+    def why_its_draws_stay(self, whole: WholeStep) -> str | None:
+        if self.seeding_outside is tf_internals.seeding() and has_seeded_draws(whole.step.graph):
             # How far TensorFlow's own kernels have come cannot be read. A new seed starts them again.
             return "seeded tf.random ops that have drawn before the block, and no tf.random.set_seed since"
-        return why_it_cannot_leave(whole)
+        return None
+
+    def agrees_with(self, other: Tracing) -> bool:
+        """Whether the optimizers that both call had the same settings in their traces."""
+        own, theirs = self.optimizers, other.optimizers
+        return all(keras_internals.are_same_attributes(own[key][1], theirs[key][1]) for key in own.keys() & theirs)
 
     @contextlib.contextmanager
     def as_traced(self) -> Iterator[None]:
         """A trace holds its optimizers' Python settings as constants, so a later change must not reach the hosts."""
         with contextlib.ExitStack() as stack:
-            for optimizer, attributes in self._optimizers.values():
+            for optimizer, attributes in self.optimizers.values():
                 for name, value in attributes.items():
                     stack.enter_context(keras_internals.replaced(optimizer, name, value))
             yield
@@ -88,7 +97,7 @@ class Tracing(abc.ABC):
             whole.number = next(TRACE_NUMBERS)
             for call in whole.step.calls:
                 for each in (call.optimizer, keras_internals.inner(call.optimizer)):
-                    self._optimizers.setdefault(id(each), (each, keras_internals.python_attributes(each)))
+                    self.optimizers.setdefault(id(each), (each, keras_internals.python_attributes(each)))
         return whole
 
 
@@ -171,9 +180,7 @@ def state_around(
     optimizers = list({id(vars(call.optimizer)): call.optimizer for call in calls}.values())
     trained = [variable for call in calls for variable in call.variables]
     reached = [each for own in optimizers if not _is_of_keras(own) for each in sending.variables_in(own)]
-    return State(
-        [*first, *trained, *map(tables.around, whole.step.variables.values()), *last, *reached], optimizers, stand_in
-    )
+    return State([*first, *trained, *map(tables.around, whole.held), *last, *reached], optimizers, stand_in)
 
 
 def can_send(optimizer: keras.Optimizer) -> bool:

@@ -162,9 +162,9 @@ def _why_inexact(program: Program, whole: WholeStep) -> str:
 
 
 def _returned(tracing: Tracing, outcome: Outcome) -> Nest:
-    if tracing.model is None:
-        return outcome.value
-    return outcome.predictions[0] if tracing.phase is Phase.PREDICT else outcome.batch_logs
+    if tracing.phase is Phase.PREDICT:
+        return outcome.predictions[0]
+    return outcome.value if tracing.model is None else outcome.batch_logs
 
 
 def _as_returned(tracing: Tracing, returned: Nest) -> Nest:

@@ -36,7 +36,7 @@ class Routes:
     """With no `holdings`, as on the AutoDist engine, any host may hold anything."""
 
     def __init__(self, team: Team, holdings: Sequence[Mapping[str, set[Holding]]] | None) -> None:
-        self._team, self._holdings = team, holdings
+        self.team, self._holdings = team, holdings
         self.are_known = holdings is not None
 
     @classmethod
@@ -50,13 +50,18 @@ class Routes:
             return any(max(each.start, span.start) < min(each.stop, span.stop) or not span.stop for each in found)
 
         if self._holdings is None:
-            return list(range(len(self._team.hosts)))
+            return list(range(len(self.team.hosts)))
         return [index for index, own in enumerate(self._holdings) if any(holds(own, span) for span in spans)]
 
     def batches(self, entries: Iterable[Entry]) -> Iterator[list[Span]]:
         """Cut where one host's rows end and another's begin, so that few have two sources."""
         cuts = lambda key: {each.start for own in self._holdings or () for each in own.get(key, ()) if each.is_source}
         return state.batches(entries, cuts=cuts)
+
+    def write(self, stream: Iterable[list[Block]]) -> None:
+        for blocks in stream:
+            shared, holders = ray.put(blocks), self.holders(spans_of(blocks))
+            self.team.gather([self.team.submit(index, Engine.write, shared) for index in holders])
 
     def home(self, spans: Sequence[Span]) -> int:
         """A source of the largest."""
@@ -65,7 +70,7 @@ class Routes:
     def from_others(self, spans: Sequence[Span]) -> list[PendingCall]:
         """Have the sources other than `home` read what they hold. It stays in the object store."""
         others = set(self.holders(spans, only_sources=True)) - {self.home(spans)}
-        return [self._team.keep(index, Engine.read, spans) for index in sorted(others)]
+        return [self.team.keep(index, Engine.read, spans) for index in sorted(others)]
 
 
 def spans_of(blocks: Sequence[Block]) -> list[Span]:

@@ -5,14 +5,13 @@ from __future__ import annotations
 from typing import Callable, Collection, Iterable, Iterator, Mapping, Protocol, Sequence
 
 import numpy as np
-import ray
 
 from autodist_ray.checkpoint import mapped, state
 from autodist_ray.checkpoint.manifest import Header
 from autodist_ray.checkpoint.state import Block, Entry, Span
 from autodist_ray.cluster.team import PendingCall
 from autodist_ray.driver.startup import Run
-from autodist_ray.driver.state.routes import Routes, spans_of
+from autodist_ray.driver.state.routes import Routes
 from autodist_ray.errors import CheckpointError
 from autodist_ray.protocol.engine import Engine
 from autodist_ray.protocol.position import Known
@@ -51,6 +50,7 @@ def read(run: Run, wanted: Sequence[Entry]) -> Iterator[list[Block]]:
     for spans in routes(run).batches(wanted):
         calls = [team.submit(index, Engine.read, spans) for index in routes(run).holders(spans, only_sources=True)]
         yield state.assemble(spans, (piece for host in team.gather(calls) for piece in host))
+        mapped.drop_pages(sum(span.nbytes for span in spans))
 
 
 def set_aside(run: Run, spans: Sequence[Span]) -> list[PendingCall]:
@@ -63,9 +63,7 @@ def set_aside(run: Run, spans: Sequence[Span]) -> list[PendingCall]:
 
 
 def write(run: Run, stream: Iterable[list[Block]]) -> None:
-    for blocks in stream:
-        shared, holders = ray.put(blocks), routes(run).holders(spans_of(blocks))
-        run.team.gather([run.team.submit(index, Engine.write, shared) for index in holders])
+    routes(run).write(stream)
 
 
 def write_tensors(run: Run, tensors: Mapping[str, np.ndarray]) -> None:
@@ -77,7 +75,7 @@ def blocks_of(tensors: Mapping[str, np.ndarray]) -> Iterator[list[Block]]:
     for spans in state.batches(Entry(key, values.shape, values.dtype.name) for key, values in tensors.items()):
         cut = lambda span: tensors[span.entry.key][slice(span.start, span.stop) if span.shape else ...]
         yield [Block(span.entry.key, span.start, cut(span)) for span in spans]
-        mapped.drop_pages()
+        mapped.drop_pages(sum(span.nbytes for span in spans))
 
 
 def capture(

@@ -8,10 +8,11 @@ import pickle
 import uuid
 from typing import TYPE_CHECKING, Collection, Mapping, Sequence, TypeVar
 
-from autodist_ray.checkpoint import parts
+from autodist_ray.checkpoint import mapped, parts
 from autodist_ray.checkpoint.manifest import Part
 from autodist_ray.checkpoint.state import Block, Entry, Holding, Piece, Span, assemble
 from autodist_ray.checkpoint.storage import Folder
+from autodist_ray.common import process
 
 if TYPE_CHECKING:
     from autodist_ray.runtime.state.bindings import Bindings
@@ -30,11 +31,14 @@ class StateAccess:
         return self._bindings.entries()
 
     def read(self, spans: Sequence[Span]) -> list[Piece]:
+        # Those that this host's last answer went to.
+        mapped.drop_pages(sum(span.nbytes for span in spans))
         return self._bindings.read(spans)
 
     def write(self, blocks: Sequence[Block]) -> None:
         self._changes.lose_track_of(block.key for block in blocks)
         self._bindings.write(blocks)
+        mapped.drop_pages(sum(block.values.nbytes for block in blocks))
 
     def holdings(self) -> dict[str, set[Holding]]:
         """On all: by key."""
@@ -46,11 +50,12 @@ class StateAccess:
 
     def copy(self, value: T) -> T:
         """So that this host's object store has one of its own."""
+        process.drop_store_pages()
         return value
 
     def write_as(self, keys: Mapping[str, str], blocks: Sequence[Block]) -> None:
-        """`write` the blocks to the tensors that `keys` gives for their own."""
-        self.write([block._replace(key=keys[block.key]) for block in blocks])
+        """`write` the blocks to the tensors that `keys` gives for their own, if it gives one."""
+        self.write([block._replace(key=keys[block.key]) for block in blocks if block.key in keys])
 
     def take_changes(self) -> dict[str, int | None]:
         """On all: for each tensor whose changes the owner here follows, how many rows did since the last call.
@@ -61,12 +66,14 @@ class StateAccess:
 
     def changed_rows(self, spans: Sequence[Span]) -> list[Piece]:
         """The spans count among those rows."""
+        mapped.drop_pages(sum(span.nbytes for span in spans))
         return list(map(self._changes.read, spans))
 
     def write_rows(self, pieces: Sequence[Piece]) -> None:
         """Set every copy that this host holds of what `changed_rows` gave."""
         self._changes.lose_track_of(piece.key for piece in pieces)
         self._bindings.write_rows(pieces)
+        mapped.drop_pages(sum(piece.values.nbytes for piece in pieces))
 
     def can_use(self, pickled_folder: bytes, name: str, digest: str, writes: bool) -> bool:
         """On all: whether it finds that file as the driver does, and if it `writes`, can write beside it."""

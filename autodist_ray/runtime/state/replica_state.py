@@ -72,9 +72,12 @@ class ReplicaVariables:
             values = whole
         bindings.of_model(self._plan.step, position, variable, False).write(Block("", 0, values))
 
-    def first_values(self) -> list[Binding]:
-        step = self._plan.step
-        given = [member for member in self._members if member.position not in step.first_rows]
+    def first_values(self, is_shipped: bool) -> list[Binding]:
+        """If the model `is_shipped`, every replica has them already, and only other copies and shards lack them."""
+        plan, step = self._plan, self._plan.step
+        elsewhere = {at for at, shards in enumerate(plan.shards) if any(each.owner or each.runs for each in shards)}
+        wanted = elsewhere | plan.split | plan.own_state if is_shipped else set(range(len(self._members)))
+        given = [self._members[position] for position in sorted(wanted - step.first_rows.keys())]
         return [bindings.of_model(step, member.position, member.variable, True) for member in given]
 
     def bindings(self) -> list[Binding]:
@@ -120,11 +123,11 @@ class ReplicaOptimizers:
                 with memory.making_state():
                     optimizer.build(trained)
                 optimizer.built = True
-        # An optimizer that `distribute()` sent has no state for its sharded tables yet. The driver writes that later.
+        # An optimizer that `distribute()` sent has no values for its slots yet. The driver writes that later.
         self._unsent = set()
         for index, optimizer in enumerate(analysis.optimizers):
-            for _, variable, slot in introspect.slot_state(optimizer):
-                if self._places.get(id(variable), [None])[0] in plan.step.sharded and tables.is_unallocated(slot):
+            for _, _, slot in introspect.slot_state(optimizer):
+                if tables.is_unallocated(slot):
                     self._unsent.add(id(slot))
                     if index not in sharded:
                         memory.zeros_if_unallocated(slot)

@@ -36,6 +36,8 @@ from autodist_ray.runtime.steps.own import StepContext, updates_only
 from autodist_ray.runtime.steps.providers import TraceProvider
 
 _MAX_STATIC, _MAX_REMEMBERED = 4, 1000
+_ORIGIN = re.compile(r"_n(\d+)\b(?!/)")
+"""The end of an emitted op's name. A layer's name, which may look the same, is followed by a slash."""
 
 
 @dataclass(frozen=True)
@@ -173,7 +175,8 @@ class JoinedTraces:
     def _lower(self, whole: WholeStep, split: Split, propagation: Propagation, is_static: bool) -> _Ready:
         context = self._context
         elsewhere = functools.partial(self._source.elsewhere, whole)
-        messages = functools.partial(Messages, context.links.collectives if self.joins else None, elsewhere)
+        cpu = context.links.cpu if self._dry is context.analysis.training else None
+        messages = functools.partial(Messages, context.links.collectives if self.joins else None, elsewhere, cpu)
 
         def apply(number: int, call: ApplyCall) -> None:
             context.synced.apply(whole.first_call + number, call)
@@ -199,11 +202,11 @@ class JoinedTraces:
         """With the user's frames, or where the driver has those, with the op that they belong to."""
         if "Detected at node" not in error.message and not self._context.plan.remote:
             error = self._again(lowering, inputs) or error
-        found = re.search(r"_n(\d+)\b", error.message)
+        found = _ORIGIN.search(error.message)
         if found is None:
             return error
         origin, whole = int(found[1]), lowering.whole
-        text = re.sub(r"_n\d+\b", "", tracebacks.message(error))
+        text = _ORIGIN.sub("", tracebacks.message(error))
         explained = TrainingError("\n".join([text, *whole.frames(origin)]))
         explained.origin = None if whole.ops else (whole.number, origin)
         return explained

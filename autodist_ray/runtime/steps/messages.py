@@ -1,4 +1,4 @@
-"""Carries the exchanges inside a step: each is one call from the graph, and one message to each other replica."""
+"""Carries the collectives inside a step. Those that are ready together share one message to each other replica."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ import tensorflow as tf
 from autodist_ray.comm import wire
 from autodist_ray.comm.collectives import Collectives
 from autodist_ray.comm.means import Counts, total_of
-from autodist_ray.comm.schedule import takes_one_round
+from autodist_ray.comm.schedule import EARLY_BYTES, takes_one_round
+from autodist_ray.comm.work import Work
 from autodist_ray.compiler.ir import Node
 from autodist_ray.compiler.partition.exchanges import Collect, Request
 from autodist_ray.compiler.partition.placements import Reduction
@@ -36,17 +37,47 @@ class _Item(NamedTuple):
 
 
 class Messages:
-    """The `Exchanges` of one trace. With no `collectives`, the replica is by itself."""
+    """The `Exchanges` of one trace. With no `collectives`, the replica is by itself.
 
-    def __init__(self, collectives: Collectives | None, elsewhere: Elsewhere) -> None:
+    `cpu` is given for a step that trains. Its large sums are gradients, whoever applies them, and so each leaves as
+    soon as the backward pass has made it. The other steps begin every message with a gather, in whose place a replica
+    that has failed can give up.
+    """
+
+    def __init__(self, collectives: Collectives | None, elsewhere: Elsewhere, cpu: str | None = None) -> None:
         self.rank, self.size = (collectives.rank, collectives.size) if collectives else (0, 1)
-        self._collectives, self._elsewhere = collectives, elsewhere
+        self._collectives, self._elsewhere, self._cpu = collectives, elsewhere, cpu
         self._labels = itertools.count(FIRST_LABEL, -1)
 
     def elsewhere(self, node: Node, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor] | None:
         return self._elsewhere(node, inputs)
 
     def exchange(self, requests: Sequence[Request]) -> list[tf.Tensor]:
+        buckets = _buckets(requests) if self._cpu else []
+        sent = [self._start_sum([requests[at] for at in bucket]) for bucket in buckets]
+        summed = {at for bucket in buckets for at in bucket}
+        others = [at for at in range(len(requests)) if at not in summed]
+        results = dict(zip(others, self._in_one_message([requests[at] for at in others]))) if others else {}
+        bridge.wait_together(sent)
+        for bucket, pending in zip(buckets, sent):
+            shapes = [requests[at].shape for at in bucket]
+            pieces = tf.split(pending.outputs[0], [shape.num_elements() for shape in shapes])
+            results.update(zip(bucket, map(tf.reshape, pieces, shapes)))
+        return [results[at] for at in range(len(requests))]
+
+    def _start_sum(self, requests: Sequence[Request]) -> bridge.Pending:
+        assert self._collectives is not None and self._cpu is not None
+        collectives, label, ones = self._collectives, next(self._labels), Counts([1.0] * self.size)
+
+        def send(terms: np.ndarray) -> Work[Sequence[np.ndarray]]:
+            total = collectives.all_reduce(terms, ones, label)
+            return Work(lambda: [total.wait()])
+
+        flat = tf.concat([tf.reshape(request.tensor, [-1]) for request in requests], 0)
+        spec = tf.TensorSpec([sum(request.shape.num_elements() for request in requests)], flat.dtype)
+        return bridge.sent_early(bridge.Pending(send, [tf.ensure_shape(flat, spec.shape)], [spec]), self._cpu)
+
+    def _in_one_message(self, requests: Sequence[Request]) -> list[tf.Tensor]:
         assert self._collectives is not None
         items, inputs = [], []
         for request in requests:
@@ -63,6 +94,30 @@ class Messages:
         for result, request in zip(results, requests):
             result.set_shape(request.shape)
         return results
+
+
+def _buckets(requests: Sequence[Request]) -> list[list[int]]:
+    """The places of the float32 sums, in groups that are worth a send, in the order in which they are made.
+
+    It looks only at what is the same on every replica.
+    """
+    sizes = {
+        at: request.shape.num_elements() * tf.float32.size
+        for at, request in enumerate(requests)
+        if request.how is Reduction.SUM and request.source and request.shape.is_fully_defined()
+        if request.tensor.dtype == tf.float32
+    }
+    buckets: list[list[int]] = []
+    small: list[int] = []
+    for at in sorted(sizes, key=lambda at: getattr(requests[at].source, "origin", 0)):
+        if sizes[at] > EARLY_BYTES:
+            buckets.append([at])  # Joining it to others would copy it.
+            continue
+        small.append(at)
+        if sum(sizes[each] for each in small) > EARLY_BYTES:
+            buckets.append(small)
+            small = []
+    return buckets
 
 
 def _exchange(collectives: Collectives, label: int, items: Sequence[_Item], *arrays: np.ndarray) -> list[np.ndarray]:

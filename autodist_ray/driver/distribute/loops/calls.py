@@ -1,61 +1,128 @@
-"""Decides where a call of a `tf.function` runs, and runs it on the cluster."""
+"""Decides where a call of a `tf.function` runs: on the hosts if it trains, or if they have the weights that it uses."""
 
 from __future__ import annotations
 
-import copy
-from typing import Callable, Sequence
+import contextlib
+import functools
+from typing import Callable, Mapping, Sequence
 
 import tensorflow as tf
 
-from autodist_ray.compat import functions, tf_internals
+from autodist_ray.compat import functions, hooks
 from autodist_ray.compat.functions import FunctionCall
 from autodist_ray.compat.keras_loops import is_of_a_strategy
 from autodist_ray.compat.tf_internals import ConcreteFunction
+from autodist_ray.compiler import draws, ir
 from autodist_ray.compiler.ir import Nest
-from autodist_ray.driver import interrupts
+from autodist_ray.compiler.trace import marking
 from autodist_ray.driver.distribute import blocks, notices
 from autodist_ray.driver.distribute import call as keras_calls
-from autodist_ray.driver.distribute.loops.functions import FunctionTrace, FunctionTracing, Kind, kind_of
-from autodist_ray.driver.distribute.program import Program
+from autodist_ray.driver.distribute.loops import running
+from autodist_ray.driver.distribute.loops.data_loops import DataLoop
+from autodist_ray.driver.distribute.loops.functions import FunctionTrace, Routine, ScriptFunction, ordinary
+from autodist_ray.driver.distribute.loops.kinds import is_of_tf_keras, kind_of
 from autodist_ray.driver.distribute.programs import Programs
-from autodist_ray.driver.distribute.remote_step import Batches, TracedBatch
-from autodist_ray.driver.distribute.replay import Replay
-from autodist_ray.driver.hosting import State
-from autodist_ray.errors import TrainingError
-from autodist_ray.protocol.messages import Returned
+from autodist_ray.errors import AutodistRayError
+
+Tensors = Sequence[tf.Tensor]
 
 
-def divert(
-    concrete: ConcreteFunction, inputs: Sequence[tf.Tensor], call: FunctionCall | None, here: Callable[[], Nest]
-) -> Nest:
+def handlers() -> Mapping[str, hooks.Handler]:
+    """For a trace that TensorFlow is about to make of a script's function."""
+    block = blocks.current()
+    return marking.handlers(functools.partial(_has_only_cpus, block), block.hosts.is_local) if block else {}
+
+
+def _has_only_cpus(block: Programs) -> bool:
+    # If there is no cluster, the call says so, without AutoGraph's frames around the error.
+    with contextlib.suppress(AutodistRayError), blocks.claimed(block) as is_ours:
+        return is_ours and not (block.hosts.on_gpus or tf.config.list_logical_devices("GPU"))
+    return False
+
+
+def divert(concrete: ConcreteFunction, inputs: Tensors, call: FunctionCall | None, here: Callable[[], Nest]) -> Nest:
     """The result of an eager call. `here` runs it on the driver."""
     block = blocks.current()
-    if block is None or kind_of(concrete) is Kind.OTHER:
+    if block is None:
         return here()
-    why = _why_it_stays(concrete)
+    outputs = (_train if kind_of(concrete).trains else _evaluate)(block, concrete, inputs, call)
+    return here() if outputs is None else concrete.function_type.pack_output(outputs)
+
+
+def _train(block: Programs, concrete: ConcreteFunction, inputs: Tensors, call: FunctionCall | None) -> Tensors | None:
+    why = _why_the_call_stays(concrete)
     if not why:
         with blocks.BriefErrors(), blocks.claimed(block) as is_ours, blocks.on_driver():
             why = "another thread is using the cluster"
             if is_ours:
-                tracing = FunctionTracing.of(concrete, call, block.seeding)
-                traced = lambda: tracing.trace_for(concrete, inputs, call, block.settings(tracing))
-                obstacle = tracing.why_it_stays(traced().whole)
-                if not obstacle:
-                    return _on_cluster(block, tracing, traced, inputs)
+                function = ScriptFunction.of(concrete, call, block.seeding)
+                trace = function.trace_of(concrete, inputs, call)
+                obstacle = _obstacle_in(trace, block, function) if trace else "a graph that cannot be read"
+                if trace and not obstacle:
+                    return _run(block, trace, inputs, may_start=False)
                 why = f"it has {obstacle}"
                 block.leave_to_driver()
     weights = [variable for variable in concrete.graph.variables if variable.trainable]
     block.notices.trained_here(weights, f"{_name_of(concrete)} trains on the driver alone, as {why}.")
-    return here()
+    return None
 
 
-def _why_it_stays(concrete: ConcreteFunction) -> str | None:
+def _evaluate(
+    block: Programs, concrete: ConcreteFunction, inputs: Tensors, call: FunctionCall | None
+) -> Tensors | None:
+    weights, may_start = kind_of(concrete).weights, is_of_tf_keras(call)
+    if not (weights and (may_start or block.holder_of(weights))) or _why_the_call_stays(concrete):
+        return None
+    if may_start and not block.is_free_for_this_thread():
+        return None
+    with blocks.BriefErrors(), blocks.claimed(block) as is_ours, blocks.on_driver():
+        if not is_ours:
+            return None
+        trace = ScriptFunction.of(concrete, call, block.seeding).trace_of(concrete, inputs, call)
+        # It may run on the driver at any call, where TensorFlow's own kernels keep the place in a seeded stream.
+        if not trace or trace.has_seeded_draws or not any(routine.computes for routine in trace.routines.values()):
+            return None
+        return _run(block, trace, inputs, may_start)
+
+
+def _run(block: Programs, trace: FunctionTrace, inputs: Tensors, may_start: bool) -> Tensors | None:
+    def on_hosts(routine: Routine, given: Tensors) -> Tensors | None:
+        if routine.kind.trains:
+            return running.train(block, routine, given)
+        return running.evaluate(block, routine, given, may_start)
+
+    def anywhere(routine: Routine, given: Tensors) -> Tensors:
+        routine.tracing.draws.follow_seeding()
+        outputs = on_hosts(routine, given)
+        return (routine.on_the_driver(given) or ()) if outputs is None else outputs
+
+    if trace.items:
+        return DataLoop(trace, anywhere).run(inputs)
+    return on_hosts(trace.routines[trace.whole.step.graph], ordinary(inputs))
+
+
+def _why_the_call_stays(concrete: ConcreteFunction) -> str | None:
     if tf.distribute.has_strategy() or any(map(is_of_a_strategy, concrete.graph.variables[:1])):
         return "it is under a tf.distribute strategy that distribute() does not stand in for"
     if functions.is_being_recorded():
         return "a GradientTape is recording the call"
     keras_call = keras_calls.current()
     return "a callback calls it under --checkpoint-dir" if keras_call and keras_call.is_recorded else None
+
+
+def _obstacle_in(trace: FunctionTrace, block: Programs, function: ScriptFunction) -> str | None:
+    """What keeps a function that trains on the driver. It is known before any of the function runs."""
+    tracing, settings = function.training, block.settings(function.training)
+    training = [routine for routine in trace.routines.values() if routine.kind.trains]
+    if not training:
+        return "its updates inside a stage of a tf.data pipeline, or apart from its gradients"
+    if trace.items and trace.has_seeded_draws:
+        in_stages = (node for node in trace.whole.step.graph.walk() if node.op in (ir.SCAN, ir.TAKE_WHILE, ir.REDUCE))
+        if any(draws.has_seeded_draws(body) for node in in_stages for body in node.bodies):
+            return "seeded tf.random ops in a loop over a dataset"
+        if why := tracing.why_its_draws_stay(trace.whole):
+            return why
+    return next(filter(None, (tracing.why_it_stays(routine.hosted(settings).whole) for routine in training)), None)
 
 
 def _name_of(concrete: ConcreteFunction) -> str:
@@ -67,56 +134,3 @@ def _name_of(concrete: ConcreteFunction) -> str:
             f"The tf_keras model {model.name}" if model else f"The function {concrete.graph.name}"
         )
     return vars(concrete)["autodist_name"]
-
-
-def _on_cluster(
-    block: Programs,
-    tracing: FunctionTracing,
-    traced: Callable[[], FunctionTrace],
-    inputs: Sequence[tf.Tensor],
-) -> Nest:
-    """`traced` gives the trace for the hosts' devices, as far as those are known."""
-    tracing.draws.follow_seeding()
-    batch, found = traced().batch_of(inputs), None
-    while found is None:
-        trace = traced()
-        found = block.step_for(tracing, trace.whole, batch, in_loop=True)
-    program, step = found
-    batches = Batches(step, [TracedBatch(batch, trace.whole)], takes_value=True)
-    dtypes = [spec.dtype for spec in trace.whole.output_types]
-    while True:
-        try:
-            with interrupts.deferred():
-                outcome = block.run(tracing, program, batches)
-        except TrainingError as error:
-            raise _as_alone(error, program, batches) from None
-        # A signal may have come before the step began, and its handler have let the script go on.
-        if outcome.steps:
-            return trace.concrete.function_type.pack_output(_as_tensors(outcome.value, dtypes))
-
-
-def _as_tensors(values: Returned, dtypes: Sequence[tf.DType]) -> list[tf.Tensor]:
-    """Copies: TensorFlow would keep an aligned array, and with it the object store's memory."""
-    return list(map(tf_internals.eager_tensor, map(copy.copy, tf.nest.flatten(values)), dtypes))
-
-
-def _as_alone(error: TrainingError, program: Program, batches: Batches) -> Exception:
-    """A script may catch TensorFlow's error and go on, as it does at an iterator's end.
-
-    So the driver takes the step up to that error, and what is raised is of both classes.
-    """
-    supervisor, mirror = program.supervisor, program.mirror
-    is_parked = supervisor.kept and supervisor.state is not State.ENDED
-    if error.step is None or not is_parked or supervisor.run.description.step.sharded:
-        return error
-    mirror.pull()
-    before = mirror.values()
-    try:
-        Replay(batches.items[0].whole).run(batches.items[0].batch, batches.answers.values())
-    except tf.errors.OpError as raised:
-        kind = type(batches.refusals[-1] if batches.refusals else raised)
-        both = type(kind.__name__, (kind, TrainingError), {})(None, None, str(error))
-        both.host, both.rank, both.step, both.others = error.host, error.rank, error.step, error.others
-        return both
-    mirror.assign(before)
-    return error

@@ -1,0 +1,63 @@
+"""Gives a new program's variables their values: from the driver, or from the hosts of the programs that it replaces.
+
+Large variables are sent to the hosts with no values, which follow a batch at a time. So no process holds a second copy
+of the model, and a replica never holds optimizer state that it does not update.
+"""
+
+from __future__ import annotations
+
+from typing import Callable, Mapping, NamedTuple, Sequence
+
+import tensorflow as tf
+
+from autodist_ray.compat import watching
+from autodist_ray.compat.keras_internals import raw
+from autodist_ray.compiler.trace.whole import WholeStep
+from autodist_ray.driver.state import state_io
+from autodist_ray.driver.state.routes import Routes
+from autodist_ray.driver.state.set_aside import SetAside
+from autodist_ray.model.variables import ModelVariables
+from autodist_ray.runtime.sync.bridge import view
+from autodist_ray.runtime.update import introspect
+
+
+class Inherited(NamedTuple):
+    """What one replaced program has set aside."""
+
+    values: SetAside
+    keys: Mapping[int, str]
+    """Its key for each of those variables, by `id`."""
+
+
+def sent_without_values(inventory: ModelVariables, steps: Sequence[WholeStep]) -> set[int]:
+    """The `id`s of the model's variables and optimizer slots whose values follow. The others go with the code."""
+    # The hosts time the step before they have the slots.
+    used = {id(variable) for whole in steps for variable in whole.held}
+    slots = [slot for each in inventory.optimizers for _, _, slot in introspect.slot_state(each)]
+    variables = [*(member.variable for member in inventory.members), *(slot for slot in slots if id(slot) not in used)]
+    return {
+        id(each) for each in variables if each.dtype.is_floating and each.shape.rank and each.shape.is_fully_defined()
+    }
+
+
+def needed_for_planning(inventory: ModelVariables, valueless: set[int]) -> dict[str, tf.Variable]:
+    """Every replica gets these before there is a strategy. The rest go only to the hosts that the strategy names."""
+    tables = {id(raw(table)) for table in inventory.sharded.values()}
+    return {each.entry.key: each.variable for each in inventory.members if id(each.variable) in valueless - tables}
+
+
+def writer(variables: Mapping[str, tf.Variable], inherited: Sequence[Inherited]) -> Callable[[Routes], None]:
+    """Writes the values that those variables have now, by their keys in the new program, whenever it is called."""
+    moves = [
+        (each.values, {each.keys[id(own)]: key for key, own in variables.items() if id(own) in each.keys})
+        for each in inherited
+    ]
+    moved = {key for _, keys in moves for key in keys.values()}
+    tensors = {key: view(watching.unseen_value(own)) for key, own in variables.items() if key not in moved}
+
+    def write(routes: Routes) -> None:
+        routes.write(state_io.blocks_of(tensors))
+        for values, keys in moves:
+            values.write_to(routes, keys)
+
+    return write
