@@ -20,6 +20,8 @@ _TURNS, _TURN_S, _WARMING_STEPS = 9, 4, 20
 
 def _contenders(task):
     """Each takes so many steps and gives their seconds. A fit's are without the weights' way back, as a loop's are."""
+    import tf_keras
+
     data = endless(task)
     fitted, looped = task.model(keras), task.model(keras)
     fitted.compile(task.make_optimizer(keras.optimizers), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
@@ -34,7 +36,36 @@ def _contenders(task):
             total += step(batch)
         return time.perf_counter() - start
 
-    return {"fit": fit, "a loop of one's own": loop, "fit with a batch hook": functools.partial(fit, callbacks=[hook])}
+    inner_step = functools.partial(task.step, task.model(keras), task.make_optimizer(keras.optimizers))
+
+    @tf.function
+    def epoch(batches):
+        total = 0.0
+        for batch in batches:
+            total += inner_step(batch)
+        return total
+
+    def inner_loop(steps):
+        start = time.perf_counter()
+        epoch(data.take(steps))
+        return time.perf_counter() - start
+
+    older = task.model(tf_keras)
+    loss = tf_keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    older.compile(task.make_optimizer(tf_keras.optimizers.legacy), loss)
+
+    def older_fit(steps):
+        start = time.perf_counter()
+        older.fit(data, steps_per_epoch=steps, verbose=0)
+        return time.perf_counter() - start
+
+    return {
+        "fit": fit,
+        "a loop of one's own": loop,
+        "fit with a batch hook": functools.partial(fit, callbacks=[hook]),
+        "a loop inside a function": inner_loop,
+        "tf_keras's fit": older_fit,
+    }
 
 
 def own_loop(testbed):

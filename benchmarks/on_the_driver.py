@@ -18,18 +18,18 @@ from autodist_ray.layers import ShardedEmbedding
 _TWO_HOSTS = {"num_hosts": 2}
 
 
-def _megabytes(field, pid="self"):
+def megabytes(field, pid="self"):
     return int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) * 1024 / 1e6
 
 
-def _forget_the_peak():
+def forget_the_peak():
     """Pages that an earlier section has left could otherwise make room, and hide growth."""
     process.trim_heap()
     process.drop_store_pages()
     Path("/proc/self/clear_refs").write_text("5")
 
 
-def _runner_pids(run):
+def runner_pids(run):
     return ray.get([each.__ray_call__.remote(lambda _: os.getpid()) for each in run._programs.hosts.pool.team.runners])
 
 
@@ -38,14 +38,14 @@ def streamed(testbed):
     model.compile("adam", "mse")
     batch = lambda number: (tf.random.stateless_uniform([64, 784], [number, 0]), tf.ones([64, 1]))
     with distribute(scaling_config=_TWO_HOSTS) as run:
-        _forget_the_peak()
+        forget_the_peak()
         for steps in (2_000, 10_000, 2_000, 10_000):
             model.fit(tf.data.Dataset.range(steps).map(batch), shuffle=False, verbose=0)
-            runner = max(_megabytes("RssAnon", pid) for pid in _runner_pids(run))
+            runner = max(megabytes("RssAnon", pid) for pid in runner_pids(run))
             yield {
                 "steps": steps,
                 "MB of data": steps * 64 * 785 * 4 / 1e6,
-                "the driver's peak so far, MB": _megabytes("VmHWM"),
+                "the driver's peak so far, MB": megabytes("VmHWM"),
                 "a runner's heap afterwards, MB": runner,
             }
 
@@ -62,11 +62,11 @@ def table_on_the_driver(testbed):
     ids = np.random.randint(rows, size=6400)
     with tempfile.TemporaryDirectory(dir="/var/tmp") as folder, distribute(scaling_config=_TWO_HOSTS):
         _recommender(100).fit(ids % 100, ids % 2, verbose=0)
-        _forget_the_peak()
-        before, start = _megabytes("VmRSS"), time.perf_counter()
+        forget_the_peak()
+        before, start = megabytes("VmRSS"), time.perf_counter()
 
         def row(what):
-            grown = _megabytes("VmHWM") - before
+            grown = megabytes("VmHWM") - before
             sizes = {"the driver's peak has grown by, MB": grown, "x the table": grown / (rows * 256e-6)}
             return {"after": what, "seconds so far": time.perf_counter() - start, **sizes}
 
