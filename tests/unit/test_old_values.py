@@ -67,7 +67,7 @@ def test_a_callback_scores_the_model_through_a_pipeline(made):
 
 def test_a_pipeline_that_reads_no_variable_moves_no_weight(monkeypatch):
     fetches, tensors = [], Supervisor.tensors
-    monkeypatch.setattr(Supervisor, "tensors", lambda *given: fetches.append(given) or tensors(*given))
+    monkeypatch.setattr(Supervisor, "tensors", lambda *given, **named: fetches.append(1) or tensors(*given, **named))
     data = tf.data.Dataset.from_tensor_slices((X, Y)).batch(4).map(lambda x, y: (x * 2, y))
     nested = tf.data.Dataset.from_tensor_slices([data, data]).flat_map(lambda dataset: dataset)
     count = tf.function(lambda: data.reduce(0, lambda total, batch: total + 1)).get_concrete_function()
