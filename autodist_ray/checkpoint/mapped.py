@@ -22,6 +22,7 @@ MAPPED_FROM_BYTES = 64 << 20
 _WORTH_DROPPING_BYTES = 4 << 20
 # A smaller tensor would waste much of its last page.
 _LEAST_PACKED_BYTES = 512 << 10
+_PACKED_DTYPES = ("float16", "float32", "float64")
 _MAP_FIXED = 0x10
 
 
@@ -110,7 +111,7 @@ def whole_tensors(
 
 
 def _worth_packing(entries: Iterable[Entry]) -> list[Entry]:
-    found = [each for each in entries if each.nbytes >= _LEAST_PACKED_BYTES and each.dtype.startswith("float")]
+    found = [each for each in entries if each.nbytes >= _LEAST_PACKED_BYTES and each.dtype in _PACKED_DTYPES]
     total = sum(entry.nbytes for entry in found)
     return found if total >= MAPPED_FROM_BYTES and 2 * total < shutil.disk_usage(tempfile.gettempdir()).free else []
 
