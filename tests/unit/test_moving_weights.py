@@ -121,8 +121,9 @@ def test_a_large_state_comes_to_the_driver_in_a_file(monkeypatch):
         return lambda random: (model.fit(X, Y, shuffle=False, verbose=0).history, model)
 
     alone, ours = made(), made()
+    expected = outcome(alone)
     with block():
-        assert_close(outcome(ours), outcome(alone))
+        assert_close(outcome(ours), expected)
     assert packed.called
     assert_close(outcome(ours), outcome(alone))  # The driver can train on those values.
 

@@ -91,8 +91,9 @@ def test_batch_normalization_is_fused_and_the_trace_still_runs_on_the_driver_aft
         return lambda random: ([step(X, Y), step(X, Y)], model)
 
     alone, ours = made(), made()
+    expected = outcome(alone)
     with block() as run:
-        assert_close(outcome(ours), outcome(alone))
+        assert_close(outcome(ours), expected)
     assert exchanged(run, "statistics")
     assert_close(outcome(ours), outcome(alone))
 
@@ -134,7 +135,7 @@ def test_an_optimizer_of_the_scripts_own(kind):
                     if norm > 1:
                         grads = [each / norm for each in grads]
                 elif kind == "leaves a tensor":
-                    extra[0] = norm
+                    extra[0] = norm + tf.cast(self.iterations, tf.float32)
                 else:
                     grads = [each * extra[0] for each in grads]
                 super().apply(grads, trainable_variables)
