@@ -78,6 +78,15 @@ def test_equal_rewards_have_the_advantages_that_they_have_alone(reward):
     assert_exact(function, np.full([12], reward, "float32"), lengths=(5, 4, 3))
 
 
+@pytest.mark.parametrize("reward", [0.1, 0.7])
+def test_so_have_the_equal_rewards_that_a_mask_has_kept(reward):
+    def function(rewards, order):
+        kept = tf.boolean_mask(rewards, order % 3 != 1)
+        return [(kept - tf.reduce_mean(kept)) / (tf.math.reduce_std(kept) + 1e-8)]
+
+    assert_exact(function, np.full([13], reward, "float32"), np.arange(13), lengths=(1, 2, 3, 2, 3, 0, 2))
+
+
 def test_the_gradient_of_a_shared_weight_is_sent_once_where_the_script_clips_it(threads):
     def program(random):
         weight, optimizer = tf.Variable(random.randn(4, 4).astype("float32")), keras.optimizers.SGD(0.1)

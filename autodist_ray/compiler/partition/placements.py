@@ -8,7 +8,7 @@ from typing import NamedTuple, Optional, Sequence, Tuple, Union, cast
 
 import numpy as np
 
-from autodist_ray.compiler.partition.sizes import Size, Symbol, quotient, symbols_in
+from autodist_ray.compiler.partition.sizes import Size, Symbol, product, quotient, symbols_in
 
 
 class Base(NamedTuple):
@@ -16,6 +16,8 @@ class Base(NamedTuple):
 
     symbol: Symbol
     total: Size
+    are_examples: bool = True
+    """Whether they are the batch's rows or some of those, and not parts of rows, which may be far more."""
 
 
 class Run(NamedTuple):
@@ -64,6 +66,10 @@ class Layout:
     @property
     def symbols(self) -> set[Symbol]:
         return {each for run in self.runs for each in (run.base.symbol, *symbols_in(run.outer), *symbols_in(run.block))}
+
+    def has_one_number_for_each_example(self, dims: Sequence[Size]) -> bool:
+        """For a tensor of those sizes, of which this is an axis."""
+        return any(run.base.are_examples and product(dims) == run.base.total for run in self.runs)
 
     def fits(self, other: Layout) -> bool:
         """Whether they are the same, given that the two axes are equally long."""

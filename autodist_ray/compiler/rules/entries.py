@@ -84,7 +84,7 @@ def _split_text(site: Site) -> Choice | None:
         whole = tf.stack([tf.cast(scope.size(rows.layout.total), tf.int64), width])
         return [places + offset(scope, rows.layout, places, in_first_column=True), words, whole]
 
-    facts = _sparse(rows, Layout.of(Base(symbol, of_symbol(symbol))), None)
+    facts = _sparse(rows, Layout.of(Base(symbol, of_symbol(symbol), are_examples=False)), None)
     placements = [each.placement for each in facts]
     return Choice([rows, REPLICATED], placements, emit, can_repeat=False, exchanges=True, facts=facts)
 

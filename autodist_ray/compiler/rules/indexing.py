@@ -85,7 +85,7 @@ def _where(site: Site) -> Choice | None:
     if rows is None or rows.axis or not rows.layout.is_contiguous:
         return None
     symbol = Symbol(Origin.ROWS, site.node.outputs[0].number)
-    base = Base(symbol, of_symbol(symbol))
+    base = Base(symbol, of_symbol(symbol), rows.layout.has_one_number_for_each_example(site.dims()))
 
     def emit(scope: Scope, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         hits = tf.where(inputs[0])

@@ -61,8 +61,9 @@ def _mean(site: Site) -> Choice | None:
         wide = tf.cast(inputs[0], tf.float32) if inputs[0].dtype.size < 4 else inputs[0]
         return [tf.reduce_sum(wide, axes, keeps)]
 
-    size = product(site.dims())
-    is_few = any(size == base.total for base in site.context.bases) and not (isinstance(size, int) and size > _FEW_ROWS)
+    size, rows = product(site.dims()), site.rows()
+    is_few = rows is not None and rows.layout.has_one_number_for_each_example(site.dims())
+    is_few &= not (isinstance(size, int) and size > _FEW_ROWS)
     return choice._replace(emit=emit, divisor=count, gathers_if_seen=is_few)
 
 
