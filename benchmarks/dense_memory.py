@@ -1,7 +1,6 @@
 """The memory that a dense model and a large table take under `distribute()`, with default settings."""
 
 import os
-import time
 
 import keras
 import numpy as np
@@ -38,16 +37,14 @@ def _peaks(depth, width):
 def dense_memory(testbed):
     idle = _peaks(1, 8)
     for depth in map(int, os.environ.get("BENCH_DEPTHS", "8 24").split()):
-        start = time.perf_counter()
         runner, driver = (peak - before for peak, before in zip(_peaks(depth, _WIDTH), idle))
         weights = depth * _WIDTH * (_WIDTH + 1) * 4e-6
         yield {
             "weights, MB": weights,
             "a runner's peak over an idle one, MB": runner,
-            "x the weights": runner / weights,
+            "a runner's, x the weights": runner / weights,
             "the driver's, MB": driver,
-            "x the weights ": driver / weights,
-            "seconds": time.perf_counter() - start,
+            "the driver's, x the weights": driver / weights,
         }
 
 
