@@ -14,14 +14,22 @@ from autodist_ray.common import process
 from autodist_ray.protocol.engine import FullEngine
 from autodist_ray.protocol.job import Job
 from autodist_ray.protocol.messages import Description, HostCosts, HostInfo, HostMemory, TableRows
+from autodist_ray.runtime.analysis.step import StepAnalysis
+from autodist_ray.runtime.data.batch import Batch
+from autodist_ray.runtime.data.inputs import Inputs
 from autodist_ray.runtime.devices import is_gpu
 from autodist_ray.runtime.engine import BuiltinEngine
+from autodist_ray.runtime.programs import Program
 
 T = TypeVar("T")
 
 
 def create(job: Job, host: HostInfo) -> FullEngine:
     return MeasuringEngine(job, host)
+
+
+def _first_batches(program: Program, inputs: Inputs, analysis: StepAnalysis) -> list[Batch]:
+    return program.first_batches(inputs, analysis.training)
 
 
 class MeasuringEngine(BuiltinEngine):
@@ -31,9 +39,7 @@ class MeasuringEngine(BuiltinEngine):
 
     def measure_rows(self) -> list[TableRows]:
         self._resident_before = psutil.Process().memory_info().rss
-        batches = self._threads.map(
-            step_timing.first_batches, self._code, self._inputs, self._analyses, on_device=False
-        )
+        batches = self._threads.map(_first_batches, self._programs, self._inputs, self._analyses, on_device=False)
         self._samples = self._threads.map(GradientsOnly, batches, self._analyses)
         return self._measured(GradientsOnly.rows)
 

@@ -16,33 +16,19 @@ import tensorflow as tf
 from autodist_ray.autotune.hardware import finish, seconds_of
 from autodist_ray.compat import hooks, tf_internals
 from autodist_ray.compiler.ir import Nest
-from autodist_ray.compiler.trace import normalization
 from autodist_ray.compiler.trace.tracer import ApplyCall, OnLookup, Traced
 from autodist_ray.compiler.xla import rewrite
 from autodist_ray.model import tables
-from autodist_ray.model.user_code import Step, UserCode
 from autodist_ray.protocol.messages import TableRows
-from autodist_ray.runtime.analysis.joined import DryJoinedStep
 from autodist_ray.runtime.analysis.step import StepAnalysis
-from autodist_ray.runtime.data.batch import Batch, Sharding, as_batch, types_of
-from autodist_ray.runtime.data.inputs import Inputs
+from autodist_ray.runtime.data.batch import Batch
 from autodist_ray.runtime.metrics import preserved
 from autodist_ray.runtime.sync.bridge import static_bytes
 from autodist_ray.runtime.sync.lookups import as_rows_of, read_and_indexed
 from autodist_ray.runtime.update import introspect
 
-_BATCHES = 4
 _XLA_TURNS = 9
 _STAND_IN_ROWS = 1024
-
-
-def first_batches(code: UserCode, inputs: Inputs, analysis: StepAnalysis) -> list[Batch]:
-    """They stay to come."""
-    training = analysis.training
-    if not (code.is_shipped and isinstance(training, DryJoinedStep)):
-        return [batch for batch in map(inputs.training.peek, range(_BATCHES)) if batch is not None]
-    part = code.created.example.part(code.rank, training.split)
-    return [as_batch((part.load(),))._replace(sharding=Sharding(training.whole.number, training.split))]
 
 
 class GradientsOnly:
@@ -50,13 +36,8 @@ class GradientsOnly:
 
     def __init__(self, batches: Sequence[Batch], analysis: StepAnalysis) -> None:
         training = analysis.training
-        self._step: Step
-        if isinstance(training, DryJoinedStep):
-            self._step, self._types = training.lowering.function, training.lowering.types
-            self._batches = [inputs for inputs in map(training.trial_inputs, batches) if inputs is not None]
-        else:
-            self._step, self._types = training.step, types_of(batches[0].inputs) if batches else ()
-            self._batches = [batch.flat for batch in batches if types_of(batch.inputs) == self._types]
+        self._step, self._types = training.lowering.function, training.lowering.types
+        self._batches = [inputs for inputs in map(training.trial_inputs, batches) if inputs is not None]
         # A pass may end with a smaller batch. Any more shapes would each be compiled for.
         self._may_compile = training.jit_compile is None and len(batches) - len(self._batches) <= 1
         self._analysis = analysis
@@ -70,7 +51,8 @@ class GradientsOnly:
             with preserved(self._kept):
                 found = [self._traced.run(batch) for batch in self._batches]
         except tf.errors.OpError:
-            if not self._analysis.training.joins:
+            training = self._analysis.training
+            if not (training.is_global or training.whole.step.run_once):
                 raise
             # What stands in for the other replicas, or for the user's Python, may not suit the step.
             self._batches = []
@@ -119,11 +101,10 @@ class GradientsOnly:
 
         @hooks.unconverted
         def gradients_only(*batch: Nest) -> Nest:
-            tf_internals.call_converted(self._step, *batch)
+            self._step(*batch)
             return list(self._ids.values()), gradients
 
-        fused = lambda: normalization.handlers(analysis.tracer.device)
-        return analysis.tracer.trace(gradients_only, self._types, keep, _lookups(analysis), fused)
+        return analysis.tracer.trace(gradients_only, self._types, keep, _lookups(analysis))
 
 
 def _lookups(analysis: StepAnalysis) -> OnLookup:

@@ -26,16 +26,6 @@ tensorflow:
   - in: tensorflow.python.ops.gen_math_ops
     why: Every sum ends here, those of a synchronized BatchNormalization too.
     patches: {tracing: {sum: _sum(input axis keep_dims name)}}
-  - in: tensorflow.python.ops.gen_random_ops
-    why: The state of these kernels cannot be read, so it could not go in a checkpoint.
-    patches:
-      tracing:
-        multinomial: multinomial(logits num_samples seed seed2 output_dtype name)
-        random_shuffle: random_shuffle(value seed seed2 name)
-        random_standard_normal: random_standard_normal(shape dtype seed seed2 name)
-        random_uniform: random_uniform(shape dtype seed seed2 name)
-        random_uniform_int: random_uniform_int(shape minval maxval seed seed2 name)
-        truncated_normal: truncated_normal(shape dtype seed seed2 name)
   - in: tensorflow.python.framework.random_seed
     why: Unseeded ops must agree between replicas, and the global seed would change seeded ones too.
     patches: {tracing: {op_seed: get_seed(op_seed)}}

@@ -14,12 +14,15 @@ from autodist_ray.compat.tf_internals import ConcreteFunction, FuncGraph
 from autodist_ray.compiler import draws, ir, lookups, row_loops, summed_rows, unrolled
 from autodist_ray.compiler.ir import Graph, Node, OptimizerCall, Step, Tensor
 from autodist_ray.compiler.notes import Notes, Update, notes_of
+from autodist_ray.errors import UnsupportedError
 from autodist_ray.model import tables
 
 APPLY_MARK, SUMMARY_MARK, OWN_ROWS_MARK = "autodist_apply", "autodist_summary", "autodist_own_rows"
 """Names by which a trace marks our own ops: `<APPLY_MARK>_<call>_`, and `<OWN_ROWS_MARK>_<inputs>_[gradient]`."""
 _COPIES = ("Identity", "IdentityN", "StopGradient", "PreventGradient", "Snapshot", "PlaceholderWithDefault")
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+_MARKED_BY_TOKEN = (*ir.COLLECTIVES, ir.HAS_DATA)
+"""A trace has a `PyFunc` in their place, whose token is the op and its number."""
 # TensorFlow calls them stateful, though they keep nothing from one run to the next.
 _WITHOUT_STATE = (*ir.CHECKS, "Empty", "CudnnRNNV3", "CudnnRNNBackpropV3", "CudnnRNN", "CudnnRNNBackprop")
 _TABLE_READS = ("LookupTableFindV2", "LookupTableSizeV2", "LookupTableExportV2")
@@ -45,7 +48,6 @@ def capture(
     """`slot_of` gives the random state of the n-th draw. `is_copied` says whether every replica has a lookup table.
 
     `takes_update` is given for a script's own function, and says which updates in its notes become optimizer calls.
-    Such a function's loops over datasets get bodies too, as the driver can run those: see `sections.py`.
     """
     reader, traced = _Reader(calls, slot_of, is_copied, takes_update), concrete.graph
     by_handle = {id(graphs.handle_of(each)): each for each in graphs.variables_of(traced) if each.dtype != tf.string}
@@ -60,13 +62,14 @@ def capture(
     used = set(graph.captured())
     variables = {handle: each for handle, each in {**reader.random_state, **reader.variables}.items() if handle in used}
     constants = {tensor: value for tensor, value in reader.constants.items() if tensor in used}
-    library = graphs.library_of(traced) if any(_names_functions(node) for node in graph.walk()) else []
+    library = graphs.library_of(traced) if any(node.functions for node in graph.walk()) else []
+    if sum(node.op == ir.APPLY for node in graph.walk()) < len(calls):
+        raise UnsupportedError(
+            "The step calls an optimizer in a function of a tf.data pipeline, where no strategy can apply to it. "
+            "Call it in the body of a loop over the dataset."
+        )
     step = Step(graph, variables, constants, reader.calls, library)
     return Captured(step, reader.ops, reader.notes, reader.asks_for_xla)
-
-
-def _names_functions(node: Node) -> bool:
-    return not node.bodies and any(value.func.name or value.list.func for value in node.definition.attr.values())
 
 
 class _Reader:
@@ -159,11 +162,14 @@ class _Reader:
             return self._read(body, inputs, body.outputs[: len(op.outputs)], nodes)
         elif graphs.has_bodies(op):
             outputs = self._loop(op, node) if kind.endswith("While") else self._with_bodies(op, node)
-        elif self._takes_update and _is_of_a_dataset_loop(op):
+        elif _is_of_a_dataset_loop(op):
             outputs = self._dataset_loop(op, node)
         else:
             outputs = node.outputs = list(map(self.tensor_like, op.outputs))
-        if any(each.op in ir.CHECKS for each in (node, *(n for body in node.bodies for n in body.walk()))):
+            marked, _, number = op.get_attr("token").decode().partition(" ") if kind == "PyFunc" else ("", "", "")
+            if marked in _MARKED_BY_TOKEN:
+                node.op, node.number = marked, int(number)
+        if any(each.op in ir.CHECKS for each in node.with_bodies()):
             self._checks[op] = [node]
         if node.op == ir.APPLY:
             node.inputs = self._gradients_for(self.calls[node.number], inputs)
@@ -207,7 +213,7 @@ class _Reader:
             return not self._is_copied(self.constants[handles[0]])
         if handles:
             return not all(handle in self.variables for handle in handles)
-        return "PyFunc" in node.op or (graphs.is_stateful(op) and node.op not in _WITHOUT_STATE)
+        return "PyFunc" in node.op or (graphs.is_stateful(op) and node.op not in (*_WITHOUT_STATE, *_MARKED_BY_TOKEN))
 
     def _loop(self, op: tf.Operation, node: Node) -> list[Tensor]:
         """What the loop never changes is used directly."""

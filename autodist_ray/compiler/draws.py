@@ -35,12 +35,15 @@ _RENAMED = {"T": "Tshape", "Tout": "dtype"}
 
 
 class Draws:
-    """The random state of one model's or function's steps. `seed` is for the ops that have none, or None for any."""
+    """The random state of one model's or function's steps. `seed` is for the ops that have none, or None for any.
 
-    def __init__(self, seed: int | None) -> None:
+    A step of one replica's own code gives its `rank`. Rank 0 has the streams of one process, and the others their own.
+    """
+
+    def __init__(self, seed: int | None, rank: int = 0) -> None:
         with tf.init_scope():
             self.state = tf.Variable(np.zeros((_FIRST_SLOTS, 3), np.int64), False, name=NAME, shape=[None, 3])
-        self._random = np.random.default_rng(seed)
+        self._random, self._rank = np.random.default_rng([seed or 0, rank] if rank else seed), rank
         self._slots: dict[Hashable, int] = {}
         self._seeded: list[int] = []
         self._first_slots: dict[Hashable, int] = {}
@@ -49,6 +52,9 @@ class Draws:
 
     def slot(self, op: Hashable, trace: Hashable, node: Node) -> int:
         """Each of TensorFlow's traces has kernels of its own, so a seeded op starts its stream again in each."""
+        if self._rank and is_seeded(node):
+            # In the node itself, since a `Multinomial` runs on its own kernel.
+            node.definition.attr["seed2"].i ^= self._rank << 32
         seeds = _seeds_of(node)
         key = (op, trace) if any(seeds) else op
         if key not in self._slots:
@@ -75,6 +81,15 @@ class Draws:
             # The first slot's key may since have been made rank 0's, or moved to a stream of this replica's own.
             values[slot] = (seeds[0], 0, seeds[1]) if first == slot else (values[first, 0], 0, values[first, 2])
             self.state.assign(values)
+
+
+def migrated(state: np.ndarray) -> np.ndarray:
+    """A saved state as slots. In checkpoints of format 1, a step of the user's own may have one key and one counter."""
+    if state.ndim == 2:
+        return state
+    slots = np.zeros((_FIRST_SLOTS, 3), np.int64)
+    slots[:, 0], slots[:, 2] = state[0], state[1] + np.arange(_FIRST_SLOTS)
+    return slots
 
 
 def is_draw(node: Node) -> bool:

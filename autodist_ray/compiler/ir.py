@@ -14,6 +14,7 @@ import keras
 import tensorflow as tf
 
 from autodist_ray.compat.keras_internals import AnyVariable
+from autodist_ray.compat.tf_internals import FunctionDef
 
 Nest = Union[tf.Tensor, Sequence["Nest"], Mapping[str, "Nest"], None]
 """Tensors or arrays in tuples, lists and dicts, as `tf.nest` takes them."""
@@ -35,8 +36,13 @@ OWN_ROWS = "AutodistOwnRows"
 """Its body sees one replica's rows as if they were the batch."""
 MAP_ROWS = "AutodistMapRows"
 """Its body is a loop whose iterations each turn one row of the inputs into one row of the outputs."""
-SCAN, TAKE_WHILE, REDUCE = "ScanDataset", "TakeWhileDataset", "ReduceDataset"
-"""TensorFlow's ops for a loop over a dataset. In a script's own function they have bodies."""
+ALL_SUM, ALL_GATHER = COLLECTIVES = "AutodistAllSum", "AutodistAllGather"
+"""In a step of one replica's own code. The first gives each input's sum over the replicas. The second takes a tensor
+and its length along the axis `number`, and gives all replicas' tensors joined, and where this replica's begins."""
+HAS_DATA = "AutodistHasData"
+"""Whether the replica has a batch in this step."""
+SCAN, TAKE_WHILE, REDUCE = DATASET_LOOPS = "ScanDataset", "TakeWhileDataset", "ReduceDataset"
+"""TensorFlow's ops for a loop over a dataset. Where they are one, they have bodies."""
 
 _READS = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "VarIsInitializedOp")
 CHECKS = ("Assert", "CheckNumerics", "CheckNumericsV2")
@@ -62,7 +68,7 @@ class Node:
     after: Sequence[Node] = ()
     """The checks that must pass first."""
     number: int = 0
-    """Which optimizer call it is, or which slot of the random state it uses."""
+    """Which optimizer call it is, which slot of the random state it uses, or along which axis it gathers."""
     origin: int = -1
     """The place of its op among those that were traced."""
     runs_once: bool = False
@@ -78,6 +84,17 @@ class Node:
         return [*self.inputs, *self.captured] if self.bodies else self.inputs
 
     @property
+    def functions(self) -> list[str]:
+        """The names of the functions that it calls, and that were not read into bodies."""
+        return [] if self.bodies else functions_named_by(self.definition)
+
+    def with_bodies(self) -> Iterator[Node]:
+        """Itself, and the nodes in its bodies."""
+        yield self
+        for body in self.bodies:
+            yield from body.walk()
+
+    @property
     def uses_resource(self) -> bool:
         return any(tensor.dtype is tf.resource for tensor in self.needs)
 
@@ -90,7 +107,7 @@ class Node:
     @functools.cached_property
     def has_effects(self) -> bool:
         """Whether it must run even if nothing uses its outputs."""
-        is_own = self.op in (APPLY, SUMMARY, REDUCE, *CHECKS) or self.runs_once or self.writes
+        is_own = self.op in (APPLY, SUMMARY, REDUCE, *COLLECTIVES, *CHECKS) or self.runs_once or self.writes
         return is_own or any(node.has_effects for body in self.bodies for node in body.nodes)
 
 
@@ -104,9 +121,7 @@ class Graph:
     def walk(self) -> Iterator[Node]:
         """Its nodes, and those in their bodies."""
         for node in self.nodes:
-            yield node
-            for body in node.bodies:
-                yield from body.walk()
+            yield from node.with_bodies()
 
     def captured(self) -> list[Tensor]:
         made = {*self.inputs, *(tensor for node in self.nodes for tensor in node.outputs)}
@@ -171,6 +186,11 @@ class Step:
         return {tensor for graph in (self.graph, *bodies) for tensor in graph.outputs}
 
     @functools.cached_property
+    def functions(self) -> dict[str, FunctionDef]:
+        """Those of the library, by name."""
+        return {each.signature.name: each for each in map(FunctionDef.FromString, self.library)}
+
+    @functools.cached_property
     def run_once(self) -> dict[int, Node]:
         """The nodes that one process runs for all, by their origin."""
         return {node.origin: node for node in self.graph.walk() if node.runs_once}
@@ -186,6 +206,11 @@ class Step:
             for tensor in node.inputs:
                 found.setdefault(tensor, []).append(node)
         return found
+
+
+def functions_named_by(definition: tf.compat.v1.NodeDef) -> list[str]:
+    named = (function for value in definition.attr.values() for function in (value.func, *value.list.func))
+    return [function.name for function in named if function.name]
 
 
 def _restored(

@@ -33,7 +33,7 @@ def recognise(graph: Graph, variables: Mapping[Tensor, tf.Variable], new: NewTen
             current[node.outputs[0]] = [*current[node.inputs[0]], node]
         elif _is_zero(node):
             zeros.add(node.outputs[0])
-        elif any(each.op == ir.APPLY for each in Graph([], [node], []).walk()) or node.runs_once:
+        elif any(each.op == ir.APPLY for each in node.with_bodies()) or node.runs_once:
             current.clear()
         elif node.has_effects:
             current = {tensor: chain for tensor, chain in current.items() if chain[0].inputs[0] not in node.needs}

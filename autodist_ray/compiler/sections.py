@@ -10,7 +10,7 @@ nodes. It takes and gives only ordinary tensors, so it can be a step on the host
 
 from __future__ import annotations
 
-from typing import Collection, Hashable, Iterator, Sequence, Union
+from typing import Collection, Hashable, Sequence, Union
 
 import tensorflow as tf
 
@@ -25,7 +25,7 @@ _PYTHON, _VARIABLES, _PROGRESS = "python", "variables", "progress"
 
 def reads_data(node: Node) -> bool:
     """Whether it, or a node in its bodies, uses a dataset or an iterator."""
-    return any("Dataset" in each.op or "Iterator" in each.op for each in _with_bodies(node))
+    return any("Dataset" in each.op or "Iterator" in each.op for each in node.with_bodies())
 
 
 def is_constant(node: Node | None) -> bool:
@@ -49,10 +49,6 @@ def cut(step: Step, passed: Collection[Tensor]) -> dict[Graph, list[Item]]:
         found[graph] = [each if isinstance(each, Node) else _section(step, graph, each) for each in groups]
         graphs += [body for node in nodes if node in of_driver for body in node.bodies]
     return found
-
-
-def _with_bodies(node: Node) -> Iterator[Node]:
-    return Graph([], [node], []).walk()
 
 
 def _nodes_of_driver(graph: Graph, nodes: Sequence[Node], fixed: Collection[Tensor]) -> set[Node]:
@@ -97,7 +93,7 @@ def _grouped(step: Step, nodes: Sequence[Node], of_driver: Collection[Node]) -> 
 
 
 def _shared_by(step: Step, node: Node, is_of_driver: bool) -> set[Hashable]:
-    inside = list(_with_bodies(node))
+    inside = list(node.with_bodies())
     shared: set[Hashable] = {tensor for tensor in node.needs if tensor.dtype is tf.resource}
     # A `reduce` runs the functions of all the stages before it.
     if any(each.op in (ir.APPLY, ir.REDUCE) for each in inside) or not shared.isdisjoint(step.variables):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Callable, Container, Iterable, Iterator, TypeVar
+from typing import Callable, Container, Iterable, Iterator, Sequence, TypeVar
 
 import tensorflow as tf
 
@@ -31,6 +31,15 @@ def needs(op: tf.Operation) -> list[tf.Operation]:
 
 def consumers(op: tf.Operation) -> list[tf.Operation]:
     return [user for tensor in op.outputs for user in tensor.consumers()]
+
+
+def depths(tensors: Sequence[tf.Tensor | None]) -> tuple[int, ...]:
+    """The length of the longest chain of ops that leads to each."""
+    ops = [tensor.op if tensor is not None and tf.is_symbolic_tensor(tensor) else None for tensor in tensors]
+    found: dict[tf.Operation | None, int] = {}
+    for op in walk([op for op in ops if op is not None], producers):
+        found[op] = 1 + max((found.get(each, 0) for each in producers(op)), default=0)
+    return tuple(found.get(op, 0) for op in ops)
 
 
 def all_nodes(graph: tf.compat.v1.GraphDef) -> list[tf.compat.v1.NodeDef]:

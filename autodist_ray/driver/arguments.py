@@ -122,7 +122,7 @@ def checked_statistics(value: Statistics) -> Statistics:
 def check_code(engine: str, code: Code, datasets: Mapping[str, Dataset] | None) -> None:
     optional = {"train_step", "validation_step", "validation_data_creator", *(["data_creator"] if datasets else [])}
     for name, value in code.items():
-        if name not in ("config", "is_shipped") and (value is not None or name not in optional):
+        if name != "config" and (value is not None or name not in optional):
             checks.function(name, value)
             if name in _CREATORS:
                 creator_parameters(name, value)
@@ -153,8 +153,10 @@ def make_job(
     timeout_s: float,
     seed: int | None,
     scripts: Sequence[str] = (),
+    is_shipped: bool = False,
 ) -> Job:
     if seed is not None:
         seed = checks.whole_number("seed", seed, 0, 2**32 - 1)
-    settings = Settings.of_this_process(engine == BUILTIN, with_objects=not groups["code"].get("is_shipped"))
-    return Job(engine, pack(groups, scripts), secrets.token_hex(32).encode(), timeout_s, seed, settings)
+    settings = Settings.of_this_process(engine == BUILTIN, with_objects=not is_shipped)
+    secret = secrets.token_hex(32).encode()
+    return Job(engine, pack(groups, scripts), secret, timeout_s, seed, settings, is_shipped=is_shipped)

@@ -28,6 +28,10 @@ class TrainingChunk:
     watcher: Watcher | None
     is_repeat: bool = False
 
+    @property
+    def nbytes(self) -> int:
+        return self.batches.nbytes if self.batches else 0
+
     def run(self, run: Run, must_stop: Callable[[], bool]) -> dict[str, Outcome]:
         steps, batches = self.steps, self.batches
         by_host = batches.by_host(run, steps) if batches else [steps] * len(run.team.hosts)

@@ -42,7 +42,7 @@ class Hosting:
         self._request, self._strategy = request, strategy
         self._run: Run | None = None
         is_sharded = setup.shards_itself and not setup.datasets
-        self._after_failure = policy.hosts_after_failure(request, not strategy, setup.is_shipped, is_sharded)
+        self._after_failure = policy.hosts_after_failure(request, not strategy, setup.job.is_shipped, is_sharded)
         self._next_hosts, self._first_hosts = self._after_failure, 0
         self._survivors: Survivors | None = None
         self._drains = Drains()

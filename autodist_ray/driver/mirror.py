@@ -26,7 +26,7 @@ import tensorflow as tf
 
 from autodist_ray.compat import watching
 from autodist_ray.driver import interrupts
-from autodist_ray.driver.startup import Run
+from autodist_ray.driver.recovery.changes import Change, Write
 from autodist_ray.driver.supervisor import Supervisor
 from autodist_ray.errors import UnsupportedError
 from autodist_ray.protocol.messages import Outcome, Steps
@@ -140,7 +140,7 @@ class Mirror:
             self._newest.update(dict.fromkeys(now, Newest.BOTH))
             self._write(changed)
 
-    def fill(self, write: Callable[[Run], None], from_hosts: Collection[str]) -> None:
+    def fill(self, write: Change[None], from_hosts: Collection[str]) -> None:
         """For a new run: `write` gives it the values that it still lacks. Those `from_hosts` are newer than here."""
         self._supervisor.change(write)
         self.mark_stale(from_hosts)
@@ -211,7 +211,7 @@ class Mirror:
     def _write(self, tensors: Mapping[str, np.ndarray]) -> None:
         if tensors:
             try:
-                self._supervisor.write(tensors)
+                self._supervisor.change(Write(tensors))
             finally:
                 self._version = self._supervisor.version
 

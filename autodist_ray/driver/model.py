@@ -8,6 +8,7 @@ import numpy as np
 from autodist_ray.checkpoint import state
 from autodist_ray.common import checks
 from autodist_ray.driver.arguments import BUILTIN
+from autodist_ray.driver.recovery.changes import Write
 from autodist_ray.driver.supervisor import Supervisor
 from autodist_ray.errors import ConfigError
 from autodist_ray.protocol.job import Models
@@ -37,4 +38,4 @@ def set_weights(supervisor: Supervisor, arrays: Sequence[np.ndarray]) -> None:
             raise ConfigError(
                 f"set_weights got the shape {np.shape(values)} for {entry.name}, which has {entry.shape}."
             )
-    supervisor.write(tensors)
+    supervisor.change(Write(tensors))

@@ -67,8 +67,6 @@ class Setup:
     """Default: those of rank 0."""
     pool: Pool | None = None
     """Default: hosts and runners of the run's own."""
-    is_shipped: bool = False
-    """Whether the driver has the model, and chooses the batches."""
     shards_itself: bool = False
     """Whether each replica reads a shard of the data that depends on how many there are."""
     shared_datasets: SharedDatasets | None = None
@@ -108,7 +106,7 @@ class Run:
     kept_tables: KeptTables | None = None
     """Of the snapshot from which the owners count their changes."""
     has_warned_of_storage: bool = False
-    joins: bool = False
+    is_global: bool = False
     """Whether the replicas compute what one process would on their joined batch."""
     balance: Balance = field(default_factory=Balance)
     """Of the batches that the driver deals."""
@@ -312,7 +310,9 @@ def _plan(surveyed: Survey, setup: Setup, strategy: Strategy | None) -> Run:
         description, assets = _describe(team, setup, needs.replicas)
     for warning in description.warnings:
         logger.warning(warning)
-    return Run(team, resources, needs.replicas, description, strategy, assets, reasons, measurements, joins=needs.joins)
+    return Run(
+        team, resources, needs.replicas, description, strategy, assets, reasons, measurements, is_global=needs.is_global
+    )
 
 
 def _describe(team: Team, setup: Setup, replicas: Sequence[DeviceSpec]) -> tuple[Description, Sequence[Asset]]:

@@ -8,7 +8,7 @@ import functools
 import threading
 import time
 from concurrent import futures
-from typing import TYPE_CHECKING, Callable, Collection, Iterator, Mapping, Sequence, TypeVar
+from typing import TYPE_CHECKING, Callable, Collection, Iterator, Sequence, TypeVar, Union
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from autodist_ray.driver.arguments import BUILTIN
 from autodist_ray.driver.chunks import TrainingChunk
 from autodist_ray.driver.hosting import Hosting, State
 from autodist_ray.driver.recovery import policy, snapshots
+from autodist_ray.driver.recovery.changes import Change, Load, Write
 from autodist_ray.driver.recovery.journal import LEAST_BYTES, Journal
 from autodist_ray.driver.recovery.policy import Decision
 from autodist_ray.driver.recovery.replay import Replay
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
     from autodist_ray.driver.distribute.remote_step import Batches
 
 T = TypeVar("T")
+Answer = TypeVar("Answer", bound=Union[Outcome, AutodistRayError, None])
 _CHANGED = "was shut down because a checkpoint changed while it was being restored"
 # The AutoDist engine cannot end a chunk early, so the clock is read between short ones.
 _AUTODIST_STEPS = 100
@@ -78,10 +80,10 @@ class Supervisor:
                 self._hosting.setup = dataclasses.replace(
                     setup, shared_datasets=SharedDatasets(setup.datasets, 2 * LEAST_BYTES)
                 )
-            if self.engine == BUILTIN and not setup.is_shipped:
+            if self.engine == BUILTIN and not setup.job.is_shipped:
                 self._journal.replay = Replay(setup.shards_itself, self._hosting.setup.shared_datasets)
             self.guarded(lambda run: None)
-            if not setup.is_shipped:  # There the state came from the driver, which calls `snapshot_from_driver`.
+            if not setup.job.is_shipped:  # There the state came from the driver, which calls `snapshot_from_driver`.
                 self.take_snapshot()
         except BaseException:
             self.close()
@@ -120,16 +122,9 @@ class Supervisor:
                     if not self._recovers_from(error):
                         raise
 
-    def change(self, action: Callable[[Run], T], nbytes: int = 0) -> T:
-        """`guarded`, for an action that changes the state and so must be repeated after going back.
-
-        It keeps `nbytes` in memory until then.
-        """
-        return self._changing(action, lambda run: self._journal.add(action, nbytes))
-
-    def write(self, tensors: Mapping[str, np.ndarray]) -> None:
-        """Whole ones, by key."""
-        self.change(*_writing(tensors))
+    def change(self, change: Change[Answer]) -> Answer:
+        """Make it, and keep it until the next snapshot, to make it again after going back."""
+        return self._changing(change.apply, lambda run: self._journal.add(change))
 
     def use(self, action: Callable[[Run], T], written: Collection[str]) -> T:
         """Run an action that must not be replayed after a failure, such as a `predict` that updates an RNN's state.
@@ -139,7 +134,7 @@ class Supervisor:
 
         def note(run: Run) -> None:
             if written and self._journal.is_whole:
-                self._journal.add(*_writing(self._read(run, set(written).__contains__)))
+                self._journal.add(Write(self._read(run, set(written).__contains__)))
 
         return self._changing(action, note)
 
@@ -157,7 +152,7 @@ class Supervisor:
                 most = _AUTODIST_STEPS
             length = steps.length if most is None else min(steps.length, most)
             chunk = TrainingChunk(steps._replace(length=length), batches and batches.between(0, length), watcher)
-            outcomes = self.change(functools.partial(self._train, chunk), chunk.batches.nbytes if chunk.batches else 0)
+            outcomes = self._train_and_note(chunk)
             total = {host: chunks.in_sequence(total.get(host), outcome) for host, outcome in outcomes.items()}
             self.run.compile_s = max((outcome.compile_s for outcome in outcomes.values()), key=sum, default=())
             if self._journal.is_due(self.step_count) and not interrupts.is_pending():
@@ -220,7 +215,7 @@ class Supervisor:
             self._hosting.setup = before
             raise
 
-    def overwrite(self, load: Callable[[Run], None]) -> None:
+    def overwrite(self, load: Load) -> None:
         """`change`, from files that have been checked, and that may be gone later."""
         try:
             self.change(load)
@@ -366,6 +361,9 @@ class Supervisor:
             self._train(dataclasses.replace(chunk, steps=chunk.steps._replace(length=done), is_repeat=True), self.run)
         return True
 
+    def _train_and_note(self, chunk: TrainingChunk) -> dict[str, Outcome]:
+        return self._changing(functools.partial(self._train, chunk), lambda run: self._journal.add(chunk))
+
     def _train(self, chunk: TrainingChunk, run: Run) -> dict[str, Outcome]:
         self._running, self.has_ended_pass = chunk, False
         outcomes = chunk.run(run, self._must_stop)
@@ -426,8 +424,11 @@ class Supervisor:
             except CheckpointError as error:
                 raise CheckpointError(f"The snapshot to go back to is lost, so restore a checkpoint. {error}") from None
             self.step_count = journal.snapshot.header.step
-            for action in journal.actions:
-                action(self.run)
+            for entry in journal.entries:
+                if isinstance(entry, TrainingChunk):
+                    self._train(entry, self.run)
+                else:
+                    entry.apply(self.run)
         if not journal.is_on:
             journal.begin(None)
         elif isinstance(journal.snapshot, snapshots.OnHosts):
@@ -441,7 +442,3 @@ def _whole(
 ) -> dict[str, np.ndarray]:
     entries = {entry.key: entry for entry in header.entries if keep(entry.key)}
     return mapped.whole_tensors(stream, entries, header.tables, maps_all=maps_all)
-
-
-def _writing(tensors: Mapping[str, np.ndarray]) -> tuple[Callable[[Run], None], int]:
-    return lambda run: state_io.write_tensors(run, tensors), sum(values.nbytes for values in tensors.values())

@@ -1,4 +1,4 @@
-"""`Training`: the common core of `TFTrainer`, RaySGD's trainer, Tune's trials and `distribute()`."""
+"""`Training`: the common core of `TFTrainer`, RaySGD's trainer and Tune's trials."""
 
 from __future__ import annotations
 
@@ -6,19 +6,17 @@ import contextlib
 import dataclasses
 import os
 import weakref
-from typing import TYPE_CHECKING, Callable, Mapping, NamedTuple
+from typing import TYPE_CHECKING, Any, Mapping
 
 from autodist_ray.checkpoint import files, uris
 from autodist_ray.checkpoint.storage import Folder, Place
 from autodist_ray.cluster.config import Failure, FailureConfig, Scaling, Statistics, as_config
 from autodist_ray.cluster.hosts import Replicas
 from autodist_ray.cluster.pool import Pool
-from autodist_ray.cluster.team import Team
 from autodist_ray.common.log import announce
 from autodist_ray.driver import arguments, model
 from autodist_ray.driver.arguments import Builder
-from autodist_ray.driver.measuring import Remembered
-from autodist_ray.driver.startup import Extent, Setup
+from autodist_ray.driver.startup import Setup
 from autodist_ray.driver.state import checkpoints
 from autodist_ray.driver.supervisor import Supervisor
 from autodist_ray.protocol.job import Code, Models, shards_itself
@@ -34,15 +32,22 @@ if TYPE_CHECKING:
 _CODE = ("train_step", "model_creator", "data_creator", "validation_step", "validation_data_creator", "config")
 
 
-class Sharing(NamedTuple):
-    """What trainings that use the same runners in turn have in common. `Setup` describes the fields."""
-
-    pool: Pool
-    remembered: Remembered
-    extent: Extent = Extent.ALL
-    one_host_s: float | None = None
-    input_s: float = 0.0
-    first_values: Callable[[Team], None] | None = None
+def setup_for(
+    engine: str,
+    builder: Builder,
+    code: Code,
+    timeout_s: float,
+    pool: Pool | None,
+    seed: int | None = None,
+    is_shipped: bool = False,
+) -> Setup:
+    """Packs what the hosts get. With a `pool`, the run takes its runners from that."""
+    groups = {"code": code, "builder": {"strategy_builder": builder}}
+    job = arguments.make_job(engine, groups, timeout_s, seed, is_shipped=is_shipped)
+    setup = Setup(
+        dataclasses.replace(job, names_nccl=names_nccl(builder)), builder if isinstance(builder, Auto) else None
+    )
+    return dataclasses.replace(setup, pool=pool, threads=pool.threads) if pool else setup
 
 
 class Training:
@@ -57,34 +62,26 @@ class Training:
         seed: int | None = None,
         datasets: Mapping[str, Dataset] | None = None,
         batch_statistics: Statistics = "global",
-        sharing: Sharing | None = None,
+        pool: Pool | None = None,
     ) -> None:
         engine, builder, ready = arguments.choose_engine(strategy_builder)
-        self._code = {**dict.fromkeys(_CODE), **{name: code[name] for name in (*_CODE, "is_shipped") if name in code}}
+        self._code: dict[str, Any] = {name: code.get(name) for name in _CODE}
         self._code["model_creator"] = arguments.as_creator(engine, self._code["model_creator"])
         arguments.check_code(engine, self._code, datasets)
         request = arguments.as_request(scaling_config, ready)
         failure = as_config("failure_config", failure_config, FailureConfig)
-        groups = {"code": self._code, "builder": {"strategy_builder": builder}}
-        job = arguments.make_job(engine, groups, failure.timeout_s, seed)
-        statistics = arguments.checked_statistics(batch_statistics)
-        job = dataclasses.replace(job, batch_statistics=statistics, names_nccl=names_nccl(builder))
-        setup = Setup(
-            job,
-            builder if isinstance(builder, Auto) else None,
-            dict(datasets or {}),
-            is_shipped=bool(code.get("is_shipped")),
-            shards_itself=shards_itself(self._code),
+        setup = setup_for(engine, builder, self._code, failure.timeout_s, pool, seed)
+        job = dataclasses.replace(setup.job, batch_statistics=arguments.checked_statistics(batch_statistics))
+        setup = dataclasses.replace(
+            setup, job=job, datasets=dict(datasets or {}), shards_itself=shards_itself(self._code)
         )
-        if sharing:
-            setup = dataclasses.replace(setup, threads=sharing.pool.threads, **sharing._asdict())
         self._seed = job.seed
         self.supervisor = Supervisor(setup, request, ready, failure, arguments.first_patience(failure_config, failure))
         self._copy: ModelCopy | None = None
         self._open = contextlib.ExitStack()
         self._open.callback(self.supervisor.close)
         self.close = weakref.finalize(self, self._open.close)
-        if sharing is None:
+        if pool is None:
             announce(self.supervisor.run.layout)
 
     def model_copy(self) -> ModelCopy:

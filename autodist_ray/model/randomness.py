@@ -1,4 +1,4 @@
-"""Seeds the data alike on all replicas, and gives a user's own step random draws that a checkpoint can hold."""
+"""Seeds the data alike on all replicas, and moves a generator to a replica's own stream."""
 
 from __future__ import annotations
 
@@ -16,14 +16,12 @@ from autodist_ray.compat import hooks, patches, tf_internals
 
 # Python's, NumPy's and TensorFlow's global seeds belong to the process, so local replicas take turns.
 CREATOR_LOCK = threading.RLock()
-RANDOM_OPS = (
-    "multinomial random_shuffle random_standard_normal random_uniform random_uniform_int truncated_normal".split()
-)
+_APART = 104_729
 _SEED_NAMES = ("seed_generator_state", "StateVar", "state_of_draws")
 
 
 def is_seed(variable: tf.Variable) -> bool:
-    """Whether it is the state of a Keras `SeedGenerator`, a `tf.random.Generator`, or a compiled step's draws."""
+    """Whether it is the state of a Keras `SeedGenerator`, a `tf.random.Generator`, or a step's random ops."""
     return variable.dtype.is_integer and any(name in variable.name for name in _SEED_NAMES)
 
 
@@ -31,7 +29,10 @@ def for_rank(state: np.ndarray, rank: int) -> np.ndarray:
     """A generator's state, moved to a stream of its own. Rank 0 keeps the stream of one process."""
     moved = np.array(state)
     # Keras's state is (seed, counter), and ours a row for each op that starts with its key. TensorFlow's ends with it.
-    moved[..., 0 if moved.size == 2 or moved.ndim == 2 else -1] ^= rank * 104_729 % (1 << 30)
+    if moved.ndim == 2:
+        moved[moved.any(axis=1), 0] ^= rank * _APART % (1 << 30)  # A row of zeros is for an op that is still to come.
+    else:
+        moved[0 if moved.size == 2 else -1] ^= rank * _APART % (1 << 30)
     return moved
 
 
@@ -59,31 +60,3 @@ def agreed(seed: int) -> Iterator[None]:
                 yield
         finally:
             tf.random.set_seed(before)
-
-
-class StepRandomness:
-    """Runs a step's `tf.random` ops from a counter that a checkpoint can hold."""
-
-    def __init__(self, seed: int, rank: int) -> None:
-        self.state = tf.Variable([seed, rank << 40], dtype=tf.int64, trainable=False, name="step_randomness")
-
-    def handlers(self) -> dict[str, hooks.Handler]:
-        return {name: functools.partial(self._draw, name) for name in RANDOM_OPS}
-
-    def _draw(self, op: str, original: Callable[..., tf.Tensor], *args: object, **kwargs: object) -> object:
-        if tf.executing_eagerly():
-            return original(*args, **kwargs)
-        seed = tf.identity(self.state.assign_add([0, 1]))
-        first, *rest = args
-        if op == "random_shuffle":
-            return tf.random.experimental.stateless_shuffle(first, seed)
-        if op == "multinomial":
-            return tf.random.stateless_categorical(first, rest[0], seed, kwargs.get("output_dtype") or tf.int64)
-        if op == "random_uniform_int":
-            return tf.random.stateless_uniform(first, seed, *rest[:2], dtype=tf.convert_to_tensor(rest[0]).dtype)
-        draw = {
-            "random_uniform": tf.random.stateless_uniform,
-            "random_standard_normal": tf.random.stateless_normal,
-            "truncated_normal": tf.random.stateless_truncated_normal,
-        }[op]
-        return draw(first, seed, dtype=rest[0] if rest else kwargs["dtype"])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import Sequence
 
 import keras
 import tensorflow as tf
@@ -11,7 +12,7 @@ from autodist_ray.compat.hooks import jit_compile_of
 from autodist_ray.compat.keras_compile import jit_compile_of_model, noting_auto
 from autodist_ray.errors import ConfigError
 from autodist_ray.model import randomness, tables
-from autodist_ray.protocol.job import Code, Context, StepFunction, as_arguments, call_creator, shards_itself
+from autodist_ray.protocol.job import Code, Context, Models, StepFunction, as_arguments, call_creator, shards_itself
 
 Step = StepFunction
 
@@ -27,9 +28,7 @@ class UserCode:
             self.created = call_creator(given["model_creator"], given["config"], Context(rank, size))
         if self.created is None:
             raise ConfigError("model_creator returned None. Return the model.")
-        self.is_shipped = given.get("is_shipped", False)
-        """Whether `distribute()` has sent variables and traced steps, in place of a model."""
-        self.models = as_arguments(self.created.state if self.is_shipped else self.created)
+        self.models: Sequence[Models] = as_arguments(self.created)
         self.is_compiled = given["train_step"] is None
         self.compiled = compiled = next((m for m in self.models if isinstance(m, keras.Model) and m.compiled), None)
         can_train = compiled and (compiled.optimizer or type(compiled).train_step is not keras.Model.train_step)

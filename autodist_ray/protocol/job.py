@@ -42,6 +42,8 @@ class Job:
     batch_statistics: str = "global"
     names_nccl: bool = False
     """Whether the user asked for it by name."""
+    is_shipped: bool = False
+    """Whether the driver sends a model's variables, its traced steps and its batches, in place of creators."""
 
 
 class DatasetShard(Protocol):

@@ -157,7 +157,7 @@ class Needs(NamedTuple):
     rebuild: bool = False
     """The models must be made again once the servers are joined."""
     warning: str | None = None
-    joins: bool = False
+    is_global: bool = False
     """Whether the replicas' batches are joined."""
 
 
@@ -212,7 +212,7 @@ class InferenceOptions(NamedTuple):
     """How a step of `evaluate` or `predict` runs."""
 
     predicts: bool
-    joins: bool
+    is_global: bool
     """If not, the replicas take whole batches in turn."""
     jit_compile: bool
 

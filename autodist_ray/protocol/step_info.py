@@ -96,7 +96,7 @@ class StepInfo:
     """Variables that the step writes and that are not trained, such as moving statistics."""
     row_states: frozenset[int] = frozenset()
     """Those of them that hold something for each of a replica's rows, and so are never averaged."""
-    joins: bool = False
+    is_global: bool = False
     """Whether it can run as one process would on the replicas' batches joined."""
     own_state: frozenset[int] = frozenset()
     """The moving variables that differ between replicas even then."""

@@ -6,7 +6,7 @@ import functools
 import os
 import pickle
 import time
-from typing import Callable, Collection, Iterator, Mapping, Sequence, TypeVar
+from typing import Callable, Collection, Iterator, Mapping, Sequence, TypeVar, cast
 
 import numpy as np
 import ray
@@ -24,7 +24,6 @@ from autodist_ray.compiler.trace.tracer import Tracer
 from autodist_ray.compiler.trace.whole import WholeStep
 from autodist_ray.errors import AutodistRayError, StrategyError, UnsupportedError, located
 from autodist_ray.model import assets, randomness
-from autodist_ray.model.user_code import UserCode
 from autodist_ray.model.variables import ModelVariables
 from autodist_ray.protocol import frames
 from autodist_ray.protocol.job import DatasetShard, Job
@@ -46,13 +45,13 @@ from autodist_ray.protocol.messages import (
 )
 from autodist_ray.protocol.position import Known
 from autodist_ray.runtime import evaluation, training
-from autodist_ray.runtime.analysis import dry_steps
 from autodist_ray.runtime.analysis.description import describe
 from autodist_ray.runtime.analysis.step import StepAnalysis
 from autodist_ray.runtime.data.backup import Backup
-from autodist_ray.runtime.data.inputs import Inputs, open_inputs
+from autodist_ray.runtime.data.inputs import Inputs
 from autodist_ray.runtime.devices import Devices, Threads, Worker
 from autodist_ray.runtime.evaluation import InferenceStep
+from autodist_ray.runtime.programs import CreatedProgram, Program, SentProgram
 from autodist_ray.runtime.replica import Replica
 from autodist_ray.runtime.state import memory
 from autodist_ray.runtime.state.access import StateAccess
@@ -87,7 +86,7 @@ class BuiltinEngine(StateAccess):
         self._network = Network(host.address, job.secret, job.timeout_s)
         self._endpoints: list[Endpoint] = []
         self._threads = Threads(host.name, [])
-        self._code: list[UserCode] = []
+        self._programs: list[Program] = []
         self._inputs: list[Inputs] = []
         self._analyses: list[StepAnalysis] = []
         self._has_empty_shard = False
@@ -96,8 +95,6 @@ class BuiltinEngine(StateAccess):
         self._replicas: list[Replica] = []
         self._inference_steps: dict[int, list[InferenceStep]] = {}
         self._questions = Questions()
-        self._sources: dict[tuple[int, int], SentSteps] = {}
-        """By rank and step, where 0 is the one that trains."""
         self._refs: dict[bytes, ray.ObjectRef] = {}
         self._first_values = Bindings()
         self._rows_to_make: Iterator[None] = iter(())
@@ -108,32 +105,35 @@ class BuiltinEngine(StateAccess):
         workers = [Worker(rank, self._devices.name_of(device), self._devices.cpu, name) for rank, device in own]
         self._threads = Threads(name, workers)
 
-        def create(worker: Worker) -> tuple[UserCode, int]:
+        def create(worker: Worker) -> tuple[Program, int]:
             with randomness.CREATOR_LOCK:
                 job.settings.adopt()
-                code = UserCode(job.parcel.load("code"), worker.rank, len(replicas), job.seed)
-                return code, int(np.random.randint(2**31 - 1))
+                place = job, worker.rank, len(replicas)
+                program = SentProgram(*place, self._questions) if job.is_shipped else CreatedProgram(*place)
+                return program, int(np.random.randint(2**31 - 1))
 
         # In turn, so that a generator seeded at import gives rank 0 the values of one process.
         made = self._threads.in_turn(create)
-        self._code = [code for code, _ in made]
+        self._programs = [program for program, _ in made]
         # The driver now writes the values of a model that it has sent.
-        members = (each for code in self._code if code.is_shipped for each in ModelVariables(code.models).members)
+        members = (
+            each for program in self._programs if job.is_shipped for each in ModelVariables(program.models).members
+        )
         self._bindings = Bindings(Binding(member.entry, member.variable, False) for member in members)
         return made[0][1] if made else None
 
     def assets(self) -> list[Asset]:
-        return self._threads.map(lambda code: assets.read(code.models), self._code[:1])[0]
+        return self._threads.map(lambda program: assets.read(program.models), self._programs[:1])[0]
 
     def adopt_assets(self, given: Sequence[Asset]) -> list[str]:
-        replaced = self._threads.in_turn(lambda worker: assets.adopt(self._code_of(worker).models, given))
+        replaced = self._threads.in_turn(lambda worker: assets.adopt(self._program_of(worker).models, given))
         return [name for names in replaced for name in names]
 
     def open_data(self, seed: int, streams: Mapping[int, Mapping[str, DatasetShard]]) -> list[list[bytes | None]]:
-        def open_(code: UserCode, worker: Worker) -> Inputs:
-            return open_inputs(code, seed, streams.get(worker.rank, {}), worker.status.tick)
+        def open_(program: Program, worker: Worker) -> Inputs:
+            return program.open_inputs(seed, streams.get(worker.rank, {}), worker.status.tick)
 
-        self._inputs = self._threads.map(open_, self._code, self._threads.workers, on_device=False)
+        self._inputs = self._threads.map(open_, self._programs, self._threads.workers, on_device=False)
         return self._threads.map(Inputs.first_types, self._inputs, on_device=False)
 
     def describe(self, firsts: Sequence[Sequence[bytes | None]]) -> list[Description]:
@@ -142,18 +142,16 @@ class BuiltinEngine(StateAccess):
             known = next(filter(None, by_rank), None)
             return [pickle.loads(each or known) for each in by_rank] if known else []
 
-        def analyse(code: UserCode, inputs: Inputs, worker: Worker) -> StepAnalysis:
-            tracer = Tracer(worker.device, randomness.StepRandomness(inputs.seed, worker.rank))
-            if code.is_shipped:
-                source = self._sources[worker.rank, 0] = SentSteps(self._questions, worker.rank)
-                return StepAnalysis(code, tracer, dry_steps.of_driver(code, tracer, source))
-            types, is_local = list(map(filled, zip(*firsts))), self._job.batch_statistics == "local"
-            return StepAnalysis(code, tracer, dry_steps.of_creators(code, tracer, inputs.seed, is_local, types))
+        def analyse(program: Program, inputs: Inputs, worker: Worker) -> StepAnalysis:
+            tracer = Tracer(worker.device)
+            return StepAnalysis(
+                program, tracer, program.dry_steps(tracer, inputs.seed, list(map(filled, zip(*firsts))))
+            )
 
         self._has_empty_shard = any(types[0] is None for types in firsts)
-        self._analyses = self._threads.map(analyse, self._code, self._inputs, self._threads.workers)
+        self._analyses = self._threads.map(analyse, self._programs, self._inputs, self._threads.workers)
         _check_nothing_is_shared(self._analyses)
-        return [describe(*each) for each in zip(self._code, self._inputs, self._analyses)]
+        return [describe(*each) for each in zip(self._programs, self._inputs, self._analyses)]
 
     def build_strategy(self, description: Description, measurements: Measurements | None) -> tuple[bytes, list[str]]:
         builder = self._job.parcel.load("builder")["strategy_builder"]
@@ -172,13 +170,13 @@ class BuiltinEngine(StateAccess):
         plan = self._plan(strategy, description)
         replicas = plan.strategy.replicas
         has_servers = plan.uses_tf_collectives and len(plan.ranks) > 1
-        return Needs(replicas, has_servers, rebuild=has_servers, joins=plan.joins)
+        return Needs(replicas, has_servers, rebuild=has_servers, is_global=plan.is_global)
 
     def reserve_port(self) -> str:
         return tf_servers.free_address(self._host.address)
 
     def join_servers(self, addresses: Mapping[str, str], sources: Collection[str]) -> None:
-        self._code, self._inputs, self._analyses = [], [], []
+        self._programs, self._inputs, self._analyses = [], [], []
         self._devices.join_collectives(addresses)
         tf_servers.admit_only(addresses[self._host.name], sources)
 
@@ -193,16 +191,16 @@ class BuiltinEngine(StateAccess):
         peer = min(others, key=lambda rank: (rank - workers[0].rank) % plan.size, default=None) if workers else None
 
         def place(
-            code: UserCode, inputs: Inputs, analysis: StepAnalysis, worker: Worker, endpoint: Endpoint
+            program: Program, inputs: Inputs, analysis: StepAnalysis, worker: Worker, endpoint: Endpoint
         ) -> Replica:
             links = Links(plan, endpoint, self._devices.cpu, self._host.group_key)
             worker.status.waiting_for = links.waiting_for
             variables = ReplicaVariables(analysis, plan, worker.rank)
-            has_empty = self._has_empty_shard and code.shards_itself
+            has_empty = self._has_empty_shard and program.shards_itself
             backup = Backup(endpoint, peer, self._job.secret)
-            return Replica(code, inputs, analysis, plan, variables, links, worker.status, backup, has_empty)
+            return Replica(program, inputs, analysis, plan, variables, links, worker.status, backup, has_empty)
 
-        self._placed = self._threads.map(place, self._code, self._inputs, self._analyses, workers, endpoints)
+        self._placed = self._threads.map(place, self._programs, self._inputs, self._analyses, workers, endpoints)
         self._inputs = []
         found = [binding for placed in self._placed for binding in placed.variables.bindings()]
         if plan.owned_by(host):
@@ -224,7 +222,7 @@ class BuiltinEngine(StateAccess):
 
     def initial_entries(self, stage: Stage) -> list[Entry]:
         if stage is Stage.MODEL:
-            self._first_values = Bindings(self._placed[0].variables.first_values(self._code[0].is_shipped))
+            self._first_values = Bindings(self._placed[0].variables.first_values(self._job.is_shipped))
         else:
             self._first_values = Bindings(self._replicas[0].optimizers.first_values())
         return self._first_values.entries()
@@ -270,8 +268,8 @@ class BuiltinEngine(StateAccess):
         parcel.install()
 
         def add(replica: Replica) -> tuple[WholeStep, SentSteps]:
-            source = self._sources.setdefault((replica.rank, number), SentSteps(self._questions, replica.rank))
-            return source.add(parcel.load("code")["trace"].open(replica.code.created.known).model), source
+            program = cast(SentProgram, replica.program)
+            return program.add_trace(number, parcel.load("code")["trace"]), program.steps[number]
 
         added = self._threads.map(add, self._replicas)
         if how and number not in self._inference_steps:
@@ -284,7 +282,8 @@ class BuiltinEngine(StateAccess):
 
     def drop_step(self, number: int) -> None:
         self._inference_steps.pop(number, None)
-        self._sources = {key: source for key, source in self._sources.items() if key[1] != number}
+        for replica in self._replicas:
+            cast(SentProgram, replica.program).steps.pop(number, None)
 
     def next_question(self, answer: Answer | None) -> Question | None:
         return self._questions.next(answer)
@@ -386,8 +385,8 @@ class BuiltinEngine(StateAccess):
         outcomes = [result for result in results if isinstance(result, Outcome)]
         return joined(outcomes) if outcomes else None
 
-    def _code_of(self, worker: Worker) -> UserCode:
-        return self._code[self._threads.workers.index(worker)]
+    def _program_of(self, worker: Worker) -> Program:
+        return self._programs[self._threads.workers.index(worker)]
 
     def _plan(self, strategy: bytes, description: Description) -> SyncPlan:
         compiled = compile_plan(Strategy.from_bytes(strategy), description.graph_item, self._host.resources)

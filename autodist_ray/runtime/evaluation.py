@@ -14,16 +14,18 @@ from autodist_ray.compiler.ir import Nest
 from autodist_ray.compiler.trace.whole import WholeStep
 from autodist_ray.errors import ConfigError, TrainingError
 from autodist_ray.protocol.messages import InferenceOptions, Outcome, Steps
-from autodist_ray.runtime.data.feed import Feed
-from autodist_ray.runtime.data.sent import Shares
+from autodist_ray.runtime.data.batch import BatchSource
 from autodist_ray.runtime.gate import Gate
 from autodist_ray.runtime.loop import run_steps
-from autodist_ray.runtime.metrics import Result, preserved
-from autodist_ray.runtime.replica import AnyMetrics, AnyTraces, Replica
-from autodist_ray.runtime.steps.joined import JoinedTraces
-from autodist_ray.runtime.steps.logs import KerasLogs
+from autodist_ray.runtime.metrics import preserved
+from autodist_ray.runtime.replica import Replica
+from autodist_ray.runtime.steps.global_traces import GlobalTraces
+from autodist_ray.runtime.steps.local_traces import LocalTraces
+from autodist_ray.runtime.steps.logs import KerasLogs, StepLogs
+from autodist_ray.runtime.steps.lowering import Result
 from autodist_ray.runtime.steps.shipping import SentSteps
 from autodist_ray.runtime.steps.sums import Sums
+from autodist_ray.runtime.steps.traces import Traces
 
 
 def validate(replica: Replica, steps: Steps, in_fit: bool) -> Outcome | Exception | None:
@@ -56,17 +58,19 @@ class InferenceStep:
     def __init__(self, replica: Replica, provider: SentSteps, first: WholeStep, options: InferenceOptions) -> None:
         sums = Sums(first.step, replica.analysis.model.metric_variables(), True)
         self._replica, self._predicts, self._logs = replica, options.predicts, KerasLogs(None, first.outputs, sums)
-        self._traces = JoinedTraces(replica.context, provider, options.joins, sums.ids, options.jit_compile, None)
+        self._traces: Traces = LocalTraces(replica.context, provider, options.jit_compile, None)
+        self._returns_outputs = True
+        if options.is_global and replica.size > 1:
+            self._traces = GlobalTraces(replica.context, provider, options.jit_compile, None, sums.ids)
+            self._returns_outputs = not replica.rank
 
     def run(self, steps: Steps) -> Outcome | Exception | None:
         replica, gate = self._replica, Gate()
-        logs = (
-            _Predictions(self._logs, gate, not (self._traces.joins and replica.rank)) if self._predicts else self._logs
-        )
+        logs = _Predictions(self._logs, gate, self._returns_outputs) if self._predicts else self._logs
         replica.begin(steps, logs)
         if not steps.first:
             average_moving_statistics(replica)
-        return _run(replica, cast(Shares, steps.shares[replica.rank]), self._traces, logs, steps, gate)
+        return _run(replica, cast(BatchSource, steps.shares[replica.rank]), self._traces, logs, steps, gate)
 
 
 class _Predictions(KerasLogs):
@@ -84,7 +88,7 @@ class _Predictions(KerasLogs):
 
 
 def _run(
-    replica: Replica, feed: Feed | Shares, traces: AnyTraces, metrics: AnyMetrics, steps: Steps, gate: Gate
+    replica: Replica, feed: BatchSource, traces: Traces, metrics: StepLogs, steps: Steps, gate: Gate
 ) -> Outcome | Exception | None:
     """This replica's error is returned, and None stands for another's. Training can go on in any case."""
     collectives, error = replica.links.collectives, None

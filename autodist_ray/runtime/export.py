@@ -11,9 +11,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from autodist_ray.compat import tf_internals
+from autodist_ray.compat import keras_internals, tf_internals
 from autodist_ray.compat.keras_internals import raw
-from autodist_ray.compiler.trace.tracer import Tracer
+from autodist_ray.compiler.trace.crossing import Crossing
+from autodist_ray.compiler.trace.tracer import ApplyCall, Tracer
 from autodist_ray.errors import ConfigError
 from autodist_ray.model import assets, tables
 from autodist_ray.model.user_code import UserCode
@@ -21,7 +22,6 @@ from autodist_ray.model.variables import ModelVariables
 from autodist_ray.protocol.job import Models
 from autodist_ray.protocol.messages import Recipe
 from autodist_ray.protocol.step_info import StepInfo
-from autodist_ray.runtime.analysis.dry_steps import dry_trace
 from autodist_ray.runtime.state import bindings, memory
 from autodist_ray.runtime.update import introspect
 
@@ -47,13 +47,21 @@ def make_copy(recipe: Recipe, with_steps_optimizers: bool = False) -> Copy:
         if program.is_compiled or is_hidden or len(ModelVariables(program.models).members) != len(step_info.variables):
             types = pickle.loads(description.batch_types)
             with tables.left_unallocated(tables.Purpose.TRACING):
-                made = dry_trace(Tracer(""), program.train_step, types)[0].calls
+                made = (
+                    Tracer("")
+                    .trace(program.train_step, types, _skip_update, None, lambda: Crossing(1).handlers())
+                    .calls
+                )
     inventory = ModelVariables(program.models)
     _check_shapes(inventory, [entry.shape for entry in step_info.variables])
     optimizers = held_optimizers(inventory, step_info)
     if is_hidden:
         optimizers.update({info.optimizer: call.optimizer for info, call in zip(step_info.calls, made)})
     return Copy(program, inventory, optimizers)
+
+
+def _skip_update(number: int, call: ApplyCall) -> None:
+    keras_internals.show_loss_scale(call.optimizer)
 
 
 def held_optimizers(inventory: ModelVariables, step_info: StepInfo) -> dict[int, keras.Optimizer]:

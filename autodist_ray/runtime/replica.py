@@ -6,40 +6,36 @@ import contextlib
 import dataclasses
 import zlib
 from dataclasses import dataclass
-from typing import Mapping, Sequence, Union
+from typing import Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from autodist_ray.model.user_code import UserCode
+from autodist_ray.compat.keras_internals import raw
 from autodist_ray.protocol import position
 from autodist_ray.protocol.messages import Metadata, Outcome, Steps
-from autodist_ray.runtime.analysis.dry_steps import AnyDryStep
-from autodist_ray.runtime.analysis.joined import DryJoinedStep
-from autodist_ray.runtime.analysis.merging import merges_for
+from autodist_ray.runtime.analysis.dry_step import DryStep
 from autodist_ray.runtime.analysis.step import StepAnalysis
 from autodist_ray.runtime.data.backup import Backup
-from autodist_ray.runtime.data.inputs import Inputs, open_inputs
+from autodist_ray.runtime.data.inputs import Inputs
 from autodist_ray.runtime.data.prefetch import Prefetch
 from autodist_ray.runtime.data.scatter import ScatterLink
 from autodist_ray.runtime.devices import Status, is_gpu
 from autodist_ray.runtime.gate import Gate
-from autodist_ray.runtime.metrics import Metrics, get_value
 from autodist_ray.runtime.profiling import Marks, Timeline
+from autodist_ray.runtime.programs import Program
 from autodist_ray.runtime.state.bindings import Binding
 from autodist_ray.runtime.state.replica_state import ReplicaOptimizers, ReplicaVariables
 from autodist_ray.runtime.state.undo import Undo
-from autodist_ray.runtime.steps.joined import JoinedTraces
-from autodist_ray.runtime.steps.logs import KerasLogs
-from autodist_ray.runtime.steps.own import OwnTraces, StepContext
+from autodist_ray.runtime.steps.global_traces import GlobalTraces
+from autodist_ray.runtime.steps.local_traces import LocalTraces
+from autodist_ray.runtime.steps.logs import KerasLogs, OwnLogs, StepLogs
 from autodist_ray.runtime.steps.providers import TracedHere
 from autodist_ray.runtime.steps.sums import Sums
+from autodist_ray.runtime.steps.traces import StepContext, Traces
 from autodist_ray.runtime.summaries import Summaries
 from autodist_ray.runtime.sync.build import Links, build_step
 from autodist_ray.runtime.sync.plan import SyncPlan
-
-AnyTraces = Union[OwnTraces, JoinedTraces]
-AnyMetrics = Union[Metrics, KerasLogs]
 
 
 @dataclass(eq=False)
@@ -49,7 +45,7 @@ class Replica:
     It can train after `build`, once its variables have their first values, and `compile`, once its optimizers have.
     """
 
-    code: UserCode
+    program: Program
     inputs: Inputs
     analysis: StepAnalysis
     plan: SyncPlan
@@ -61,8 +57,11 @@ class Replica:
     """Whether some replica's shard has no training data."""
 
     def build(self) -> None:
-        self.rank, self.size = self.code.rank, self.code.size
+        self.rank, self.size = self.program.rank, self.program.size
         self.has_trained, self.steps_uncompared = False, 0
+        self.starts_passes_together = bool(self.inputs.datasets)
+        """The shards of a Ray dataset do, so none can start its training data again by itself."""
+        self.written_alike = self.analysis.written_alike(self.analysis.training)
         self.variables.release_tables()
         self.optimizers = ReplicaOptimizers(self.analysis, self.plan, self.variables, self.rank)
         self.timeline = Timeline(self.links.collectives if self.plan.is_lockstep else None)
@@ -75,28 +74,27 @@ class Replica:
         self.context = context = StepContext(self.analysis, self.plan, synced, self.links, self.summaries)
         self._metric_variables = self.analysis.model.metric_variables()
         training, validation = self.analysis.training, self.analysis.validation
-        self.metrics = self._logs_of(training, self.plan.joins)
-        self.training = self._traces_of(context, training, self.plan.joins)
+        self.metrics = self._logs_of(training, self.plan.is_global)
+        self.training = self._traces_of(context, training, self.plan.is_global)
         self._waited_for = self.training
-        if isinstance(training, DryJoinedStep) and self.training.joins:
-            self._waited_for = JoinedTraces(
-                context, training.source, True, frozenset(), training.jit_compile, training, defers=False
-            )
+        if isinstance(self.training, GlobalTraces):
+            source, jit = training.source, training.jit_compile
+            self._waited_for = GlobalTraces(context, source, jit, training, frozenset(), defers=False)
         marked = dataclasses.replace(synced, marks=Marks(self.timeline))
-        self.profiling = self._traces_of(dataclasses.replace(context, synced=marked), training, self.plan.joins)
+        self.profiling = self._traces_of(dataclasses.replace(context, synced=marked), training, self.plan.is_global)
         self.validation = None
         if validation:
             self.validation = (
-                self._traces_of(context, validation, validation.joins),
-                self._logs_of(validation, validation.joins),
+                self._traces_of(context, validation, validation.is_global),
+                self._logs_of(validation, validation.is_global),
             )
-        self._has_first_ranks_state = not self.plan.joins
+        self._has_first_ranks_state = not self.plan.is_global
         self.validating: contextlib.ExitStack | None = None
         """Undoes the validation that is under way."""
         self.undo = Undo(self.analysis, self.plan, self.bindings())
         self._settle_inputs()
 
-    def training_for(self, is_waited_for: bool) -> AnyTraces:
+    def training_for(self, is_waited_for: bool) -> Traces:
         """Where the script waits for every step, the step itself adds up its results and its metrics.
 
         That is one collective, while the replicas are in step anyway, in place of two after the update.
@@ -108,32 +106,28 @@ class Replica:
         """In a collective whose peer has failed."""
         return bool(self.links.tensorflow and self.links.tensorflow.is_waiting and self.gate.waits_in_vain())
 
-    def begin(self, steps: Steps, metrics: AnyMetrics) -> None:
+    def begin(self, steps: Steps, metrics: StepLogs) -> None:
         """Give the metric variables values that `metrics` will merge to those that the driver has set."""
         self.summaries.is_on = steps.takes_summaries
         if not self._has_first_ranks_state:
             # A generator outside the model, for one, starts differently in each process.
-            sums = self.metrics.sums if isinstance(self.metrics, KerasLogs) else None
-            terms = sums.ids if sums and sums.is_open else ()
+            terms = self.metrics.sums.ids if self.metrics.sums.is_open else ()
             self.take_first_ranks_bits([each for each in self.analysis.outside.values() if id(each) not in terms])
             self._has_first_ranks_state = True
-        if isinstance(self.metrics, KerasLogs) and len(steps.metric_state) == len(self._metric_variables):
+        if len(steps.metric_state) == len(self._metric_variables):
             self.metrics.sums.is_open = False
         for number, value in steps.metric_state.items():
             variable = self._metric_variables[number]
             variable.assign(np.zeros_like(value) if self.rank and metrics.is_summed(variable) else np.array(value))
 
-    def report(self, outcome: Outcome, metrics: AnyMetrics, steps: Steps) -> Outcome:
+    def report(self, outcome: Outcome, metrics: StepLogs, steps: Steps) -> Outcome:
         """Add what `steps` asks for. All replicas call it together."""
         if not steps.measured:
             return outcome
         logs, batch_logs = metrics.merged(self.links.collectives)
-        state = []
-        if steps.takes_metric_state and not self.rank:
-            merged = metrics.merged_values if isinstance(metrics, Metrics) else {}
-            state = [
-                merged[id(v)] if id(v) in merged else np.asarray(get_value(v).numpy()) for v in self._metric_variables
-            ]
+        state = (
+            list(map(metrics.value_of, self._metric_variables)) if steps.takes_metric_state and not self.rank else []
+        )
         summaries = self.summaries.take()
         return outcome._replace(metrics=logs, batch_logs=batch_logs, metric_state=state, summaries=summaries)
 
@@ -161,9 +155,9 @@ class Replica:
         self.optimizers.release_unused_state()
         training = self.analysis.training
         reads_state = any(info.scales_dynamically or info.step_reads_state for info in self.plan.step.optimizers)
-        if reads_state and isinstance(training, DryJoinedStep) and isinstance(training.source, TracedHere):
+        if reads_state and isinstance(training.source, TracedHere):
             training.source.tracer.forget()  # The step reads what building an optimizer has made.
-        self.training_for(self.code.is_shipped and self.code.created.is_waited_for).prepare()
+        self.training_for(self.program.is_waited_for).prepare()
 
     def bindings(self) -> list[Binding]:
         carried = [self.variables.own_binding(key, value, "residual") for key, value in self._exchange_state.items()]
@@ -185,7 +179,7 @@ class Replica:
         own = saved[self.rank if len(saved) == self.size else 0]
         self.has_trained = own["has_trained"]
         self.metrics.reset()
-        self._has_first_ranks_state = not self.plan.joins
+        self._has_first_ranks_state = not self.plan.is_global
         if len(saved) == self.size:
             self.metrics.load(own)
         for variable in self._exchange_state.values():
@@ -194,26 +188,28 @@ class Replica:
             # Another run's blocks are gone, and may never come the same way, so the pass starts again.
             self.inputs.training.rewind(self.links.collectives)
             return
-        place = position.resumed([each["position"] for each in saved], self.rank, self.size, self.code.shards_itself)
+        place = position.resumed([each["position"] for each in saved], self.rank, self.size, self.program.shards_itself)
         is_there = (own["data_seed"], place) == (self.inputs.seed, self.inputs.training.position)
         has_moved = np.array(bool(known) or not is_there, np.int32)
         if any(sent[0] for sent in self.links.collectives.all_gather([has_moved]).wait()):
-            self.inputs = open_inputs(self.code, own["data_seed"], self.inputs.datasets, self.status.tick)
+            self.inputs = self.program.open_inputs(own["data_seed"], self.inputs.datasets, self.status.tick)
             self._settle_inputs()
             shards = self.inputs.datasets.values()
             self.inputs.training.recall(known or {}, lambda: any(shard.has_stand_ins for shard in shards))
             self.inputs.training.seek(place)
 
-    def _traces_of(self, context: StepContext, dry: AnyDryStep, joins: bool) -> AnyTraces:
-        if isinstance(dry, DryJoinedStep):
-            return JoinedTraces(context, dry.source, joins, dry.sums, dry.jit_compile, dry)
-        return OwnTraces(context, dry)
+    def _traces_of(self, context: StepContext, dry: DryStep, is_global: bool) -> Traces:
+        if is_global and self.size > 1:
+            return GlobalTraces(context, dry.source, dry.jit_compile, dry, dry.sums)
+        return LocalTraces(context, dry.source, dry.jit_compile, dry)
 
-    def _logs_of(self, dry: AnyDryStep, joins: bool) -> AnyMetrics:
-        if isinstance(dry, DryJoinedStep):
-            return KerasLogs(self.code.compiled, dry.whole.outputs, Sums(dry.whole.step, self._metric_variables, joins))
-        merges = merges_for(self.analysis, dry)[0] if self.size > 1 else {}
-        return Metrics(list(dry.traced.outputs.scalars), self.analysis.metrics_of(dry), merges)
+    def _logs_of(self, dry: DryStep, is_global: bool) -> StepLogs:
+        whole = dry.whole
+        if not dry.is_own:
+            return KerasLogs(self.program.compiled, whole.outputs, Sums(whole.step, self._metric_variables, is_global))
+        metrics = self.analysis.metrics_of(whole)
+        variables = [raw(variable) for metric in metrics.values() for variable in metric.variables]
+        return OwnLogs(metrics, whole.outputs, Sums(whole.step, variables if self.size > 1 else [], False))
 
     def _settle_inputs(self) -> None:
         feeds = self.inputs.training, self.inputs.validation
@@ -222,5 +218,5 @@ class Replica:
                 feed.settle(
                     ScatterLink(self.links.endpoint, self.links.collectives, number),
                     step.first_types,
-                    self.code.is_compiled,
+                    self.program.is_compiled,
                 )

@@ -11,11 +11,9 @@ import tensorflow as tf
 
 from autodist_ray.compat import keras_internals
 from autodist_ray.protocol.messages import Effort, Outcome, Steps
-from autodist_ray.runtime.data.sent import Shares
+from autodist_ray.runtime.data.batch import BatchSource
 from autodist_ray.runtime.loop import run_steps
 from autodist_ray.runtime.replica import Replica
-from autodist_ray.runtime.steps.joined import JoinedTraces
-from autodist_ray.runtime.steps.own import OwnTraces
 
 _STEPS_A_COMPARISON = 100
 
@@ -23,19 +21,18 @@ _STEPS_A_COMPARISON = 100
 def train(replica: Replica, steps: Steps) -> Outcome:
     """All replicas call it together."""
     collectives, gate, metrics = replica.links.collectives, replica.gate, replica.metrics
-    feed = cast(Shares, steps.shares[replica.rank]) if steps.shares else replica.inputs.training
+    feed = cast(BatchSource, steps.shares[replica.rank]) if steps.shares else replica.inputs.training
     replica.end_validation()
     replica.begin(steps, metrics)
     if steps.fresh:
         replica.status.steps = 0
-        if steps.measured or replica.code.is_compiled:
+        if steps.measured or replica.program.is_compiled:
             metrics.reset()
         if steps.to_end:
             feed.rewind(collectives)
     traces = replica.training_for(steps.is_waited_for)
-    if isinstance(traces, JoinedTraces):
-        traces.follow(steps.balance)
-    if isinstance(feed, Shares):
+    traces.follow(steps.balance)
+    if steps.shares:
         feed.coming()  # Fetching a call's arrays is the links' time, and not this replica's.
     endpoint = replica.links.endpoint
     rows_before, waited_before, start = replica.status.rows, endpoint.waited_s, time.monotonic()
@@ -71,12 +68,7 @@ def train(replica: Replica, steps: Steps) -> Outcome:
 
 def _to_compare(replica: Replica, done: int, ended: bool) -> list[tf.Variable]:
     """What each replica computes for itself. Comparing all takes as long as a step, so short chunks share that."""
-    plan, training = replica.plan, replica.training
-    always = (
-        training.assigned
-        if isinstance(training, OwnTraces)
-        else list(map(replica.variables.at, sorted(plan.step.assigned)))
-    )
+    plan, always = replica.plan, replica.written_alike
     replica.steps_uncompared += done
     if replica.steps_uncompared < _STEPS_A_COMPARISON and not ended:
         return always

@@ -8,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autodist_ray.compiler.draws import Draws
-from autodist_ray.compiler.trace import graph_scan, products
+from autodist_ray.compiler.trace import products
 from autodist_ray.compiler.trace.whole import TraceSettings, WholeTracer
+from autodist_ray.compiler.walk import depths
 from autodist_ray.compiler.xla import names, order, rewrite
 from autodist_ray.compiler.xla.compiled_step import CompiledStep
 from autodist_ray.runtime.data.batch import types_of
@@ -91,7 +92,7 @@ def test_a_send_comes_before_the_computing_that_it_does_not_need():
         second = tf.cos(first)
         for tensor in (first, second):
             bridge.hand_over(lambda array: None, [tensor], CPU, names.SEND)
-        assert graph_scan.depths([first, second]) == tuple(sorted(set(graph_scan.depths([first, second]))))
+        assert depths([first, second]) == tuple(sorted(set(depths([first, second]))))
         return [second]
 
     graph = traced(step, tf.TensorSpec([3])).graph

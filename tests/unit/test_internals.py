@@ -5,8 +5,6 @@ import pytest
 import tensorflow as tf
 
 from autodist_ray.compat import datasets, hooks, keras_internals, patches, tf_internals
-from autodist_ray.compiler.trace import tracer
-from autodist_ray.model.randomness import RANDOM_OPS
 from autodist_ray.model.variables import ModelVariables
 from autodist_ray.runtime.update import introspect
 
@@ -22,12 +20,6 @@ EVENTS = {
     "tf.distribute": lambda: tf.distribute.get_replica_context().all_gather(tf.ones(1), 0),
     "op_seed": lambda: tf.random.uniform([1]),
     "dataset_seed": lambda: tf.data.Dataset.range(2).shuffle(2),
-    "multinomial": lambda: tf.random.categorical([[0.0]], 1),
-    "random_shuffle": lambda: tf.random.shuffle([1]),
-    "random_standard_normal": lambda: tf.random.normal([1]),
-    "random_uniform": lambda: tf.nn.dropout([1.0], 0.5),
-    "random_uniform_int": lambda: tf.random.uniform([1], 0, 2, tf.int32),
-    "truncated_normal": lambda: tf.random.truncated_normal([1]),
     "optimizer.__init__": keras.optimizers.SGD,
     "optimizer.apply": lambda: keras.optimizers.SGD().apply([tf.zeros([2, 1])], [table]),
 }
@@ -40,15 +32,6 @@ def test_public_calls_reach_our_hooks(event):
 
     with patches.tracing(), pytest.raises(LookupError, match=event), hooks.handling({event: stop}):
         EVENTS[event]()
-
-
-def test_random_ops_in_a_step_follow_their_counter():
-    randomness = tracer.StepRandomness(1, 0)
-    step = lambda: [EVENTS[name]() for name in RANDOM_OPS] + [tf.random.normal([3])]
-    traced = tracer.Tracer("", randomness).trace(step, (), None)
-    first, second = traced.run([])[-1], traced.run([])[-1]
-    randomness.state.assign([1, 0])
-    assert traced.run([])[-1].numpy().tolist() == first.numpy().tolist() != second.numpy().tolist()
 
 
 def test_dataset_classes_that_move_a_shuffle_keep_their_names():

@@ -29,7 +29,7 @@ def both(x, called=(), **settings):
         return [y, *gradients, *outer.gradient(penalty, layer.trainable_weights)]
 
     def fused(x):
-        with patches.tracing(), hooks.handling(normalization.handlers("/device:CPU:0")):
+        with patches.tracing(), hooks.handling(normalization.own_handlers()):
             return step(x)
 
     results = []

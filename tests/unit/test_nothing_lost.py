@@ -239,7 +239,7 @@ def test_the_batches_that_are_kept_are_bounded(monkeypatch):
     monkeypatch.setattr(journal, "LEAST_BYTES", 2000)
     monkeypatch.setattr(journal, "_STATES_KEPT", 0)
     kept = []
-    count = lambda *_, **__: kept.append(len(distribution._programs._programs[0].supervisor._journal.actions))
+    count = lambda *_, **__: kept.append(len(distribution._programs._programs[0].supervisor._journal.entries))
     with block() as distribution:
         fit(100, callbacks=[keras.callbacks.LambdaCallback(on_train_batch_end=count)])[1]()
     assert 0 < max(kept) <= 2000 // (4 * 4 * 4)

@@ -15,8 +15,7 @@ from autodist_ray.cluster.connection import Connection
 from autodist_ray.cluster.hosts import Wanted, layout_of
 from autodist_ray.cluster.pool import Pool
 from autodist_ray.driver import startup
-from autodist_ray.driver.measuring import Remembered
-from autodist_ray.driver.training import Sharing, Training
+from autodist_ray.driver.training import Training
 from autodist_ray.errors import AutodistRayError, PlacementError, UnseenGpuError
 from autodist_ray.protocol.messages import Steps
 from autodist_ray.strategy import PS, AllReduce, Auto, PartitionedPS, StrategyBuilder
@@ -128,9 +127,7 @@ class Checks:
 
     @contextlib.contextmanager
     def _training(self, case: Case, builder: StrategyBuilder) -> Iterator[Training]:
-        training = Training(
-            builder, case._asdict(), self._request, self._failure, sharing=Sharing(self._pool, Remembered())
-        )
+        training = Training(builder, case._asdict(), self._request, self._failure, pool=self._pool)
         try:
             yield training
         finally:

@@ -10,8 +10,9 @@ import tensorflow as tf
 from autodist_ray.compat import graphs, hooks
 from autodist_ray.compiler import draws, ir, kernels
 from autodist_ray.compiler.ir import Node
-from autodist_ray.compiler.partition import cross_entropy
+from autodist_ray.compiler.partition import cross_entropy, dataset_loops
 from autodist_ray.compiler.partition.exchanges import Collect, Request
+from autodist_ray.compiler.partition.placements import Reduction
 
 if TYPE_CHECKING:
     from autodist_ray.compiler.partition.lower import Scope
@@ -78,6 +79,22 @@ def _summary(scope: Scope, node: Node, inputs: Tensors) -> Tensors:
     return []
 
 
+def _all_sum(scope: Scope, node: Node, inputs: Tensors) -> Tensors:
+    return scope.exchanges.exchange([Request(node, term, Reduction.SUM, term.shape) for term in inputs])
+
+
+def _all_gather(scope: Scope, node: Node, inputs: Tensors) -> Tensors:
+    (own, length), axis = inputs, node.number
+    kept, _ = tf.split(own, [length, -1], axis, 2)
+    rows = Request(node, kept, Collect.ROWS, tf.TensorShape(node.outputs[0].shape), axis)
+    joined, span = scope.exchanges.exchange([rows, Request(node, length, Collect.SPAN, tf.TensorShape([2]))])
+    return [joined, span[0]]
+
+
+def _has_data(scope: Scope, node: Node, inputs: Tensors) -> Tensors:
+    return [scope.exchanges.has_data()]
+
+
 def _look_up(scope: Scope, node: Node, inputs: Tensors) -> Tensors:
     """Through the variable, so that the rows of a sharded table can be fetched."""
     variable = scope.propagation.step.variables.get(node.inputs[0])
@@ -111,6 +128,10 @@ OPS: dict[str, Callable[[Scope, Node, Tensors], Tensors]] = {
     ir.APPLY: _apply,
     ir.SUMMARY: _summary,
     ir.NEXT_DRAW: lambda scope, node, inputs: draws.next_draw(node, inputs),
+    ir.ALL_SUM: _all_sum,
+    ir.ALL_GATHER: _all_gather,
+    ir.HAS_DATA: _has_data,
+    **dict.fromkeys(ir.DATASET_LOOPS, dataset_loops.emit),
     ir.OWN_ROWS: lambda scope, node, inputs: scope.body(node.bodies[0], inputs),
     ir.MAP_ROWS: _map_rows,
     "ResourceGather": _look_up,

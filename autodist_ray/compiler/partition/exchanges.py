@@ -44,7 +44,8 @@ class Request(NamedTuple):
     """Of the result."""
     axis: int = 0
     runs: Sequence[tuple[Count, Count, Count]] = ()
-    """For rows, each run's outer length, and the length of its chunk here and in the whole."""
+    """For rows, each run's outer length, and the length of its chunk here and in the whole. With none, the slices have
+    any lengths, and are joined in rank order."""
 
 
 class Exchanges(Protocol):
@@ -55,6 +56,9 @@ class Exchanges(Protocol):
 
     def exchange(self, requests: Sequence[Request]) -> list[tf.Tensor]:
         """Trace one message."""
+
+    def has_data(self) -> tf.Tensor:
+        """Trace a `HAS_DATA`."""
 
     def elsewhere(self, node: Node, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor] | None:
         """On rank 0: trace a node that `runs_once`, unless this process is to run it itself."""

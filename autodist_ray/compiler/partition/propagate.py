@@ -45,6 +45,7 @@ _IGNORE_ELEMENTS = {"Identity", "TensorListLength", "TensorListElementShape", "O
 _IGNORE_ELEMENTS |= set(sums.MEASURES)
 # They keep the shapes of a list's elements, but leave values in it that nobody has stored.
 _CHANGE_ELEMENTS = {"AddN", "ZerosLike", "TensorListResize", "TensorListReserve", "TensorListSetItem"}
+_IN_PYTHON = (ir.APPLY, ir.SUMMARY, ir.HAS_DATA, *ir.COLLECTIVES)
 _MAX_SHAPE_ELEMENTS = 16
 
 
@@ -157,7 +158,7 @@ class Propagation:
     def communicates(self, node: Node) -> bool:
         """Whether its bodies wait for other replicas, or leave the graph in any other way."""
         inside = [each for body in node.bodies for each in body.walk()]
-        if any(self.choices[each].exchanges or each.runs_once or each.op in (ir.APPLY, ir.SUMMARY) for each in inside):
+        if any(self.choices[each].exchanges or each.runs_once or each.op in _IN_PYTHON for each in inside):
             return True
         return any(any(self._exchanged_in(body)) for each in (node, *inside) for body in each.bodies)
 
@@ -174,7 +175,7 @@ class Propagation:
 
     def _visit(self, site: Site) -> None:
         node = site.node
-        if node.op in (ir.OWN_ROWS, ir.MAP_ROWS):
+        if node.bodies and node.op in (ir.OWN_ROWS, ir.MAP_ROWS, *ir.DATASET_LOOPS):
             self._run_whole(node.bodies[0])
         self.failures.pop(node, None)
         is_trusted = self.uses_rules and node.origin not in self.given.distrusted

@@ -17,14 +17,14 @@ Fuses = Callable[[keras.Layer, tf.Tensor], bool]
 OnLocal = Callable[[Sequence[tf.Variable]], None]
 
 
-def handlers(device: str) -> dict[str, hooks.Handler]:
-    """For one trace of a step that is one replica's own code. Get them inside the traced function."""
+def own_handlers() -> dict[str, hooks.Handler]:
+    """For one trace, for a CPU, of a step that is one replica's own code. Get them inside the traced function."""
     graph = tf.compat.v1.get_default_graph()
 
     def fuses(layer: keras.Layer, inputs: tf.Tensor) -> bool:
         return inputs.shape.rank > 2 and not layer.synchronized and tf.compat.v1.get_default_graph() is graph
 
-    return whole_batch_handlers(fuses, None) if "CPU" in device else {}
+    return whole_batch_handlers(fuses, None)
 
 
 def whole_batch_handlers(fuses: Fuses, on_local: OnLocal | None) -> dict[str, hooks.Handler]:

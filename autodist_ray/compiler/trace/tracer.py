@@ -16,10 +16,9 @@ from autodist_ray.compat import hooks, keras_internals, patches, tf_internals
 from autodist_ray.compat.keras_internals import AnyVariable
 from autodist_ray.compiler.ir import Nest, Types
 from autodist_ray.compiler.trace import inlining, ordering
-from autodist_ray.compiler.trace.graph_scan import WRITES
 from autodist_ray.compiler.trace.outputs import Outputs
+from autodist_ray.compiler.usage import WRITES
 from autodist_ray.errors import AutodistRayError, UnsupportedError
-from autodist_ray.model.randomness import StepRandomness
 from autodist_ray.protocol.step_info import GradientForm
 
 _LOCK = threading.RLock()
@@ -50,7 +49,6 @@ class Traced:
     concrete: tf_internals.ConcreteFunction
     outputs: Outputs
     calls: list[ApplyCall]
-    lookups: set[str]
     tensors: list[tf.Tensor]
     """The outputs, as the step made them."""
     asks_for_xla: bool
@@ -67,8 +65,8 @@ OnLookup = Callable[[tf.Variable, tf.Tensor], Optional[tf.Tensor]]
 class Tracer:
     """One replica's tracer. It remembers the optimizers that the step makes, so that all traces share them."""
 
-    def __init__(self, device: str, randomness: StepRandomness | None = None) -> None:
-        self.device, self._randomness = device, randomness
+    def __init__(self, device: str) -> None:
+        self.device = device
         self._made: dict[tuple[type, int], keras.Optimizer] = {}
 
     def trace(
@@ -84,8 +82,7 @@ class Tracer:
 
         def body(*inputs: Nest) -> list[tf.Tensor]:
             trace = _Trace(self._made, on_apply, on_lookup)
-            draws = self._randomness.handlers() if self._randomness else {}
-            handlers = {**draws, **trace.handlers(), **more_handlers()}
+            handlers = {**trace.handlers(), **more_handlers()}
             with tf.device(self.device), tf.variable_creator_scope(_create_once), hooks.handling(handlers):
                 outputs, tensors = Outputs.split(tf_internals.call_converted(function, *inputs))
             latest.append((outputs, trace, tensors))
@@ -104,7 +101,7 @@ class Tracer:
                     raise
                 raise tf_internals.in_user_terms(error) from error.__cause__
         outputs, trace, tensors = latest[-1]
-        return Traced(concrete, outputs, trace.calls, trace.lookups, tensors, trace.asks_for_xla)
+        return Traced(concrete, outputs, trace.calls, tensors, trace.asks_for_xla)
 
 
 def _create_once(next_creator: Callable[..., object], **kwargs: object) -> tf.Tensor:
@@ -122,7 +119,6 @@ class _Trace:
         self, made: dict[tuple[type, int], keras.Optimizer], on_apply: OnApply, on_lookup: OnLookup | None
     ) -> None:
         self.calls: list[ApplyCall] = []
-        self.lookups: set[str] = set()
         self.asks_for_xla = False
         self._made, self._on_apply, self._on_lookup = made, on_apply, on_lookup
         self._graph = tf.compat.v1.get_default_graph()
@@ -246,10 +242,7 @@ class _Trace:
             return original(variable, indices, name)
         with hooks.handling({}):
             rows = self._on_lookup(variable, indices) if self._on_lookup else None
-        if rows is None:
-            rows = original(variable, indices, name)
-            self.lookups.add(rows.op.name)
-        return rows
+        return original(variable, indices, name) if rows is None else rows
 
 
 def _may_have_changed(read: tf.Operation) -> bool:

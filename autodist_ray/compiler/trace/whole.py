@@ -14,9 +14,9 @@ import tensorflow as tf
 from autodist_ray.common.tracebacks import is_users
 from autodist_ray.compat import graphs, hooks, keras_internals, watching
 from autodist_ray.compat.tf_internals import ConcreteFunction
-from autodist_ray.compiler import capture
+from autodist_ray.compiler import capture, usage
 from autodist_ray.compiler.draws import Draws
-from autodist_ray.compiler.ir import NO_STEP, Node, OptimizerCall, Step, Types
+from autodist_ray.compiler.ir import COLLECTIVES, NO_STEP, Node, OptimizerCall, Step, Types
 from autodist_ray.compiler.notes import Update
 from autodist_ray.compiler.trace import normalization, own_rows
 from autodist_ray.compiler.trace.outputs import Outputs
@@ -68,7 +68,18 @@ class WholeStep:
 
     @functools.cached_property
     def written(self) -> list[tf.Variable]:
+        """All that it may write."""
         return [self.step.variables[handle] for handle in self.step.writers()]
+
+    @functools.cached_property
+    def writes(self) -> dict[int, str]:
+        """As `usage.written_by` gives them."""
+        return usage.written_by(self.step, self.step.graph.nodes)
+
+    @functools.cached_property
+    def has_collectives(self) -> bool:
+        """Whether it calls `all_reduce` or `all_gather`."""
+        return any(node.op in COLLECTIVES for node in self.step.graph.walk())
 
     def frames(self, origin: int) -> list[str]:
         """The user's calls that led to an op, as a traceback shows them."""
@@ -88,10 +99,15 @@ class WholeStep:
 
     def does_as(self, first: WholeStep) -> bool:
         """Whether it trains and writes what the plan for an earlier trace allows."""
-        calls = lambda whole: [
-            (id(vars(call.optimizer)), list(map(id, call.variables)), call.widths) for call in whole.step.calls
-        ]
-        return calls(self) == calls(first) and set(map(id, self.written)) <= set(map(id, first.written))
+        return self.calls_as(first) and set(map(id, self.written)) <= set(map(id, first.written))
+
+    def calls_as(self, first: WholeStep) -> bool:
+        """Whether it gives the same optimizers the same forms of gradient for the same variables."""
+
+        def calls(whole: WholeStep) -> list[tuple[int, list[int], Sequence[int]]]:
+            return [(id(vars(call.optimizer)), list(map(id, call.variables)), call.widths) for call in whole.step.calls]
+
+        return calls(self) == calls(first)
 
 
 class WholeTracer:
@@ -100,6 +116,9 @@ class WholeTracer:
     An optimizer that they cannot get, as `can_send` tells, is traced with the step. No strategy then applies to it.
     `takes_update` is as for `capture`.
     """
+
+    exact_traces = 1
+    """So many shapes of batch are traced as they are. From then on, sizes that have varied are left open."""
 
     def __init__(
         self,
@@ -126,12 +145,12 @@ class WholeTracer:
         return next((whole for whole in fitting if not is_widest(whole)), fitting[0] if fitting else None)
 
     def for_types(self, types: Types, settings: TraceSettings) -> WholeStep:
-        """The first batch is traced with its exact shapes. Sizes that have varied since then are left open."""
         found = self.find(types, settings)
         if found:
             return found
         known = self._by_settings.setdefault(settings, [])
-        wider = functools.reduce(_widened, (whole.types for whole in known), types)
+        alike = [whole.types for whole in known if _pairs(types, whole.types) is not None]
+        wider = functools.reduce(_widened, alike, types) if len(alike) >= self.exact_traces else types
         try:
             whole = self.trace(wider, settings)
         except Exception:  # If open sizes were not the cause, the next trace raises it again.
@@ -145,6 +164,16 @@ class WholeTracer:
 
     def forget(self) -> None:
         self._by_settings.clear()
+
+    def handlers(self, settings: TraceSettings, local_state: list[tf.Variable]) -> dict[str, hooks.Handler]:
+        """For one trace, from inside its function. They add to `local_state`."""
+        graph = tf.compat.v1.get_default_graph()
+
+        def fuses(layer: keras.Layer, inputs: tf.Tensor) -> bool:
+            return tf.compat.v1.get_default_graph() is graph and not (settings.on_gpus or settings.is_compiled)
+
+        fused = normalization.whole_batch_handlers(fuses, local_state.extend if settings.local_statistics else None)
+        return {**own_rows.handlers(), **fused, "sums_repeats": bool}
 
     def trace(self, types: Types, settings: TraceSettings) -> WholeStep:
         local_state: list[tf.Variable] = []
@@ -160,14 +189,8 @@ class WholeTracer:
 
         def handlers() -> dict[str, hooks.Handler]:
             del calls[:], local_state[:]  # A function that makes variables is traced twice.
-            graph = tf.compat.v1.get_default_graph()
-
-            def fuses(layer: keras.Layer, inputs: tf.Tensor) -> bool:
-                return tf.compat.v1.get_default_graph() is graph and not (settings.on_gpus or settings.is_compiled)
-
-            own = normalization.whole_batch_handlers(fuses, local_state.extend if settings.local_statistics else None)
             marks = {"summary": functools.partial(_mark_summary, writer)} if settings.takes_summaries else {}
-            return {**own_rows.handlers(), **own, **marks, **_device_handlers(settings.on_gpus), "sums_repeats": bool}
+            return {**self.handlers(settings, local_state), **marks, **_device_handlers(settings.on_gpus)}
 
         def slot_of(ordinal: int, node: Node) -> tuple[tf.Variable, int]:
             return self._draws.state, self._draws.slot((self._token, ordinal), stream, node)

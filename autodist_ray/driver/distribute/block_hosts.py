@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from typing import Callable
 
 import ray
@@ -19,15 +20,16 @@ from autodist_ray.driver import arguments, layout, startup
 from autodist_ray.driver.arguments import Builder
 from autodist_ray.driver.measuring import Remembered
 from autodist_ray.driver.startup import Extent, Run
-from autodist_ray.driver.training import Sharing, Training
+from autodist_ray.driver.supervisor import Supervisor
+from autodist_ray.driver.training import setup_for
 from autodist_ray.errors import PlacementError, UnsupportedError
-from autodist_ray.protocol.job import Code
+from autodist_ray.model.sending import SentModel
 from autodist_ray.runtime.data.sent import SentBatch
 from autodist_ray.strategy import AllReduce
 from autodist_ray.strategy.resource_spec import DeviceType
 
-Start = Callable[[Code, bool, Callable[[Team], None]], Training]
-"""Takes a program's code, whether it has sharded tables, and its `Setup.first_values`."""
+Start = Callable[[SentModel, bool, Callable[[Team], None]], Supervisor]
+"""Takes a program's model, whether it has sharded tables, and its `Setup.first_values`."""
 
 
 class BlockHosts:
@@ -37,8 +39,9 @@ class BlockHosts:
         engine, chosen, ready = arguments.choose_engine(builder)
         if engine != arguments.BUILTIN:
             raise UnsupportedError("distribute() needs Keras 3, and a builder from autodist_ray.strategy.")
-        as_config("failure_config", failure, FailureConfig)
-        self._builder, self._request, self._failure = builder, arguments.as_request(scaling, ready), failure
+        self._failure = as_config("failure_config", failure, FailureConfig)
+        self._patience = arguments.first_patience(failure, self._failure)
+        self._builder, self._request = builder, arguments.as_request(scaling, ready)
         self.is_local = arguments.checked_statistics(batch_statistics) == "local"
         self.on_gpus = False
         """A guess, until a run has started."""
@@ -83,18 +86,20 @@ class BlockHosts:
     def starter(self, trains: bool, extent: Extent, batch: SentBatch, one_host_s: float | None) -> Start:
         """For a `Program`."""
 
-        def start(code: Code, is_sharded: bool, first_values: Callable[[Team], None]) -> Training:
+        def start(model: SentModel, is_sharded: bool, first_values: Callable[[Team], None]) -> Supervisor:
             own = Extent.ALL if is_sharded else extent
             input_s = batch.load_s() if own is Extent.BEST and self.pool.can_narrow else 0.0
-            sharing = Sharing(self.pool, self._remembered, own, one_host_s, input_s, first_values)
-            builder = self._builder if trains else AllReduce()
-            training = Training(builder, code, self._request, self._failure, sharing=sharing)
-            run = training.supervisor.run
+            engine, builder, ready = arguments.choose_engine(self._builder if trains else AllReduce())
+            setup = setup_for(engine, builder, {"model": model}, self._failure.timeout_s, self.pool, is_shipped=True)
+            setup = dataclasses.replace(setup, extent=own, remembered=self._remembered, first_values=first_values)
+            setup = dataclasses.replace(setup, one_host_s=one_host_s, input_s=input_s)
+            supervisor = Supervisor(setup, self._request, ready, self._failure, self._patience)
+            run = supervisor.run
             self.on_gpus = all(device.device_type is DeviceType.GPU for device in run.replicas)
             if one_host_s or layout_of(run.team.hosts) != self._announced:
                 self._announced = layout_of(run.team.hosts)
                 announce(run.layout)
-            return training
+            return supervisor
 
         return start
 

@@ -60,6 +60,7 @@ class KerasCall:
         self._steps = dict.fromkeys(Phase, 0)
         self._results: deque[Nest] = deque()
         self._needs_spare_cpu, self._is_waited_for = False, in_loop
+        self._has_iterator = False
         self._tape: Tape | None = None
         self._met: set[WholeStep] = set()
         self._marker = StepMarker()
@@ -104,7 +105,8 @@ class KerasCall:
         source = source_of(self.model, arguments)
         self._needs_spare_cpu |= source.needs_spare_cpu
         # A fit makes the iterator of its validation too, once it has made its own.
-        phase = Phase.TEST if self.phase is Phase.TRAIN and "class_weight" not in arguments else self.phase
+        phase = Phase.TEST if self.phase is Phase.TRAIN and self._has_iterator else self.phase
+        self._has_iterator = True
         is_hooked = needs_batches(self._callbacks, phase, follows_bar=True)
         self._is_waited_for |= is_hooked and phase is Phase.TRAIN and per_execution == 1
         pace = None if is_hooked else self._programs.pace(self.model, phase)

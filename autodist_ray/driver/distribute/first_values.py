@@ -6,13 +6,14 @@ of the model, and a replica never holds optimizer state that it does not update.
 
 from __future__ import annotations
 
-from typing import Callable, Mapping, NamedTuple, Sequence
+from typing import Mapping, NamedTuple, Sequence
 
 import tensorflow as tf
 
 from autodist_ray.compat import watching
 from autodist_ray.compat.keras_internals import raw
 from autodist_ray.compiler.trace.whole import WholeStep
+from autodist_ray.driver.startup import Run
 from autodist_ray.driver.state import state_io
 from autodist_ray.driver.state.routes import Routes
 from autodist_ray.driver.state.set_aside import SetAside
@@ -46,18 +47,23 @@ def needed_for_planning(inventory: ModelVariables, valueless: set[int]) -> dict[
     return {each.entry.key: each.variable for each in inventory.members if id(each.variable) in valueless - tables}
 
 
-def writer(variables: Mapping[str, tf.Variable], inherited: Sequence[Inherited]) -> Callable[[Routes], None]:
-    """Writes the values that those variables have now, by their keys in the new program, whenever it is called."""
-    moves = [
-        (each.values, {each.keys[id(own)]: key for key, own in variables.items() if id(own) in each.keys})
-        for each in inherited
-    ]
-    moved = {key for _, keys in moves for key in keys.values()}
-    tensors = {key: view(watching.unseen_value(own)) for key, own in variables.items() if key not in moved}
+class FirstValues:
+    """The `Change` that writes the values which those variables have now, by their keys in the new program."""
 
-    def write(routes: Routes) -> None:
-        routes.write(state_io.blocks_of(tensors))
-        for values, keys in moves:
+    nbytes = 0
+
+    def __init__(self, variables: Mapping[str, tf.Variable], inherited: Sequence[Inherited]) -> None:
+        self._moves = [
+            (each.values, {each.keys[id(own)]: key for key, own in variables.items() if id(own) in each.keys})
+            for each in inherited
+        ]
+        moved = {key for _, keys in self._moves for key in keys.values()}
+        self._tensors = {key: view(watching.unseen_value(own)) for key, own in variables.items() if key not in moved}
+
+    def apply(self, run: Run) -> None:
+        self.write_to(state_io.routes(run))
+
+    def write_to(self, routes: Routes) -> None:
+        routes.write(state_io.blocks_of(self._tensors))
+        for values, keys in self._moves:
             values.write_to(routes, keys)
-
-    return write

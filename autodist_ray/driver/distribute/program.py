@@ -6,6 +6,7 @@ import contextlib
 import functools
 import itertools
 import time
+import weakref
 from typing import Callable, Collection, Mapping, Sequence
 
 import tensorflow as tf
@@ -24,7 +25,6 @@ from autodist_ray.driver.hosting import State
 from autodist_ray.driver.mirror import Mirror, changed_by_training
 from autodist_ray.driver.report.explain import Explanation, explain_run
 from autodist_ray.driver.startup import Run
-from autodist_ray.driver.state import state_io
 from autodist_ray.driver.state.routes import Routes
 from autodist_ray.errors import TrainingError
 from autodist_ray.model import sending
@@ -32,7 +32,6 @@ from autodist_ray.model.variables import ModelVariables
 from autodist_ray.protocol.engine import FullEngine
 from autodist_ray.protocol.messages import InferenceOptions, Outcome, Phase, Steps, joined
 from autodist_ray.runtime import export
-from autodist_ray.runtime.steps import shipping
 from autodist_ray.runtime.sync.bridge import static_bytes
 
 _NUMBERS = itertools.count(1)
@@ -66,11 +65,10 @@ class Program:
             self._early = first_values.needed_for_planning(inventory, valueless)
             sent, reached = sending.send(shipped, valueless=valueless)
             self._known = reached.known
-            code = {"train_step": lambda: None, "data_creator": lambda: 0, "is_shipped": True}
-            code["model_creator"] = functools.partial(shipping.arrive, sent)
-            self._training = start(code, bool(inventory.sharded), self._write_early_values)
+            self.supervisor = start(sent, bool(inventory.sharded), self._write_early_values)
+            # A block that is never left still frees its hosts.
+            self._close = weakref.finalize(self, self.supervisor.close)
             on_error.callback(self.close)
-            self.supervisor = self._training.supervisor
             step = self.supervisor.run.description.step
             by_key = export.variables_by_key(inventory, export.held_optimizers(inventory, step), step)
             self.mirror = Mirror(self.supervisor, by_key, inventory.metric_variables())
@@ -162,12 +160,12 @@ class Program:
         self.supervisor.suspend()
 
     def close(self) -> None:
-        self._training.supervisor.close(gently=True)
-        self._training.close()
+        self.supervisor.close(gently=True)
+        self._close()
 
     def _write_early_values(self, team: Team) -> None:
         """At every start. After the first, the hosts only time the step on these, and then get the snapshot's."""
-        first_values.writer(self._early, self._inherited)(Routes(team, None))
+        first_values.FirstValues(self._early, self._inherited).write_to(Routes(team, None))
 
     def _write_other_values(self, by_key: Mapping[str, tf.Variable], valueless: Collection[int]) -> None:
         moved = [key for key, own in by_key.items() if any(id(own) in each.keys for each in self._inherited)]
@@ -175,8 +173,8 @@ class Program:
         self.mirror.use_as_snapshot()
         if moved or late:
             # The snapshot has the driver's old values of all that are moved, so a recovery must move them all.
-            write = first_values.writer({key: by_key[key] for key in (*moved, *late)}, self._inherited)
-            self.mirror.fill(lambda run: write(state_io.routes(run)), moved)
+            lacking = {key: by_key[key] for key in (*moved, *late)}
+            self.mirror.fill(first_values.FirstValues(lacking, self._inherited), moved)
         self._inherited = ()
 
     def _inference_step(self, tracing: Tracing, how: InferenceOptions) -> RemoteStep:

@@ -207,7 +207,7 @@ class Programs:
         return partners if trained.isdisjoint(_optimized_by(firsts)) and _fit_in_one_plan([*firsts, first]) else []
 
     def _can_join(self, program: Program) -> bool:
-        return self.store.in_loop(program) and program.supervisor.run.joins
+        return self.store.in_loop(program) and program.supervisor.run.is_global
 
     def _find_home(self, first: FirstTrace, batch: SentBatch, how: InferenceOptions | None, in_loop: bool) -> Program:
         home = self._home_of(first.whole, how)

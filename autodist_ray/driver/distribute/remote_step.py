@@ -66,15 +66,15 @@ class RemoteStep:
         add = lambda parcel: all(run.team.everywhere(FullEngine.add_trace, self.number, parcel, self.how))
         return [whole for whole, parcel in new.items() if not add(parcel)]
 
-    def joins(self, run: Run) -> bool:
-        return len(run.replicas) > 1 and (self.how.joins if self.how else run.joins)
+    def is_global(self, run: Run) -> bool:
+        return len(run.replicas) > 1 and (self.how.is_global if self.how else run.is_global)
 
     def deal(
         self, run: Run, number: int, batch: SentBatch, whole: WholeStep
     ) -> list[tuple[SentBatch | None, Sharding | None]]:
         """Each rank's part of the batch of step `number`, and how the step takes it."""
         size = len(run.replicas)
-        if self.joins(run):
+        if self.is_global(run):
             split = batch.split(size, len(whole.step.graph.inputs), None if self.how else run.balance.weights)
             sharding = Sharding(whole.number, split, batch.rows)
             return [(batch.part(rank, split), sharding) for rank in range(size)]
@@ -150,12 +150,12 @@ class Batches:
         is_exact = not (whole.settings.local_statistics or tf_internals.is_deterministic())
         # A wait for the driver looks like work, and decoding beside a GPU's step looks like none.
         is_misleading = self.step.asks_driver or (whole.settings.on_gpus and isinstance(batch, EncodedRows))
-        if self.step.joins(run) and is_exact and not is_misleading:
+        if self.step.is_global(run) and is_exact and not is_misleading:
             run.balance.note([outcome.efforts[rank] for rank in range(len(run.replicas))])
 
     def polls(self, run: Run) -> list[Poll]:
         """For the ops that the hosts ask the driver to run, in the middle of their steps."""
-        hosts = [run.lead] if self.step.joins(run) else [at for at, ranks in enumerate(run.team.ranks) if ranks]
+        hosts = [run.lead] if self.step.is_global(run) else [at for at, ranks in enumerate(run.team.ranks) if ranks]
         return [self._poll(run, host) for host in hosts if self.step.asks_driver]
 
     def _poll(self, run: Run, host: int) -> Poll:

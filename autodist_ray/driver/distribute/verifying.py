@@ -153,7 +153,7 @@ def _why_inexact(program: Program, whole: WholeStep) -> str:
     rules = [shard.rule for shards in plan.shards.values() for shard in shards]
     choices = {
         "local statistics": bool(whole.local_state),
-        "staleness or sync=False": program.trains and not run.joins,
+        "staleness or sync=False": program.trains and not run.is_global,
         "compression": any(getattr(rule, "compressor", "NoneCompressor") != "NoneCompressor" for rule in rules),
         "sparse_updates": any(optimizer.lazy for optimizer in run.description.step.optimizers),
     }

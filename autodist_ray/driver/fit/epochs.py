@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING, Callable, NamedTuple
 
 from autodist_ray.cluster.team import Watcher
 from autodist_ray.common import checks
-from autodist_ray.driver import chunks
+from autodist_ray.driver.recovery.changes import Validation
 from autodist_ray.driver.supervisor import Supervisor
 from autodist_ray.errors import ConfigError, UnsupportedError
-from autodist_ray.protocol.engine import FullEngine
 from autodist_ray.protocol.messages import Logs, Outcome, Phase, Steps, joined
 
 if TYPE_CHECKING:
@@ -104,9 +103,8 @@ def _validate(supervisor: Supervisor, steps: Steps, in_fit: bool, listeners: Lis
     step_info, steps = supervisor.run.description.step, listeners.copy.mirror.ask(steps) if listeners else steps
     changes = in_fit and step_info.validation_writes is not None
     kept = [step_info.variables[position].key for position in step_info.validation_writes or () if changes]
-    # A pass that is under way must be repeated after going back, like any change.
-    perform = supervisor.change if changes or steps.pauses or not steps.fresh else supervisor.guarded
-    outcome = perform(lambda run: chunks.answer(run, FullEngine.validate, [(steps, in_fit)] * len(run.team.hosts)))
+    validation, is_change = Validation(steps, in_fit), changes or steps.pauses or not steps.fresh
+    outcome = supervisor.change(validation) if is_change else supervisor.guarded(validation.apply)
     if isinstance(outcome, Exception):
         raise outcome
     if listeners:

@@ -27,7 +27,7 @@ class ModelCopy:
         self.assets, self.trained = run.assets, changed_by_training(step, by_key)
         self.holders: list[keras.callbacks.Callback] = []
         weights = [inventory.members[position].variable for position in run.description.weights]
-        self.model = program.compiled or program.models[0]
+        self.model: keras.Model = program.compiled or program.models[0]
         if not isinstance(self.model, keras.Model) or len(weights) != len(self.model.weights):
             self.model = _Several(self.model, weights)
         if 0 in optimizers and not program.is_compiled:

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import time
-from typing import Callable
+from typing import Union
 
 from autodist_ray.cluster.config import FailureConfig
 from autodist_ray.common import process
+from autodist_ray.driver.chunks import TrainingChunk
+from autodist_ray.driver.recovery.changes import Change
 from autodist_ray.driver.recovery.replay import Replay
 from autodist_ray.driver.recovery.snapshots import Snapshot
-from autodist_ray.driver.startup import Run
+from autodist_ray.errors import AutodistRayError
+from autodist_ray.protocol.messages import Outcome
 
+JournalEntry = Union[TrainingChunk, Change[Union[Outcome, AutodistRayError, None]]]
 # Snapshots take about a hundredth of the time. Until one has been timed, it is taken to copy at this rate.
 _LEAST_S, _COSTS_APART, _BYTES_PER_S = 5.0, 100, 500e6
 # So many times the state's size may be kept of batches, within these bounds.
@@ -23,11 +27,11 @@ _LONGEST_PAUSE_S = 300.0
 class Journal:
     def __init__(self, failure: FailureConfig) -> None:
         self.replay: Replay | None = None
-        """None where the driver chooses the batches, which the actions then hold, and on the AutoDist engine."""
+        """None where the driver chooses the batches, which the entries then hold, and on the AutoDist engine."""
         self.is_on = failure.max_failures != 0
         """Whether snapshots are taken as the run goes. If not, there is one only while it has no hosts."""
         self.snapshot: Snapshot | None = None
-        self.actions: list[Callable[[Run], object]] = []
+        self.entries: list[JournalEntry] = []
         self.cost_s: float | None = None
         """Of the last snapshot that copied the state."""
         self._every, self._nbytes, self._state_bytes, self._since = failure.snapshot_every, 0, 0, time.monotonic()
@@ -38,13 +42,13 @@ class Journal:
 
     @property
     def is_whole(self) -> bool:
-        """Whether the snapshot and the actions lead to the present state."""
+        """Whether the snapshot and the entries lead to the present state."""
         return self.snapshot is not None and not self._has_gap
 
     @property
     def is_current(self) -> bool:
         """Whether the snapshot is the present state."""
-        return self.is_whole and not self.actions
+        return self.is_whole and not self.entries
 
     def postpone(self, step: int) -> None:
         """A snapshot has failed. The next try waits, twice as long each time."""
@@ -52,7 +56,7 @@ class Journal:
         self._paused_until, self._tried_at_step = time.monotonic() + self._pause_s, step
 
     def begin(self, snapshot: Snapshot | None) -> None:
-        self.snapshot, self.actions, self._since = snapshot, [], time.monotonic()
+        self.snapshot, self.entries, self._since = snapshot, [], time.monotonic()
         self._has_gap, self._tried_at_step, self._pause_s, self._paused_until = False, None, 0.0, 0.0
         if self._nbytes > LEAST_BYTES // 2:
             # The next batches may be read on another thread, while glibc keeps these ones' pages for this one.
@@ -62,13 +66,12 @@ class Journal:
         if snapshot and self.replay:
             self.replay.begin(snapshot.header, self._most_bytes)
 
-    def add(self, action: Callable[[Run], object], nbytes: int) -> None:
-        """`nbytes` is what the action keeps in memory."""
+    def add(self, entry: JournalEntry) -> None:
         if self.is_whole:
-            self.actions.append(action)
-            self._nbytes += nbytes
+            self.entries.append(entry)
+            self._nbytes += entry.nbytes
             if self._tried_at_step is not None and self._nbytes > _MOST_OVERDUE_BYTES:
-                self.actions, self._has_gap = [], True
+                self.entries, self._has_gap = [], True
 
     @property
     def is_full(self) -> bool:

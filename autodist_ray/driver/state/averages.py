@@ -19,19 +19,24 @@ def prefixes(run: Run) -> tuple[str, ...]:
 
 def adopt(supervisor: Supervisor) -> bool:
     """Make them the weights. Returns whether there are any."""
-    wanted = prefixes(supervisor.run)
+    has_any = bool(prefixes(supervisor.run))
+    if has_any:
+        supervisor.change(_CopyToWeights())
+    return has_any
 
-    def copy(run: Run) -> None:
-        routes = state_io.routes(run)
+
+class _CopyToWeights:
+    """A `Change`. The values go from host to host."""
+
+    nbytes = 0
+
+    def apply(self, run: Run) -> None:
+        routes, wanted = state_io.routes(run), prefixes(run)
         for spans in routes.batches(entry for entry in state_io.entries(run) if entry.key.startswith(wanted)):
             keys, calls = {s.entry.key: _weight_key(s.entry.key) for s in spans}, state_io.set_aside(run, spans)
             holders = routes.holders([s._replace(entry=s.entry._replace(key=keys[s.entry.key])) for s in spans])
             writes = [run.team.submit(index, StateAccess.write_as, keys, calls[-1].value) for index in holders]
             run.team.gather([*calls, *writes])
-
-    if wanted:
-        supervisor.change(copy)
-    return bool(wanted)
 
 
 def in_place_of_weights(run: Run, stream: Iterable[list[Block]]) -> Iterator[list[Block]]:

@@ -10,6 +10,7 @@ from autodist_ray.checkpoint import files, state
 from autodist_ray.checkpoint.manifest import Header
 from autodist_ray.checkpoint.storage import Folder
 from autodist_ray.driver.recovery import snapshots
+from autodist_ray.driver.recovery.changes import Load
 from autodist_ray.driver.startup import Run
 from autodist_ray.driver.state import averages, host_storage, state_io
 from autodist_ray.driver.supervisor import Supervisor
@@ -97,13 +98,13 @@ def restore(supervisor: Supervisor, reader: files.Reader, weights_only: bool = F
         supervisor.restore(stored, reader.stream)
     elif is_verified:
         supervisor.use_assets(reader.header.assets)
-        supervisor.overwrite(lambda run: stored.load_into(run, keys))
+        supervisor.overwrite(Load(stored, keys))
     else:
         # A copy: after a failure they are written again, when the files may be gone.
         header = dataclasses.replace(reader.header, entries=[e for e in reader.header.entries if e.key in keys])
         weights = snapshots.OnDriver(header, reader.stream(keys))
         supervisor.use_assets(header.assets)
-        supervisor.change(lambda run: weights.load_into(run, keys), sum(each.nbytes for each in header.entries))
+        supervisor.change(Load(weights, keys, sum(each.nbytes for each in header.entries)))
 
 
 def _keys_that_fit(supervisor: Supervisor, header: Header, weights_only: bool) -> set[str]:

@@ -66,10 +66,6 @@ def write(run: Run, stream: Iterable[list[Block]]) -> None:
     routes(run).write(stream)
 
 
-def write_tensors(run: Run, tensors: Mapping[str, np.ndarray]) -> None:
-    write(run, blocks_of(tensors))
-
-
 def blocks_of(tensors: Mapping[str, np.ndarray]) -> Iterator[list[Block]]:
     """Whole ones, by key."""
     for spans in state.batches(Entry(key, values.shape, values.dtype.name) for key, values in tensors.items()):
@@ -112,7 +108,7 @@ def keys_to_load(run: Run, header: Header) -> set[str]:
     _check_assets(run, header)
     same_replicas = len(header.replicas) == sum(map(len, run.team.ranks))
     keys = state.keys_to_restore(header.entries, _shaped_as_saved(run, header), same_replicas)
-    if run.joins and not same_replicas:
+    if run.is_global and not same_replicas:
         # What is no part of the model, such as metrics, is whole on rank 0, which gives it to the others.
         keys |= {
             key

@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Container, Sequence
+from typing import Container
 
 import keras
 import tensorflow as tf
 
 from autodist_ray.compat import keras_internals
 from autodist_ray.compat.keras_internals import AnyVariable, raw
-from autodist_ray.compiler.ir import Types
-from autodist_ray.compiler.trace import drift, graph_scan, products
+from autodist_ray.compiler import usage, varying
+from autodist_ray.compiler.trace import products
 from autodist_ray.compiler.trace.tracer import ApplyCall, Tracer
+from autodist_ray.compiler.trace.whole import WholeStep
+from autodist_ray.compiler.walk import depths
 from autodist_ray.errors import UnsupportedError
 from autodist_ray.model import tables
 from autodist_ray.model.randomness import is_seed
-from autodist_ray.model.user_code import UserCode
 from autodist_ray.model.variables import ModelVariables, is_state
 from autodist_ray.protocol.step_info import CallInfo, GradientForm, StepInfo
-from autodist_ray.runtime.analysis.dry_steps import AnyDryStep, DryStep, DrySteps
-from autodist_ray.runtime.analysis.joined import DryJoinedStep
+from autodist_ray.runtime.analysis.dry_step import DryStep, DrySteps, ReplicaModels
 from autodist_ray.runtime.data.batch import rows_of_types
 from autodist_ray.runtime.update import introspect
 
@@ -28,11 +28,11 @@ from autodist_ray.runtime.update import introspect
 class StepAnalysis:
     """The findings for one replica. Tracing may build the model, so its variables are listed afterwards."""
 
-    def __init__(self, code: UserCode, tracer: Tracer, steps: DrySteps) -> None:
-        self.tracer, self._size = tracer, code.size
+    def __init__(self, replica: ReplicaModels, tracer: Tracer, steps: DrySteps) -> None:
+        self.tracer, self._size = tracer, replica.size
         self.training, self.validation = steps
         self.steps = [step for step in (self.training, self.validation) if step]
-        self.model = ModelVariables(code.models)
+        self.model = ModelVariables(replica.models)
         self.optimizers: list[keras.Optimizer] = []
         self.variables_of: list[dict[int, AnyVariable]] = []
         """For each optimizer, its variables as it knows them, by position."""
@@ -40,7 +40,7 @@ class StepAnalysis:
         self.trained = {member.position for member in self.model.members if member.trainable}
         self.trained.update(position for variables in self.variables_of for position in variables)
         for step in self.steps:
-            self._check_writes(step, step is self.training)
+            self.check_writes(step, step.whole)
         self.changed = self._changed()
         """Every variable that the steps write, but for trained ones and optimizers', in the order of first use."""
         outside = (variable for variable in self.changed if self.model.find(variable) is None)
@@ -54,42 +54,45 @@ class StepAnalysis:
                     "as from a regularizer, or from using the whole table."
                 )
 
-    def metrics_of(self, step: AnyDryStep) -> dict[str, keras.Metric]:
+    def metrics_of(self, whole: WholeStep) -> dict[str, keras.Metric]:
         """The Keras metrics that a step updates."""
-        returned = step.traced.outputs.metrics
+        returned = whole.outputs.metrics
         found = [metric for metric in self.model.metrics if all(metric is not m for m in returned.values())]
-        updated = [m for m in found if any(id(raw(variable)) in step.usage.written for variable in m.variables)]
+        updated = [m for m in found if any(id(raw(variable)) in whole.writes for variable in m.variables)]
         return {**{metric.name: metric for metric in updated}, **returned}
 
-    def in_step(self, step: AnyDryStep) -> set[int]:
+    def in_step(self, whole: WholeStep) -> set[int]:
         """The `id`s of the variables that a step writes with the same values on every replica, whatever their rows."""
         alike = {id(member.variable) for member in self.model.members if not is_seed(member.variable)}
-        alike.update(
-            id(raw(v)) for holder in (*self.optimizers, *self.metrics_of(step).values()) for v in holder.variables
-        )
-        agreed = step.marks.ops if isinstance(step, DryStep) else ()
-        return set(step.usage.written) - drift.drifting(
-            step.traced.concrete, step.usage, lambda v: id(v) in alike, agreed
-        )
+        holders = (*self.optimizers, *self.metrics_of(whole).values())
+        alike.update(id(raw(variable)) for holder in holders for variable in holder.variables)
+        return whole.writes.keys() - varying.varying_variables(whole.step, lambda variable: id(variable) in alike)
 
-    def again(self, first: DryStep, types: Types, remote: frozenset[int]) -> DryStep:
-        """For a batch of another shape, for which Python code may take another path."""
-        step = DryStep(self.tracer, first.step, types, self._size, first.jit_compile)
-        is_training = first is self.training
-        self._check_writes(step, is_training)
-        calls = tuple(map(self._call_info, step.traced.calls))
-        if calls != (self._calls if is_training else ()) or self._positions(step.usage.read_whole) & remote:
-            raise UnsupportedError(
-                "For a batch of another shape, the step calls its optimizers or reads a sharded table differently. "
-                "It must do the same for every batch."
-            )
-        return step
+    def written_alike(self, step: DryStep) -> list[tf.Variable]:
+        """The model's variables that every replica computes for itself, such as a slow copy of the weights."""
+        positions = self.info.assigned
+        if step.is_own and self.info.moving:
+            positions |= self.info.moving & self.positions(self.in_step(step.whole))
+        return [self.model.members[position].variable for position in sorted(positions)]
+
+    def why_unmergeable(self, step: DryStep) -> str | None:
+        """For a step of the user's own, if the replicas' copies of a metric cannot be made one."""
+        metrics, updates = self.metrics_of(step.whole).values(), usage.updates(step.whole.step)
+        for metric in (leaf for each in metrics for leaf in keras_internals.leaves_of(each)):
+            for variable in keras_internals.own_variables(metric):
+                key = id(raw(variable))
+                if updates.get(key) is usage.Update.OTHER and key not in self.in_step(step.whole):
+                    return (
+                        f"The metric {metric.name} cannot be merged over replicas: its variable {variable.name} is not "
+                        "only added to, or kept as a maximum or a minimum. Use autodist_ray.all_gather on its inputs."
+                    )
+        return None
 
     def _info(self) -> StepInfo:
         optimizers, training = [], self.training
-        used = {id(variable) for step in self.steps for variable in step.traced.concrete.graph.variables}
+        used = {id(variable) for step in self.steps for variable in step.variables}
         for optimizer, variables in zip(self.optimizers, self.variables_of):
-            sets_rate = id(raw(keras_internals.rate_variable(optimizer))) in training.usage.written
+            sets_rate = id(raw(keras_internals.rate_variable(optimizer))) in training.whole.writes
             place = next((i for i, held in enumerate(self.model.optimizers) if held is optimizer), None)
             state = [
                 *(slot for _, _, slot in introspect.slot_state(optimizer)),
@@ -98,17 +101,17 @@ class StepAnalysis:
             own = introspect.describe(optimizer, variables, sets_rate, place)
             own = dataclasses.replace(own, lazy=introspect.lazy_among(optimizer, self.model.sharded, variables))
             optimizers.append(dataclasses.replace(own, step_reads_state=not used.isdisjoint(map(id, state))))
-        written = self._positions(training.usage.written)
+        written = self.positions(training.whole.writes)
         by_key = {**{f"model/{m.position}": m.variable for m in self.model.members}, **self.outside}
         info = StepInfo(
             variables=tuple(member.entry for member in self.model.members),
             calls=self._calls,
             optimizers=tuple(optimizers),
-            read_whole=self._positions({key for step in self.steps for key in step.usage.read_whole}),
+            read_whole=self.positions({key for step in self.steps for key in usage.read_whole(step.whole.step)}),
             moving=written - self.trained,
             row_states=self._row_states() - self.trained,
-            assigned=self._positions({key for step in self.steps for key in step.usage.written}) & self.trained,
-            crosses_replicas=isinstance(training, DryStep) and training.marks.crosses,
+            assigned=self.positions({key for step in self.steps for key in step.whole.writes}) & self.trained,
+            crosses_replicas=training.whole.has_collectives,
             open_shapes=frozenset(key for key, each in by_key.items() if not each.shape.is_fully_defined()),
             sharded=frozenset(self.model.sharded),
             first_rows={
@@ -116,29 +119,29 @@ class StepAnalysis:
             },
         )
         kept = set(map(id, self.kept_by_validation(info.row_states)))
-        info = dataclasses.replace(info, validation_writes=self._positions(kept) if kept else None)
-        if not (isinstance(training, DryJoinedStep) and training.joins):
+        info = dataclasses.replace(info, validation_writes=self.positions(kept) if kept else None)
+        if not training.is_global:
             return info
-        own_state = info.row_states | self._positions(set(map(id, training.whole.local_state)))
-        return dataclasses.replace(info, joins=True, own_state=own_state, exchanges=training.exchanges)
+        own_state = info.row_states | self.positions(set(map(id, training.whole.local_state)))
+        return dataclasses.replace(info, is_global=True, own_state=own_state, exchanges=training.exchanges)
 
     def kept_by_validation(self, row_states: frozenset[int]) -> list[tf.Variable]:
         """What a validation inside a fit leaves changed, as Keras's does. Its metrics are not among that."""
         kept = [self.model.members[position].variable for position in sorted(row_states)]
-        if isinstance(self.validation, DryJoinedStep) and self.validation.joins:
+        if self.validation and self.validation.is_global:
             others = set(map(id, [*kept, *self.model.metric_variables()]))
             kept += [variable for variable in self.validation.whole.written if id(variable) not in others]
         return kept
 
     def _row_states(self) -> frozenset[int]:
         training = self.training
-        if isinstance(training, DryJoinedStep) and training.joins:
-            return self._positions(set(map(id, training.whole.row_state)))
+        if training.is_global:
+            return self.positions(set(map(id, training.whole.row_state)))
         rows = rows_of_types(training.first_types)
-        return self._positions(drift.row_states(training.traced.concrete, training.usage, rows))
+        return self.positions(varying.row_states(training.whole.step, rows))
 
     def _changed(self) -> list[tf.Variable]:
-        written = {key for step in self.steps for key in step.usage.written}
+        written = {key for step in self.steps for key in step.whole.writes}
         written -= {id(raw(variable)) for optimizer in self.optimizers for variable in optimizer.variables}
         written -= {id(self.model.members[position].variable) for position in self.trained}
         used = {id(v): v for step in self.steps for v in step.variables}
@@ -148,8 +151,8 @@ class StepAnalysis:
         rows = rows_of_types(self.training.first_types) or 1
         return dataclasses.replace(
             self._call_info(call),
-            summed_in=self.training.summed_in(number) if isinstance(self.training, DryJoinedStep) else {},
-            depths=graph_scan.depths([getattr(gradient, "values", gradient) for gradient in call.gradients]),
+            summed_in=self.training.summed_in(number),
+            depths=depths([getattr(gradient, "values", gradient) for gradient in call.gradients]),
             factor_rows=tuple(
                 products.rows_of(g, tuple(v.shape), rows) for g, v in zip(call.gradients, call.variables)
             ),
@@ -177,28 +180,30 @@ class StepAnalysis:
             )
         return member.position
 
-    def _positions(self, ids: Container[int]) -> frozenset[int]:
+    def positions(self, ids: Container[int]) -> frozenset[int]:
+        """Of the model's variables with those `id`s."""
         return frozenset(member.position for member in self.model.members if id(member.variable) in ids)
 
-    def _check_writes(self, step: AnyDryStep, is_training: bool) -> None:
-        if step.changes_tables and self._size > 1:
+    def check_writes(self, step: DryStep, whole: WholeStep) -> None:
+        """Refuses a trace of that step which would let the replicas drift apart."""
+        # A table that stays on the driver may change.
+        if self._size > 1 and whole.ops and (op := usage.table_write(whole.step)):
             raise UnsupportedError(
-                f"The step changes a lookup table ({step.changes_tables}), so each replica would have its own. "
-                "Fill it in model_creator."
+                f"The step changes a lookup table ({op}), so each replica would have its own. Fill it in model_creator."
             )
-        if step.joins:
+        if step.is_global:
             return
         names = {id(m.variable): m.name for m in self.model.members if m.position in self.trained}
-        for variable in step.traced.concrete.graph.variables:
+        for variable in whole.step.variables.values():
             if variable.trainable and variable.dtype.is_floating and not self.model.find(variable):
                 names[id(variable)] = variable.name
-        written = [key for key in step.usage.written if key in names]
-        allowed: Sequence[int] | set[int] = self.in_step(step) if written and is_training else ()
+        written, is_training = [key for key in whole.writes if key in names], step is self.training
+        allowed = self.in_step(whole) if written and is_training else set()
         for key in written:
             if key not in allowed:
                 why = "with a value that depends on the data or on a random draw" if is_training else "while validating"
                 raise UnsupportedError(
-                    f"The step changes the trainable variable {names[key]} directly ({step.usage.written[key]}, from "
+                    f"The step changes the trainable variable {names[key]} directly ({whole.writes[key]}, from "
                     f"assign, assign_add, assign_sub, a scatter, or a tf_keras or tf.compat.v1 optimizer) {why}, so "
                     "replicas would drift apart. Update it with a Keras optimizer, pass the value through "
                     "autodist_ray.all_reduce, or make it trainable=False."

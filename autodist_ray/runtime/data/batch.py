@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import Any, Callable, Iterable, NamedTuple
+from typing import Any, Callable, Hashable, Iterable, Mapping, NamedTuple, Protocol, Sequence
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from autodist_ray.comm.collectives import Collectives
 from autodist_ray.common import checks
 from autodist_ray.compat.tf_internals import EagerTensor, eager_type
 from autodist_ray.compiler.ir import Nest, Types
@@ -19,14 +20,14 @@ from autodist_ray.protocol.job import Data
 
 
 class Sharding(NamedTuple):
-    """How a compiled model's step takes a batch."""
+    """How a step takes a batch."""
 
     trace: int
     """The number of the whole step that was traced for it."""
     split: Split | None
     """None if a replica's rows are the batch."""
     rows: int = 0
-    """Of the joined batch."""
+    """Of the global batch."""
 
 
 class Batch(NamedTuple):
@@ -34,6 +35,25 @@ class Batch(NamedTuple):
     flat: list[tf.Tensor]
     rows: int
     sharding: Sharding | None = None
+
+
+class BatchSource(Protocol):
+    """What a replica's loop takes its batches from: its own data, or the shares that the driver has sent."""
+
+    def next(self, wrap_around: bool) -> Batch | None:
+        """None at the end of a pass. With `wrap_around`, the next pass begins instead."""
+
+    def coming(self) -> Batch | None:
+        """What `next` is likely to give. It raises nothing, and moves no position."""
+
+    def rows_by_rank(self, step: int) -> Sequence[int] | None:
+        """Every replica's rows in that step of the chunk, if they are known without asking."""
+
+    def rewind(self, collectives: Collectives) -> None:
+        """Move to the start of a pass. All replicas call it together."""
+
+    def abandon(self) -> None:
+        """End a pass on this replica alone. A `rewind` must follow."""
 
 
 def is_stream(source: Data) -> bool:
@@ -130,3 +150,14 @@ def emptied(batch: Batch) -> Batch:
 
 def types_of(inputs: tuple[Nest, ...]) -> Types:
     return tf.nest.map_structure(lambda leaf: None if leaf is None else tf.type_spec_from_value(leaf), inputs)
+
+
+def outline(nest: Nest) -> Hashable:
+    """The nest without its tensors. `tf.nest` would take longer than a small step."""
+    if type(nest) is EagerTensor:
+        return False
+    if isinstance(nest, (tuple, list)):
+        return tuple([outline(item) for item in nest])
+    if isinstance(nest, Mapping):
+        return frozenset([(key, outline(item)) for key, item in nest.items()])
+    return nest is None

@@ -28,7 +28,7 @@ _UNKNOWN = tf.data.UNKNOWN_CARDINALITY
 
 
 class Feed:
-    """The step's inputs. With arrays alone, a pass is one step.
+    """The `BatchSource` of the data that a replica reads for itself. With arrays alone, a pass is one step.
 
     Until `settle`, it can only `peek`. `remake(passes)` calls the creator again.
     """
@@ -95,6 +95,9 @@ class Feed:
     def coming(self) -> Batch | None:
         """What `next` is likely to give, unless rank 0 scatters it. It raises nothing, and moves no position."""
         return self._batch({n: each.coming() if isinstance(each, Stream) else END for n, each in self._streams.items()})
+
+    def rows_by_rank(self, step: int) -> None:
+        """No replica knows what another will read."""
 
     def abandon(self) -> None:
         """End a pass on this replica alone. A `rewind` must follow."""

@@ -7,9 +7,7 @@ from typing import Hashable
 
 import tensorflow as tf
 
-from autodist_ray.runtime.data.batch import Batch
-from autodist_ray.runtime.data.feed import Feed
-from autodist_ray.runtime.data.sent import Shares
+from autodist_ray.runtime.data.batch import Batch, BatchSource
 
 # TensorFlow keeps these in the host's memory, whichever device uses them.
 _STAY = (tf.string, tf.int32, tf.variant, tf.resource)
@@ -23,7 +21,7 @@ class Prefetch:
         self._thread = futures.ThreadPoolExecutor(1, "autodist-prefetch")
         self._copies: dict[Hashable, futures.Future[tf.Tensor]] = {}
 
-    def next(self, source: Feed | Shares, wrap_around: bool) -> Batch | None:
+    def next(self, source: BatchSource, wrap_around: bool) -> Batch | None:
         batch = source.next(wrap_around)
         if batch is None or self._device is None:
             return batch

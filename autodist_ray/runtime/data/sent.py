@@ -292,7 +292,7 @@ def _mapped(function: Callable[[Any], object], structure: Nest) -> Any:
 
 
 class Shares:
-    """One replica's part of each batch of a chunk. The driver makes it, and on the host it feeds the loop.
+    """One replica's part of each batch of a chunk. The driver makes it, and on the host it is a `BatchSource`.
 
     `rows` has every rank's count for each step, so that the replicas need not tell each other.
     """
@@ -300,7 +300,7 @@ class Shares:
     def __init__(
         self, shares: Sequence[tuple[SentBatch | None, Sharding | None]], rows: Sequence[Sequence[int]]
     ) -> None:
-        self.rows, self._shares = rows, list(reversed(shares))
+        self._rows, self._shares = rows, list(reversed(shares))
         self.nbytes = sum(share.nbytes for share, _ in shares if share)
         self._fetched: dict[ray.ObjectRef, Nest] = {}
         self._ahead: Batch | None = None
@@ -317,6 +317,9 @@ class Shares:
             if len(self._shares) > 1 and (following := self._shares[-2][0]):
                 following.begin(self._fetch)
         return self._ahead
+
+    def rows_by_rank(self, step: int) -> Sequence[int]:
+        return self._rows[step]
 
     def abandon(self) -> None:
         """No other replica reads from this one."""

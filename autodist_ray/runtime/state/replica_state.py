@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from autodist_ray.checkpoint.state import Block, replica_key
 from autodist_ray.compat import keras_internals
+from autodist_ray.compiler import draws
 from autodist_ray.model import randomness, tables
 from autodist_ray.model.variables import entry_of
 from autodist_ray.runtime.analysis.step import StepAnalysis
@@ -39,7 +40,7 @@ class ReplicaVariables:
         """The variable behind each all-reduced shard, and behind this replica's slices."""
         self.slices = {position: memory.new_variable(plan.slice_of(position, rank)) for position in plan.split}
         self.shards.update((plan.slice_of(position, rank), variable) for position, variable in self.slices.items())
-        for variable in () if plan.joins else filter(randomness.is_seed, self._outside.values()):
+        for variable in () if plan.is_global else filter(randomness.is_seed, self._outside.values()):
             variable.assign(randomness.for_rank(variable.numpy(), rank))
         if rank:
             self.release_tables()
@@ -98,7 +99,10 @@ class ReplicaVariables:
             for shard in every:
                 if shard.runs and shard in self.shards:
                     found.append(bindings.of_model(step, position, self.shards[shard], leads, shard))
-        return found + [self.own_binding(key, each, each.name) for key, each in self._outside.items()]
+        for key, variable in self._outside.items():
+            found.append(self.own_binding(key, variable, variable.name))
+            found[-1].adapt = draws.migrated if draws.NAME in variable.name else None
+        return found
 
     def own_binding(self, key: str, variable: tf.Variable, name: str) -> Binding:
         return Binding(entry_of(replica_key(self._rank, key), variable, name), variable, True)

@@ -13,9 +13,8 @@ import numpy as np
 import tensorflow as tf
 
 from autodist_ray.compat import keras_internals, tf_internals
-from autodist_ray.compiler.walk import needs, walk
+from autodist_ray.compiler import usage
 from autodist_ray.model.randomness import is_seed
-from autodist_ray.runtime.analysis.dry_steps import AnyDryStep
 from autodist_ray.runtime.analysis.step import StepAnalysis
 from autodist_ray.runtime.state.bindings import Binding
 from autodist_ray.runtime.sync.plan import SyncPlan
@@ -26,13 +25,15 @@ _MAX_TABLE_BYTES = 16 << 20
 class Undo:
     def __init__(self, analysis: StepAnalysis, plan: SyncPlan, bindings: Sequence[Binding]) -> None:
         step, members = plan.step, analysis.model.members
-        fails_late = _checks_beside_the_gradients(analysis.training)
+        fails_late = usage.checks_beside_the_gradients(analysis.training.whole.step)
         is_in_parts = (
             fails_late or len(step.calls) > 1 or any(call.is_nested for call in step.calls) or bool(step.assigned)
         )
         table_bytes = sum(entry.nbytes for at, entry in enumerate(step.variables) if step.is_table(at))
         self._is_full = is_in_parts and not plan.served and table_bytes <= _MAX_TABLE_BYTES
-        kept = [members[at].variable for at in sorted(step.moving) if plan.joins or not is_seed(members[at].variable)]
+        kept = [
+            members[at].variable for at in sorted(step.moving) if plan.is_global or not is_seed(members[at].variable)
+        ]
         self._counters: list[tf.Variable] = []
         if self._is_full:
             kept = list({id(binding.variable): binding.variable for binding in bindings}.values())
@@ -65,12 +66,3 @@ class Undo:
         for variable, before in zip(self._variables, values or ()):
             variable.assign(before)
         return True
-
-
-def _checks_beside_the_gradients(step: AnyDryStep) -> bool:
-    """Whether an op that rejects bad data, such as an assertion in a metric, could run during the update."""
-    given: list[tf.Tensor] = [
-        getattr(gradient, "values", gradient) for call in step.traced.calls for gradient in call.gradients
-    ]
-    ops = [tensor.op for tensor in given if step.usage.checks and tf.is_symbolic_tensor(tensor)]
-    return bool(step.usage.checks - {op.name for op in walk(ops, needs)})

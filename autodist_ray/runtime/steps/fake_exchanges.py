@@ -23,11 +23,16 @@ class FakeExchanges:
             self.messages.append(requests)
         return list(map(self._result, requests))
 
+    def has_data(self) -> tf.Tensor:
+        return tf.constant(True)
+
     def elsewhere(self, node: Node, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         return [_zeros(tf.TensorShape(tensor.shape), tensor.dtype) for tensor in node.outputs]
 
     def _result(self, request: Request) -> tf.Tensor:
         own = request.tensor
+        if request.how is Collect.ROWS and not request.runs:
+            return tf.raw_ops.PlaceholderWithDefault(input=own, shape=request.shape)
         if request.how is Collect.ROWS:
             total = sum(outer * whole for outer, _, whole in request.runs)
             places = tf.range(total) % tf.maximum(tf.shape(own)[request.axis], 1)

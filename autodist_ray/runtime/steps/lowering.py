@@ -125,6 +125,22 @@ class Lowering:
         return tf.TensorSpec([length, *tensor.shape[1:]], tensor.dtype)
 
 
+class Result:
+    """What a step returned. For a global step, all replicas must first ask for it together."""
+
+    def __init__(self, lowering: Lowering, tensors: Sequence[tf.Tensor]) -> None:
+        self.outputs, self._lowering, self._given = lowering.whole.outputs, lowering, tensors
+        self._tensors: Sequence[tf.Tensor] | None = None
+
+    @property
+    def tensors(self) -> Sequence[tf.Tensor]:
+        # Not a `cached_property`, whose one lock would keep a host's other replicas out of the exchange.
+        if self._tensors is None:
+            types, flat = self._lowering.whole.output_types, list(self._lowering.finish(self._given) or ())
+            self._tensors = flat if len(flat) == len(types) else tf.nest.pack_sequence_as(types, flat, True)
+        return self._tensors
+
+
 def has_static_rows(propagation: Propagation) -> bool:
     return all(isinstance(base.total, int) for base in propagation.bases)
 

@@ -19,10 +19,13 @@ from autodist_ray.compiler.ir import Node
 from autodist_ray.compiler.partition.exchanges import Collect, Request
 from autodist_ray.compiler.partition.placements import Reduction
 from autodist_ray.errors import TrainingError
+from autodist_ray.runtime.steps.fake_exchanges import FakeExchanges
 from autodist_ray.runtime.sync import bridge
-from autodist_ray.runtime.sync.across import FIRST_LABEL
+from autodist_ray.runtime.sync.weights import StepWeights
 
 Elsewhere = Callable[[Node, Sequence[tf.Tensor]], Optional["list[tf.Tensor]"]]
+# Below the labels of optimizer calls.
+_FIRST_LABEL = -2
 _FOLDS = {Reduction.MAX: np.maximum, Reduction.MIN: np.minimum, Reduction.PRODUCT: np.multiply}
 
 
@@ -47,12 +50,17 @@ class Messages:
     def __init__(self, collectives: Collectives | None, elsewhere: Elsewhere, cpu: str | None = None) -> None:
         self.rank, self.size = (collectives.rank, collectives.size) if collectives else (0, 1)
         self._collectives, self._elsewhere, self._cpu = collectives, elsewhere, cpu
-        self._labels = itertools.count(FIRST_LABEL, -1)
+        self._labels = itertools.count(_FIRST_LABEL, -1)
 
     def elsewhere(self, node: Node, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor] | None:
         return self._elsewhere(node, inputs)
 
+    def has_data(self) -> tf.Tensor:
+        return tf.constant(True)
+
     def exchange(self, requests: Sequence[Request]) -> list[tf.Tensor]:
+        if self._collectives is None:
+            return FakeExchanges(0, 1).exchange(requests)
         buckets = _buckets(requests) if self._cpu else []
         sent = [self._start_sum([requests[at] for at in bucket]) for bucket in buckets]
         summed = {at for bucket in buckets for at in bucket}
@@ -96,6 +104,20 @@ class Messages:
         return results
 
 
+class OwnMessages(Messages):
+    """For a step of one replica's own code. No other replica shares its batch, so it is rank 0 of one.
+
+    Only its `all_reduce` and `all_gather` reach the others.
+    """
+
+    def __init__(self, collectives: Collectives, weights: StepWeights, elsewhere: Elsewhere) -> None:
+        super().__init__(collectives, elsewhere)
+        self.rank, self.size, self._weights = 0, 1, weights
+
+    def has_data(self) -> tf.Tensor:
+        return bridge.call(lambda: [np.array(self._weights.own > 0)], [], [tf.TensorSpec((), tf.bool)])[0]
+
+
 def _buckets(requests: Sequence[Request]) -> list[list[int]]:
     """The places of the float32 sums, in groups that are worth a send, in the order in which they are made.
 
@@ -123,21 +145,24 @@ def _buckets(requests: Sequence[Request]) -> list[list[int]]:
 def _exchange(collectives: Collectives, label: int, items: Sequence[_Item], *arrays: np.ndarray) -> list[np.ndarray]:
     given = iter(arrays)
     own = [list(itertools.islice(given, 1 + item.is_interleaved)) for item in items]
-    is_large = lambda item, values: (
-        item.how is Reduction.SUM and values.dtype.kind == "f" and not takes_one_round(values.nbytes, collectives.size)
-    )
-    large = {at for at, item in enumerate(items) if is_large(item, own[at][0])}
-    small = [array for at, each in enumerate(own) if at not in large for array in each]
-    sent = collectives.all_gather([part for array in small for part in _encoded(array)], label).wait()
+    large = [at for at, item in enumerate(items) if _needs_a_ring(item, own[at][0], collectives.size)]
+    # Of a large sum, only the shape goes with the message. A ring of tensors that differ in size would never close.
+    told = [[np.empty((0, *each[0].shape), each[0].dtype)] if at in large else each for at, each in enumerate(own)]
+    sent = collectives.all_gather([part for each in told for array in each for part in _encoded(array)], label).wait()
+    by_rank = [iter(each) for each in sent]
+    results = [
+        _combined(item, collectives.rank, [[_decoded(array, parts) for array in like] for parts in by_rank])
+        for item, like in zip(items, told)
+    ]
     ones = Counts([1.0] * collectives.size)
-    sums = {at: collectives.all_reduce(own[at][0].reshape(-1), ones, label) for at in sorted(large)}
-    by_rank, results = [iter(each) for each in sent], []
-    for at, (item, like) in enumerate(zip(items, own)):
-        if at in sums:
-            results.append(sums[at].wait().astype(like[0].dtype, copy=False).reshape(like[0].shape))
-        else:
-            results.append(_combined(item, collectives.rank, [[_decoded(x, parts) for x in like] for parts in by_rank]))
+    sums = {at: collectives.all_reduce(own[at][0].reshape(-1), ones, label) for at in large}
+    for at, total in sums.items():
+        results[at] = total.wait().astype(own[at][0].dtype, copy=False).reshape(own[at][0].shape)
     return results
+
+
+def _needs_a_ring(item: _Item, values: np.ndarray, size: int) -> bool:
+    return item.how is Reduction.SUM and values.dtype.kind == "f" and not takes_one_round(values.nbytes, size)
 
 
 def _encoded(array: np.ndarray) -> list[np.ndarray]:
@@ -163,6 +188,7 @@ def _combined(item: _Item, rank: int, by_rank: Sequence[Sequence[np.ndarray]]) -
     if item.how is Collect.SPAN:
         return np.array([sum(terms[:rank]), sum(terms)], np.int32)
     if item.how is Collect.ROWS:
+        item = item._replace(axis=item.axis % terms[0].ndim)
         held = [each for each in by_rank if each[0].shape[item.axis]] or by_rank[:1]
         _check_alike(item, [each[0].shape[: item.axis] + each[0].shape[item.axis + 1 :] for each in held], terms)
         return _interleaved(held, item.axis) if item.is_interleaved else np.concatenate([x for (x,) in held], item.axis)

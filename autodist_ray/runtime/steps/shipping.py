@@ -19,7 +19,6 @@ from autodist_ray.compat.keras_internals import AnyVariable
 from autodist_ray.compiler.ir import Node, Step, Tensor, Types
 from autodist_ray.compiler.trace.whole import WholeStep
 from autodist_ray.errors import UnsupportedError
-from autodist_ray.model import sending
 from autodist_ray.model.variables import StandIn
 from autodist_ray.runtime.data.sent import TensorBatch
 from autodist_ray.runtime.steps.questions import Questions
@@ -71,14 +70,6 @@ class Shipped:
     jit_compile: bool | None = None
     is_waited_for: bool = False
     """As in the `Steps` that will come first."""
-    known: Sequence[object] = ()
-    """On a host: all that came with it, for later steps to refer to."""
-
-
-def arrive(sent: sending.SentModel) -> Shipped:
-    """As a `model_creator`."""
-    reached = sent.open()
-    return dataclasses.replace(reached.model, known=reached.known)
 
 
 def for_sending(whole: WholeStep) -> SentStep:
@@ -141,7 +132,7 @@ def _unknown_ops(step: Step) -> list[str]:
 
 
 class SentSteps:
-    """The `Source` of one step that the driver traces. `asker` tells this replica's questions from the others'."""
+    """The `TraceProvider` of one step that the driver traces. `asker` is the replica's rank."""
 
     def __init__(self, questions: Questions, asker: int) -> None:
         self._ask: Ask = functools.partial(questions.ask, asker)

@@ -1,57 +1,77 @@
-"""A step's metric variables. While steps run, each replica adds up its own terms, so they cost no exchange."""
+"""A step's metric variables. While steps run, each replica adds up its own terms, so they cost no collective."""
 
 from __future__ import annotations
 
-from typing import Callable, Mapping, Sequence
+from typing import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from autodist_ray.comm.collectives import Collectives
 from autodist_ray.comm.means import total_of
-from autodist_ray.compiler.ir import Node, Step, Tensor
+from autodist_ray.compiler import usage
+from autodist_ray.compiler.ir import Step
+from autodist_ray.compiler.usage import Update
 from autodist_ray.runtime.metrics import get_value, set_value
 
-Fold = Callable[[Sequence[np.ndarray]], np.ndarray]
-_FOLDS: Mapping[str, Fold] = {
-    **dict.fromkeys(("Add", "AddV2", "AssignAddVariableOp", "AssignSubVariableOp"), total_of),
-    "Maximum": lambda terms: np.max(terms, axis=0),
-    "Minimum": lambda terms: np.min(terms, axis=0),
+_FOLDS: Mapping[Update, Callable[[Sequence[np.ndarray]], np.ndarray]] = {
+    Update.ADD: total_of,
+    Update.MAX: lambda terms: np.max(terms, axis=0),
+    Update.MIN: lambda terms: np.min(terms, axis=0),
+    Update.OTHER: lambda terms: np.mean(terms, axis=0),
 }
 _DTYPES = (tf.float32, tf.float64, tf.int32, tf.int64)
+# The partitioner has rules for these on a variable that is held in terms.
+_ON_TERMS = ("ReadVariableOp", "AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp")
 
 
 class Sums:
-    """Between chunks every replica has the whole values. Call `open` before one, and `fold` after it.
+    """Merges the replicas' copies of those `metrics` that a step writes.
 
-    Where the replicas' batches are `joined`, every other variable is written alike. Where not, the other metric
-    variables are folded too: as a maximum, a minimum, or else a mean.
+    Between chunks every replica has the merged values: call `open` before one, and `fold` after it. A step of the
+    user's own may look at its replica's values, so its logs take `merged` and leave the variables as they are.
+
+    A step that `is_global` writes alike whatever it does not add to. Otherwise the other metric variables are merged
+    too: as a maximum, a minimum, or else a mean.
     """
 
-    def __init__(self, step: Step, metrics: Sequence[tf.Variable], joined: bool) -> None:
-        known = {id(each) for each in metrics if each.shape.is_fully_defined() and each.dtype in _DTYPES}
-        writers = {handle: nodes for handle, nodes in step.writers().items() if id(step.variables[handle]) in known}
-        folds = [(step.variables[handle], _fold_of(step, handle, nodes)) for handle, nodes in writers.items()]
-        self._folds = [(variable, fold) for variable, fold in folds if fold is total_of or not joined]
-        self._zeros = {id(each): tf.zeros(each.shape, each.dtype) for each, fold in folds if fold is total_of}
+    def __init__(self, step: Step, metrics: Iterable[tf.Variable], is_global: bool) -> None:
+        known = {id(each) for each in metrics if each.shape.is_fully_defined()}
+        updates = usage.updates(step) if known else {}
+        self.variables: list[tf.Variable] = []
+        for handle, variable in step.variables.items():
+            update = updates.get(id(variable)) if id(variable) in known else None
+            can_be_terms = variable.dtype in _DTYPES and all(x.op in _ON_TERMS for x in step.consumers.get(handle, ()))
+            if (update is Update.ADD and can_be_terms) if is_global else update in _FOLDS:
+                self.variables.append(variable)
+        self._updates = [updates[id(variable)] for variable in self.variables]
+        added = [variable for variable in self.variables if updates[id(variable)] is Update.ADD]
+        self._zeros = {id(variable): tf.zeros(variable.shape, variable.dtype) for variable in added}
+        self.ids = frozenset(self._zeros)
+        """Of the variables that are added to."""
         self.is_open = False
-
-    @property
-    def ids(self) -> frozenset[int]:
-        return frozenset(self._zeros)
 
     def open(self, rank: int) -> None:
         if rank and not self.is_open:
-            for variable in (variable for variable, _ in self._folds if id(variable) in self._zeros):
-                set_value(variable, self._zeros[id(variable)])
+            for variable in self.variables:
+                if id(variable) in self._zeros:
+                    set_value(variable, self._zeros[id(variable)])
         self.is_open = True
+
+    def terms(self) -> list[np.ndarray]:
+        """This replica's values, in dtypes that can travel."""
+        return [np.asarray(get_value(x).numpy(), None if x.dtype in _DTYPES else np.float64) for x in self.variables]
+
+    def merged(self, by_rank: Sequence[Sequence[np.ndarray]]) -> list[np.ndarray]:
+        """From every replica's `terms`."""
+        given = zip(self.variables, self._updates, zip(*by_rank))
+        return [np.array(_FOLDS[update](terms)).astype(each.dtype.as_numpy_dtype) for each, update, terms in given]
 
     def fold(self, collectives: Collectives) -> None:
         """All replicas call it together."""
-        if self.is_open and self._folds and collectives.size > 1:
-            sent = collectives.all_gather([np.asarray(get_value(each).numpy()) for each, _ in self._folds]).wait()
-            for (variable, fold), terms in zip(self._folds, zip(*sent)):
-                set_value(variable, np.array(fold(terms), terms[0].dtype))
+        if self.is_open and self.variables and collectives.size > 1:
+            for variable, value in zip(self.variables, self.merged(collectives.all_gather(self.terms()).wait())):
+                set_value(variable, value)
         self.is_open = False
 
     def fold_so_far(self, collectives: Collectives) -> None:
@@ -62,21 +82,8 @@ class Sums:
 
 
 def only_added_to(step: Step) -> list[tf.Variable]:
-    is_added = lambda handle, write: _kind_of(step, handle, write) in ("Add", "AddV2", "AssignAddVariableOp")
-    writers = step.writers().items()
-    return [step.variables[handle] for handle, writes in writers if all(is_added(handle, each) for each in writes)]
-
-
-def _kind_of(step: Step, handle: Tensor, write: Node) -> str:
-    """The op that makes a variable's new value from its old one, if there is one; else the write's own."""
-    update = step.producers.get(write.inputs[-1])
-    if write.op != "AssignVariableOp" or update is None:
-        return write.op
-    reads = [step.producers.get(tensor) for tensor in update.inputs]
-    is_of_old = any(read and read.op == "ReadVariableOp" and read.inputs[0] is handle for read in reads)
-    return update.op if is_of_old else write.op
-
-
-def _fold_of(step: Step, handle: Tensor, writers: Sequence[Node]) -> Fold:
-    found = {_FOLDS.get(_kind_of(step, handle, write)) for write in writers}
-    return (found.pop() if len(found) == 1 else None) or (lambda terms: np.mean(terms, axis=0))
+    return [
+        step.variables[handle]
+        for handle, writes in step.writers().items()
+        if all(write.op in _ON_TERMS and usage.update_by(step, handle, write) is Update.ADD for write in writes)
+    ]

@@ -6,10 +6,8 @@ from typing import Mapping
 
 from autodist_ray.comm.collectives import Collectives
 from autodist_ray.comm.tcp import Endpoint
-from autodist_ray.compiler.trace.crossing import Across, Marking
 from autodist_ray.runtime.profiling import Marks
 from autodist_ray.runtime.state.replica_state import ReplicaVariables
-from autodist_ray.runtime.sync.across import OverPeers
 from autodist_ray.runtime.sync.allreduce import AllReduce, Alone, RowGather, ZeroMQCarrier
 from autodist_ray.runtime.sync.buckets import Bucket, Way
 from autodist_ray.runtime.sync.exchange import Exchange
@@ -39,10 +37,6 @@ class Links:
         self.client = Client(endpoint, plan, self.weights)
         self.tensorflow = TensorFlowCarrier(plan.size, self.weights, group_key) if plan.uses_tf_collectives else None
 
-    def across(self) -> Across:
-        """For one trace of a step of the user's own."""
-        return OverPeers(self.peers, self.weights) if self.peers.size > 1 else Marking()
-
     def waiting_for(self) -> str | None:
         """Called from another thread."""
         return (
@@ -64,7 +58,7 @@ def build_step(
             servers = ServerExchange(call, links.client, variables, links.cpu)
             slices = Slices(plan, call, variables, links.peers, links.cpu)
             built = ShardedCall(call, exchanges, servers, slices, update, variables)
-        shares_rate = call.optimizer.step_sets_rate and plan.size > 1 and plan.is_lockstep and not plan.joins
+        shares_rate = call.optimizer.step_sets_rate and plan.size > 1 and plan.is_lockstep and not plan.is_global
         calls.append(SharedRateCall(call, exchanges, built, links.peers) if shares_rate else built)
     return SyncedStep(calls, Tables(plan, variables, links.client), Marks())
 

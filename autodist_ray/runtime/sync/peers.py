@@ -8,9 +8,8 @@ import numpy as np
 
 from autodist_ray.comm.by_host import ByHost
 from autodist_ray.comm.collectives import Collectives
-from autodist_ray.comm.means import aligned_join, sum_dtype, total_of, weighted_mean, weighted_rows
+from autodist_ray.comm.means import aligned_join, total_of, weighted_rows
 from autodist_ray.comm.work import Work
-from autodist_ray.errors import TrainingError
 from autodist_ray.runtime.sync.buckets import GradientShard
 from autodist_ray.runtime.sync.weights import StepWeights
 
@@ -55,38 +54,9 @@ class Peers:
         keeps_repeats = {place for place, part in enumerate(parts) if part.keeps_repeats}
         return self._means.rows(own, self._weights.by_rank, label, keeps_repeats)
 
-    def mean(self, label: int, own: np.ndarray) -> np.ndarray:
-        out = np.empty(own.shape, sum_dtype(own.dtype))
-        terms = self._alike(label, own)
-        return weighted_mean(terms, self._weights.by_rank, out).astype(own.dtype, copy=False)
-
-    def total(self, label: int, own: np.ndarray) -> np.ndarray:
-        """Over the replicas that have data."""
-        return total_of([term for term, weight in zip(self._alike(label, own), self._weights.by_rank) if weight])
-
     def total_of_all(self, label: int, own: np.ndarray) -> np.ndarray:
         """With or without data."""
-        return total_of(self._alike(label, own))
-
-    def join(self, label: int, axis: int, own: np.ndarray) -> list[np.ndarray]:
-        """All replicas' arrays as one, and where this one's starts in it."""
-        terms, weights = self._everyones(label, own), self._weights.by_rank
-        kept = {rank: term for rank, term in enumerate(terms) if weights[rank] or term.size}
-        if len({tuple(np.delete(term.shape, axis)) for term in kept.values()}) > 1:
-            raise TrainingError(f"all_gather got the shapes {[x.shape for x in terms]}, which differ off axis {axis}.")
-        start = sum(term.shape[axis] for rank, term in kept.items() if rank < self._collectives.rank)
-        return [np.concatenate(list(kept.values()), axis), np.array(start, np.int32)]
-
-    def _alike(self, label: int, own: np.ndarray) -> list[np.ndarray]:
-        terms = self._everyones(label, own)
-        if len({term.shape for term in terms}) > 1:
-            raise TrainingError(f"all_reduce needs one shape on all replicas, but got {[x.shape for x in terms]}.")
-        return terms
-
-    def _everyones(self, label: int, own: np.ndarray) -> list[np.ndarray]:
-        """As bytes, so that any dtype can travel."""
-        sent: list[np.ndarray] = [np.array(own.shape, np.int64), np.ascontiguousarray(own).reshape(-1).view(np.uint8)]
-        return [data.view(own.dtype).reshape(shape) for shape, data in self._collectives.all_gather(sent, label).wait()]
+        return total_of([sent[0] for sent in self._collectives.all_gather([own], label).wait()])
 
     def of_first_with_data(self, *arrays: np.ndarray) -> Sequence[np.ndarray]:
         everyone = self._collectives.all_gather(arrays).wait()

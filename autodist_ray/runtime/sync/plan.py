@@ -85,16 +85,16 @@ class SyncPlan:
         self.served = [(p, shard) for p, shards in enumerate(self.shards) for shard in shards if shard.owner]
         self.split = frozenset(position for position in step.forms if self._is_split(position))
         """Variables of which each replica updates one slice."""
-        self.joins = step.joins and all(shard.rule.exact for _, shard in self.served)
+        self.is_global = step.is_global and all(shard.rule.exact for _, shard in self.served)
         """Whether the replicas compute what one process would on their joined batch. Gradients are then summed."""
-        self.own_state = step.own_state if self.joins else step.moving
+        self.own_state = step.own_state if self.is_global else step.moving
         """The variables of which each replica has a value of its own."""
         self._slices: dict[tuple[int, int], Shard] = {}
         self._channel_numbers = itertools.count()
         self.calls = [self._call(number, info) for number, info in enumerate(step.calls)]
         self._check_assigned()
         waits = any(call.local or any(c.rule.exact for c in call.channels) for call in self.calls)
-        self.is_lockstep = waits or self.joins or step.crosses_replicas or bool(step.assigned)
+        self.is_lockstep = waits or self.is_global or step.crosses_replicas or bool(step.assigned)
         """Whether every step waits for all replicas."""
         buckets = [bucket for call in self.calls for bucket in (*call.buckets, *call.tables)]
         self.uses_tf_collectives = any(bucket.way.is_tensorflows for bucket in buckets)
@@ -109,8 +109,8 @@ class SyncPlan:
 
     def pushers(self, channel: Channel) -> dict[int, list[int]]:
         """The ranks that push, and those that each speaks for. In step, one push crosses the network for a host."""
-        joins = lambda host: channel.rule.exact and host != channel.rule.owner
-        groups = ([ranks] if joins(host) else [[rank] for rank in ranks] for host, ranks in self.ranks.items())
+        pools = lambda host: channel.rule.exact and host != channel.rule.owner
+        groups = ([ranks] if pools(host) else [[rank] for rank in ranks] for host, ranks in self.ranks.items())
         return {ranks[0]: ranks for own in groups for ranks in own}
 
     def owned_by(self, host: str) -> list[tuple[int, Shard]]:
@@ -203,14 +203,14 @@ class SyncPlan:
         whole_tables = [part for part in parts[None] if part.is_rows and not part.shard.runs]
         by_table = [Bucket((part,), self._way(info, part), 0) for part in whole_tables]
         tables = tuple(bucket for bucket in by_table if bucket.way.is_tensorflows)
-        local, summed_in = tuple(parts[None]), info.summed_in if self.joins else {}
+        local, summed_in = tuple(parts[None]), info.summed_in if self.is_global else {}
         return CallPlan(
             number, info, optimizer, local, buckets, tables, channels, is_whole, clip_at, summed_in, keeps_repeats
         )
 
     def _keeps_repeats(self, call: CallInfo) -> frozenset[int]:
         """A mean of the replicas' own gradients has no repeated rows to keep, and a `ShardedEmbedding` sums them."""
-        if not self.joins or self.step.optimizers[call.optimizer].sees_only_sums:
+        if not self.is_global or self.step.optimizers[call.optimizer].sees_only_sums:
             return frozenset()
         sparse = {position for position, form in zip(call.positions, call.forms) if form is GradientForm.ROWS}
         return frozenset(sparse - self.step.sharded)

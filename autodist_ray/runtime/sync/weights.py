@@ -9,14 +9,7 @@ import tensorflow as tf
 
 from autodist_ray.comm.means import divisor
 from autodist_ray.comm.work import Work, ready
-from autodist_ray.runtime.data.batch import Batch
 from autodist_ray.runtime.sync import bridge
-
-NO_BATCH = -1.0
-
-
-def weight_of(batch: Batch | None, by_rows: bool) -> float:
-    return NO_BATCH if batch is None else float(batch.rows) if by_rows else 1.0
 
 
 class StepWeights:

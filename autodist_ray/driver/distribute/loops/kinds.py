@@ -6,12 +6,14 @@ import re
 from dataclasses import dataclass
 from typing import Iterable
 
+import tensorflow as tf
+
 from autodist_ray.compat import graphs
 from autodist_ray.compat.functions import FunctionCall
 from autodist_ray.compat.tf_internals import ConcreteFunction
 from autodist_ray.compiler.ir import Step
 from autodist_ray.compiler.notes import GRADIENTS_MARK
-from autodist_ray.compiler.trace import graph_scan
+from autodist_ray.compiler.usage import WRITES
 from autodist_ray.compiler.walk import all_nodes
 
 _GRADIENT = re.compile(r"(^|/)(gradient_tape|gradients(_\d+)?)/")
@@ -36,13 +38,16 @@ def kind_of(concrete: ConcreteFunction) -> Kind:
 def _kind_of(concrete: ConcreteFunction) -> Kind:
     variables = graphs.variables_of(concrete.graph)
     weights = frozenset(id(each) for each in variables if each.trainable and each.dtype.is_floating)
-    names = [node.name for node in all_nodes(concrete.graph.as_graph_def())] if variables else []
+    nodes = all_nodes(concrete.graph.as_graph_def()) if variables else []
+    names = [node.name for node in nodes]
     if any(GRADIENTS_MARK in name for name in names):
         return Kind(True, weights)
-    if not _takes_gradients(names):
-        return Kind(False, weights)
-    written = graph_scan.scan(concrete, ()).written
-    return Kind(any(id(each) in written and each.dtype.is_floating for each in variables), weights)
+    return Kind(_takes_gradients(names) and any(map(_writes_floats, nodes)), weights)
+
+
+def _writes_floats(node: tf.compat.v1.NodeDef) -> bool:
+    dtypes = (node.attr[name].type for name in ("dtype", "T") if name in node.attr)
+    return node.op.startswith(WRITES) and any(tf.as_dtype(dtype).is_floating for dtype in dtypes)
 
 
 def kind_of_section(step: Step) -> Kind:

@@ -66,7 +66,7 @@ class _ChannelQueue:
     def __init__(self, channel: Channel, update: CompiledUpdate, endpoint: Endpoint, plan: SyncPlan) -> None:
         self._channel, self._update, self._endpoint = channel, update, endpoint
         # A replica by itself joins nothing: its weight is its rows, as where there is a mean to take.
-        self._pushers, self._adds = plan.pushers(channel), plan.joins and plan.size > 1
+        self._pushers, self._adds = plan.pushers(channel), plan.is_global and plan.size > 1
         self._pushes: dict[int, deque[Push]] = {rank: deque() for rank in self._pushers}
         self._applied: Counter[int] = Counter()
         self._ranks: list[int] = []

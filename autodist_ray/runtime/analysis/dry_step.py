@@ -1,60 +1,78 @@
-"""The dry run of a compiled model's step: partitioned and traced without its communication."""
+"""The dry run of a step: lowered for one replica, and traced without its communication."""
 
 from __future__ import annotations
 
-from typing import Sequence
+import enum
+import itertools
+from typing import NamedTuple, Protocol, Sequence
 
 import tensorflow as tf
 
-from autodist_ray.compat import keras_internals
 from autodist_ray.compiler import digests, ir
 from autodist_ray.compiler.ir import Types
 from autodist_ray.compiler.partition.placements import SUMMED
 from autodist_ray.compiler.partition.split import Split
-from autodist_ray.compiler.trace import graph_scan
 from autodist_ray.compiler.trace.tracer import Traced, Tracer
 from autodist_ray.compiler.trace.whole import WholeStep
-from autodist_ray.errors import AutodistRayError
-from autodist_ray.model.user_code import UserCode
 from autodist_ray.model.variables import ModelVariables
+from autodist_ray.protocol.job import Models
 from autodist_ray.protocol.step_info import Exchanged
 from autodist_ray.runtime.data.batch import Batch, types_of
 from autodist_ray.runtime.devices import is_gpu
 from autodist_ray.runtime.steps import joining
 from autodist_ray.runtime.steps.fake_exchanges import FakeExchanges
 from autodist_ray.runtime.steps.lowering import Lowering, has_static_rows, placements_of, unsplit
-from autodist_ray.runtime.steps.providers import TracedHere, TraceProvider
+from autodist_ray.runtime.steps.providers import TraceProvider
 from autodist_ray.runtime.steps.sums import Sums
 from autodist_ray.runtime.sync.bridge import static_bytes
 
-_NOT_JOINED = (
-    "The replicas' batches cannot be joined, as {}. So each replica's rows are the batch: gradients are averaged by "
-    "rows, and whatever looks across the batch sees one replica's. distribute() has no such limit."
-)
+
+class Semantics(enum.Enum):
+    """What a step means on several replicas."""
+
+    GLOBAL = enum.auto()
+    """What one process computes on the replicas' batches joined. Under staleness, the plan runs it `BY_ROWS`."""
+    BY_ROWS = enum.auto()
+    """Each replica's rows are the batch, and its gradient counts by their number."""
+    OWN = enum.auto()
+    """It is one replica's code, and the replicas' gradients count equally."""
 
 
-class DryJoinedStep:
-    """With no `split`, there is no joined batch: `why_apart` says why, or there is only one replica."""
+class ReplicaModels(Protocol):
+    """The models of one of `size` replicas."""
+
+    rank: int
+    size: int
+    models: Sequence[Models]
+
+
+class DryStep:
+    """`split` is how the replicas hold the first batch of a global step. With None, a replica's rows are the batch."""
 
     def __init__(
         self,
-        code: UserCode,
+        replica: ReplicaModels,
         tracer: Tracer,
         source: TraceProvider,
         whole: WholeStep,
         split: Split | None,
         jit: bool | None,
+        semantics: Semantics = Semantics.GLOBAL,
     ) -> None:
         self.source, self.whole, self.split = source, whole, split or unsplit(whole)
+        self.is_global, self.is_own = semantics is Semantics.GLOBAL, semantics is Semantics.OWN
         self.jit_compile = whole.asks_for_xla or jit
+        """None leaves it to the strategy."""
         self.first_types: Types = whole.types
         """Of one replica's batch, where the replicas read their own."""
-        self.why_apart, self.joins = "", True
-        self.sums = Sums(whole.step, ModelVariables(code.models).metric_variables(), True).ids if split else frozenset()
+        self.warning = ""
+        """Why a compiled model's step is not global."""
+        metrics = ModelVariables(replica.models).metric_variables() if split else []
+        self.sums = Sums(whole.step, metrics, True).ids
         propagation = placements_of(whole, self.split, self.sums, is_gpu(tracer.device))
 
         def new_exchanges() -> FakeExchanges:
-            self.others = FakeExchanges(*((code.rank, code.size) if split else (0, 1)))
+            self.others = FakeExchanges(*((replica.rank, replica.size) if split else (0, 1)))
             return self.others
 
         def trace(lowering: Lowering) -> Traced:
@@ -63,13 +81,15 @@ class DryJoinedStep:
         first = Lowering(whole, self.split, propagation, new_exchanges(), has_static_rows(propagation))
         self.lowering, self.traced = first.traced_safely(trace, new_exchanges)
         self.propagation = self.lowering.propagation
-        self.usage = graph_scan.scan(self.traced.concrete, self.traced.lookups)
-        changing = (node.op for node in whole.step.graph.walk() if node.op.startswith(graph_scan.TABLE_WRITES))
-        self.changes_tables = next(changing, None) if whole.ops else None
-        """A table that stays on the driver may change."""
         self.exchanges = tuple(self._exchanges())
-        self.variables = list(whole.step.variables.values())
-        """In the order of first use."""
+
+    @property
+    def variables(self) -> list[tf.Variable]:
+        """In the order in which checkpoints number them: by first use, but a global step's random state comes first."""
+        step = self.whole.step
+        before_draws = itertools.takewhile(lambda node: node.op != ir.NEXT_DRAW, step.graph.walk())
+        early = {tensor for node in before_draws for tensor in node.inputs} if self.is_own else set()
+        return [step.variables[handle] for handle in sorted(step.variables, key=lambda handle: handle not in early)]
 
     def trial_inputs(self, batch: Batch) -> Sequence[tf.Tensor] | None:
         """What `lowering` takes, if the others had a batch like this one. None if it was not traced for that."""
@@ -109,36 +129,6 @@ class DryJoinedStep:
         return found
 
 
-def of_own_model(
-    code: UserCode, tracer: Tracer, source: TracedHere, by_rank: Sequence[Types], jit: bool | None
-) -> DryJoinedStep:
-    """`by_rank` are the types of each replica's first batch."""
-    own, why = by_rank[0], "their tensors differ in length"
-
-    def dry(types: Types, split: Split | None) -> DryJoinedStep:
-        source.tracer.forget()
-        step = DryJoinedStep(code, tracer, source, source.for_types(types), split, jit)
-        step.first_types = own
-        return step
-
-    if code.size == 1:
-        return dry(own, None)
-    layers = ModelVariables(code.models).layers
-    if any(getattr(layer, "stateful", False) and not layer.built for layer in layers):
-        source.for_types(own)  # Each replica's state is for its own rows.
-    if joining.can_join(own):
-        for attempt in range(2):
-            try:
-                if attempt and not source.widen_row_state(own, code.models):
-                    break
-                return dry(*joining.assumed(by_rank))
-            except AutodistRayError:
-                raise
-            except Exception as error:  # If joining was not the cause, the last trace raises it again.
-                why = (
-                    f"the step fails on a joined batch ({type(error).__name__}: {str(error).strip().splitlines()[-1]})"
-                )
-    source.tracer.around = lambda types: keras_internals.with_rows([], [], None)
-    step = dry(own, None)
-    step.why_apart, step.joins = _NOT_JOINED.format(why), False
-    return step
+class DrySteps(NamedTuple):
+    training: DryStep
+    validation: DryStep | None = None
