@@ -14,7 +14,6 @@ from autodist_ray.compat.tf_internals import ConcreteFunction, FuncGraph
 from autodist_ray.compiler import draws, ir, lookups, row_loops, summed_rows, unrolled
 from autodist_ray.compiler.ir import Graph, Node, OptimizerCall, Step, Tensor
 from autodist_ray.compiler.notes import Notes, Update, notes_of
-from autodist_ray.errors import UnsupportedError
 from autodist_ray.model import tables
 
 APPLY_MARK, SUMMARY_MARK, OWN_ROWS_MARK = "autodist_apply", "autodist_summary", "autodist_own_rows"
@@ -63,11 +62,6 @@ def capture(
     variables = {handle: each for handle, each in {**reader.random_state, **reader.variables}.items() if handle in used}
     constants = {tensor: value for tensor, value in reader.constants.items() if tensor in used}
     library = graphs.library_of(traced) if any(node.functions for node in graph.walk()) else []
-    if sum(node.op == ir.APPLY for node in graph.walk()) < len(calls):
-        raise UnsupportedError(
-            "The step calls an optimizer in a function of a tf.data pipeline, where no strategy can apply to it. "
-            "Call it in the body of a loop over the dataset."
-        )
     step = Step(graph, variables, constants, reader.calls, library)
     return Captured(step, reader.ops, reader.notes, reader.asks_for_xla)
 

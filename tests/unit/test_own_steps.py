@@ -16,6 +16,7 @@ from autodist_ray.compiler.trace.whole import TraceSettings
 from autodist_ray.errors import TrainingError, UnsupportedError
 from autodist_ray.strategy import AllReduce
 from tests.cases import noisy_steps
+from tests.support.alone import assert_as_alone
 from tests.support.cluster import ROOT
 from tests.support.layouts import on_cpus
 
@@ -117,20 +118,29 @@ class InMicroBatches(keras.Model):
         return {"seen": micro_batches(self.weight, self.optimizer, x)}
 
 
-def test_so_may_a_compiled_model():
-    def model_creator():
-        model = InMicroBatches()
-        model.compile(SGD(0.1, momentum=0.5))
-        model.optimizer.build([model.weight])
-        return model
+def in_micro_batches():
+    model = InMicroBatches()
+    model.compile(SGD(0.1, momentum=0.5))
+    model.optimizer.build([model.weight])
+    return model
 
+
+def test_so_may_a_compiled_model():
     rows = np.arange(6, dtype="float32").reshape(2, 3) ** 2
-    with start(None, model_creator, by_rank(*rows)) as trainer:
+    with start(None, in_micro_batches, by_rank(*rows)) as trainer:
         trainer.train()
         trained = trainer.get_model().weight.numpy()
     weight, optimizer = built()
     micro_batches(weight, optimizer, rows.ravel())
     assert trained == pytest.approx(weight.numpy())
+
+
+def test_so_may_a_compiled_model_under_distribute():
+    def program(random):
+        model = in_micro_batches()
+        return model.fit(np.arange(12, dtype="float32"), batch_size=6, shuffle=False, verbose=0).history, model
+
+    assert_as_alone(program)
 
 
 def test_a_pipeline_in_it_may_read_the_weights_but_not_train_them():

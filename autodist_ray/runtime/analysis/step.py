@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from autodist_ray.compat import keras_internals
 from autodist_ray.compat.keras_internals import AnyVariable, raw
-from autodist_ray.compiler import usage, varying
+from autodist_ray.compiler import ir, usage, varying
 from autodist_ray.compiler.trace import products
 from autodist_ray.compiler.trace.tracer import ApplyCall, Tracer
 from autodist_ray.compiler.trace.whole import WholeStep
@@ -186,6 +186,11 @@ class StepAnalysis:
 
     def check_writes(self, step: DryStep, whole: WholeStep) -> None:
         """Refuses a trace of that step which would let the replicas drift apart."""
+        if sum(node.op == ir.APPLY for node in whole.step.graph.walk()) < len(whole.step.calls):
+            raise UnsupportedError(
+                "The step calls an optimizer in a function of a tf.data pipeline, where no strategy can apply to it. "
+                "Call it in the body of a loop over the dataset."
+            )
         # A table that stays on the driver may change.
         if self._size > 1 and whole.ops and (op := usage.table_write(whole.step)):
             raise UnsupportedError(
