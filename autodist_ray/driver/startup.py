@@ -51,6 +51,8 @@ _REPLACEMENT_S = 30.0
 class Extent(enum.Enum):
     """How many of a pool's hosts a run takes, where that is left open."""
 
+    DRIVER = enum.auto()
+    """None, so no run is started: the driver takes the steps."""
     FIRST = enum.auto()
     """One, with nothing measured, which is the soonest start."""
     BEST = enum.auto()

@@ -45,7 +45,7 @@ def sent(monkeypatch):
 )
 def test_a_program_gives_what_it_gives_alone(program, sent):
     assert_as_alone(program, BUILDERS.get(program.__name__))
-    assert all(host.shares[rank].rows[0][rank] for host in sent[0] for rank in host.shares)
+    assert all(host.shares[rank].rows_by_rank(0)[rank] for host in sent[0] for rank in host.shares)
     assert [list(host.shares) for host in sent[0]] == [[0, 1], [2]]
 
 

@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import pytest
+import ray
 import tensorflow as tf
 
 from autodist_ray import TFTrainer
@@ -94,15 +95,20 @@ def test_tables_on_owners_share_a_round_unless_one_leads_to_the_other(shared_run
             rows.append(tf.gather(tables[3], tf.cast(8 * rows[0][:, 0], "int64")))
             loss = tf.reduce_sum(tf.reduce_prod(rows, 0))
         optimizer.apply(tape.gradient(loss, tables), tables)
-        return sum(
-            op.type == "PyFunc" and "rows" in op.name for op in tf.compat.v1.get_default_graph().get_operations()
-        )
+
+    def count_rounds(runner):
+        """Each later round trip for rows adds to a list that the runner keeps."""
+        client, runner.rounds = runner._engine._replicas[0].links.client, []
+        client.pull = lambda *given: runner.rounds.append(1) or type(client).pull(client, *given)
 
     ids, alone = np.array([0, 5, 5, 2]), model_creator()
     for _ in range(3):
         step(*alone, ids)
     with TFTrainer(PS(), step, model_creator, lambda: ids, scaling_config=on_cpus(1, 1)) as trainer:
-        assert set(trainer.train(3).values()) == {2}
+        runners = trainer._supervisor.run.team.runners
+        ray.get([runner.__ray_call__.remote(count_rounds) for runner in runners])
+        trainer.train(3)
+        assert ray.get([runner.__ray_call__.remote(lambda own: len(own.rounds)) for runner in runners]) == [3 * 2] * 2
         np.testing.assert_allclose(trainer.get_model()[0], alone[0], atol=1e-9)
 
 

@@ -18,6 +18,7 @@ from autodist_ray.driver.distribute.block_hosts import BlockHosts
 from autodist_ray.driver.distribute.detour import Detour
 from autodist_ray.driver.distribute.epoch_iterator import Pace
 from autodist_ray.driver.distribute.first_traces import FirstTrace
+from autodist_ray.driver.distribute.layouts import Hosted, layout_for
 from autodist_ray.driver.distribute.notices import Notices
 from autodist_ray.driver.distribute.program import Program
 from autodist_ray.driver.distribute.remote_step import Batches, RemoteStep, takes_turns
@@ -38,7 +39,6 @@ _LEAST_KEPT, _MOST_KEPT, _SMALL_BYTES = 3, 12, 256 << 20
 # A step with more bytes of tensors might not fit on one host, or take it seconds.
 ONE_HOST_BYTES = 1 << 30
 _MOST_JOINED = 8
-_HELD_UP = 0.25
 
 
 class Programs:
@@ -122,10 +122,14 @@ class Programs:
         if not self.hosts.follows_timing or self.verifier:
             return None
         detour, home = self._detours.setdefault(model, Detour()), self._home_of(whole, None)
-        # Hosts that are untried, or that spare the driver its decoding, may gain more than the links cost.
-        is_worth_more = isinstance(batch, EncodedRows) or (home and home.supervisor.run.is_provisional)
-        is_held_up = home and home.workload.is_held_up(1 if is_worth_more else _HELD_UP)
-        if not (detour.is_on or (is_held_up and not detour.has_lost)) or needs_replay(whole):
+        if not detour.is_on:
+            hosted = self._hosted(home) if home else None
+            hosts_decode = isinstance(batch, EncodedRows)
+            extent = layout_for(Phase.TRAIN, hosted, may_leave=not detour.has_lost, hosts_decode=hosts_decode)
+            if extent is not Extent.DRIVER:
+                return None
+        # This goes through the whole step, so it is asked last.
+        if needs_replay(whole):
             return None
         if home and not detour.is_on:
             detour.begin(home.workload.whole_step_s)
@@ -175,11 +179,11 @@ class Programs:
         return min(homes, key=lambda program: self._is_outgrown(program, how), default=None)
 
     def _is_outgrown(self, program: Program, how: InferenceOptions | None) -> bool:
-        run, workload = program.supervisor.run, program.workload
-        if how is None:
-            return run.is_provisional and workload.has_trained_long
-        is_long = (how.predicts and workload.has_predicted_long) if program.trains else workload.has_inferred_long
-        return is_long and self.hosts.has_more_than(run)
+        return layout_for(_phase_of(how), self._hosted(program)) is not None
+
+    def _hosted(self, program: Program) -> Hosted:
+        run = program.supervisor.run
+        return Hosted(program.trains, run.is_provisional, self.hosts.has_more_than(run), program.workload)
 
     def _rivals_of(self, program: Program, how: InferenceOptions | None) -> list[Program]:
         """When a loop comes back to this program: those that it would trade weights with at every turn."""
@@ -223,21 +227,24 @@ class Programs:
         rivals = self._rivals_of(home, how) if in_loop else []
         if rivals:
             return self._join([home, *rivals], [], batch)
-        if not self._is_outgrown(home, how):
+        extent = layout_for(_phase_of(how), self._hosted(home))
+        if extent is None:
             return home
         if how:
-            return self._start([first], batch, Extent.ALL, [] if home.trains else [home])
-        return self._start(home.firsts, batch, Extent.BEST, [home], home.workload.step_s * len(home.firsts))
+            return self._start([first], batch, extent, [] if home.trains else [home])
+        return self._start(home.firsts, batch, extent, [home], home.workload.step_s * len(home.firsts))
 
     def _join(self, programs: Sequence[Program], others: Sequence[FirstTrace], batch: SentBatch) -> Program:
         firsts = [*_firsts_of(programs), *others]
         is_provisional = all(each.supervisor.run.is_provisional for each in programs)
-        return self._start(firsts, batch, self._extent_for(firsts) if is_provisional else Extent.BEST, programs)
+        return self._start(firsts, batch, self._extent_for(firsts, is_provisional), programs)
 
-    def _extent_for(self, firsts: Sequence[FirstTrace]) -> Extent:
-        if self.verifier is None and sum(first.nbytes for first in firsts) <= ONE_HOST_BYTES:
-            return Extent.FIRST
-        return Extent.BEST if firsts[0].tracing.phase is Phase.TRAIN else Extent.ALL
+    def _extent_for(self, firsts: Sequence[FirstTrace], is_untimed: bool = True) -> Extent:
+        """For a new program. Steps that have already been timed on several hosts do not go back to one."""
+        is_small = is_untimed and self.verifier is None and sum(first.nbytes for first in firsts) <= ONE_HOST_BYTES
+        extent = layout_for(firsts[0].tracing.phase, None, is_small)
+        assert extent is not None
+        return extent
 
     def _replaced_by(self, first: FirstTrace) -> list[Program]:
         model, trains = first.tracing.model, first.tracing.phase is Phase.TRAIN
@@ -292,6 +299,10 @@ def _changes(program: Program, variables: set[int]) -> bool:
 
 def _fits_in(program: Program, other: Program) -> bool:
     return other.held.issuperset(map(id, program.firsts[0].whole.held))
+
+
+def _phase_of(how: InferenceOptions | None) -> Phase:
+    return Phase.TRAIN if how is None else Phase.PREDICT if how.predicts else Phase.TEST
 
 
 def _firsts_of(programs: Sequence[Program]) -> list[FirstTrace]:
