@@ -1,1 +1,1 @@
-"""The traced steps that a replica runs: `own.py` for the user's, and `joined.py` for a compiled model's."""
+"""The traced steps that a replica runs, with their collectives and their logs. `traces.py` is the way in."""
