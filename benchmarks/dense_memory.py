@@ -59,7 +59,7 @@ def table_with_snapshots(testbed):
         return model
 
     def data_creator():
-        ids = np.random.RandomState(0).randint(rows, size=(4, _ROWS))
+        ids = np.random.RandomState(0).randint(rows, size=_ROWS)
         return ids, (ids % 2).astype("float32")
 
     with TFTrainer(Auto(), None, model_creator, data_creator, scaling_config={"num_hosts": 2}) as trainer:
