@@ -36,6 +36,7 @@ from tests.support.cluster import SharedTeam  # noqa: E402
 # These have runners of their own, as users do. The others reuse processes, to start sooner.
 COLD = [
     real.real_models,
+    real.repeated_rows,
     real.low_rank,
     cores.one_host,
     defaults.no_arguments,

@@ -1,12 +1,9 @@
 """One host with all of the machine's cores, against one thread and against Keras alone."""
 
 import contextlib
-import functools
 import os
 import re
 import statistics
-
-import keras
 
 from autodist_ray import TFTrainer
 from autodist_ray.strategy import AllReduce
@@ -34,15 +31,9 @@ _TASKS = {
 }
 
 
-def _compiled(task):
-    model = task.model(keras)
-    model.compile(task.make_optimizer(keras.optimizers), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-    return model
-
-
 def _keras_alone(task):
     """Its step function, without what `fit` adds to each step."""
-    model, batches = _compiled(task), iter(task.data(0))
+    model, batches = task.compiled(), iter(task.data(0))
     model.make_train_function()
     return lambda steps: [model.train_function(batches) for _ in range(steps)]
 
@@ -51,7 +42,7 @@ def one_host(testbed):
     """BENCH_MODELS, a regular expression, picks among the models."""
     for name in filter(re.compile(os.environ.get("BENCH_MODELS", "")).search, _TASKS):
         task = _TASKS[name]
-        creators = functools.partial(_compiled, task), lambda task=task: task.data(0)
+        creators = task.compiled, lambda task=task: task.data(0)
         with contextlib.ExitStack() as stack:
             contenders = {"keras": _keras_alone(task)}
             for cpus in (None, 1):

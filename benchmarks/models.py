@@ -36,6 +36,13 @@ class Task(NamedTuple):
         optimizer.apply_gradients(zip(tape.gradient(loss, model.trainable_weights), model.trainable_weights))
         return loss
 
+    def compiled(self):
+        import keras
+
+        model, loss = self.model(keras), keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        model.compile(self.make_optimizer(keras.optimizers), loss)
+        return model
+
     def trainer(self, builder, scaling):
         def model_creator():
             import keras

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import keras
 import ray
 
+from autodist_ray import TFTrainer
 from autodist_ray.comm.tf_servers import free_address
 from autodist_ray.strategy import Auto
 from autodist_ray.strategy.compression import COMPRESSIONS
@@ -85,6 +86,19 @@ def real_models(testbed):
                 rates = rates_in_turns({"ours": trainer.train, **others, **alone}, _TURNS, 0.7)
             testbed.shape(None)
             yield _row(name, link, rates)
+
+
+def repeated_rows(testbed):
+    """A compiled model keeps a gradient's repeated rows apart, as Keras does. A step of one's own sums them."""
+    ddp = DDP(testbed.hosts) if importlib.util.find_spec("torch") else None
+    scaling = {"num_hosts": 2, "use_gpu": False, "cpus_per_replica": 1}
+    for name in ("recommender, Adagrad", "recommender, Adam"):
+        task = TASKS[name]
+        creators = task.compiled, lambda context, task=task: task.data(context.rank)
+        with TFTrainer(Auto(), None, *creators, scaling_config=scaling) as ours, task.trainer(Auto(), scaling) as own:
+            others = {**({"DDP": ddp.contender(task)} if ddp else {}), "a step of one's own": own.train}
+            rates = rates_in_turns({"ours": ours.train, **others}, _TURNS, 0.7)
+        yield _row(name, None, rates)
 
 
 def low_rank(testbed):
