@@ -72,6 +72,17 @@ def read_whole(step: Step) -> set[int]:
     return {id(each) for handle, each in step.variables.items() if any(map(reads, step.consumers.get(handle, ())))}
 
 
+def read_for_updates(step: Step) -> set[Tensor]:
+    """The handles of the variables whose values go into an optimizer's call, or into a write of a trainable one."""
+
+    def sources(node: Node) -> list[Node]:
+        return [step.producers[tensor] for tensor in node.inputs if tensor in step.producers]
+
+    calls = [node for node in step.graph.walk() if node.op == ir.APPLY]
+    writes = [node for handle, nodes in step.writers().items() if step.variables[handle].trainable for node in nodes]
+    return {node.inputs[0] for node in walk([*calls, *writes], sources) if node.op == "ReadVariableOp"}
+
+
 def table_write(step: Step) -> str | None:
     """The type of an op that changes a lookup table, if the step has one."""
     kinds = (kind for node in step.graph.nodes for kind in op_types(step, node))

@@ -37,11 +37,42 @@ def _normalized(
     )[0]
 
 
+def _along_channels(site: Site, index: int) -> Rows | None:
+    """How that input is split, if its channels are rows. Layer normalization in `tf_keras` is written so.
+
+    Each channel has statistics of its own, so the replicas need nothing from each other.
+    """
+    rows = site.rows(index)
+    is_plain = site.attrs["data_format"].s == b"NCHW" and site.attrs["is_training"].b
+    return rows if rows and rows.axis == 1 and is_plain else None
+
+
+def _forward_by_channel(site: Site) -> Choice | None:
+    rows = _along_channels(site, 0)
+    if rows is None or site.attrs["exponential_avg_factor"].f != 1:
+        return None
+    # With that factor, the op ignores the mean and the variance that it is given.
+    channels = Rows(0, rows.layout)
+    inputs: list[Placement] = [rows, channels, channels, REPLICATED, REPLICATED]
+    choice = Choice(inputs, [rows, *[channels] * 4, REPLICATED], dims=[site.dims()], can_repeat=False)
+    return skipped_without_rows(site, choice, rows.layout)
+
+
+def _backward_by_channel(site: Site) -> Choice | None:
+    rows = _along_channels(site, 1)
+    if rows is None:
+        return None
+    channels = Rows(0, rows.layout)
+    outputs: list[Placement] = [rows, channels, channels, REPLICATED, REPLICATED]
+    choice = Choice([rows, rows, *[channels] * 3, REPLICATED], outputs, dims=[site.dims(1)], can_repeat=False)
+    return skipped_without_rows(site, choice, rows.layout)
+
+
 @rule("FusedBatchNormV3")
 def _forward(site: Site) -> Choice | None:
     rows, node = _leading(site, 0), site.node
     if rows is None:
-        return None
+        return _forward_by_channel(site)
     choice = Choice([rows, *[REPLICATED] * 4], [rows, *[REPLICATED] * 5], dims=[site.dims()], can_repeat=False)
     if not site.attrs["is_training"].b or LOCAL in node.name:
         return choice
@@ -65,7 +96,7 @@ def _backward(site: Site) -> Choice | None:
     """The gradient with the statistics held fixed, less what flows through the statistics."""
     rows, node = _leading(site, 1, 0), site.node
     if rows is None:
-        return None
+        return _backward_by_channel(site)
     outputs: list[Placement] = [rows, SUMMED, SUMMED, REPLICATED, REPLICATED]
     choice = Choice([rows, rows, *[REPLICATED] * 4], outputs, dims=[site.dims(1)], can_repeat=False)
     if not site.attrs["is_training"].b or (LOCAL in node.name and _leading(site, 1)):

@@ -82,8 +82,11 @@ class Sums:
 
 
 def only_added_to(step: Step) -> list[tf.Variable]:
+    """But for those that an update reads, such as an optimizer's counter. In terms, each read would be a collective."""
+    read = usage.read_for_updates(step)
     return [
         step.variables[handle]
         for handle, writes in step.writers().items()
-        if all(write.op in _ON_TERMS and usage.update_by(step, handle, write) is Update.ADD for write in writes)
+        if handle not in read
+        and all(write.op in _ON_TERMS and usage.update_by(step, handle, write) is Update.ADD for write in writes)
     ]
