@@ -147,24 +147,27 @@ def test_a_tf_keras_model_that_stays_on_the_driver_is_named(caplog):
 
 
 @long
-@pytest.mark.parametrize("axis", [-1, [1, 2]])
-def test_a_tf_keras_layer_normalization_keeps_the_rows_apart(axis):
-    """It is a fused batch normalization with a channel for each row. The last batch leaves a replica with none."""
+@pytest.mark.parametrize(("kind", "axis"), [("Layer", -1), ("Layer", [1, 2, 3]), ("Batch", -1)])
+def test_tf_keras_normalizes_without_gathering_rows(kind, axis):
+    """Both are fused batch normalizations: one has a channel for each row, and the other moves its own averages.
+
+    The last batch leaves a replica with no rows.
+    """
     import tf_keras
 
     def program(random):
         tf_keras.utils.set_random_seed(0)
         layers = tf_keras.layers
-        stack = [layers.Dense(5, input_shape=[4, 3]), layers.LayerNormalization(axis), layers.Dense(2, "tanh")]
-        model = tf_keras.Sequential([*stack, layers.Flatten(), layers.Dense(1)])
+        stack = [layers.Dense(5, "tanh", input_shape=[2, 2, 3]), getattr(layers, f"{kind}Normalization")(axis)]
+        model = tf_keras.Sequential([*stack, layers.Dense(2, "tanh"), layers.Flatten(), layers.Dense(1)])
         model.compile(tf_keras.optimizers.Adam(0.01), "mse")
-        x, y = np.float32(random.randn(13, 4, 3)), np.float32(random.randn(13, 1))
+        x, y = np.float32(random.randn(13, 2, 2, 3)), np.float32(random.randn(13, 1))
         return model.fit(x, y, 11, epochs=2, verbose=0).history, model.get_weights()
 
     assert_as_alone(program)
     with block() as distribution:
         program(np.random.RandomState(0))
-        explained = str(distribution.explain())
-    assert "MatMul" in explained
-    assert " rows " not in explained.partition("Exchanges inside a step")[2]
-    assert "Adam/ReadVariableOp" not in explained
+        exchanges = str(distribution.explain()).partition("Exchanges inside a step")[2]
+    assert "MatMul" in exchanges
+    assert " rows " not in exchanges
+    assert "Adam/ReadVariableOp" not in exchanges

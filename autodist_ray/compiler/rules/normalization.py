@@ -76,17 +76,21 @@ def _forward(site: Site) -> Choice | None:
     choice = Choice([rows, *[REPLICATED] * 4], [rows, *[REPLICATED] * 5], dims=[site.dims()], can_repeat=False)
     if not site.attrs["is_training"].b or LOCAL in node.name:
         return choice
-    if not _can_pool(site) or site.attrs["exponential_avg_factor"].f != 1:
+    if not _can_pool(site):
         return None
+    factor = site.attrs["exponential_avg_factor"].f
 
     def emit(scope: Scope, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        _, _, _, mean, variance, spare = scope.op(node, inputs)
+        _, _, _, mean, variance, spare = scope.op(node, inputs, exponential_avg_factor=tf.compat.v1.AttrValue(f=1))
         count = tf.cast(tf.reduce_prod(scope.local_shape(site.dims()[:3], rows)), tf.float32)
         own = tf.stack([tf.fill(tf.shape(mean), count), mean, variance])
         (pooled,) = scope.exchanges.exchange([Request(node, own, Collect.MOMENTS, own.shape)])
         count, mean, variance = tf.unstack(pooled)
         outputs = _normalized(inputs[0], inputs[1], inputs[2], mean, variance, site.attrs["epsilon"].f)
-        return [outputs, mean, variance * (count / tf.maximum(count - 1, 1)), mean, variance, spare]
+        moving = [mean, variance * (count / tf.maximum(count - 1, 1))]
+        if factor != 1:  # Otherwise the old averages are ignored, and may be empty.
+            moving = [(1 - factor) * old + factor * new for old, new in zip(inputs[3:], moving)]
+        return [outputs, *moving, mean, variance, spare]
 
     return choice._replace(emit=emit, exchanges=True)
 
