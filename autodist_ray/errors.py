@@ -92,8 +92,8 @@ def located(error: BaseException, host: str, rank: int | None, step: int | None 
 
 
 def together(errors: list[AutodistRayError]) -> AutodistRayError:
-    """The first error, which then names and holds the others."""
-    first, *rest = errors
+    """The first error, which then names and holds the others. Those that blame no host come last."""
+    first, *rest = sorted(errors, key=lambda error: error.host is None)
     if not rest:
         return first
     others = [each for error in rest for each in (error, *error.others)]

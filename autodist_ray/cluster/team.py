@@ -16,7 +16,7 @@ from autodist_ray.cluster.placement import Placement
 from autodist_ray.cluster.runner import TFRunner
 from autodist_ray.cluster.survivors import Survivors
 from autodist_ray.comm import deadlocks
-from autodist_ray.errors import GRACE_S, AutodistRayError, TrainingError, together
+from autodist_ray.errors import GRACE_S, AutodistRayError, TrainingError, lost, together
 from autodist_ray.protocol.engine import FullEngine
 from autodist_ray.protocol.frames import Arguments, Result
 from autodist_ray.protocol.messages import Progress
@@ -246,7 +246,10 @@ class Team:
         except ray.exceptions.RayTaskError as error:
             if isinstance(error.cause, AutodistRayError):
                 raise error.cause from None
-            raise self.blame(index, f"failed: {error}", is_loss=isinstance(error.cause, RayError)) from None
+            if isinstance(error.cause, RayError):
+                # This runner has answered, so it is sound. Blaming it would have it replaced.
+                raise lost(f"Host {self.hosts[index].name} did not get its input from another host: {error}") from None
+            raise self.blame(index, f"failed: {error}", is_loss=False) from None
         except RayError as error:
             raise self.blame(index, f"died: {error}") from None
 

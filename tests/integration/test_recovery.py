@@ -2,16 +2,19 @@
 
 import contextlib
 import os
+import signal
 import time
 from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
+import ray
 import tensorflow as tf
 
 from autodist_ray import FailureConfig, ScalingConfig, TFTrainer
 from autodist_ray.errors import TrainingError
+from autodist_ray.runtime.state.access import StateAccess
 from autodist_ray.strategy import AllReduce, PSLoadBalancing
 from tests.support import faults
 from tests.support.cluster import HOSTS, eventually, everything_is_free, is_running
@@ -58,6 +61,20 @@ def test_a_failure_names_host_rank_and_cause_and_leaves_nothing(cluster, action,
     else:
         with pytest.raises(TrainingError, match="shut down by an earlier failure"):
             trainer.train()
+
+
+def test_a_runner_is_not_blamed_for_an_input_that_a_dead_one_owed_it(cluster):
+    """A snapshot's second copy is such a call. Both calls fail at once, and either error may be seen first."""
+    with misbehaving(lambda: None) as trainer:
+        team = trainer._supervisor.run.team
+        os.kill(faults.runner_pids(trainer)[1], signal.SIGKILL)
+        read = team.keep(1, StateAccess.copy, "a batch of a snapshot")
+        copy = team.keep(0, StateAccess.copy, read.value)
+        ray.wait([copy.ref, read.ref], num_returns=2)
+        for calls, blamed in ([copy, read], team.hosts[1].name), ([copy], None):
+            with pytest.raises(TrainingError) as caught:
+                team.gather(calls)
+            assert (caught.value.host, caught.value.is_loss) == (blamed, True)
 
 
 @pytest.mark.long
