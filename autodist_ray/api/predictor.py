@@ -60,8 +60,8 @@ class Predictor:
         """The model's output, as NumPy, for a batch of its inputs."""
         import tensorflow as tf
 
-        from autodist_ray.runtime.data.batch import as_tensors
-        from autodist_ray.runtime.data.preprocessing import preprocess
+        from autodist_ray.data.batch import as_tensors
+        from autodist_ray.data.preprocessing import preprocess
 
         model = self._model()
         tensors = preprocess(model, as_tensors(inputs))

@@ -11,11 +11,11 @@ from autodist_ray.autotune import hardware, step_timing
 from autodist_ray.autotune.step_timing import GradientsOnly
 from autodist_ray.comm.tcp import Contact, Endpoint
 from autodist_ray.common import process
+from autodist_ray.data.batch import Batch
 from autodist_ray.protocol.engine import FullEngine
 from autodist_ray.protocol.job import Job
 from autodist_ray.protocol.messages import Description, HostCosts, HostInfo, HostMemory, TableRows
 from autodist_ray.runtime.analysis.step import StepAnalysis
-from autodist_ray.runtime.data.batch import Batch
 from autodist_ray.runtime.data.inputs import Inputs
 from autodist_ray.runtime.devices import is_gpu
 from autodist_ray.runtime.engine import BuiltinEngine

@@ -17,9 +17,9 @@ from autodist_ray.comm.means import weighted_mean
 from autodist_ray.comm.tcp import Endpoint
 from autodist_ray.comm.wire import MessageType, Tag
 from autodist_ray.compat import keras_internals, tf_internals
+from autodist_ray.model.arrays import static_bytes
 from autodist_ray.protocol.messages import HostCosts
 from autodist_ray.protocol.step_info import StepInfo
-from autodist_ray.runtime.sync.bridge import static_bytes
 from autodist_ray.runtime.update.apply import with_means
 from autodist_ray.strategy.cost_inputs import GpuCosts
 

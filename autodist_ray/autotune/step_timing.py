@@ -18,14 +18,13 @@ from autodist_ray.compat import hooks, tf_internals
 from autodist_ray.compiler.ir import Nest
 from autodist_ray.compiler.trace.tracer import ApplyCall, OnLookup, Traced
 from autodist_ray.compiler.xla import rewrite
-from autodist_ray.model import tables
+from autodist_ray.data.batch import Batch
+from autodist_ray.model import introspect, tables
+from autodist_ray.model.arrays import static_bytes
+from autodist_ray.model.values import preserved
 from autodist_ray.protocol.messages import TableRows
 from autodist_ray.runtime.analysis.step import StepAnalysis
-from autodist_ray.runtime.data.batch import Batch
-from autodist_ray.runtime.metrics import preserved
-from autodist_ray.runtime.sync.bridge import static_bytes
 from autodist_ray.runtime.sync.lookups import as_rows_of, read_and_indexed
-from autodist_ray.runtime.update import introspect
 
 _XLA_TURNS = 9
 _STAND_IN_ROWS = 1024

@@ -9,10 +9,14 @@ import enum
 import re
 from typing import Iterable
 
+import tensorflow as tf
+
 from autodist_ray.compiler import ir
 from autodist_ray.compiler.ir import Graph, Node, Step, Tensor
 from autodist_ray.compiler.walk import walk
 
+# The partitioner has rules for these on a variable that is held in terms.
+ON_TERMS = ("ReadVariableOp", "AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp")
 WRITES = ("Assign", "ResourceScatter", "ResourceApply", "ResourceSparseApply", "ResourceStridedSliceAssign", "Rng")
 """How the names of TensorFlow's ops that write a variable begin."""
 _TABLE_WRITES = ("LookupTableInsert", "LookupTableRemove", "LookupTableImport")
@@ -138,3 +142,14 @@ def _before_copies(step: Step, node: Node) -> Node:
     while node.op in ("Identity", "Cast", "Reshape") and node.inputs[0] in step.producers:
         node = step.producers[node.inputs[0]]
     return node
+
+
+def only_added_to(step: Step) -> list[tf.Variable]:
+    """But for those that an update reads, such as an optimizer's counter. In terms, each read would be a collective."""
+    read = read_for_updates(step)
+    return [
+        step.variables[handle]
+        for handle, writes in step.writers().items()
+        if handle not in read
+        and all(write.op in ON_TERMS and update_by(step, handle, write) is Update.ADD for write in writes)
+    ]

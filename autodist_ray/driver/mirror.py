@@ -25,15 +25,14 @@ import numpy as np
 import tensorflow as tf
 
 from autodist_ray.compat import watching
-from autodist_ray.driver import interrupts
+from autodist_ray.driver import interrupts, summaries
 from autodist_ray.driver.recovery.changes import Change, Write
 from autodist_ray.driver.supervisor import Supervisor
 from autodist_ray.errors import UnsupportedError
+from autodist_ray.model import memory
+from autodist_ray.model.arrays import view
 from autodist_ray.protocol.messages import Outcome, Steps
 from autodist_ray.protocol.step_info import StepInfo
-from autodist_ray.runtime import summaries
-from autodist_ray.runtime.state import memory
-from autodist_ray.runtime.sync.bridge import view
 
 _METRIC = "metric/"
 

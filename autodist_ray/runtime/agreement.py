@@ -9,7 +9,7 @@ from typing import Callable, Sequence
 
 from autodist_ray.comm.means import Counts
 from autodist_ray.comm.work import Work, ready
-from autodist_ray.runtime.data.batch import Batch, BatchSource
+from autodist_ray.data.batch import Batch, BatchSource
 from autodist_ray.runtime.steps.global_traces import GlobalTraces
 from autodist_ray.runtime.steps.traces import Traces
 from autodist_ray.runtime.sync.build import Links

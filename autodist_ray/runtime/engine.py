@@ -23,7 +23,7 @@ from autodist_ray.compiler.ir import Types
 from autodist_ray.compiler.trace.tracer import Tracer
 from autodist_ray.compiler.trace.whole import WholeStep
 from autodist_ray.errors import AutodistRayError, StrategyError, UnsupportedError, located
-from autodist_ray.model import assets, randomness
+from autodist_ray.model import assets, memory, randomness
 from autodist_ray.model.variables import ModelVariables
 from autodist_ray.protocol import frames
 from autodist_ray.protocol.job import DatasetShard, Job
@@ -53,14 +53,13 @@ from autodist_ray.runtime.devices import Devices, Threads, Worker
 from autodist_ray.runtime.evaluation import InferenceStep
 from autodist_ray.runtime.programs import CreatedProgram, Program, SentProgram
 from autodist_ray.runtime.replica import Replica
-from autodist_ray.runtime.state import memory
 from autodist_ray.runtime.state.access import StateAccess
 from autodist_ray.runtime.state.bindings import Binding, Bindings
 from autodist_ray.runtime.state.changes import Changes
 from autodist_ray.runtime.state.owner_state import OwnerState, OwnerVariables
 from autodist_ray.runtime.state.replica_state import ReplicaVariables
 from autodist_ray.runtime.steps.questions import Questions
-from autodist_ray.runtime.steps.shipping import SentSteps
+from autodist_ray.runtime.steps.sent import SentSteps
 from autodist_ray.runtime.sync.buckets import Way
 from autodist_ray.runtime.sync.build import Links
 from autodist_ray.runtime.sync.plan import SyncPlan

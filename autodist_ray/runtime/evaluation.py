@@ -12,18 +12,18 @@ from autodist_ray.checkpoint.state import mean_of
 from autodist_ray.comm.collectives import Collectives
 from autodist_ray.compiler.ir import Nest
 from autodist_ray.compiler.trace.whole import WholeStep
+from autodist_ray.data.batch import BatchSource
 from autodist_ray.errors import ConfigError, TrainingError
+from autodist_ray.model.values import preserved
 from autodist_ray.protocol.messages import InferenceOptions, Outcome, Steps
-from autodist_ray.runtime.data.batch import BatchSource
 from autodist_ray.runtime.gate import Gate
 from autodist_ray.runtime.loop import run_steps
-from autodist_ray.runtime.metrics import preserved
 from autodist_ray.runtime.replica import Replica
 from autodist_ray.runtime.steps.global_traces import GlobalTraces
 from autodist_ray.runtime.steps.local_traces import LocalTraces
 from autodist_ray.runtime.steps.logs import KerasLogs, StepLogs
 from autodist_ray.runtime.steps.lowering import Result
-from autodist_ray.runtime.steps.shipping import SentSteps
+from autodist_ray.runtime.steps.sent import SentSteps
 from autodist_ray.runtime.steps.sums import Sums
 from autodist_ray.runtime.steps.traces import Traces
 

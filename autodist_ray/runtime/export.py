@@ -16,14 +16,13 @@ from autodist_ray.compat.keras_internals import raw
 from autodist_ray.compiler.trace.crossing import Crossing
 from autodist_ray.compiler.trace.tracer import ApplyCall, Tracer
 from autodist_ray.errors import ConfigError
-from autodist_ray.model import assets, tables
+from autodist_ray.model import assets, introspect, memory, tables
 from autodist_ray.model.user_code import UserCode
 from autodist_ray.model.variables import ModelVariables
 from autodist_ray.protocol.job import Models
 from autodist_ray.protocol.messages import Recipe
 from autodist_ray.protocol.step_info import StepInfo
-from autodist_ray.runtime.state import bindings, memory
-from autodist_ray.runtime.update import introspect
+from autodist_ray.runtime.state import bindings
 
 
 class Copy(NamedTuple):

@@ -6,10 +6,10 @@ import functools
 from typing import Callable
 
 from autodist_ray.compat import tf_internals
+from autodist_ray.data.batch import Batch, BatchSource
 from autodist_ray.errors import ConfigError
 from autodist_ray.protocol.messages import Activity, Steps
 from autodist_ray.runtime.agreement import NO_BATCH, Agreement, OnGlobalBatch, OnWeights
-from autodist_ray.runtime.data.batch import Batch, BatchSource
 from autodist_ray.runtime.gate import Gate
 from autodist_ray.runtime.replica import Replica
 from autodist_ray.runtime.steps.global_traces import GlobalTraces

@@ -16,18 +16,19 @@ from autodist_ray.compiler.ir import Types
 from autodist_ray.compiler.trace.own import OwnTracer
 from autodist_ray.compiler.trace.tracer import Tracer
 from autodist_ray.compiler.trace.whole import TraceSettings, WholeStep
+from autodist_ray.data.batch import Batch, Sharding, as_batch
 from autodist_ray.model import tables
 from autodist_ray.model.sending import SentModel
 from autodist_ray.model.user_code import UserCode
+from autodist_ray.payload.steps import Shipped
 from autodist_ray.protocol.job import DatasetShard, Job, Models, as_arguments
 from autodist_ray.runtime.analysis import first_traces
 from autodist_ray.runtime.analysis.dry_step import DryStep, DrySteps, ReplicaModels, Semantics
-from autodist_ray.runtime.data.batch import Batch, Sharding, as_batch
 from autodist_ray.runtime.data.feed import Feed
 from autodist_ray.runtime.data.inputs import Inputs, open_inputs
 from autodist_ray.runtime.steps.providers import TracedHere
 from autodist_ray.runtime.steps.questions import Questions
-from autodist_ray.runtime.steps.shipping import SentSteps, Shipped
+from autodist_ray.runtime.steps.sent import SentSteps
 
 _FIRST_BATCHES = 4
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from typing import Callable, Iterable
+from typing import Callable
 
 import numpy as np
 import tensorflow as tf
@@ -51,14 +50,3 @@ class Summaries:
             values = tf.convert_to_tensor(tensor() if callable(tensor) else tensor)
             bridge.call(keep, [values, tf.cast(NO_STEP if step is None else step, tf.int64)], [])
         return tf.constant(True)
-
-
-def write(summaries: Iterable[Summary]) -> None:
-    """On the driver, for all replicas' in rank order. Numbers are averaged by rows; the rest is the first replica's."""
-    place = lambda summary: (summary.batch, summary.tag)
-    for _, group in itertools.groupby(sorted(summaries, key=place), place):
-        first, *_ = every = list(group)
-        values = first.values
-        if values.dtype.kind == "f" and not values.ndim:
-            values = np.average([each.values for each in every], weights=[each.rows for each in every])
-        tf.summary.write(first.tag, np.asarray(values, first.values.dtype), first.step, first.metadata)

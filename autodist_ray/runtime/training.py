@@ -10,8 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from autodist_ray.compat import keras_internals
+from autodist_ray.data.batch import BatchSource
 from autodist_ray.protocol.messages import Effort, Outcome, Steps
-from autodist_ray.runtime.data.batch import BatchSource
 from autodist_ray.runtime.loop import run_steps
 from autodist_ray.runtime.replica import Replica
 

@@ -2,7 +2,7 @@
 
 import keras
 
-from autodist_ray.runtime.data.decoded import EncodedRows
+from autodist_ray.payload.decoded import EncodedRows
 from tests.support.alone import assert_as_alone
 from tests.support.pictures import COUNT, augment, classifier, load, named, written_to
 

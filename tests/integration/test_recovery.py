@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from autodist_ray import FailureConfig, ScalingConfig, TFTrainer
 from autodist_ray.errors import TrainingError
-from autodist_ray.runtime.state.access import StateAccess
+from autodist_ray.protocol.engine import StateEngine
 from autodist_ray.strategy import AllReduce, PSLoadBalancing
 from tests.support import faults
 from tests.support.cluster import HOSTS, eventually, everything_is_free, is_running
@@ -68,8 +68,8 @@ def test_a_runner_is_not_blamed_for_an_input_that_a_dead_one_owed_it(cluster):
     with misbehaving(lambda: None) as trainer:
         team = trainer._supervisor.run.team
         os.kill(faults.runner_pids(trainer)[1], signal.SIGKILL)
-        read = team.keep(1, StateAccess.copy, "a batch of a snapshot")
-        copy = team.keep(0, StateAccess.copy, read.value)
+        read = team.keep(1, StateEngine.copy, "a batch of a snapshot")
+        copy = team.keep(0, StateEngine.copy, read.value)
         ray.wait([copy.ref, read.ref], num_returns=2)
         for calls, blamed in ([copy, read], team.hosts[1].name), ([copy], None):
             with pytest.raises(TrainingError) as caught:

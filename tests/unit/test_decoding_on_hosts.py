@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from autodist_ray import distribute
 from autodist_ray.driver.distribute import detour, pipeline, sources, workload
-from autodist_ray.runtime.data.decoded import EncodedRows
-from autodist_ray.runtime.data.sent import Shares, TensorBatch
+from autodist_ray.payload.batches import Shares, TensorBatch
+from autodist_ray.payload.decoded import EncodedRows
 from tests.support.alone import assert_as_alone, assert_close, block, outcome
 from tests.support.pictures import COUNT, augment, classifier, load, named, written_to
 from tests.support.pretending import computing_takes, replicas_of, tiny

@@ -145,7 +145,7 @@ def test_tf_keras_evaluates_and_predicts_with_no_fit_before():
 
 
 @long
-@pytest.mark.parametrize("broken", ["compiler.lookups.recognise", "runtime.steps.shipping.SentStep.opened"])
+@pytest.mark.parametrize("broken", ["compiler.lookups.recognise", "payload.steps.SentStep.opened"])
 def test_a_fault_of_ours_leaves_it_on_the_driver(broken):
     def program(random):
         model, _, step = trained()

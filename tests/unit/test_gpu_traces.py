@@ -9,8 +9,8 @@ from autodist_ray.compiler.trace.tracer import Tracer
 from autodist_ray.driver.distribute.block_hosts import BlockHosts
 from autodist_ray.driver.distribute.programs import Programs
 from autodist_ray.driver.distribute.tracing import ModelTracing
+from autodist_ray.payload.batches import TensorBatch
 from autodist_ray.protocol.messages import Phase
-from autodist_ray.runtime.data.sent import TensorBatch
 from autodist_ray.runtime.steps.fake_exchanges import FakeExchanges
 from autodist_ray.runtime.steps.lowering import Lowering, placements_of
 

@@ -13,7 +13,7 @@ from autodist_ray.compiler.trace.whole import TraceSettings, WholeTracer
 from autodist_ray.compiler.walk import depths
 from autodist_ray.compiler.xla import names, order, rewrite
 from autodist_ray.compiler.xla.compiled_step import CompiledStep
-from autodist_ray.runtime.data.batch import types_of
+from autodist_ray.data.batch import types_of
 from autodist_ray.runtime.sync import bridge
 
 CPU = "/device:CPU:0"

@@ -5,8 +5,8 @@ import pytest
 import tensorflow as tf
 
 from autodist_ray.compat import datasets, hooks, keras_internals, patches, tf_internals
+from autodist_ray.model import introspect
 from autodist_ray.model.variables import ModelVariables
-from autodist_ray.runtime.update import introspect
 
 table = tf.Variable([[1.0], [2.0]])
 EVENTS = {

@@ -10,7 +10,7 @@ from ray import cloudpickle
 
 from autodist_ray.common import tracebacks
 from autodist_ray.model import sending
-from autodist_ray.runtime.data.sent import BlockRows, Slice, TensorBatch
+from autodist_ray.payload.batches import BlockRows, Slice, TensorBatch
 from autodist_ray.runtime.gate import Gate
 
 seeded = settings(derandomize=True, max_examples=60, deadline=None)

@@ -40,6 +40,13 @@ def test_imports_go_down_the_list_of_folders():
     assert [(module, used) for module in TREES for used in imports(module) if layer(used) < layer(module)] == []
 
 
+def test_the_driver_takes_no_message_from_the_engine():
+    """It runs two parts of the engine itself: to copy a trained model, and to repeat a step."""
+    of_driver = [module for module in TREES if module.startswith("driver.")]
+    used = {(module, each) for module in of_driver for each in imports(module) if each.startswith("runtime")}
+    assert {module for module, each in used if each != "runtime.export"} == {"driver.distribute.replay"}
+
+
 def test_no_imports_form_a_circle():
     """A rule of the compiler is called with the scope that runs it, so there the annotations name each other."""
     graph = {module: set(imports(module, with_types=not module.startswith("compiler."))) for module in TREES}

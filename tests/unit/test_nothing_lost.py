@@ -15,10 +15,10 @@ import tensorflow as tf
 
 from autodist_ray import TFTrainer
 from autodist_ray.autotune import hardware
+from autodist_ray.data import iterators
 from autodist_ray.driver.distribute.program import Program
 from autodist_ray.driver.recovery import journal, snapshots
 from autodist_ray.errors import CheckpointError, TrainingError
-from autodist_ray.runtime.data import iterators
 from autodist_ray.strategy import PS, AllReduce
 from tests.support.alone import assert_close, block, outcome, regression, rows
 from tests.support.cluster import eventually

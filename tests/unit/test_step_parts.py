@@ -9,10 +9,10 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autodist_ray.runtime.data.iterators import elements_of
+from autodist_ray.data.iterators import elements_of
+from autodist_ray.model.introspect import describe
 from autodist_ray.runtime.sync.gradients import Rows
 from autodist_ray.runtime.update.apply import with_means
-from autodist_ray.runtime.update.introspect import describe
 
 Pair = collections.namedtuple("Pair", "y x")
 A, B, C = np.arange(3), np.arange(3.0) + 10, np.array(["a", "b", "c"])

@@ -24,7 +24,7 @@ from autodist_ray.driver.supervisor import Supervisor
 from autodist_ray.driver.training import setup_for
 from autodist_ray.errors import PlacementError, UnsupportedError
 from autodist_ray.model.sending import SentModel
-from autodist_ray.runtime.data.sent import SentBatch
+from autodist_ray.payload.batches import SentBatch
 from autodist_ray.strategy import AllReduce
 from autodist_ray.strategy.resource_spec import DeviceType
 

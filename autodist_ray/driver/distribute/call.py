@@ -18,6 +18,7 @@ from autodist_ray.compat import graphs, keras_loops, watching
 from autodist_ray.compat.keras_internals import raw
 from autodist_ray.compiler.ir import Nest
 from autodist_ray.compiler.trace.whole import WholeStep
+from autodist_ray.data.batch import as_tensors
 from autodist_ray.driver import interrupts, startup
 from autodist_ray.driver.distribute import blocks, directory
 from autodist_ray.driver.distribute.detour import Detour
@@ -32,10 +33,9 @@ from autodist_ray.driver.distribute.tape import Tape
 from autodist_ray.driver.distribute.tracing import ModelTracing
 from autodist_ray.driver.fit.batch_hooks import Callbacks, needs_batches
 from autodist_ray.errors import TrainingError
+from autodist_ray.payload.batches import SentBatch, TensorBatch
+from autodist_ray.payload.decoded import EncodedRows
 from autodist_ray.protocol.messages import Logs, Outcome, Phase
-from autodist_ray.runtime.data.batch import as_tensors
-from autodist_ray.runtime.data.decoded import EncodedRows
-from autodist_ray.runtime.data.sent import SentBatch, TensorBatch
 
 _thread = threading.local()
 

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Iterable, Iterator, NamedTuple, Sequence
 
 from autodist_ray.compat import keras_loops, watching
+from autodist_ray.data.iterators import raising
 from autodist_ray.driver.distribute.sources import BatchSource
+from autodist_ray.payload.batches import SentBatch
 from autodist_ray.protocol.messages import Phase
-from autodist_ray.runtime.data.sent import SentBatch
-from autodist_ray.runtime.data.streams import raising
 
 # A chunk is long enough for a call to cost little, and short enough for the progress bar and for Ctrl-C.
 _CHUNK_S, _FIRST_READ_S = 0.4, 0.02

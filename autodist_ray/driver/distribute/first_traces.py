@@ -12,10 +12,10 @@ from autodist_ray.compiler import editing
 from autodist_ray.compiler.trace.whole import WholeStep
 from autodist_ray.driver.distribute.tracing import TRACE_NUMBERS, Tracing
 from autodist_ray.model.variables import StandIn
+from autodist_ray.payload.arguments import InSequence
+from autodist_ray.payload.batches import SentBatch, TensorBatch
+from autodist_ray.payload.steps import Shipped, State, for_sending
 from autodist_ray.protocol.messages import Phase
-from autodist_ray.runtime.data.arguments import InSequence
-from autodist_ray.runtime.data.sent import SentBatch, TensorBatch
-from autodist_ray.runtime.steps import shipping
 
 
 class FirstTrace(NamedTuple):
@@ -35,21 +35,21 @@ class FirstTrace(NamedTuple):
         return sum(tf.TensorShape(shape).num_elements() * each.dtype.size for each, shape in shapes)
 
 
-def shipped(firsts: Sequence[FirstTrace], on_gpus: bool) -> shipping.Shipped:
+def shipped(firsts: Sequence[FirstTrace], on_gpus: bool) -> Shipped:
     """Steps that take turns, as a GAN's two do, get one plan: that of a step which runs them all."""
     states = [first.tracing.state_of(first.whole) for first in firsts]
     optimizers = {id(vars(optimizer)): optimizer for state in states for optimizer in state.optimizers}
     metrics = {id(variable): variable for state in states for variable in state.rest.variables}
     rest = StandIn(list(metrics.values()), {name for state in states for name in state.rest.sequences})
-    state = shipping.State([each for own in states for each in own.variables], list(optimizers.values()), rest)
+    state = State([each for own in states for each in own.variables], list(optimizers.values()), rest)
     choices = {first.tracing.jit_compile(on_gpus) for first in firsts}
-    payload = shipping.Shipped(state, jit_compile=choices.pop() if len(choices) == 1 else False)
+    payload = Shipped(state, jit_compile=choices.pop() if len(choices) == 1 else False)
     payload.is_waited_for = firsts[0].tracing.is_waited_for
     if len(firsts) > 1:
         whole = editing.in_sequence([first.whole for first in firsts], next(TRACE_NUMBERS))
-        payload.first, payload.example = shipping.for_sending(whole), InSequence([each.example for each in firsts])
+        payload.first, payload.example = for_sending(whole), InSequence([each.example for each in firsts])
     elif firsts[0].tracing.phase is Phase.TRAIN:
-        payload.first, payload.example = shipping.for_sending(firsts[0].whole), firsts[0].example
+        payload.first, payload.example = for_sending(firsts[0].whole), firsts[0].example
     return payload
 
 

@@ -17,9 +17,9 @@ from autodist_ray.driver.startup import Run
 from autodist_ray.driver.state import state_io
 from autodist_ray.driver.state.routes import Routes
 from autodist_ray.driver.state.set_aside import SetAside
+from autodist_ray.model import introspect
+from autodist_ray.model.arrays import view
 from autodist_ray.model.variables import ModelVariables
-from autodist_ray.runtime.sync.bridge import view
-from autodist_ray.runtime.update import introspect
 
 
 class Inherited(NamedTuple):

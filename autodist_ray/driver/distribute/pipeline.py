@@ -19,7 +19,7 @@ from autodist_ray.common.log import logger
 from autodist_ray.compat.datasets import Stage, StageType, stages_of
 from autodist_ray.compiler import fragments
 from autodist_ray.compiler.fragments import Flat
-from autodist_ray.runtime.data.decoded import RowFunction
+from autodist_ray.payload.decoded import RowFunction
 
 _MAX_CAPTURED_BYTES = 1 << 20
 _REORDERING = (StageType.PREFETCH, StageType.REPEAT, StageType.TAKE, StageType.SKIP)

@@ -28,11 +28,11 @@ from autodist_ray.driver.startup import Run
 from autodist_ray.driver.state.routes import Routes
 from autodist_ray.errors import TrainingError
 from autodist_ray.model import sending
+from autodist_ray.model.arrays import static_bytes
 from autodist_ray.model.variables import ModelVariables
 from autodist_ray.protocol.engine import FullEngine
 from autodist_ray.protocol.messages import InferenceOptions, Outcome, Phase, Steps, joined
 from autodist_ray.runtime import export
-from autodist_ray.runtime.sync.bridge import static_bytes
 
 _NUMBERS = itertools.count(1)
 _MAX_INFERENCE_STEPS = 8

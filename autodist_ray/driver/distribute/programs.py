@@ -30,9 +30,9 @@ from autodist_ray.driver.hosting import State
 from autodist_ray.driver.report.explain import Explanation
 from autodist_ray.driver.startup import Extent
 from autodist_ray.errors import TrainingError, UnsupportedError
+from autodist_ray.payload.batches import SentBatch
+from autodist_ray.payload.decoded import EncodedRows
 from autodist_ray.protocol.messages import InferenceOptions, Outcome, Phase
-from autodist_ray.runtime.data.decoded import EncodedRows
-from autodist_ray.runtime.data.sent import SentBatch
 
 # So many stay loaded whatever their size, and more while all together are small.
 _LEAST_KEPT, _MOST_KEPT, _SMALL_BYTES = 3, 12, 256 << 20

@@ -13,15 +13,15 @@ from autodist_ray.common import tracebacks
 from autodist_ray.compat import tf_internals, watching
 from autodist_ray.compiler import ir, kernels
 from autodist_ray.compiler.trace.whole import TraceSettings, WholeStep
+from autodist_ray.data.batch import Sharding
 from autodist_ray.driver.distribute.tracing import Tracing
 from autodist_ray.driver.startup import Run
 from autodist_ray.model import sending
+from autodist_ray.payload.batches import SentBatch, Shares
+from autodist_ray.payload.decoded import EncodedRows
+from autodist_ray.payload.steps import for_sending
 from autodist_ray.protocol.engine import FullEngine
 from autodist_ray.protocol.messages import Answer, InferenceOptions, Outcome, Question, Steps
-from autodist_ray.runtime.data.batch import Sharding
-from autodist_ray.runtime.data.decoded import EncodedRows
-from autodist_ray.runtime.data.sent import SentBatch, Shares
-from autodist_ray.runtime.steps import shipping
 from autodist_ray.shipping.packing import pack
 
 
@@ -53,7 +53,7 @@ class RemoteStep:
     def accept(self, whole: WholeStep, first_call: int = 0, is_there: bool = False) -> None:
         """`first_call` is as in `WholeStep`."""
         placed = replace(whole, first_call=first_call)
-        sent = None if is_there else sending.send(shipping.for_sending(placed), self._known)[0]
+        sent = None if is_there else sending.send(for_sending(placed), self._known)[0]
         self.accepted[whole] = sent and ray.put(pack({"code": {"trace": sent}}))
         self.asks_driver |= bool(whole.step.run_once)
 

@@ -15,14 +15,14 @@ from autodist_ray.compiler import ir
 from autodist_ray.compiler.ir import Nest
 from autodist_ray.compiler.trace.tracer import ApplyCall, Tracer
 from autodist_ray.compiler.trace.whole import WholeStep
+from autodist_ray.data.batch import as_batch
 from autodist_ray.errors import TrainingError
 from autodist_ray.model import tables
+from autodist_ray.payload.batches import SentBatch
 from autodist_ray.protocol.messages import Answer
-from autodist_ray.runtime.data.batch import as_batch
-from autodist_ray.runtime.data.sent import SentBatch
 from autodist_ray.runtime.steps.lowering import Lowering, placements_of, unsplit
 from autodist_ray.runtime.steps.messages import Messages
-from autodist_ray.runtime.steps.shipping import asking
+from autodist_ray.runtime.steps.sent import asking
 from autodist_ray.runtime.sync.gradients import Rows
 
 

@@ -11,11 +11,11 @@ import tensorflow as tf
 
 from autodist_ray.common import checks
 from autodist_ray.compat import keras_loops, pipeline_reads
+from autodist_ray.data.iterators import elements_of
 from autodist_ray.driver.distribute import pipeline
 from autodist_ray.errors import ConfigError
-from autodist_ray.runtime.data.decoded import EncodedRows
-from autodist_ray.runtime.data.iterators import elements_of
-from autodist_ray.runtime.data.sent import ArrayRows, BlockRows, Columns, SentBatch, Slice, TensorBatch
+from autodist_ray.payload.batches import ArrayRows, BlockRows, Columns, SentBatch, Slice, TensorBatch
+from autodist_ray.payload.decoded import EncodedRows
 
 _DEFAULT_BATCH_SIZE = 32
 

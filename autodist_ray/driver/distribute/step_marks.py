@@ -11,8 +11,8 @@ import tensorflow as tf
 from autodist_ray.compat import keras_internals
 from autodist_ray.compiler import digests
 from autodist_ray.compiler.trace.whole import WholeStep
-from autodist_ray.runtime.data.sent import SentBatch, checksum
-from autodist_ray.runtime.steps import shipping
+from autodist_ray.payload.batches import SentBatch, checksum
+from autodist_ray.payload.steps import for_sending
 
 _TRACE_FORMAT = 1
 """Raise it whenever a change to the tracer gives the same step another digest."""
@@ -59,7 +59,7 @@ class StepMarker:
             rate = keras_internals.rate_variable(call.optimizer)
             state = [each for each in call.optimizer.variables if each is not rate]
             self._changed_by_steps.update(id(keras_internals.raw(each)) for each in (*call.variables, *state))
-        sent = shipping.for_sending(whole).whole.step
+        sent = for_sending(whole).whole.step
         tables = [sent.constants[key] for key in sent.constants if key.dtype is tf.resource and sent.constants[key]]
         # A table exports its entries in any order.
         entries = [sorted(zip(*(each.numpy().tolist() for each in table))) for table in tables]

@@ -30,9 +30,9 @@ from autodist_ray.driver.distribute.directory import Directory, RunAgain
 from autodist_ray.driver.distribute.step_marks import StepMark
 from autodist_ray.driver.state import state_io
 from autodist_ray.errors import CheckpointError
+from autodist_ray.model.arrays import view
+from autodist_ray.payload.batches import SentBatch, checksum
 from autodist_ray.protocol.messages import Logs
-from autodist_ray.runtime.data.sent import SentBatch, checksum
-from autodist_ray.runtime.sync.bridge import view
 
 _FIRST = "first"
 # Saving takes about a fiftieth of the time, and a loss costs at most a hundredth of a long fit.

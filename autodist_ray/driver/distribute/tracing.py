@@ -19,12 +19,12 @@ from autodist_ray.compat.keras_internals import AnyVariable
 from autodist_ray.compiler.draws import Draws, has_seeded_draws
 from autodist_ray.compiler.ir import Nest
 from autodist_ray.compiler.trace.whole import TraceSettings, WholeStep, WholeTracer
+from autodist_ray.data.batch import types_of
 from autodist_ray.model import sending, tables
 from autodist_ray.model.variables import ModelVariables, StandIn
+from autodist_ray.payload.batches import SentBatch
+from autodist_ray.payload.steps import State, is_static_table, why_it_cannot_leave
 from autodist_ray.protocol.messages import Phase
-from autodist_ray.runtime.data.batch import types_of
-from autodist_ray.runtime.data.sent import SentBatch
-from autodist_ray.runtime.steps.shipping import State, is_static_table, why_it_cannot_leave
 
 Seeding = Union[random.Random, None, Literal[False]]
 _MAX_REMEMBERED = 1000

@@ -21,8 +21,8 @@ from autodist_ray.driver.distribute.remote_step import Batches
 from autodist_ray.driver.distribute.replay import Replay, needs_replay
 from autodist_ray.driver.distribute.tracing import Tracing
 from autodist_ray.errors import TrainingError
+from autodist_ray.model.values import flat_logs
 from autodist_ray.protocol.messages import Outcome, Phase
-from autodist_ray.runtime.metrics import flat_logs
 from autodist_ray.strategy.plan import compile_plan
 
 STEPS = 5

@@ -19,8 +19,7 @@ from autodist_ray.driver.startup import Run
 from autodist_ray.driver.state import state_io
 from autodist_ray.driver.state.routes import KeptBatch, KeptTables, in_rounds
 from autodist_ray.errors import CheckpointError
-from autodist_ray.protocol.engine import Engine
-from autodist_ray.runtime.state.access import StateAccess
+from autodist_ray.protocol.engine import Engine, StateEngine
 
 _IN_MEMORY_BYTES, _FETCH_S = 256 << 20, 60.0
 
@@ -82,7 +81,7 @@ class OnHosts:
         )
         self._on_driver = OnDriver(_without(self.header, bulk), stream)
         before, run.kept_tables = run.kept_tables, None
-        counts = run.team.everywhere(StateAccess.take_changes)
+        counts = run.team.everywhere(StateEngine.take_changes)
         tables = {entry.key: entry for entry in bulk if any(entry.key in own for own in counts)}
         changed = [[_with_rows(tables[key], count or 0) for key, count in own.items()] for own in counts]
         added_bytes = sum(entry.nbytes for own in changed for entry in own)
@@ -99,7 +98,7 @@ class OnHosts:
     def load_into(self, run: Run, keys: Collection[str]) -> None:
         team, jobs = run.team, []
         for kept, copy in self._live_copies([host.node.id for host in team.hosts]):
-            method = StateAccess.write_rows if kept.are_changes else Engine.write
+            method = StateEngine.write_rows if kept.are_changes else Engine.write
             start = lambda host, method=method, copy=copy: [team.submit(host, method, copy)]
             jobs += [(host, functools.partial(start, host)) for host in state_io.routes(run).holders(kept.spans)]
         in_rounds(team, jobs)
@@ -138,7 +137,7 @@ class OnHosts:
     ) -> list[KeptBatch]:
         whole = lambda spans: [Span(tables[each.entry.key], 0, tables[each.entry.key].shape[0]) for each in spans]
         jobs = [(home, spans, whole(spans)) for home, own in enumerate(changed) for spans in state.batches(own)]
-        return self._keep(run, jobs, lambda home, spans: [run.team.keep(home, StateAccess.changed_rows, spans)], True)
+        return self._keep(run, jobs, lambda home, spans: [run.team.keep(home, StateEngine.changed_rows, spans)], True)
 
     def _keep(
         self,
@@ -154,7 +153,7 @@ class OnHosts:
             home, spans, _ = jobs[number]
             calls = read(home, spans)
             others = sorted(set(self._staying) - {home}, key=lambda index: (index - home) % len(self._nodes))
-            both = [calls[-1], *(run.team.keep(index, StateAccess.copy, calls[-1].value) for index in others[:1])]
+            both = [calls[-1], *(run.team.keep(index, StateEngine.copy, calls[-1].value) for index in others[:1])]
             kept[number] = kept[number]._replace(copies={self._nodes[call.host]: call.value for call in both})
             return calls + both[1:]
 

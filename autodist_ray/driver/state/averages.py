@@ -8,7 +8,7 @@ from autodist_ray.checkpoint.state import Block
 from autodist_ray.driver.startup import Run
 from autodist_ray.driver.state import state_io
 from autodist_ray.driver.supervisor import Supervisor
-from autodist_ray.runtime.state.access import StateAccess
+from autodist_ray.protocol.engine import StateEngine
 
 
 def prefixes(run: Run) -> tuple[str, ...]:
@@ -35,7 +35,7 @@ class _CopyToWeights:
         for spans in routes.batches(entry for entry in state_io.entries(run) if entry.key.startswith(wanted)):
             keys, calls = {s.entry.key: _weight_key(s.entry.key) for s in spans}, state_io.set_aside(run, spans)
             holders = routes.holders([s._replace(entry=s.entry._replace(key=keys[s.entry.key])) for s in spans])
-            writes = [run.team.submit(index, StateAccess.write_as, keys, calls[-1].value) for index in holders]
+            writes = [run.team.submit(index, StateEngine.write_as, keys, calls[-1].value) for index in holders]
             run.team.gather([*calls, *writes])
 
 

@@ -22,7 +22,7 @@ from autodist_ray.driver.startup import Run
 from autodist_ray.driver.state import state_io
 from autodist_ray.driver.state.routes import in_rounds
 from autodist_ray.errors import CheckpointError, TrainingError
-from autodist_ray.runtime.state.access import StateAccess
+from autodist_ray.protocol.engine import StateEngine
 
 
 def can_write(run: Run, folder: Folder) -> bool:
@@ -45,7 +45,7 @@ def write(run: Run, writer: files.Writer, entries: Sequence[Entry]) -> None:
     def start(name: str, spans: Sequence[Span]) -> list[PendingCall]:
         others, where = routes.from_others(spans), (writer.folder, name, writer.header.tables)
         own = run.team.submit(
-            routes.home(spans), StateAccess.write_part, *where, spans, *(call.value for call in others)
+            routes.home(spans), StateEngine.write_part, *where, spans, *(call.value for call in others)
         )
         return [*others, own]
 
@@ -118,7 +118,7 @@ class Stored:
 
     def _ask(self, run: Run, jobs: Sequence[tuple[int, Part, list[Span]]], only_checks: bool) -> None:
         def start(host: int, part: Part, spans: list[Span]) -> list[PendingCall]:
-            return [run.team.submit(host, StateAccess.load_part, self._reader.folder, part, spans, only_checks)]
+            return [run.team.submit(host, StateEngine.load_part, self._reader.folder, part, spans, only_checks)]
 
         in_rounds(run.team, [(job[0], functools.partial(start, *job)) for job in jobs])
 
@@ -129,7 +129,7 @@ def _can_use(run: Run, folder: Folder, name: str, writes: bool) -> bool:
     except (pickle.PickleError, TypeError, AttributeError):
         return False
     answers = run.team.everywhere(
-        StateAccess.can_use, pickled, name, hashlib.sha256(folder.read(name)).hexdigest(), writes
+        StateEngine.can_use, pickled, name, hashlib.sha256(folder.read(name)).hexdigest(), writes
     )
     if not all(answers) and state_io.is_bulky(run) and not run.has_warned_of_storage:
         run.has_warned_of_storage, host = True, run.team.hosts[answers.index(False)].name

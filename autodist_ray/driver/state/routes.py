@@ -10,8 +10,7 @@ import ray
 from autodist_ray.checkpoint import state
 from autodist_ray.checkpoint.state import Block, Entry, Holding, Span
 from autodist_ray.cluster.team import PendingCall, Team
-from autodist_ray.protocol.engine import Engine
-from autodist_ray.runtime.state.access import StateAccess
+from autodist_ray.protocol.engine import Engine, StateEngine
 
 Start = Callable[[], Sequence[PendingCall]]
 """Makes the calls of one job. The last is the one that matters."""
@@ -41,7 +40,7 @@ class Routes:
 
     @classmethod
     def ask(cls, team: Team) -> Routes:
-        return cls(team, team.everywhere(StateAccess.holdings))
+        return cls(team, team.everywhere(StateEngine.holdings))
 
     def holders(self, spans: Sequence[Span], only_sources: bool = False) -> list[int]:
         def holds(own: Mapping[str, set[Holding]], span: Span) -> bool:

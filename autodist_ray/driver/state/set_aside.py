@@ -14,7 +14,7 @@ from autodist_ray.driver.startup import Run
 from autodist_ray.driver.state import state_io
 from autodist_ray.driver.state.routes import Routes, in_rounds
 from autodist_ray.errors import CheckpointError
-from autodist_ray.runtime.state.access import StateAccess
+from autodist_ray.protocol.engine import StateEngine
 
 _FETCH_S = 60.0
 
@@ -34,7 +34,7 @@ class SetAside:
         for spans, blocks in self._batches:
             renamed = [span._replace(entry=span.entry._replace(key=keys[span.entry.key])) for span in _of(spans, keys)]
             hosts = routes.holders(renamed) if renamed else []
-            routes.team.gather([routes.team.submit(host, StateAccess.write_as, keys, blocks) for host in hosts])
+            routes.team.gather([routes.team.submit(host, StateEngine.write_as, keys, blocks) for host in hosts])
 
     def fetch(self, keys: Collection[str]) -> dict[str, np.ndarray]:
         stream = (_fetched(blocks) for spans, blocks in self._batches if _of(spans, keys))

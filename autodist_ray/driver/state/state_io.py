@@ -13,9 +13,8 @@ from autodist_ray.cluster.team import PendingCall
 from autodist_ray.driver.startup import Run
 from autodist_ray.driver.state.routes import Routes
 from autodist_ray.errors import CheckpointError
-from autodist_ray.protocol.engine import Engine
+from autodist_ray.protocol.engine import Engine, StateEngine
 from autodist_ray.protocol.position import Known
-from autodist_ray.runtime.state.access import StateAccess
 
 # A smaller state is no burden to the driver, and there it outlives any number of hosts.
 BULK_BYTES = 64 << 20
@@ -58,7 +57,7 @@ def set_aside(run: Run, spans: Sequence[Span]) -> list[PendingCall]:
     others = routes(run).from_others(spans)
     return [
         *others,
-        run.team.keep(routes(run).home(spans), StateAccess.blocks, spans, *(call.value for call in others)),
+        run.team.keep(routes(run).home(spans), StateEngine.blocks, spans, *(call.value for call in others)),
     ]
 
 

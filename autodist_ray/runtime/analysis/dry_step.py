@@ -14,17 +14,17 @@ from autodist_ray.compiler.partition.placements import SUMMED
 from autodist_ray.compiler.partition.split import Split
 from autodist_ray.compiler.trace.tracer import Traced, Tracer
 from autodist_ray.compiler.trace.whole import WholeStep
+from autodist_ray.data.batch import Batch, types_of
+from autodist_ray.model.arrays import static_bytes
 from autodist_ray.model.variables import ModelVariables
 from autodist_ray.protocol.job import Models
 from autodist_ray.protocol.step_info import Exchanged
-from autodist_ray.runtime.data.batch import Batch, types_of
 from autodist_ray.runtime.devices import is_gpu
 from autodist_ray.runtime.steps import joining
 from autodist_ray.runtime.steps.fake_exchanges import FakeExchanges
 from autodist_ray.runtime.steps.lowering import Lowering, has_static_rows, placements_of, unsplit
 from autodist_ray.runtime.steps.providers import TraceProvider
 from autodist_ray.runtime.steps.sums import Sums
-from autodist_ray.runtime.sync.bridge import static_bytes
 
 
 class Semantics(enum.Enum):

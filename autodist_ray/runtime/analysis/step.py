@@ -15,14 +15,13 @@ from autodist_ray.compiler.trace import products
 from autodist_ray.compiler.trace.tracer import ApplyCall, Tracer
 from autodist_ray.compiler.trace.whole import WholeStep
 from autodist_ray.compiler.walk import depths
+from autodist_ray.data.batch import rows_of_types
 from autodist_ray.errors import UnsupportedError
-from autodist_ray.model import tables
+from autodist_ray.model import introspect, tables
 from autodist_ray.model.randomness import is_seed
 from autodist_ray.model.variables import ModelVariables, is_state
 from autodist_ray.protocol.step_info import CallInfo, GradientForm, StepInfo
 from autodist_ray.runtime.analysis.dry_step import DryStep, DrySteps, ReplicaModels
-from autodist_ray.runtime.data.batch import rows_of_types
-from autodist_ray.runtime.update import introspect
 
 
 class StepAnalysis:

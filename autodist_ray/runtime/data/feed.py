@@ -11,11 +11,11 @@ import tensorflow as tf
 from autodist_ray.comm.collectives import Collectives
 from autodist_ray.compat import datasets
 from autodist_ray.compiler.ir import Nest, Types
+from autodist_ray.data.batch import Batch, as_batch, as_tensors, is_stream
 from autodist_ray.protocol.job import Data
 from autodist_ray.protocol.position import Known, Marks, Position
 from autodist_ray.runtime.data import fingerprints
 from autodist_ray.runtime.data.backup import Backup
-from autodist_ray.runtime.data.batch import Batch, as_batch, as_tensors, is_stream
 from autodist_ray.runtime.data.marks import Marker
 from autodist_ray.runtime.data.pipeline import Pipeline
 from autodist_ray.runtime.data.recall import Recalled

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Callable, Iterator, Mapping, Sequence
 
 from autodist_ray.compiler.ir import Nest
+from autodist_ray.data.batch import is_stream, types_of
+from autodist_ray.data.preprocessing import with_preprocessor
 from autodist_ray.errors import ConfigError
 from autodist_ray.model import randomness
 from autodist_ray.model.user_code import UserCode
 from autodist_ray.protocol.job import Context, Data, DatasetShard, as_arguments, call_creator, takes_context
-from autodist_ray.runtime.data.batch import is_stream, types_of
 from autodist_ray.runtime.data.feed import Feed
-from autodist_ray.runtime.data.preprocessing import with_preprocessor
 
 _DEFAULT_BATCH_SIZE = 32
 

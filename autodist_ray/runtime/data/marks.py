@@ -12,8 +12,8 @@ import tensorflow as tf
 
 from autodist_ray.compat.tf_internals import EagerTensor
 from autodist_ray.compiler.ir import Nest
+from autodist_ray.model.arrays import view
 from autodist_ray.protocol.position import Marks, merged
-from autodist_ray.runtime.sync.bridge import view
 
 _MOST_WAITING, _WAITING_BYTES = 256, 4 << 20
 _PRIME = np.uint64(1099511628211)

@@ -15,7 +15,7 @@ import tensorflow as tf
 from autodist_ray.compat import datasets, hooks
 from autodist_ray.compat.datasets import Stage, StageType
 from autodist_ray.compiler.ir import Nest
-from autodist_ray.runtime.data.iterators import elements_of
+from autodist_ray.data.iterators import elements_of
 
 _MOVABLE = (
     StageType.MAP,

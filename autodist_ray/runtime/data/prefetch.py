@@ -7,7 +7,7 @@ from typing import Hashable
 
 import tensorflow as tf
 
-from autodist_ray.runtime.data.batch import Batch, BatchSource
+from autodist_ray.data.batch import Batch, BatchSource
 
 # TensorFlow keeps these in the host's memory, whichever device uses them.
 _STAY = (tf.string, tf.int32, tf.variant, tf.resource)

@@ -9,7 +9,7 @@ from autodist_ray.comm.collectives import Collectives
 from autodist_ray.comm.tcp import Endpoint
 from autodist_ray.comm.wire import MessageType, Tag
 from autodist_ray.compiler.ir import Nest
-from autodist_ray.runtime.data.batch import first_rows
+from autodist_ray.data.batch import first_rows
 from autodist_ray.runtime.data.streams import END, Stream
 
 _STREAMS_A_FEED = 1 << 20

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any, Callable, Iterator, Protocol
+from typing import Callable, Iterator, Protocol
 
 import keras
 import tensorflow as tf
 
 from autodist_ray.compiler.ir import Nest
+from autodist_ray.data.batch import as_tensors, is_one_shot
+from autodist_ray.data.iterators import iterate, raising
 from autodist_ray.protocol.job import Data
-from autodist_ray.runtime.data.batch import as_tensors, is_one_shot
 from autodist_ray.runtime.data.marks import Marker
 from autodist_ray.runtime.data.pipeline import Pipeline
 
@@ -75,22 +76,6 @@ class _InOrder:
             self._tick()
             if number >= index and (number - index) % stride == 0:
                 yield as_tensors(element)
-
-
-def iterate(source: Data) -> Iterator[Nest]:
-    if not hasattr(source, "get_next"):
-        yield from source
-        return
-    try:
-        while True:
-            yield source.get_next()
-    except (StopIteration, tf.errors.OutOfRangeError):
-        return
-
-
-def raising(error: Exception) -> Iterator[Any]:
-    yield from ()
-    raise error
 
 
 class Stream:

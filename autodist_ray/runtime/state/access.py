@@ -1,4 +1,4 @@
-"""The calls that read and write a host's state, and move it to other hosts or to storage. The driver imports this."""
+"""The calls that read and write a host's state, and move it to other hosts or to storage."""
 
 from __future__ import annotations
 
@@ -6,23 +6,21 @@ import hashlib
 import itertools
 import pickle
 import uuid
-from typing import TYPE_CHECKING, Collection, Mapping, Sequence, TypeVar
+from typing import Collection, Mapping, Sequence, TypeVar
 
 from autodist_ray.checkpoint import mapped, parts
 from autodist_ray.checkpoint.manifest import Part
 from autodist_ray.checkpoint.state import Block, Entry, Holding, Piece, Span, assemble
 from autodist_ray.checkpoint.storage import Folder
 from autodist_ray.common import process
-
-if TYPE_CHECKING:
-    from autodist_ray.runtime.state.bindings import Bindings
-    from autodist_ray.runtime.state.changes import Changes
+from autodist_ray.runtime.state.bindings import Bindings
+from autodist_ray.runtime.state.changes import Changes
 
 T = TypeVar("T")
 
 
 class StateAccess:
-    """Each is called on one host, unless it says. `others` are what other hosts' `read` gave for the spans."""
+    """Implements `StateEngine`, which describes each method."""
 
     _bindings: Bindings
     _changes: Changes
@@ -41,42 +39,31 @@ class StateAccess:
         mapped.drop_pages(sum(block.values.nbytes for block in blocks))
 
     def holdings(self) -> dict[str, set[Holding]]:
-        """On all: by key."""
         return self._bindings.holdings()
 
     def blocks(self, spans: Sequence[Span], *others: Sequence[Piece]) -> list[Block]:
-        """The values of the spans."""
         return assemble(spans, itertools.chain(self.read(spans), *others))
 
     def copy(self, value: T) -> T:
-        """So that this host's object store has one of its own."""
         process.drop_store_pages()
         return value
 
     def write_as(self, keys: Mapping[str, str], blocks: Sequence[Block]) -> None:
-        """`write` the blocks to the tensors that `keys` gives for their own, if it gives one."""
         self.write([block._replace(key=keys[block.key]) for block in blocks if block.key in keys])
 
     def take_changes(self) -> dict[str, int | None]:
-        """On all: for each tensor whose changes the owner here follows, how many rows did since the last call.
-
-        None if it cannot tell.
-        """
         return self._changes.take()
 
     def changed_rows(self, spans: Sequence[Span]) -> list[Piece]:
-        """The spans count among those rows."""
         mapped.drop_pages(sum(span.nbytes for span in spans))
         return list(map(self._changes.read, spans))
 
     def write_rows(self, pieces: Sequence[Piece]) -> None:
-        """Set every copy that this host holds of what `changed_rows` gave."""
         self._changes.lose_track_of(piece.key for piece in pieces)
         self._bindings.write_rows(pieces)
         mapped.drop_pages(sum(piece.values.nbytes for piece in pieces))
 
     def can_use(self, pickled_folder: bytes, name: str, digest: str, writes: bool) -> bool:
-        """On all: whether it finds that file as the driver does, and if it `writes`, can write beside it."""
         try:
             folder: Folder = pickle.loads(pickled_folder)
             if hashlib.sha256(folder.read(name)).hexdigest() != digest:
@@ -92,11 +79,9 @@ class StateAccess:
     def write_part(
         self, folder: Folder, name: str, tables: Collection[str], spans: Sequence[Span], *others: Sequence[Piece]
     ) -> Part:
-        """Write `blocks` to a part of a checkpoint."""
         return parts.write(folder, name, tables, self.blocks(spans, *others))
 
     def load_part(self, folder: Folder, part: Part, spans: Sequence[Span], only_checks: bool) -> None:
-        """`write` the spans from it."""
         blocks = parts.read(folder, part, spans)
         if not only_checks:
             self.write(blocks)

@@ -11,10 +11,10 @@ import numpy as np
 import tensorflow as tf
 
 from autodist_ray.checkpoint.state import Block, Entry, Holding, Piece, Span, batches
+from autodist_ray.model import introspect
+from autodist_ray.model.arrays import view
 from autodist_ray.model.variables import entry_of
 from autodist_ray.protocol.step_info import StepInfo
-from autodist_ray.runtime.sync import bridge
-from autodist_ray.runtime.update import introspect
 from autodist_ray.strategy.plan import Shard
 
 
@@ -46,14 +46,14 @@ class Binding:
             if self.by_rows:
                 values = self.rows(np.arange(start, stop))
             else:
-                values = bridge.view(self.variable.value()[start:stop] if span.entry.shape else self.variable.value())
+                values = view(self.variable.value()[start:stop] if span.entry.shape else self.variable.value())
         is_whole = indices is None or (not self._axis and len(indices) == span.stop - span.start)
         return Piece(self.entry.key, span.start, values, self._axis, None if is_whole else indices)
 
     def rows(self, ids: np.ndarray) -> np.ndarray:
         """By their numbers in the variable."""
         with tf.device(self.variable.device):
-            return bridge.view(self.variable.sparse_read(ids))
+            return view(self.variable.sparse_read(ids))
 
     def write_rows(self, ids: np.ndarray, values: np.ndarray) -> None:
         """By their numbers in the whole tensor."""

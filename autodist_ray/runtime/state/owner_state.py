@@ -6,12 +6,12 @@ import numpy as np
 import tensorflow as tf
 
 from autodist_ray.checkpoint.state import position_of
-from autodist_ray.runtime.state import bindings, memory
+from autodist_ray.model import introspect, memory
+from autodist_ray.model.arrays import view
+from autodist_ray.runtime.state import bindings
 from autodist_ray.runtime.state.bindings import Binding
 from autodist_ray.runtime.state.changes import Changes
-from autodist_ray.runtime.sync import bridge
 from autodist_ray.runtime.sync.plan import Channel, SyncPlan
-from autodist_ray.runtime.update import introspect
 from autodist_ray.runtime.update.apply import CompiledUpdate
 from autodist_ray.runtime.update.shard_optimizer import ShardOptimizer
 from autodist_ray.strategy.plan import Serve, Shard
@@ -49,8 +49,8 @@ class OwnerState:
         variable = self._variables.shards[shard]
         if position in self._variables.plan.step.swept:
             whole = tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
-            return bridge.view(whole).take(ids, axis=0)
-        return bridge.view(tf.raw_ops.ResourceGather(resource=variable.handle, indices=ids, dtype=variable.dtype))
+            return view(whole).take(ids, axis=0)
+        return view(tf.raw_ops.ResourceGather(resource=variable.handle, indices=ids, dtype=variable.dtype))
 
     def values(self, shard: Shard) -> np.ndarray:
         return np.asarray(self._variables.shards[shard].numpy())

@@ -10,15 +10,14 @@ import tensorflow as tf
 from autodist_ray.checkpoint.state import Block, replica_key
 from autodist_ray.compat import keras_internals
 from autodist_ray.compiler import draws
-from autodist_ray.model import randomness, tables
+from autodist_ray.model import introspect, memory, randomness, tables
 from autodist_ray.model.variables import entry_of
 from autodist_ray.runtime.analysis.step import StepAnalysis
-from autodist_ray.runtime.state import bindings, memory
+from autodist_ray.runtime.state import bindings
 from autodist_ray.runtime.state.bindings import Binding
 from autodist_ray.runtime.sync import gradients
 from autodist_ray.runtime.sync.exchange import ByShard
 from autodist_ray.runtime.sync.plan import CallPlan, SyncPlan
-from autodist_ray.runtime.update import introspect
 from autodist_ray.runtime.update.shard_optimizer import ShardOptimizer
 from autodist_ray.strategy.plan import Shard
 

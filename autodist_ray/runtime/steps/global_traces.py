@@ -7,8 +7,8 @@ from typing import Hashable, Sequence
 import numpy as np
 import tensorflow as tf
 
+from autodist_ray.data.batch import Batch, Sharding, outline, types_of
 from autodist_ray.runtime.analysis.dry_step import DryStep
-from autodist_ray.runtime.data.batch import Batch, Sharding, outline, types_of
 from autodist_ray.runtime.steps import joining
 from autodist_ray.runtime.steps.lowering import Result
 from autodist_ray.runtime.steps.messages import Elsewhere, Messages

@@ -10,8 +10,8 @@ import tensorflow as tf
 from autodist_ray.compat.tf_internals import eager_type
 from autodist_ray.compiler.ir import Types
 from autodist_ray.compiler.partition.split import Part, Role, Split
+from autodist_ray.data.batch import Batch, parts_of, rows_of_types
 from autodist_ray.errors import UnsupportedError
-from autodist_ray.runtime.data.batch import Batch, parts_of, rows_of_types
 
 
 class Joined(NamedTuple):

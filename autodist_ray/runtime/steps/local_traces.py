@@ -10,9 +10,9 @@ import tensorflow as tf
 from autodist_ray.compat import hooks
 from autodist_ray.compat.tf_internals import FlatFunction, eager_type
 from autodist_ray.compiler import ir
+from autodist_ray.data.batch import Batch, Sharding, emptied, made_up, outline, types_of
+from autodist_ray.model.values import preserved
 from autodist_ray.runtime.analysis.dry_step import DryStep
-from autodist_ray.runtime.data.batch import Batch, Sharding, emptied, made_up, outline, types_of
-from autodist_ray.runtime.metrics import preserved
 from autodist_ray.runtime.steps.lowering import Result
 from autodist_ray.runtime.steps.messages import Elsewhere, Messages, OwnMessages
 from autodist_ray.runtime.steps.providers import TraceProvider

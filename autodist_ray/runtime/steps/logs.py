@@ -11,8 +11,8 @@ import tensorflow as tf
 
 from autodist_ray.comm.collectives import Collectives
 from autodist_ray.compiler.trace.outputs import Outputs
+from autodist_ray.model.values import flat_logs, get_value, set_value
 from autodist_ray.protocol.messages import Logs, Metadata
-from autodist_ray.runtime.metrics import flat_logs, get_value, set_value
 from autodist_ray.runtime.steps.lowering import Result
 from autodist_ray.runtime.steps.sums import Sums
 

@@ -13,9 +13,9 @@ from autodist_ray.compiler.ir import Node, Types
 from autodist_ray.compiler.partition.placements import Rows
 from autodist_ray.compiler.partition.split import Split
 from autodist_ray.compiler.trace.whole import TraceSettings, WholeStep, WholeTracer
+from autodist_ray.data.batch import rows_of_types
 from autodist_ray.model.variables import ModelVariables
 from autodist_ray.protocol.job import Models
-from autodist_ray.runtime.data.batch import rows_of_types
 from autodist_ray.runtime.steps import joining
 from autodist_ray.runtime.steps.lowering import placements_of
 

@@ -12,7 +12,7 @@ from autodist_ray.comm.means import total_of
 from autodist_ray.compiler import usage
 from autodist_ray.compiler.ir import Step
 from autodist_ray.compiler.usage import Update
-from autodist_ray.runtime.metrics import get_value, set_value
+from autodist_ray.model.values import get_value, set_value
 
 _FOLDS: Mapping[Update, Callable[[Sequence[np.ndarray]], np.ndarray]] = {
     Update.ADD: total_of,
@@ -21,8 +21,6 @@ _FOLDS: Mapping[Update, Callable[[Sequence[np.ndarray]], np.ndarray]] = {
     Update.OTHER: lambda terms: np.mean(terms, axis=0),
 }
 _DTYPES = (tf.float32, tf.float64, tf.int32, tf.int64)
-# The partitioner has rules for these on a variable that is held in terms.
-_ON_TERMS = ("ReadVariableOp", "AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp")
 
 
 class Sums:
@@ -41,7 +39,9 @@ class Sums:
         self.variables: list[tf.Variable] = []
         for handle, variable in step.variables.items():
             update = updates.get(id(variable)) if id(variable) in known else None
-            can_be_terms = variable.dtype in _DTYPES and all(x.op in _ON_TERMS for x in step.consumers.get(handle, ()))
+            can_be_terms = variable.dtype in _DTYPES and all(
+                x.op in usage.ON_TERMS for x in step.consumers.get(handle, ())
+            )
             if (update is Update.ADD and can_be_terms) if is_global else update in _FOLDS:
                 self.variables.append(variable)
         self._updates = [updates[id(variable)] for variable in self.variables]
@@ -79,14 +79,3 @@ class Sums:
         if self.is_open:
             self.fold(collectives)
             self.open(collectives.rank)
-
-
-def only_added_to(step: Step) -> list[tf.Variable]:
-    """But for those that an update reads, such as an optimizer's counter. In terms, each read would be a collective."""
-    read = usage.read_for_updates(step)
-    return [
-        step.variables[handle]
-        for handle, writes in step.writers().items()
-        if handle not in read
-        and all(write.op in _ON_TERMS and usage.update_by(step, handle, write) is Update.ADD for write in writes)
-    ]

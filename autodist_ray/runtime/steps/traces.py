@@ -25,12 +25,12 @@ from autodist_ray.compiler.trace.tracer import ApplyCall, Traced, Tracer
 from autodist_ray.compiler.trace.whole import WholeStep
 from autodist_ray.compiler.xla import rewrite
 from autodist_ray.compiler.xla.compiled_step import CompiledStep
+from autodist_ray.data.batch import Batch, Sharding
 from autodist_ray.errors import TrainingError, UnsupportedError
+from autodist_ray.model.values import preserved
 from autodist_ray.runtime.analysis.dry_step import DryStep
 from autodist_ray.runtime.analysis.step import StepAnalysis
-from autodist_ray.runtime.data.batch import Batch, Sharding
 from autodist_ray.runtime.devices import is_gpu
-from autodist_ray.runtime.metrics import preserved
 from autodist_ray.runtime.steps.fake_exchanges import FakeExchanges
 from autodist_ray.runtime.steps.lowering import Lowering, Result, has_static_rows, placements_of, unsplit
 from autodist_ray.runtime.steps.messages import Elsewhere, Messages

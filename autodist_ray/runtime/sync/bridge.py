@@ -12,28 +12,7 @@ import tensorflow as tf
 from autodist_ray.comm.schedule import EARLY_BYTES
 from autodist_ray.comm.work import Work
 from autodist_ray.compiler.xla import names
-
-# `numpy_function` copies its inputs, and `py_function` its outputs; the second also costs more a call.
-COPY_BYTES = 256 << 10
-
-
-def view(tensor: tf.Tensor) -> np.ndarray:
-    """An eager tensor's memory as a read-only array."""
-    try:
-        return np.asarray(memoryview(tensor))
-    except (BufferError, ValueError, TypeError):  # bfloat16, or a tensor on a GPU.
-        return np.asarray(tensor.numpy())
-
-
-def adopt(array: np.ndarray) -> tf.Tensor:
-    """A tensor of an array, sharing its memory if it is large and from `aligned_empty`."""
-    if array.nbytes > COPY_BYTES and array.flags.writeable and array.ctypes.data % 64 == 0:
-        return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
-    return tf.constant(array)
-
-
-def static_bytes(tensor: tf.Tensor) -> int:
-    return (tensor.shape.num_elements() or 0) * tensor.dtype.size
+from autodist_ray.model.arrays import COPY_BYTES, static_bytes, view
 
 
 def call(
@@ -68,6 +47,7 @@ def hand_over(function: Callable[..., None], inputs: Sequence[tf.Tensor], cpu: s
     def viewed(*tensors: tf.Tensor) -> None:
         function(*map(view, tensors))
 
+    # `numpy_function` copies its inputs, and `py_function` its outputs; the second also costs more a call.
     if sum(map(static_bytes, inputs)) <= COPY_BYTES:
         call(copied, inputs, [], name)
     else:

@@ -13,8 +13,8 @@ from autodist_ray.checkpoint.state import numpy_dtype
 from autodist_ray.comm.means import sum_dtype
 from autodist_ray.compat import keras_internals, tf_internals
 from autodist_ray.compat.keras_internals import AnyVariable, inner, raw
+from autodist_ray.model.arrays import adopt, view
 from autodist_ray.protocol.step_info import OptimizerInfo
-from autodist_ray.runtime.sync import bridge
 from autodist_ray.runtime.sync.buckets import GradientShard, Reply
 from autodist_ray.runtime.sync.gradients import Gradient, Gradients, Rows, row_specs, values_of, with_values
 from autodist_ray.runtime.sync.plan import CallPlan, Channel
@@ -138,13 +138,13 @@ class CompiledUpdate:
         """The statistics, if `finish` needs their totals."""
         if not decays:
             controls = np.array(Controls(*controls)._replace(decays=0.0))
-        self._inputs = [bridge.adopt(array) for array in (controls, *means)]
-        return bridge.view(self._statistics(self._inputs)[0]) if self._statistics else None
+        self._inputs = [adopt(array) for array in (controls, *means)]
+        return view(self._statistics(self._inputs)[0]) if self._statistics else None
 
     def finish(self, totals: np.ndarray) -> list[np.ndarray]:
         """The arrays of the reply."""
         inputs, self._inputs = self._inputs, []
-        return [bridge.view(tensor) for tensor in self._apply([bridge.adopt(totals), *inputs]) or ()]
+        return [view(tensor) for tensor in self._apply([adopt(totals), *inputs]) or ()]
 
     def _trace_statistics(self, controls: tf.Tensor, *flat: tf.Tensor) -> list[tf.Tensor]:
         return [self._update.statistics(self._means(flat), Controls.unpack(controls))]

@@ -10,8 +10,9 @@ import keras
 import tensorflow as tf
 
 from autodist_ray.compat import keras_internals
+from autodist_ray.model import introspect
 from autodist_ray.runtime.sync.gradients import Rows
-from autodist_ray.runtime.update import fused, introspect, rows, touched
+from autodist_ray.runtime.update import fused, rows, touched
 
 # Below this many numbers, the passes that Keras makes stay in the cache, and compiling would not pay.
 _COMPILED_SIZE = 1 << 19

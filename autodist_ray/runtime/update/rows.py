@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from autodist_ray.compat import keras_internals
-from autodist_ray.runtime.sync import bridge
+from autodist_ray.model.arrays import COPY_BYTES, adopt, static_bytes
 from autodist_ray.runtime.update import fused
 
 RowKernel = Callable[[tf.Variable, tf.Tensor, tf.Tensor, tf.Tensor, tf.Tensor], tf.Operation]
@@ -71,8 +71,8 @@ def _adam(optimizer: keras.Optimizer) -> RowKernel:
 
 def _zeros_like(table: tf.Variable) -> tf.Tensor:
     """Pages that nobody writes to are all one page, so these take no memory and stay in the processor's cache."""
-    nbytes = bridge.static_bytes(table)
-    if "CPU" not in table.device or nbytes <= bridge.COPY_BYTES:
+    nbytes = static_bytes(table)
+    if "CPU" not in table.device or nbytes <= COPY_BYTES:
         return tf.zeros(table.shape)
     with tf.init_scope():
-        return bridge.adopt(np.frombuffer(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE), np.float32).reshape(table.shape))
+        return adopt(np.frombuffer(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE), np.float32).reshape(table.shape))

@@ -8,9 +8,9 @@ from typing import Mapping
 import tensorflow as tf
 
 from autodist_ray.compat import keras_internals
-from autodist_ray.runtime.state import memory
+from autodist_ray.model import memory
+from autodist_ray.model.introspect import Portable
 from autodist_ray.runtime.sync.plan import SyncPlan
-from autodist_ray.runtime.update.introspect import Portable
 from autodist_ray.strategy.plan import Serve, Shard
 
 

@@ -27,10 +27,10 @@ from autodist_ray.driver.distribute.loops.kinds import Kind, kind_of, kind_of_se
 from autodist_ray.driver.distribute.loops.tracing import FunctionTracing
 from autodist_ray.driver.distribute.replay import Replay, on_the_driver
 from autodist_ray.model import tables
+from autodist_ray.payload.arguments import Arguments, rows_among
+from autodist_ray.payload.batches import SentBatch, TensorBatch
+from autodist_ray.payload.steps import is_static_table
 from autodist_ray.protocol.messages import Answer, Phase
-from autodist_ray.runtime.data.arguments import Arguments, rows_among
-from autodist_ray.runtime.data.sent import SentBatch, TensorBatch
-from autodist_ray.runtime.steps.shipping import is_static_table
 
 _OPAQUE = (tf.resource, tf.variant)
 

@@ -18,8 +18,8 @@ from autodist_ray.driver.distribute.remote_step import Batches, TracedBatch
 from autodist_ray.driver.distribute.replay import Replay
 from autodist_ray.driver.hosting import State
 from autodist_ray.errors import AutodistRayError, TrainingError
+from autodist_ray.model.arrays import static_bytes
 from autodist_ray.protocol.messages import Returned
-from autodist_ray.runtime.sync.bridge import static_bytes
 
 Tensors = Sequence[tf.Tensor]
 # Sending more with every call, and getting it back, costs more than fetching the weights once.

@@ -11,14 +11,14 @@ from autodist_ray.compiler.draws import Draws
 from autodist_ray.compiler.ir import Nest, Node
 from autodist_ray.compiler.notes import Update
 from autodist_ray.compiler.trace.whole import TraceSettings, WholeStep
+from autodist_ray.compiler.usage import only_added_to
 from autodist_ray.driver.distribute.tracing import Tracing, can_send, state_around
 from autodist_ray.errors import UnsupportedError
 from autodist_ray.model import randomness
 from autodist_ray.model.variables import StandIn
+from autodist_ray.payload.batches import SentBatch
+from autodist_ray.payload.steps import State, why_it_cannot_leave
 from autodist_ray.protocol.messages import Phase
-from autodist_ray.runtime.data.sent import SentBatch
-from autodist_ray.runtime.steps.shipping import State, why_it_cannot_leave
-from autodist_ray.runtime.steps.sums import only_added_to
 
 _MAX_METRIC_SIZE = 4096
 

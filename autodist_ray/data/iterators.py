@@ -1,20 +1,37 @@
-"""Iterates over a `tf.data.Dataset`, without two costs that `iter` has."""
+"""Iterates over sources of batches: over a `tf.data.Dataset` without two costs that `iter` has."""
 
 from __future__ import annotations
 
 import functools
 import queue
 import threading
-from typing import Callable, Iterator
+from typing import Any, Callable, Iterator
 
 import tensorflow as tf
 
 from autodist_ray.compiler.ir import Nest
+from autodist_ray.protocol.job import Data
 
 
 def elements_of(dataset: tf.data.Dataset) -> Iterator[Nest]:
     """The pass starts at once, as it does with `iter`."""
     return _generate([iter(dataset)], dataset.element_spec, _disposal())
+
+
+def iterate(source: Data) -> Iterator[Nest]:
+    if not hasattr(source, "get_next"):
+        yield from source
+        return
+    try:
+        while True:
+            yield source.get_next()
+    except (StopIteration, tf.errors.OutOfRangeError):
+        return
+
+
+def raising(error: Exception) -> Iterator[Any]:
+    yield from ()
+    raise error
 
 
 def _generate(

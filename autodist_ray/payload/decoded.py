@@ -16,7 +16,7 @@ import tensorflow as tf
 from autodist_ray.compat import tf_internals
 from autodist_ray.compiler.fragments import Fragment
 from autodist_ray.compiler.ir import Nest, Types
-from autodist_ray.runtime.data.sent import Fetch, SentBatch, bytes_of, checksum
+from autodist_ray.payload.batches import Fetch, SentBatch, bytes_of, checksum
 
 _TIMED_ROWS = 8
 _AHEAD = ThreadPoolExecutor(1, "autodist-decoder")

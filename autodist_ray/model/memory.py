@@ -12,8 +12,8 @@ import tensorflow as tf
 
 from autodist_ray.common import process
 from autodist_ray.compat import hooks, patches
+from autodist_ray.model.arrays import adopt, view
 from autodist_ray.model.tables import is_unallocated
-from autodist_ray.runtime.sync import bridge
 from autodist_ray.strategy.plan import Shard
 
 _CHUNK_BYTES, _HUGE_BYTES, _SMALL_SIZE = 8 << 20, 64 << 20, 1 << 20
@@ -45,7 +45,7 @@ def filled(shape: Sequence[int], value: tf.Tensor) -> tf.Tensor:
     tensor = tf.raw_ops.Empty(shape=list(shape), dtype=tf.float32)
     if "CPU" not in tensor.device:
         return tf.fill(list(shape), value)
-    own = bridge.view(tensor)
+    own = view(tensor)
     np.frombuffer(process.in_huge_pages(own.ctypes.data, own.nbytes), np.float32).fill(value.numpy())
     return tensor
 
@@ -58,7 +58,7 @@ def zeros_if_unallocated(variable: tf.Variable) -> None:
 def assign(variable: tf.Variable, values: np.ndarray) -> None:
     """A mapped file stays one: TensorFlow reads rows from it, and copies it only to change it."""
     is_mapped = isinstance(values, np.memmap) and values.dtype.kind == "f"
-    variable.assign(bridge.adopt(values) if is_mapped else np.array(values))
+    variable.assign(adopt(values) if is_mapped else np.array(values))
 
 
 def return_freed_memory() -> None:
@@ -72,5 +72,5 @@ def return_freed_memory() -> None:
         taken: list[tf.Tensor] = []
         while was_resident or (len(taken) + 2) * _CHUNK_BYTES < use["peak"] - use["current"]:
             taken.append(tf.raw_ops.Empty(shape=[_CHUNK_BYTES // 4], dtype=tf.float32))
-            was_resident = process.drop_pages(bridge.view(taken[-1]).ctypes.data, _CHUNK_BYTES) > _CHUNK_BYTES // 2
+            was_resident = process.drop_pages(view(taken[-1]).ctypes.data, _CHUNK_BYTES) > _CHUNK_BYTES // 2
     process.trim_heap()

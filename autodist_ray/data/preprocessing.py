@@ -7,9 +7,9 @@ import keras
 import tensorflow as tf
 
 from autodist_ray.compiler.ir import Nest
+from autodist_ray.data.batch import as_tensors, is_one_shot, is_stream
+from autodist_ray.data.iterators import iterate
 from autodist_ray.protocol.job import Data
-from autodist_ray.runtime.data.batch import as_tensors, is_one_shot, is_stream
-from autodist_ray.runtime.data.streams import iterate
 
 
 def with_preprocessor(model: keras.Model, created: Data) -> Nest:

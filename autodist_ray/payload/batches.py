@@ -22,7 +22,7 @@ from autodist_ray.compat.keras_loops import weights_of_classes
 from autodist_ray.compat.tf_internals import eager_tensor
 from autodist_ray.compiler.ir import Nest
 from autodist_ray.compiler.partition.split import Part, Role, Split
-from autodist_ray.runtime.data.batch import Batch, Sharding, as_batch, first_rows, parts_of, types_of
+from autodist_ray.data.batch import Batch, Sharding, as_batch, first_rows, parts_of, types_of
 
 Fetch = Callable[[ray.ObjectRef], Any]
 Weights = Optional[Tuple[float, ...]]

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from autodist_ray.compiler.partition.split import Part, Role, Split
-from autodist_ray.runtime.data.sent import TensorBatch, Weights, split_of
+from autodist_ray.payload.batches import TensorBatch, Weights, split_of
 
 
 def rows_among(shapes: Sequence[Sequence[int]]) -> int | None:

@@ -1,0 +1,1 @@
+"""Batches and `tf.data` pipelines, as the driver and the hosts both handle them."""
