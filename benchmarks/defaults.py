@@ -106,12 +106,12 @@ def _alone(action):
 
 
 def _team(run):
-    return run._programs.hosts.pool.team
+    return run._session.hosts.pool.team
 
 
 def _on_hosts(run):
     """The program, unless the driver has been found faster."""
-    return next(iter(run._programs._programs), None)
+    return next(iter(run._session.programs), None)
 
 
 def _tuning_s(run, fit):
@@ -195,7 +195,7 @@ def slow_host(testbed):
         fit(2)
         ray.get([runner.__ray_call__.remote(_pin, core) for runner, core in zip(_team(run).runners, cores)])
         for _ in range(_TURNS):
-            run._programs._programs[0].supervisor.run.balance._change(None)
+            run._session.programs[0].supervisor.run.balance._change(None)
             with mock.patch.object(Balance, "note"):
                 fit(2)
                 ideal.append(fit(steps) / 0.75)

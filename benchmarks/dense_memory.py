@@ -28,7 +28,7 @@ def _peaks(depth, width):
     with distribute(scaling_config={"num_hosts": 4}) as run:
         model.fit(x, x, _ROWS, verbose=0)
         snapshot = keras.callbacks.LambdaCallback(
-            on_epoch_begin=lambda *_: run._programs._programs[0].supervisor.take_snapshot()
+            on_epoch_begin=lambda *_: run._session.programs[0].supervisor.take_snapshot()
         )
         model.fit(x, x, _ROWS, epochs=3, callbacks=[snapshot], verbose=0)
         return max(megabytes("VmHWM", pid) for pid in runner_pids(run)), megabytes("VmHWM")

@@ -30,7 +30,7 @@ def forget_the_peak():
 
 
 def runner_pids(run):
-    return ray.get([each.__ray_call__.remote(lambda _: os.getpid()) for each in run._programs.hosts.pool.team.runners])
+    return ray.get([each.__ray_call__.remote(lambda _: os.getpid()) for each in run._session.hosts.pool.team.runners])
 
 
 def streamed(testbed):

@@ -16,7 +16,7 @@ from autodist_ray.driver.distribute import blocks, keras_patches
 from autodist_ray.driver.distribute import call as keras_calls
 from autodist_ray.driver.distribute.block_hosts import BlockHosts
 from autodist_ray.driver.distribute.loops import calls, eager
-from autodist_ray.driver.distribute.programs import Programs
+from autodist_ray.driver.distribute.session import Session
 from autodist_ray.errors import ConfigError
 from autodist_ray.model import table_files
 
@@ -29,12 +29,12 @@ _UNUSED = (
 class Distribution:
     """What `distribute()` yields."""
 
-    def __init__(self, programs: Programs) -> None:
-        self._programs = programs
+    def __init__(self, session: Session) -> None:
+        self._session = session
 
     def explain(self) -> str:
         """As `TFTrainer.explain`, for the model that trained last. It still answers after the block."""
-        return self._programs.explain()
+        return self._session.explain()
 
 
 @contextlib.contextmanager
@@ -54,13 +54,13 @@ def distribute(
 
     The arguments are `TFTrainer`'s. Leaving the block frees the hosts.
     """
-    programs = Programs(BlockHosts(strategy_builder, scaling_config, failure_config, batch_statistics))
-    with block_of(programs):
-        yield Distribution(programs)
+    session = Session(BlockHosts(strategy_builder, scaling_config, failure_config, batch_statistics))
+    with block_of(session):
+        yield Distribution(session)
 
 
 @contextlib.contextmanager
-def block_of(programs: Programs) -> Iterator[None]:
+def block_of(session: Session) -> Iterator[None]:
     if keras.backend.backend() != "tensorflow":
         raise ConfigError(
             f"distribute() needs Keras's TensorFlow backend, but KERAS_BACKEND is {keras.backend.backend()}."
@@ -69,23 +69,23 @@ def block_of(programs: Programs) -> Iterator[None]:
     if outer and keras_calls.current() is None:
         outer.close()  # The inner block may need its hosts.
     with contextlib.ExitStack() as stack:
-        stack.callback(programs.close)
+        stack.callback(session.close)
         for patches in (noting_auto, one_device.standing_in, table_files.in_use, keras_patches.applied, eager.noticed):
             stack.enter_context(patches())
         stack.enter_context(functions.diverted(calls.divert, calls.handlers))
-        stack.enter_context(blocks.opened(programs))
-        programs.hosts.preload_if_harmless(only_first=programs.verifier is None)
+        stack.enter_context(blocks.opened(session))
+        session.hosts.preload_if_harmless(only_first=session.verifier is None)
         try:
             yield
         except SystemExit as end:
             if not end.code:
-                _end_well(programs)
+                _end_well(session)
             raise
-        _end_well(programs)
+        _end_well(session)
 
 
-def _end_well(programs: Programs) -> None:
-    if programs.verifier:
-        programs.verifier.finish()
-    if not programs.has_been_used:
+def _end_well(session: Session) -> None:
+    if session.verifier:
+        session.verifier.finish()
+    if not session.has_been_used:
         logger.warning(_UNUSED)

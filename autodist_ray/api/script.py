@@ -42,13 +42,13 @@ def run(
         generators = random.getstate(), np.random.get_state()
         from autodist_ray.api.distribute import block_of
         from autodist_ray.driver.distribute.block_hosts import BlockHosts
-        from autodist_ray.driver.distribute.programs import Programs
+        from autodist_ray.driver.distribute.session import Session
         from autodist_ray.driver.distribute.verifying import Verifier
 
         random.setstate(generators[0])
         np.random.set_state(generators[1])
-        programs = Programs(BlockHosts(builder, scaling, failure, statistics), Verifier() if verifies else None)
-        stack.enter_context(block_of(programs))
+        session = Session(BlockHosts(builder, scaling, failure, statistics), Verifier() if verifies else None)
+        stack.enter_context(block_of(session))
 
     folder = os.path.dirname(os.path.realpath(path))
     command = hashlib.sha256(ascii((text, *words)).encode()).hexdigest()

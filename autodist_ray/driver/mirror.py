@@ -85,8 +85,13 @@ class Mirror:
 
     def has_changed_here(self, among: Container[int]) -> bool:
         """Whether `push` would send a variable whose `id` is among these."""
-        keys = [key for key in self._keys_in(Newest.DRIVER) if id(self._variables[key]) in among]
-        return any(_differ(watching.unseen_value(self._variables[key]), self._on_hosts[key]) for key in keys)
+        return any(self._has_changed(key) for key in self._keys_in(Newest.DRIVER) if id(self._variables[key]) in among)
+
+    def unchanged(self, among: Container[int]) -> dict[str, tf.Variable]:
+        """The variables of the state with those `id`s whose value is the same here and on the hosts."""
+        keys = [key for key, own in self._variables.items() if key in self._state_keys and id(own) in among]
+        known = [key for key in keys if self._newest[key] is not Newest.HOSTS]
+        return {key: self._variables[key] for key in known if not self._has_changed(key)}
 
     def watching(self) -> contextlib.AbstractContextManager[None]:
         return watching.watched(self._variables, self._on_use)
@@ -203,6 +208,9 @@ class Mirror:
                 yield
             finally:
                 self._is_busy = was_busy
+
+    def _has_changed(self, key: str) -> bool:
+        return _differ(watching.unseen_value(self._variables[key]), self._on_hosts[key])
 
     def _keys_in(self, state: Newest) -> list[str]:
         return [key for key, own in self._newest.items() if own is state]

@@ -53,7 +53,7 @@ def test_an_unedited_script_ends_as_it_does_alone_through_a_fault(cluster, seed)
 @pytest.mark.parametrize(("builder", "counts"), [(AllReduce(), (1, 1)), (RING, (2,)), (RING, (1, 1))])
 def test_a_runner_is_killed_inside_a_call_and_between_two(cluster, builder, counts):
     def program(random):
-        model, strike = regression("adam"), lambda: [kill(each._programs.hosts.pool.team, -1) for each in blocks]
+        model, strike = regression("adam"), lambda: [kill(each._session.hosts.pool.team, -1) for each in blocks]
         killer = keras.callbacks.LambdaCallback(on_epoch_begin=lambda epoch, logs: epoch == 1 and strike())
         first = model.fit(*rows(), 4, epochs=2, validation_split=0.2, callbacks=[killer], verbose=0).history
         strike()
@@ -64,7 +64,7 @@ def test_a_runner_is_killed_inside_a_call_and_between_two(cluster, builder, coun
     with block(builder, counts) as distribution:
         blocks.append(distribution)
         assert_close(outcome(program), expected)
-        assert distribution._programs._programs[0].supervisor.failures == 0
+        assert distribution._session.programs[0].supervisor.failures == 0
     assert everything_is_free()
 
 
@@ -309,7 +309,7 @@ def test_a_default_run_outlives_twenty_kills_with_progress_between_them(cluster)
     def program(random):
         def strike(epoch, logs):
             for each in blocks if epoch else ():
-                kill(each._programs.hosts.pool.team, epoch % 2)
+                kill(each._session.hosts.pool.team, epoch % 2)
 
         model, killer = regression("adam"), keras.callbacks.LambdaCallback(on_epoch_begin=strike)
         return model.fit(*rows(), 4, epochs=21, callbacks=[killer], verbose=0).history, model
@@ -319,7 +319,7 @@ def test_a_default_run_outlives_twenty_kills_with_progress_between_them(cluster)
     with block(counts=(1, 1)) as distribution:
         blocks.append(distribution)
         assert_close(outcome(program), expected)
-        assert distribution._programs._programs[0].supervisor.failures == 20
+        assert distribution._session.programs[0].supervisor.failures == 20
 
 
 @pytest.mark.parametrize("fault", ["never up", pytest.param("reset in a step", marks=long)])

@@ -6,7 +6,7 @@ import re
 from unittest import mock
 
 from autodist_ray.driver import measuring
-from autodist_ray.driver.distribute import programs
+from autodist_ray.driver.distribute import layouts
 from autodist_ray.strategy import ClusterCosts
 
 
@@ -24,7 +24,7 @@ def computing_takes(seconds_on, bandwidth=1e9, step_bytes=0, starts_on_one=False
         return found._replace(cluster=cluster, step=step, step_bytes=step_bytes)
 
     with mock.patch.multiple(measuring, measure=measure, with_xla_trial=lambda team, found, timeout_s: found):
-        with mock.patch.object(programs, "ONE_HOST_BYTES", programs.ONE_HOST_BYTES if starts_on_one else 0):
+        with mock.patch.object(layouts, "ONE_HOST_BYTES", layouts.ONE_HOST_BYTES if starts_on_one else 0):
             yield counts
 
 

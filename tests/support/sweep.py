@@ -207,7 +207,7 @@ def failures(cases):
     expected = alone.outcome(program)
     with alone.block() as distribution:
         found = alone.outcome(program)
-        exchanges = distribution._programs._programs[0].supervisor.run.description.step.exchanges
+        exchanges = distribution._session.programs[0].supervisor.run.description.step.exchanges
     # No other size is a multiple of the batch's.
     of_rows = [each for each in exchanges if each.kind == "rows" or (each.nbytes or 0) % BATCH == 0]
     wrong = [] if cases[0].name in MIX_ROWS else [f"exchanges {each.kind} of {each.name}" for each in of_rows]

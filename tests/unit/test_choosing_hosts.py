@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from autodist_ray import distribute
 from autodist_ray.driver import startup
-from autodist_ray.driver.distribute import detour, programs, workload
+from autodist_ray.driver.distribute import detour, session, workload
 from autodist_ray.strategy import AllReduce, Auto
 from tests.support.alone import assert_close, op_determinism, outcome, regression, rows
 from tests.support.pretending import computing_takes, heavy, replicas_of, tiny
@@ -40,7 +40,7 @@ def test_it_takes_the_hosts_that_pay(seconds_on, options, hosts, measured_on):
     expected = outcome(fitted)
     with computing_takes(seconds_on, **options) as counts, distribute(scaling_config=CPUS) as run:
         assert_close(outcome(fitted), expected)
-        assert (replicas_of(run), len(run._programs.hosts.pool.team.hosts), counts) == (hosts, hosts, measured_on)
+        assert (replicas_of(run), len(run._session.hosts.pool.team.hosts), counts) == (hosts, hosts, measured_on)
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ def test_each_model_of_a_block_gets_its_own_number():
             with computing_takes((tiny, heavy)[index]):
                 results.append(fitted(model=models[index])[0])
             if taken is not None:
-                taken.append((replicas_of(run), len(run._programs.hosts.pool.team.hosts)))
+                taken.append((replicas_of(run), len(run._session.hosts.pool.team.hosts)))
         return results, models
 
     expected, taken = outcome(program), []
@@ -94,7 +94,7 @@ def test_a_short_run_takes_one_host_and_measures_nothing(capsys):
     expected = outcome(fitted)
     with distribute(scaling_config=CPUS) as run, computing_takes(heavy, starts_on_one=True) as counts:
         assert_close(outcome(fitted), expected)
-        assert (replicas_of(run), len(run._programs.hosts.pool.team.hosts), counts) == (1, 1, [])
+        assert (replicas_of(run), len(run._session.hosts.pool.team.hosts), counts) == (1, 1, [])
     assert "1 CPU replica on 127.0.0.2, with 1 thread in all: one host starts soonest" in capsys.readouterr().err
 
 
@@ -105,8 +105,8 @@ def test_a_run_that_goes_on_is_moved_by_what_its_real_steps_took(monkeypatch, re
     expected = outcome(fitted)
     with distribute(scaling_config=CPUS) as run, computing_takes(heavy, starts_on_one=True) as counts:
         assert_close(outcome(fitted), expected)
-        assert (replicas_of(run), len(run._programs.hosts.pool.team.hosts), counts[0]) == (hosts, hosts, 3)
-        assert not run._programs._programs[0].supervisor.run.is_provisional
+        assert (replicas_of(run), len(run._session.hosts.pool.team.hosts), counts[0]) == (hosts, hosts, 3)
+        assert not run._session.programs[0].supervisor.run.is_provisional
 
 
 @pytest.mark.parametrize("trains", [True, pytest.param(False, marks=long)])
@@ -120,7 +120,7 @@ def test_a_long_prediction_gets_every_host(monkeypatch, trains):
     expected = outcome(program)
     with distribute(scaling_config=CPUS) as run:
         assert_close(outcome(program), expected)
-        assert (replicas_of(run), len(run._programs.hosts.pool.team.hosts)) == (1, 3)
+        assert (replicas_of(run), len(run._session.hosts.pool.team.hosts)) == (1, 3)
 
 
 @long
@@ -140,7 +140,7 @@ def test_a_validation_that_takes_hosts_back_in_the_middle_of_a_fit_loses_nothing
     expected = outcome(program)
     with distribute(scaling_config=CPUS) as run, computing_takes(tiny):
         assert_close(outcome(program), expected)
-        assert (replicas_of(run), len(run._programs.hosts.pool.team.hosts)) == (1, 3)
+        assert (replicas_of(run), len(run._session.hosts.pool.team.hosts)) == (1, 3)
 
 
 @long
@@ -164,7 +164,7 @@ def test_it_says_once_what_it_took_unless_the_logger_is_set(capsys):
 
 @pytest.mark.parametrize(("small_bytes", "starts"), [(256 << 20, 4), pytest.param(0, 5, marks=long)])
 def test_more_than_three_models_stay_loaded_if_they_are_small(monkeypatch, small_bytes, starts):
-    monkeypatch.setattr(programs, "_SMALL_BYTES", small_bytes)
+    monkeypatch.setattr(session, "_SMALL_BYTES", small_bytes)
     models = [keras.Sequential([keras.Input([3]), keras.layers.Dense(1)]) for _ in range(4)]
     with mock.patch.object(startup, "start", wraps=startup.start) as start:
         with distribute(scaling_config={**CPUS, "num_hosts": 1}):
@@ -185,7 +185,7 @@ def test_a_fit_that_its_links_hold_up_is_tried_on_the_driver(monkeypatch, capsys
     expected = outcome(program)
     with distribute(scaling_config=CPUS) as run:
         assert_close(outcome(program), expected)
-        assert (run._programs.hosts.pool.team is None) == stays
+        assert (run._session.hosts.pool.team is None) == stays
     assert capsys.readouterr().err.count("on the driver for now: a step takes") == stays
 
 

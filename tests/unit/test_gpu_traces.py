@@ -7,7 +7,7 @@ import pytest
 from autodist_ray import ScalingConfig
 from autodist_ray.compiler.trace.tracer import Tracer
 from autodist_ray.driver.distribute.block_hosts import BlockHosts
-from autodist_ray.driver.distribute.programs import Programs
+from autodist_ray.driver.distribute.session import Session
 from autodist_ray.driver.distribute.tracing import ModelTracing
 from autodist_ray.payload.batches import TensorBatch
 from autodist_ray.protocol.messages import Phase
@@ -21,11 +21,11 @@ BATCH = TensorBatch((np.ones([6, 5, 3], "float32"), np.ones([6, 2], "float32")))
 def traced(layer, use_gpu):
     model = keras.Sequential([keras.Input([5, 3]), keras.layers.Dense(3), layer])
     model.compile("sgd", "mse")
-    programs = Programs(BlockHosts(None, ScalingConfig(num_hosts=2, use_gpu=use_gpu), None, "global"))
-    programs.connect()
+    session = Session(BlockHosts(None, ScalingConfig(num_hosts=2, use_gpu=use_gpu), None, "global"))
+    session.connect()
     model.make_train_function()
     tracing = ModelTracing.of(model.train_function, model, Phase.TRAIN)
-    return tracing.for_batch(BATCH, programs.settings(tracing))
+    return tracing.for_batch(BATCH, session.settings(tracing))
 
 
 @pytest.mark.versions

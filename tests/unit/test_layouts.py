@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autodist_ray.driver.distribute.layouts import Hosted, layout_for
+from autodist_ray.driver.distribute.layouts import Hosted, extent_for
 from autodist_ray.driver.distribute.workload import Workload
 from autodist_ray.driver.startup import Extent
 from autodist_ray.protocol.messages import Phase
@@ -34,7 +34,7 @@ def workload(steps=0, training_s=0.0, sending_s=0.0):
     ],
 )
 def test_training_moves_once_that_can_pay(is_provisional, measured, options, expected):
-    assert layout_for(Phase.TRAIN, Hosted(True, is_provisional, True, measured), **options) is expected
+    assert extent_for(Phase.TRAIN, Hosted(True, is_provisional, True, measured), **options) is expected
 
 
 seconds = st.sampled_from([0.0, 1e-9, 2.0, 1e6, math.inf])
@@ -44,9 +44,9 @@ hosteds = st.builds(Hosted, st.booleans(), st.booleans(), st.booleans(), workloa
 
 @given(st.sampled_from(Phase), st.none() | hosteds, st.booleans(), st.booleans(), st.booleans())
 def test_a_step_gets_hosts_and_a_move_is_not_asked_for_twice(phase, hosted, is_small, may_leave, hosts_decode):
-    extent = layout_for(phase, hosted, is_small, may_leave, hosts_decode)
+    extent = extent_for(phase, hosted, is_small, may_leave, hosts_decode)
     assert hosted or extent in (Extent.FIRST, Extent.BEST, Extent.ALL)
     assert extent is not Extent.DRIVER or (may_leave and phase is Phase.TRAIN)
     assert extent is not Extent.FIRST or (is_small and not hosted)
     if hosted:
-        assert layout_for(phase, hosted._replace(is_provisional=False, can_take_more=False)) is None
+        assert extent_for(phase, hosted._replace(is_provisional=False, can_take_more=False)) is None

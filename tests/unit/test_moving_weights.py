@@ -5,6 +5,7 @@ from unittest import mock
 
 import keras
 import pytest
+import tensorflow as tf
 
 from autodist_ray import FailureConfig
 from autodist_ray.checkpoint import mapped
@@ -14,9 +15,10 @@ from autodist_ray.driver.state import set_aside, state_io
 from autodist_ray.errors import CheckpointError, PlacementError, lost
 from autodist_ray.strategy import PS, PartitionedPS
 from tests.cases.adversaries import adversaries
-from tests.support.alone import assert_as_alone, assert_close, block, outcome, rows
+from tests.support.alone import assert_as_alone, assert_close, block, outcome, regression, rows
 from tests.support.threads import losing
 from tests.support.traffic import through_the_driver
+from tests.support.witness import on_the_hosts
 
 pytestmark = pytest.mark.usefixtures("threads")
 long = pytest.mark.long
@@ -42,6 +44,76 @@ def test_two_steps_and_a_validation_move_no_weight_through_the_driver(builder):
         return losses, models
 
     assert_as_alone(program, builder, failure_config=NO_SNAPSHOTS)
+
+
+def descending(model, variables, rate=0.1):
+    optimizer = keras.optimizers.SGD(rate)
+
+    @tf.function
+    def step(x, y):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((model(x) - y) ** 2)
+        optimizer.apply(tape.gradient(loss, variables), variables)
+        return loss
+
+    return step
+
+
+def test_a_function_that_follows_another_takes_its_weights_over_on_the_hosts():
+    def program(random):
+        model = regression()
+        head, whole = descending(model, model.weights[2:]), descending(model, model.weights, 0.01)
+        head(X, Y)
+        with through_the_driver() as moved:
+            losses = [step(X, Y) for step in (whole, whole, head, whole, head)]
+        assert (moved.fetched, moved.sent) == (0, 0)
+        return losses, model
+
+    assert on_the_hosts(program, failure_config=NO_SNAPSHOTS).programs == 3
+
+
+@long
+def test_any_number_of_functions_share_the_variables():
+    def program(random):
+        model = keras.Sequential([keras.Input([3]), *(keras.layers.Dense(2, "tanh") for _ in range(10))])
+        steps = [descending(model, layer.weights) for layer in model.layers]
+        steps[0](X, Y)
+        with through_the_driver() as moved:
+            losses = [step(X, Y) for step in steps * 3]
+        assert (moved.fetched, moved.sent) == (0, 0)
+        return losses, model
+
+    # Each function is planned for at most twice: when it is new, and when it has come round.
+    assert on_the_hosts(program, failure_config=NO_SNAPSHOTS).programs <= 2 * 10
+
+
+def test_a_model_that_is_compiled_again_sends_only_what_the_script_has_changed():
+    def program(random, is_counted=False):
+        model = regression()
+        model.predict(X, verbose=0)
+        with through_the_driver() as moved:
+            model.fit(X, Y, shuffle=False, verbose=0)
+            model.layers[1].bias.assign([7.0])
+            model.compile(keras.optimizers.SGD(0.01), "mse")
+            model.fit(X, Y, shuffle=False, verbose=0)
+        assert moved.sent == 4 * is_counted
+        return model
+
+    expected = outcome(program)
+    with block():
+        assert_close(outcome(lambda random: program(random, is_counted=True)), expected)
+
+
+def test_of_two_programs_that_hold_a_weight_the_newer_hands_it_over():
+    def program(random):
+        model = regression()
+        model.predict(X, verbose=0)
+        model.fit(X, Y, shuffle=False, verbose=0)
+        descending(model, model.weights)(X, Y)
+        model.compile(keras.optimizers.SGD(0.01), "mse")
+        return [model.train_on_batch(X, Y) for _ in range(2)], model
+
+    assert_as_alone(program)
 
 
 @pytest.mark.parametrize("number", [2, pytest.param(3, marks=long)])

@@ -197,7 +197,7 @@ def test_losses_with_progress_between_them_never_end_a_default_run(monkeypatch, 
     model, call = fit(2 * kills + 1, callbacks=[EACH_BATCH])
     with block() as run, losing(lambda number: number % 3 == 0):
         call()
-        assert run._programs._programs[0].supervisor.failures == kills
+        assert run._session.programs[0].supervisor.failures == kills
     assert_has(model, 2 * kills + 1)
 
 
@@ -239,7 +239,7 @@ def test_the_batches_that_are_kept_are_bounded(monkeypatch):
     monkeypatch.setattr(journal, "LEAST_BYTES", 2000)
     monkeypatch.setattr(journal, "_STATES_KEPT", 0)
     kept = []
-    count = lambda *_, **__: kept.append(len(distribution._programs._programs[0].supervisor._journal.entries))
+    count = lambda *_, **__: kept.append(len(distribution._session.programs[0].supervisor._journal.entries))
     with block() as distribution:
         fit(100, callbacks=[keras.callbacks.LambdaCallback(on_train_batch_end=count)])[1]()
     assert 0 < max(kept) <= 2000 // (4 * 4 * 4)

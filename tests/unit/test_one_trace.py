@@ -31,7 +31,7 @@ def explained(program, *arguments, **options):
 
 def step_of(run):
     """As the hosts have found it."""
-    return run._programs._explained.__self__.supervisor.run.description.step
+    return run._session._explained.__self__.supervisor.run.description.step
 
 
 def test_the_scripts_own_generator_moves_as_it_does_alone():

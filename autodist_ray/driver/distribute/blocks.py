@@ -8,10 +8,10 @@ import threading
 from types import TracebackType
 from typing import Iterator
 
-from autodist_ray.driver.distribute.programs import Programs
+from autodist_ray.driver.distribute.session import Session
 from autodist_ray.errors import AutodistRayError
 
-_open: list[Programs] = []
+_open: list[Session] = []
 """On any thread."""
 
 
@@ -19,7 +19,7 @@ class _Thread(threading.local):
     is_on_driver = False
 
     def __init__(self) -> None:
-        self.blocks: list[Programs] = []
+        self.blocks: list[Session] = []
 
 
 _thread = _Thread()
@@ -33,18 +33,18 @@ def _stay_on_driver() -> None:
 os.register_at_fork(after_in_child=_stay_on_driver)
 
 
-def own() -> Programs | None:
+def own() -> Session | None:
     """The innermost that this thread has opened."""
     return _thread.blocks[-1] if _thread.blocks else None
 
 
-def current() -> Programs | None:
+def current() -> Session | None:
     """A thread that has opened none works in the latest. None inside `on_driver`."""
     return None if _thread.is_on_driver else next(reversed(_thread.blocks or _open[:]), None)
 
 
 @contextlib.contextmanager
-def opened(block: Programs) -> Iterator[None]:
+def opened(block: Session) -> Iterator[None]:
     _open.append(block)
     # The command opens its block on whichever thread first imports TensorFlow, and closes it on the main one.
     of_thread = _thread.blocks
@@ -69,7 +69,7 @@ def on_driver() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def claimed(block: Programs) -> Iterator[bool]:
+def claimed(block: Session) -> Iterator[bool]:
     """For the length of a call. Gives False if another thread is in one."""
     if not block.in_use.acquire(blocking=False):
         yield False

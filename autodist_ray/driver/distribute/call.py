@@ -25,8 +25,8 @@ from autodist_ray.driver.distribute.detour import Detour
 from autodist_ray.driver.distribute.epoch_iterator import Chunk, EpochIterator
 from autodist_ray.driver.distribute.first_traces import variables_of
 from autodist_ray.driver.distribute.program import Program
-from autodist_ray.driver.distribute.programs import Programs
 from autodist_ray.driver.distribute.remote_step import Batches, TracedBatch
+from autodist_ray.driver.distribute.session import Session
 from autodist_ray.driver.distribute.sources import source_of
 from autodist_ray.driver.distribute.step_marks import StepMarker
 from autodist_ray.driver.distribute.tape import Tape
@@ -51,11 +51,9 @@ class KerasCall:
     Not so if it is `in_loop`, as `train_on_batch` is: the variables are then fetched when they are read.
     """
 
-    def __init__(
-        self, programs: Programs, model: keras.Model, phase: Phase, callbacks: Callbacks, in_loop: bool
-    ) -> None:
+    def __init__(self, session: Session, model: keras.Model, phase: Phase, callbacks: Callbacks, in_loop: bool) -> None:
         self.model, self.phase, self.in_loop = model, phase, in_loop
-        self._programs, self._callbacks, self._outer = programs, callbacks, current()
+        self._session, self._callbacks, self._outer = session, callbacks, current()
         self._stack = contextlib.ExitStack()
         self._steps = dict.fromkeys(Phase, 0)
         self._results: deque[Nest] = deque()
@@ -66,7 +64,7 @@ class KerasCall:
         self._marker = StepMarker()
 
     def __enter__(self) -> KerasCall:
-        store = self._programs.store
+        store = self._session.store
         place = directory.current() if self.phase is Phase.TRAIN and not self.in_loop else None
         self._tape = tape = Tape(place) if place else None
         self._stack.enter_context(interrupts.ending_gently())
@@ -109,14 +107,14 @@ class KerasCall:
         self._has_iterator = True
         is_hooked = needs_batches(self._callbacks, phase, follows_bar=True)
         self._is_waited_for |= is_hooked and phase is Phase.TRAIN and per_execution == 1
-        pace = None if is_hooked else self._programs.pace(self.model, phase)
+        pace = None if is_hooked else self._session.pace(self.model, phase)
         return EpochIterator(source, phase, arguments["steps_per_epoch"], per_execution, pace)
 
     def wrap(self, phase: Phase, is_new: bool) -> None:
         """Have Keras's step function take chunks too. Unless it `is_new`, it may have run outside any block."""
         function = getattr(self.model, phase.function)
         if not isinstance(function, _StepFunction):
-            ModelTracing.of(function, self.model, phase, False if is_new else self._programs.seeding)
+            ModelTracing.of(function, self.model, phase, False if is_new else self._session.seeding)
             setattr(self.model, phase.function, _StepFunction(function))
             self._stack.callback(self._unwrap, phase)
         if phase is not Phase.TRAIN:
@@ -147,21 +145,21 @@ class KerasCall:
         self, function: Callable[[Nest], Nest], tracing: ModelTracing, batches: Sequence[SentBatch], starts_epoch: bool
     ) -> tuple[int, list[Nest]]:
         """As many as need no further trace, which Keras too would make only when it came to its batch."""
-        programs = self._programs
-        whole = tracing.for_batch(batches[0], programs.settings(tracing))
+        session = self._session
+        whole = tracing.for_batch(batches[0], session.settings(tracing))
         if why := tracing.why_it_stays(whole) or self._why_it_spoils_the_tape(whole):
-            programs.notices.say_once(f"With {why}, the model {self.model.name} runs on the driver alone.")
-            programs.leave_to_driver()
+            session.notices.say_once(f"With {why}, the model {self.model.name} runs on the driver alone.")
+            session.leave_to_driver()
             return 1, [function([batches[0].load()])]
         tracing.draws.follow_seeding()
         if self._tape and self._is_on_tape(self._tape, tracing, TracedBatch(batches[0], whole), starts_epoch):
             return 1, [self._tape.play()]
-        if not (self.in_loop or self.is_recorded) and (detour := programs.detour_for(self.model, whole, batches[0])):
+        if not (self.in_loop or self.is_recorded) and (detour := session.detour_for(self.model, whole, batches[0])):
             return self._take_detour(detour, function, tracing, whole, batches)
         if self._outer and self.is_recorded:
             # When the script is run again, this call is too, and needs on record the values that it read.
             watching.announce(list(map(graphs.handle_of, whole.step.variables.values())))
-        found = programs.step_for(tracing, whole, batches[0], self.in_loop)
+        found = session.step_for(tracing, whole, batches[0], self.in_loop)
         if found is None:
             return 0, []
         program, step = found
@@ -169,7 +167,7 @@ class KerasCall:
             startup.check_spare_cpu(program.supervisor.run.team)
         traced = [TracedBatch(batches[0], whole)]
         # Python that a step runs may read or change the model, so it sees one step at a time.
-        for batch in () if step.asks_driver or programs.is_verifying(tracing) else batches[1:]:
+        for batch in () if step.asks_driver or session.is_verifying(tracing) else batches[1:]:
             known = tracing.find(batch, whole.settings)
             if known is None or known not in step.accepted:
                 break
@@ -220,7 +218,7 @@ class KerasCall:
             by_trace = itertools.groupby(batches.items, lambda item: item.whole)
             marks = [mark for whole, items in by_trace for mark in self._marker.marks(whole, (x.batch for x in items))]
             was_sound, tape.is_sound = tape.is_sound, False
-        outcome = self._programs.run(tracing, program, batches, self._steps[tracing.phase])
+        outcome = self._session.run(tracing, program, batches, self._steps[tracing.phase])
         count = outcome.steps if tracing.phase is Phase.TRAIN else len(batches.items)
         if tape:
             tape.is_sound = was_sound
@@ -231,12 +229,12 @@ class KerasCall:
         self._meet(tape, tracing, [traced])
         if tape.skips(traced.batch, lambda: self._marker.marks(traced.whole, [traced.batch])[0]):
             # The pace of steps that are skipped says nothing of real ones.
-            self._programs.pace(self.model, tracing.phase).steps = 1
+            self._session.pace(self.model, tracing.phase).steps = 1
             return True
         if tracing.phase is Phase.TRAIN:
-            store = self._programs.store
+            store = self._session.store
             own = [program for program in store.programs if program.step_with(traced.whole, None)]
-            tape.save_if_due(starts_epoch, store.pull, own[0].trained if own else [])
+            tape.save_if_due(starts_epoch, store.pull, own[0].trained_variables if own else [])
         return False
 
     def _meet(self, tape: Tape, tracing: ModelTracing, traced: Sequence[TracedBatch]) -> None:
@@ -246,7 +244,7 @@ class KerasCall:
                 tape.meet(variables_of(tracing, whole))
 
     def _settle(self) -> None:
-        store = self._programs.store
+        store = self._session.store
         ended = [program for program in store.programs if self._tape or not store.in_loop(program)]
         store.settle(ended, self._spoil_the_tape)
 

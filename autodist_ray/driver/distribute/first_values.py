@@ -6,7 +6,7 @@ of the model, and a replica never holds optimizer state that it does not update.
 
 from __future__ import annotations
 
-from typing import Mapping, NamedTuple, Sequence
+from typing import Collection, Mapping, NamedTuple, Sequence
 
 import tensorflow as tf
 
@@ -28,6 +28,8 @@ class Inherited(NamedTuple):
     values: SetAside
     keys: Mapping[int, str]
     """Its key for each of those variables, by `id`."""
+    newer: Collection[int]
+    """Those of them whose value the driver does not have."""
 
 
 def sent_without_values(inventory: ModelVariables, steps: Sequence[WholeStep]) -> set[int]:

@@ -81,8 +81,9 @@ class Program:
         self.readable = {id(member.variable) for member in inventory.members}
         """Those of them that any step can read. A replica may hold only a part of an optimizer's state."""
         self._trained = changed_by_training(step, by_key)
-        self.trained = [by_key[key] for key in self._trained if key in by_key]
-        """The variables that every training step changes."""
+        self.trained_variables = [by_key[key] for key in self._trained if key in by_key]
+        """Those that every training step changes."""
+        self.trained = set(map(id, self.trained_variables))
         self._steps: list[RemoteStep] = []
         self._refused: set[WholeStep] = set()
         if self.trains:
@@ -93,6 +94,11 @@ class Program:
     @property
     def is_alive(self) -> bool:
         return self.supervisor.state is State.RUNNING and self.supervisor.run.team.is_alive
+
+    @property
+    def only_on_hosts(self) -> set[int]:
+        """The `id`s of the variables whose newest value only its hosts have."""
+        return set(map(id, self.mirror.only_on_hosts().values()))
 
     def step_with(self, whole: WholeStep, how: InferenceOptions | None) -> RemoteStep | None:
         return next((step for step in self._steps if whole in step.accepted and step.how == how), None)
@@ -168,13 +174,13 @@ class Program:
         first_values.FirstValues(self._early, self._inherited).write_to(Routes(team, None))
 
     def _write_other_values(self, by_key: Mapping[str, tf.Variable], valueless: Collection[int]) -> None:
-        moved = [key for key, own in by_key.items() if any(id(own) in each.keys for each in self._inherited)]
+        newer = [key for key, own in by_key.items() if any(id(own) in each.newer for each in self._inherited)]
         late = [key for key, own in by_key.items() if id(own) in valueless and key not in self._early]
         self.mirror.use_as_snapshot()
-        if moved or late:
-            # The snapshot has the driver's old values of all that are moved, so a recovery must move them all.
-            lacking = {key: by_key[key] for key in (*moved, *late)}
-            self.mirror.fill(first_values.FirstValues(lacking, self._inherited), moved)
+        if newer or late:
+            # The snapshot has the driver's old values of all that are newer, so a recovery must move them all.
+            lacking = {key: by_key[key] for key in (*newer, *late)}
+            self.mirror.fill(first_values.FirstValues(lacking, self._inherited), newer)
         self._inherited = ()
 
     def _inference_step(self, tracing: Tracing, how: InferenceOptions) -> RemoteStep:

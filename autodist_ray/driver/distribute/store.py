@@ -75,7 +75,7 @@ class Store:
                 _pull(program)
 
     def replace(self, programs: Sequence[Program], start: Callable[[Inherit], Program]) -> Program:
-        """Start one that takes over those watched programs' newest values, from host to host. Then settle them.
+        """Start one that takes over those programs' values, from host to host. Then settle them.
 
         `start` calls what it is given with the `id`s of the variables that can come that way. If it fails, the values
         come to the driver.
@@ -83,11 +83,18 @@ class Store:
         inherited: dict[Program, Inherited] = {}
 
         def inherit(wanted: Collection[int]) -> list[Inherited]:
-            inherited.update({program: _set_aside(program, wanted) for program in programs})
+            # A program cannot tell that its value is old if the driver's is too, so the newest are claimed first.
+            unclaimed = set(wanted).difference(*(program.only_on_hosts for program in programs))
+            for program in programs:
+                inherited[program] = _set_aside(program, wanted, unclaimed)
+                unclaimed -= inherited[program].keys.keys()
             for program in programs:
                 program.free_hosts()
             return list(inherited.values())
 
+        for program in programs:
+            if program not in self._watches:
+                self._watch(program, {}, in_loop=False)
         # Other threads that use these variables wait until the new program is watched.
         with _unwatched(programs):
             try:
@@ -121,7 +128,7 @@ class Store:
         before = {key: value for watch in reversed(watches) for key, value in watch.before.items()}
         self._watch(new, before, any(watch.in_loop for watch in watches))
         for program, each in inherited.items():
-            program.mirror.disown(key for variable, key in each.keys.items() if variable in new.held)
+            program.mirror.disown(each.keys[variable] for variable in each.newer if variable in new.held)
 
     def _settle(self, program: Program, on_loss: Callable[[], None]) -> None:
         watch, mirror = self._watches.pop(program), program.mirror
@@ -155,12 +162,16 @@ def _unwatched(programs: Sequence[Program]) -> Iterator[None]:
         yield
 
 
-def _set_aside(program: Program, wanted: Collection[int]) -> Inherited:
-    """Its other values come to the driver."""
-    variables = {key: each for key, each in program.mirror.only_on_hosts().items() if id(each) in wanted}
+def _set_aside(program: Program, wanted: Collection[int], unclaimed: Collection[int]) -> Inherited:
+    """The `wanted` values that only it has, and the `unclaimed` that the driver has too. The rest are fetched."""
+    newer = {key: each for key, each in program.mirror.only_on_hosts().items() if id(each) in wanted}
+    # Sharded tables may be larger than the object store, and the driver can send them a block at a time.
+    has_tables = bool(program.supervisor.run.description.step.sharded)
+    variables = {**newer, **({} if has_tables else program.mirror.unchanged(unclaimed))}
     values = program.supervisor.guarded(lambda run: SetAside(run, variables))
     program.mirror.pull(but_for=values.entries)
-    return Inherited(values, {id(variables[key]): key for key in values.entries})
+    keys = {id(variables[key]): key for key in values.entries}
+    return Inherited(values, keys, {variable for variable, key in keys.items() if key in newer})
 
 
 def _take_back(program: Program, inherited: Inherited) -> None:

@@ -21,7 +21,7 @@ from autodist_ray.driver.distribute.loops import running
 from autodist_ray.driver.distribute.loops.data_loops import DataLoop
 from autodist_ray.driver.distribute.loops.functions import FunctionTrace, Routine, ScriptFunction, ordinary
 from autodist_ray.driver.distribute.loops.kinds import is_of_tf_keras, kind_of
-from autodist_ray.driver.distribute.programs import Programs
+from autodist_ray.driver.distribute.session import Session
 from autodist_ray.errors import AutodistRayError
 
 Tensors = Sequence[tf.Tensor]
@@ -33,7 +33,7 @@ def handlers() -> Mapping[str, hooks.Handler]:
     return marking.handlers(functools.partial(_has_only_cpus, block), block.hosts.is_local) if block else {}
 
 
-def _has_only_cpus(block: Programs) -> bool:
+def _has_only_cpus(block: Session) -> bool:
     # If there is no cluster, the call says so, without AutoGraph's frames around the error.
     with contextlib.suppress(AutodistRayError), blocks.claimed(block) as is_ours:
         return is_ours and not (block.hosts.on_gpus or tf.config.list_logical_devices("GPU"))
@@ -49,7 +49,7 @@ def divert(concrete: ConcreteFunction, inputs: Tensors, call: FunctionCall | Non
     return here() if outputs is None else concrete.function_type.pack_output(outputs)
 
 
-def _train(block: Programs, concrete: ConcreteFunction, inputs: Tensors, call: FunctionCall | None) -> Tensors | None:
+def _train(block: Session, concrete: ConcreteFunction, inputs: Tensors, call: FunctionCall | None) -> Tensors | None:
     why = _why_the_call_stays(concrete)
     if not why:
         with blocks.BriefErrors(), blocks.claimed(block) as is_ours, blocks.on_driver():
@@ -67,9 +67,7 @@ def _train(block: Programs, concrete: ConcreteFunction, inputs: Tensors, call: F
     return None
 
 
-def _evaluate(
-    block: Programs, concrete: ConcreteFunction, inputs: Tensors, call: FunctionCall | None
-) -> Tensors | None:
+def _evaluate(block: Session, concrete: ConcreteFunction, inputs: Tensors, call: FunctionCall | None) -> Tensors | None:
     weights, may_start = kind_of(concrete).weights, is_of_tf_keras(call)
     if not (weights and (may_start or block.holder_of(weights))) or _why_the_call_stays(concrete):
         return None
@@ -85,7 +83,7 @@ def _evaluate(
         return _run(block, trace, inputs, may_start)
 
 
-def _run(block: Programs, trace: FunctionTrace, inputs: Tensors, may_start: bool) -> Tensors | None:
+def _run(block: Session, trace: FunctionTrace, inputs: Tensors, may_start: bool) -> Tensors | None:
     def on_hosts(routine: Routine, given: Tensors) -> Tensors | None:
         if routine.kind.trains:
             return running.train(block, routine, given)
@@ -110,7 +108,7 @@ def _why_the_call_stays(concrete: ConcreteFunction) -> str | None:
     return "a callback calls it under --checkpoint-dir" if keras_call and keras_call.is_recorded else None
 
 
-def _obstacle_in(trace: FunctionTrace, block: Programs, function: ScriptFunction) -> str | None:
+def _obstacle_in(trace: FunctionTrace, block: Session, function: ScriptFunction) -> str | None:
     """What keeps a function that trains on the driver. It is known before any of the function runs."""
     tracing, settings = function.training, block.settings(function.training)
     training = [routine for routine in trace.routines.values() if routine.kind.trains]

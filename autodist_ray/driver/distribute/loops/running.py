@@ -13,9 +13,9 @@ from autodist_ray.compiler.trace.whole import WholeStep
 from autodist_ray.driver import interrupts
 from autodist_ray.driver.distribute.loops.functions import Routine
 from autodist_ray.driver.distribute.program import Program
-from autodist_ray.driver.distribute.programs import Programs
 from autodist_ray.driver.distribute.remote_step import Batches, TracedBatch
 from autodist_ray.driver.distribute.replay import Replay
+from autodist_ray.driver.distribute.session import Session
 from autodist_ray.driver.hosting import State
 from autodist_ray.errors import AutodistRayError, TrainingError
 from autodist_ray.model.arrays import static_bytes
@@ -28,7 +28,7 @@ _MOST_PASSED_BYTES = 1 << 20
 _WORTH_ONE_ROW_BYTES = 16 << 20
 
 
-def train(block: Programs, routine: Routine, given: Tensors) -> list[tf.Tensor]:
+def train(block: Session, routine: Routine, given: Tensors) -> list[tf.Tensor]:
     tracing = routine.tracing
     tracing.draws.follow_seeding()
     hosted = routine.hosted(block.settings(tracing))
@@ -50,7 +50,7 @@ def train(block: Programs, routine: Routine, given: Tensors) -> list[tf.Tensor]:
             return _as_tensors(outcome.value, whole)
 
 
-def evaluate(block: Programs, routine: Routine, given: Tensors, may_start: bool) -> list[tf.Tensor] | None:
+def evaluate(block: Session, routine: Routine, given: Tensors, may_start: bool) -> list[tf.Tensor] | None:
     """Beside the routine's weights, or if it `may_start` a program, wherever they are. None if the driver is to run it.
 
     It changes nothing on the hosts: each variable that it writes travels with the call, and comes back.

@@ -1,4 +1,4 @@
-"""`FunctionTracing`: what the programs of a block need to know of a script's function."""
+"""`FunctionTracing`: what a block's session needs to know of a script's function."""
 
 from __future__ import annotations
 
