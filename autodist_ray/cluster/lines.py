@@ -9,10 +9,7 @@ from ray import ObjectRef
 
 from autodist_ray.comm.line import Address, Line
 from autodist_ray.protocol.frames import Arguments, Result, Writer, read
-from autodist_ray.protocol.messages import Steps
 
-_MOST_BYTES = 2 << 20
-"""Of a host's batches in one call. Beyond that a Ray call costs little beside them, and spares the hosts a copy."""
 _READABLE = int(zmq.POLLIN)
 
 
@@ -26,17 +23,18 @@ class Lines:
         self._kept: dict[int, set[bytes]] = {}
         self._is_out = False
 
-    def can_take(self, by_host: Sequence[Arguments]) -> bool:
+    def can_take(self) -> bool:
         """Not after a call that was given up, whose reply would be taken for the next one's."""
-        chunks = [each for arguments in by_host for each in arguments if isinstance(each, Steps)]
-        nbytes = max(sum(share.nbytes for share in steps.shares.values()) for steps in chunks)
-        return nbytes <= _MOST_BYTES and not self._is_out and all(line.is_up for line in self._lines)
+        return not self._is_out and all(line.is_up for line in self._lines)
 
     def send(self, method: str, by_host: Sequence[Arguments]) -> None:
-        writers = [Writer() for _ in by_host]
-        messages = [writer.frames((method, arguments)) for writer, arguments in zip(writers, by_host)]
+        # Where batches are only described, all hosts get the same arguments, which are then pickled once.
+        distinct = {tuple(map(id, arguments)): (Writer(), arguments) for arguments in by_host}
+        pickled = {key: writer.frames((method, arguments)) for key, (writer, arguments) in distinct.items()}
+        keys = [tuple(map(id, arguments)) for arguments in by_host]
+        writers, messages = [distinct[key][0] for key in keys], [pickled[key] for key in keys]
         wanted = {index: {ref.binary() for ref in writer.refs} for index, writer in enumerate(writers)}
-        if new := [index for index, keys in wanted.items() if not keys <= self._kept.get(index, set())]:
+        if new := [index for index, refs in wanted.items() if not refs <= self._kept.get(index, set())]:
             self._keep({index: writers[index].refs for index in new})
             self._kept.update((index, wanted[index]) for index in new)
         self._is_out = True

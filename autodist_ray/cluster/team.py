@@ -197,8 +197,8 @@ class Team:
         watcher: Watcher | None = None,
         polls: Sequence[Poll] = (),
     ) -> list[T]:
-        """As `gather`, for a method that takes each host's `Steps`. A small one takes the direct lines."""
-        if polls or not (self._lines and self._lines.can_take(by_host)):
+        """As `gather`, for a method that takes each host's `Steps`. It takes the direct lines if it can."""
+        if polls or not (self._lines and self._lines.can_take()):
             return self.gather([self.submit(at, method, *own) for at, own in enumerate(by_host)], watcher, polls)
         self._address()
         self._lines.send(method.__name__, by_host)

@@ -47,7 +47,7 @@ class Collectives:
 
     def all_to_all(self, by_rank: Sequence[Sequence[np.ndarray]], label: int = 0) -> Work[list[Sequence[np.ndarray]]]:
         """Sends each replica its own arrays. Gives those that came for this one, by rank."""
-        tag = Tag(MessageType.SCATTER, self._next_sequence())
+        tag = Tag(MessageType.GATHER, self._next_sequence())
         for rank in self._others:
             self._send([rank], tag, by_rank[rank], label)
         return Work(lambda: [by_rank[r] if r == self.rank else self.receive(r, tag, label) for r in range(self.size)])
@@ -106,7 +106,7 @@ class Collectives:
         return self.all_gather([])
 
     def give_up(self) -> None:
-        """In place of an `all_gather` that this replica cannot reach. The others' wait for it then raises."""
+        """In place of an `all_gather` or `all_to_all` that this replica cannot reach. The others' wait then raises."""
         self._send(self._others, Tag(MessageType.GATHER, self._next_sequence()), (), _GAVE_UP)
 
     def _in_one_round(self, flat: np.ndarray, weights: Sequence[float], label: int) -> Work[np.ndarray]:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import enum
-from typing import Iterator, Sequence
+import re
+from typing import Iterator, NamedTuple, Sequence
 
 import tensorflow as tf
+from tensorflow.core.framework.tensor_pb2 import TensorProto
 
 from autodist_ray.compat.pipeline_reads import with_no_reads
 from autodist_ray.compat.registry import private
@@ -50,6 +52,12 @@ class Stage:
         return self.dataset._inputs()
 
     @property
+    def name(self) -> str:
+        """As a script spells it, such as `padded_batch`."""
+        words = re.findall("[A-Z][a-z]+", type(self.dataset).__name__.partition("Dataset")[0])
+        return "_".join(word.lower() for word in words if word != "Parallel") or "source"
+
+    @property
     def count(self) -> int:
         """A batch's size, or the argument of `repeat`, `take` or `skip`. Below 0 stands for no end."""
         return int(self.dataset._batch_size if self.kind is StageType.BATCH else self.dataset._count)
@@ -61,6 +69,11 @@ class Stage:
     @property
     def pads(self) -> bool:
         return hasattr(self.dataset, "_padded_shapes")
+
+    @property
+    def padding(self) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
+        """Of a batch that `pads`: the shape and the value for each tensor of a row."""
+        return tf.nest.flatten(self.dataset._padded_shapes), tf.nest.flatten(self.dataset._padding_values)
 
     @property
     def parallel_calls(self) -> tf.Tensor | None:
@@ -117,15 +130,31 @@ class Stage:
         seed, seed2 = tf.unstack(tf.gather(tf.cast(drawn, tf.int64), epoch % 2))
         return self._shuffled(source, seed, seed2, False)
 
+    def shuffled_in_turn(self, source: tf.data.Dataset) -> tf.data.Dataset:
+        """As `on`, but opening either shuffle moves both on to their next order. It serializes the dataset.
+
+        The copy gets the original's seed generator, as it does when TensorFlow itself rewrites a pipeline.
+        """
+        own, nodes = self.dataset, chain_of(graph_of(self.dataset))
+        generator = nodes.value(nodes.stages[-1], 4)
+        copy = self._shuffled(source, own._seed, own._seed2, own._reshuffle_each_iteration, generator)
+        copy.autodist_original = own  # The generator ends with it.
+        return copy
+
     def _shuffled(
-        self, source: tf.data.Dataset, seed: tf.Tensor, seed2: tf.Tensor, reshuffles: bool
+        self,
+        source: tf.data.Dataset,
+        seed: tf.Tensor,
+        seed2: tf.Tensor,
+        reshuffles: bool,
+        generator: tf.Tensor | None = None,
     ) -> tf.data.Dataset:
         variant = gen_dataset_ops.shuffle_dataset_v3(
             source._variant_tensor,
             buffer_size=self.dataset._buffer_size,
             seed=seed,
             seed2=seed2,
-            seed_generator=gen_dataset_ops.dummy_seed_generator(),
+            seed_generator=gen_dataset_ops.dummy_seed_generator() if generator is None else generator,
             reshuffle_each_iteration=reshuffles,
             **source._flat_structure,
         )
@@ -164,3 +193,41 @@ def reopens_inputs(dataset: tf.data.Dataset) -> bool:
 def graph_of(dataset: tf.data.Dataset) -> tf.compat.v1.GraphDef:
     policy = tf.data.experimental.ExternalStatePolicy.IGNORE
     return tf.compat.v1.GraphDef.FromString(dataset._as_serialized_graph(external_state_policy=policy).numpy())
+
+
+class Chain(NamedTuple):
+    """The nodes of a dataset's graph."""
+
+    stages: list[tf.compat.v1.NodeDef]
+    """From the source up, along each stage's first input."""
+    by_name: dict[str, tf.compat.v1.NodeDef]
+
+    def input(self, stage: tf.compat.v1.NodeDef, index: int) -> tf.compat.v1.NodeDef:
+        return self.by_name[stage.input[index].partition(":")[0]]
+
+    def constant(self, stage: tf.compat.v1.NodeDef, index: int) -> TensorProto:
+        return self.input(stage, index).attr["value"].tensor
+
+    def value(self, stage: tf.compat.v1.NodeDef, index: int) -> tf.Tensor:
+        """`tf.make_ndarray` cannot read text or handles as a dataset stores them."""
+        constant = self.constant(stage, index)
+        return tf.io.parse_tensor(constant.SerializeToString(), tf.as_dtype(constant.dtype))
+
+
+def chain_of(graph: tf.compat.v1.GraphDef) -> Chain:
+    chain = Chain([], {node.name: node for node in graph.node})
+    node = next(node for node in graph.node if node.op == "_Retval")
+    while node.input and "Dataset" in (node := chain.input(node, 0)).op:
+        chain.stages.insert(0, node)
+    return chain
+
+
+def from_graph(graph: tf.compat.v1.GraphDef, specs: Sequence[tf.TensorSpec]) -> tf.data.Dataset:
+    variant = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
+    return dataset_ops._VariantDataset(with_no_reads(variant), tuple(specs))
+
+
+def array_bytes(dataset: tf.data.Dataset) -> int:
+    """Of the numbers that its stages hold, which its graph would hold too."""
+    tensors = (each for stage in stages_of(dataset) for each in stage.settings if isinstance(each, tf.Tensor))
+    return sum(each.shape.num_elements() * each.dtype.size for each in tensors if each.dtype.is_numeric)

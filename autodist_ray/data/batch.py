@@ -46,6 +46,9 @@ class BatchSource(Protocol):
     def coming(self) -> Batch | None:
         """What `next` is likely to give. It raises nothing, and moves no position."""
 
+    def begin(self) -> None:
+        """A GPU is about to run a step, so the processor may start on the batches after `coming`."""
+
     def rows_by_rank(self, step: int) -> Sequence[int] | None:
         """Every replica's rows in that step of the chunk, if they are known without asking."""
 

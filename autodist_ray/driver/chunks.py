@@ -42,7 +42,7 @@ class TrainingChunk:
             batches.rebalance(run, joined(list(outcomes.values())))
         # If it was stopped early, a repeat must end at the same step.
         lead = outcomes[run.team.hosts[run.lead].name]
-        self.steps, self.is_repeat = steps if lead.ended else steps._replace(length=lead.steps), True
+        self.steps, self.is_repeat = steps if lead.ended and not batches else steps._replace(length=lead.steps), True
         return outcomes
 
 

@@ -107,10 +107,7 @@ class Supervisor:
     def guarded(self, action: Callable[[Run], T], needs_state: bool = True) -> T:
         """Do something with the run, starting it again while tries are left. Failing for good frees everything."""
         with self.lock:
-            if self.state is State.ENDED:
-                left = f" get_model() and save() still give step {self.step_count}." if self.kept else ""
-                raise TrainingError(f"This trainer {self._why_ended}.{left} Make a new one, and restore a checkpoint.")
-            while True:
+            while self.state is not State.ENDED:
                 try:
                     if self.state is State.DOWN:
                         with interrupts.allowed():
@@ -119,8 +116,10 @@ class Supervisor:
                         self._load()
                     return action(self.run)
                 except BaseException as error:
-                    if not self._recovers_from(error):
+                    if self.state is State.ENDED or not self._recovers_from(error):
                         raise
+            left = f" get_model() and save() still give step {self.step_count}." if self.kept else ""
+            raise TrainingError(f"This trainer {self._why_ended}.{left} Make a new one, and restore a checkpoint.")
 
     def change(self, change: Change[Answer]) -> Answer:
         """Make it, and keep it until the next snapshot, to make it again after going back."""

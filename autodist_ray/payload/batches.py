@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import contextlib
 import dataclasses
 import functools
 import zlib
@@ -17,12 +16,13 @@ import ray
 import tensorflow as tf
 
 from autodist_ray.comm import schedule
-from autodist_ray.comm.collectives import Collectives
+from autodist_ray.comm.means import aligned_empty
 from autodist_ray.compat.keras_loops import weights_of_classes
 from autodist_ray.compat.tf_internals import eager_tensor
-from autodist_ray.compiler.ir import Nest
+from autodist_ray.compiler.ir import Nest, Types
 from autodist_ray.compiler.partition.split import Part, Role, Split
-from autodist_ray.data.batch import Batch, Sharding, as_batch, first_rows, parts_of, types_of
+from autodist_ray.data.batch import first_rows, parts_of, types_of
+from autodist_ray.model.arrays import COPY_BYTES, adopt, static_bytes, view
 
 Fetch = Callable[[ray.ObjectRef], Any]
 Weights = Optional[Tuple[float, ...]]
@@ -38,6 +38,10 @@ class SentBatch(abc.ABC):
     """What it keeps in the driver's memory or the object store until it has been used."""
     is_divisible = True
     """False if its tensors differ in length, as a graph's nodes and edges do."""
+    is_described = False
+    """Whether it only says where its rows are. Every host is then sent all of it, and cuts it for itself."""
+    is_made_whole = False
+    """Whether its rows cannot be loaded apart. One replica then loads it, and deals it to the others."""
 
     @abc.abstractmethod
     def cut(self, rows: slice) -> SentBatch:
@@ -52,12 +56,25 @@ class SentBatch(abc.ABC):
     def outline(self) -> Hashable:
         """Equal for batches of the same types, and quicker to find than those."""
 
+    def types(self) -> Types:
+        """Of the step's arguments. A size that only loading would tell may be left open."""
+        return types_of((self.load(),))
+
+    def on_driver(self) -> SentBatch:
+        """The same batch, with nothing left to do that might go otherwise than `types` says."""
+        return self
+
+    def columns(self) -> Sequence[np.ndarray] | None:
+        """Its arrays, if they are all that travels and each has an entry for each row."""
+        return None
+
+    def with_columns(self, columns: Sequence[np.ndarray]) -> SentBatch:
+        """A replica's part of a batch like this one, which has `columns`."""
+        return TensorBatch(tuple(columns))
+
     def checksum(self) -> int:
         """Equal for the same batch in another run of the script."""
         return checksum(each for each in tf.nest.flatten(self.load(), expand_composites=True) if each is not None)
-
-    def begin(self, fetch: Fetch) -> None:  # noqa: B027
-        """It will be loaded after the step that is about to run on a GPU, so any work for that can start."""
 
     def load_s(self) -> float:
         """The processor's time for loading it, where that is more than a copy."""
@@ -76,7 +93,7 @@ class SentBatch(abc.ABC):
 
     def part(self, rank: int, split: Split) -> SentBatch:
         """A replica's tensors under that split. They may have no rows."""
-        return self.cut(_held(split.lengths[0], rank)) if split.lengths else self
+        return self.cut(held_by(split.lengths[0], rank)) if split.lengths else self
 
 
 def checksum(tensors: Iterable[npt.ArrayLike], start: int = 0) -> int:
@@ -92,7 +109,7 @@ def _span(length: int, rank: int, size: int) -> slice:
     return schedule.segment(length, rank, size) if length >= size else slice(min(rank, length), min(rank + 1, length))
 
 
-def _held(lengths: Sequence[int], rank: int) -> slice:
+def held_by(lengths: Sequence[int], rank: int) -> slice:
     start = sum(lengths[:rank])
     return slice(start, start + lengths[rank])
 
@@ -114,6 +131,8 @@ def split_of(parts: tuple[Part, ...], totals: tuple[int, ...], size: int, weight
 
 class ArrayRows(SentBatch):
     """Rows of arrays that are in the object store, and so held once a host."""
+
+    is_described = True
 
     def __init__(self, arrays: ray.ObjectRef, numbers: np.ndarray) -> None:
         self._arrays, self._numbers, self.rows, self.nbytes = arrays, numbers, len(numbers), numbers.nbytes
@@ -163,7 +182,7 @@ class TensorBatch(SentBatch):
         return repr(_mapped(of, self._data))
 
     def split(self, size: int, tensors: int, weights: Weights = None) -> Split:
-        if self.is_divisible and all(isinstance(leaf, np.ndarray) and leaf.ndim for leaf in self._leaves()):
+        if self.columns() is not None:
             return super().split(size, tensors, weights)
         types = types_of((self.load(),))
         rows = list(dict.fromkeys(spec.shape[0] for spec in tf.nest.flatten(types) if spec and spec.shape.rank))
@@ -173,9 +192,13 @@ class TensorBatch(SentBatch):
 
     def part(self, rank: int, split: Split) -> SentBatch:
         def of(values: np.ndarray, part: Part) -> np.ndarray:
-            return values[_held(split.lengths[part.group], rank)] if part.role is Role.ROWS else values
+            return values[held_by(split.lengths[part.group], rank)] if part.role is Role.ROWS else values
 
         return TensorBatch(tuple(map(of, self.flat(), split.parts)))
+
+    def columns(self) -> Sequence[np.ndarray] | None:
+        leaves = self._leaves()
+        return leaves if self.is_divisible and all(isinstance(x, np.ndarray) and x.ndim for x in leaves) else None
 
     def _leaves(self) -> list[np.ndarray | tf.RaggedTensor | tf.SparseTensor]:
         if type(self._data) is tuple and _are_arrays(self._data):
@@ -189,8 +212,16 @@ class TensorBatch(SentBatch):
         return checksum(self.flat())
 
     def load(self, fetch: Fetch | None = None) -> Nest:
-        # A copy: TensorFlow would keep an aligned array, and the object store's memory is not ours.
-        return _mapped(lambda leaf: eager_tensor(leaf.copy()) if isinstance(leaf, np.ndarray) else leaf, self._data)
+        return _mapped(lambda leaf: own_tensor(leaf) if isinstance(leaf, np.ndarray) else leaf, self._data)
+
+
+def own_tensor(array: np.ndarray) -> tf.Tensor:
+    """One copy: TensorFlow would keep an aligned array, and the object store's memory is not ours."""
+    if array.nbytes <= COPY_BYTES or array.dtype.kind not in "fiu":
+        return eager_tensor(array.copy())
+    copy = aligned_empty(array.shape, array.dtype)
+    copy[...] = array
+    return adopt(copy)
 
 
 def bytes_of(array: np.ndarray) -> int:
@@ -211,9 +242,11 @@ def _for_travel(leaf: tf.Tensor) -> Nest:
         return leaf
     if isinstance(leaf, tf.experimental.Optional):
         return None
-    return (
-        np.asarray(leaf.numpy(), object if leaf.dtype == tf.string else None) if isinstance(leaf, tf.Tensor) else leaf
-    )
+    if not isinstance(leaf, tf.Tensor):
+        return leaf
+    if leaf.dtype == tf.string:
+        return np.asarray(leaf.numpy(), object)
+    return view(leaf) if static_bytes(leaf) > COPY_BYTES else np.asarray(leaf.numpy())
 
 
 class Columns(NamedTuple):
@@ -240,17 +273,18 @@ class BlockRows(SentBatch):
     """Rows of a Ray dataset, which the hosts fetch for themselves."""
 
     slices: Sequence[Slice]
-    columns: Columns
+    roles: Columns
     nbytes: int = 0
     is_empty: bool = False
     """Then its one row only shows the columns' shapes."""
+    is_described = True
 
     def __post_init__(self) -> None:
         self.rows = 0 if self.is_empty else sum(each.stop - each.start for each in self.slices)
 
     @property
     def outline(self) -> Hashable:
-        return self.columns.token, self.rows
+        return self.roles.token, self.rows
 
     def cut(self, rows: slice) -> SentBatch:
         kept, before = [], 0
@@ -274,11 +308,11 @@ class BlockRows(SentBatch):
         def column(name: str) -> tf.Tensor:
             values = np.concatenate([table[name] for table in tables])
             values = np.stack(list(values)) if isinstance(values[0], np.ndarray) and values.ndim == 1 else values
-            return tf.constant(values.astype(self.columns.floats) if values.dtype.kind == "f" else values)
+            return tf.constant(values.astype(self.roles.floats) if values.dtype.kind == "f" else values)
 
-        x, y, weights = _mapped(column, self.columns[:3])
-        if self.columns.class_weight:
-            weights = tf.convert_to_tensor(weights_of_classes(y, self.columns.class_weight))
+        x, y, weights = _mapped(column, self.roles[:3])
+        if self.roles.class_weight:
+            weights = tf.convert_to_tensor(weights_of_classes(y, self.roles.class_weight))
         batch = keras.utils.pack_x_y_sample_weight(x, y, weights)
         return _mapped(lambda tensor: tensor[:0], batch) if self.is_empty else batch
 
@@ -289,48 +323,3 @@ def _mapped(function: Callable[[Any], object], structure: Nest) -> Any:
     if isinstance(structure, (np.ndarray, tf.Tensor)):
         return function(structure)
     return tf.nest.map_structure(lambda leaf: None if leaf is None else function(leaf), structure)
-
-
-class Shares:
-    """One replica's part of each batch of a chunk. The driver makes it, and on the host it is a `BatchSource`.
-
-    `rows` has every rank's count for each step, so that the replicas need not tell each other.
-    """
-
-    def __init__(
-        self, shares: Sequence[tuple[SentBatch | None, Sharding | None]], rows: Sequence[Sequence[int]]
-    ) -> None:
-        self._rows, self._shares = rows, list(reversed(shares))
-        self.nbytes = sum(share.nbytes for share, _ in shares if share)
-        self._fetched: dict[ray.ObjectRef, Nest] = {}
-        self._ahead: Batch | None = None
-
-    def next(self, wrap_around: bool) -> Batch | None:
-        if not self._shares:
-            return None
-        share, ahead, self._ahead = self._shares.pop(), self._ahead, None
-        return ahead or self._load(*share)
-
-    def coming(self) -> Batch | None:
-        with contextlib.suppress(Exception):  # `next` will raise it, in the step that it belongs to.
-            self._ahead = self._load(*self._shares[-1]) if self._shares else None
-            if len(self._shares) > 1 and (following := self._shares[-2][0]):
-                following.begin(self._fetch)
-        return self._ahead
-
-    def rows_by_rank(self, step: int) -> Sequence[int]:
-        return self._rows[step]
-
-    def abandon(self) -> None:
-        """No other replica reads from this one."""
-
-    def rewind(self, collectives: Collectives) -> None:
-        """The driver starts the passes."""
-
-    def _load(self, share: SentBatch | None, sharding: Sharding | None) -> Batch:
-        return Batch((), [], 0) if share is None else as_batch((share.load(self._fetch),))._replace(sharding=sharding)
-
-    def _fetch(self, ref: ray.ObjectRef) -> Nest:
-        if ref not in self._fetched:
-            self._fetched[ref] = ray.get(ref)
-        return self._fetched[ref]

@@ -19,6 +19,7 @@ from autodist_ray.compiler.trace.whole import WholeStep
 from autodist_ray.errors import UnsupportedError
 from autodist_ray.model.variables import StandIn
 from autodist_ray.payload.batches import TensorBatch
+from autodist_ray.payload.tables import Contents, contents_of
 
 
 class State(NamedTuple):
@@ -27,11 +28,6 @@ class State(NamedTuple):
     variables: list[AnyVariable]
     optimizers: list[keras.Optimizer]
     rest: StandIn
-
-
-class _Table(NamedTuple):
-    keys: tf.Tensor
-    values: tf.Tensor
 
 
 class SentStep(NamedTuple):
@@ -48,7 +44,7 @@ class SentStep(NamedTuple):
         for op in _unknown_ops(step):
             raise UnsupportedError(f"The step uses the op {op}, which no package on this host has. Install it there.")
         step.constants = {
-            key: _table(each) if isinstance(each, _Table) else each for key, each in step.constants.items()
+            key: each.as_table() if isinstance(each, Contents) else each for key, each in step.constants.items()
         }
         return self.whole
 
@@ -87,38 +83,11 @@ def why_it_cannot_leave(whole: WholeStep) -> str | None:
     return "a dataset or a list in its step" if any(key.dtype is tf.variant for key in step.constants) else None
 
 
-def is_static_table(handle: tf.Tensor) -> bool:
-    """Only such a table refuses to change. A mutable one checks the dtype of the keys first, and changes nothing."""
-    for dtype in (tf.string, tf.int64, tf.int32):
-        try:
-            tf.raw_ops.LookupTableRemoveV2(table_handle=handle, keys=tf.zeros([0], dtype))
-        except tf.errors.UnimplementedError:
-            return True
-        except tf.errors.OpError:
-            continue
-    return False
-
-
-def _contents(step: Step, handle: Tensor) -> _Table | None:
-    find = next((node for node in step.consumers[handle] if not node.runs_once), None)
-    if find is None:
-        return None
-    types = [tensor.dtype for tensor in (find.inputs[1:] if find.op == "LookupTableFindV2" else find.outputs)]
-    guesses = [types] if len(types) == 2 else [[a, b] for a in (tf.string, tf.int64) for b in (tf.int64, tf.string)]
-    for keys, values in guesses:
-        with contextlib.suppress(tf.errors.InvalidArgumentError):
-            return _Table(
-                *tf.raw_ops.LookupTableExportV2(table_handle=step.constants[handle], Tkeys=keys, Tvalues=values)
-            )
-    raise UnsupportedError(f"The lookup table of {find.name} cannot be read.")
-
-
-def _table(contents: _Table) -> tf.Tensor:
-    handle = tf.raw_ops.AnonymousHashTable(key_dtype=contents.keys.dtype, value_dtype=contents.values.dtype)
-    tf.raw_ops.LookupTableImportV2(table_handle=handle, keys=contents.keys, values=contents.values)
-    return handle
-
-
 def _unknown_ops(step: Step) -> list[str]:
     ops = {node.op for node in step.graph.walk() if not (node.runs_once or node.op.startswith("Autodist"))}
     return sorted(op for op in ops if not graphs.is_registered(op))
+
+
+def _contents(step: Step, handle: Tensor) -> Contents | None:
+    is_used_on_hosts = any(not node.runs_once for node in step.consumers[handle])
+    return contents_of(step.constants[handle]) if is_used_on_hosts else None

@@ -22,6 +22,8 @@ from autodist_ray.protocol.messages import (
     Progress,
     Question,
     RankMarks,
+    RowCount,
+    RowsWanted,
     Stage,
     Steps,
     TableRows,
@@ -214,6 +216,15 @@ class FullEngine(StateEngine, Protocol):
 
     def keep_refs(self, refs: Sequence[ObjectRef]) -> None:
         """Those that calls on the line will name, in place of any earlier ones."""
+
+    def expect(self, shares: Sequence[ObjectRef]) -> None:
+        """From another thread: fetch the one given, which a coming chunk will name, and begin to load its batches."""
+
+    def sees_files(self, files: Sequence[ObjectRef]) -> bool:
+        """From another thread: whether the files of the one `DealtFiles` given are here as they are on the driver."""
+
+    def count_rows(self, wanted: Sequence[RowsWanted]) -> list[RowCount]:
+        """From another thread: read ahead in those lanes, and keep the rows for the steps that will take them."""
 
     def infer(self, number: int, steps: Steps) -> Outcome | AutodistRayError | None:
         """On `steps.shares`. It answers as `validate` does."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass, field
-from typing import Any, Dict, List, Mapping, NamedTuple, Protocol, Sequence, Union
+from typing import TYPE_CHECKING, Any, Dict, List, Mapping, NamedTuple, Protocol, Sequence, Union
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from autodist_ray.protocol.step_info import StepInfo
 from autodist_ray.strategy.cost_inputs import ClusterCosts, GpuCosts, StepCosts
 from autodist_ray.strategy.graph_item import GraphItem
 from autodist_ray.strategy.resource_spec import DeviceSpec, ResourceSpec
+
+if TYPE_CHECKING:
+    from ray import ObjectRef
 
 Logs = Dict[str, Any]
 """Metrics by name: floats or arrays."""
@@ -162,7 +165,46 @@ class Needs(NamedTuple):
 
 
 class Payload(Protocol):
-    nbytes: int
+    """A host's shares of a chunk's batches, as in `payload/shares.py`."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+
+class Lane(NamedTuple):
+    """Some of a pipeline's files, in one pass. Wherever it is read, it gives the same rows in the same order."""
+
+    files: ObjectRef
+    """To the `DealtFiles`."""
+    seed: int
+    """Of the pass."""
+    number: int
+    among: int
+
+
+def readers_of(number: int, among: int, ranks: Sequence[Sequence[int]]) -> Sequence[int]:
+    """The ranks of the host that reads a lane. `ranks` are by host."""
+    hosts = sorted(tuple(own) for own in ranks if own)
+    return hosts[number * len(hosts) // among]
+
+
+class RowsWanted(NamedTuple):
+    """Positions in a lane. It is to be read up to `least`, and on towards `most` while that takes little memory."""
+
+    lane: Lane
+    start: int
+    """Earlier rows have been dealt."""
+    least: int
+    most: int
+
+
+class RowCount(NamedTuple):
+    rows: int
+    """That the lane is now known to have."""
+    row_bytes: float
+    has_ended: bool
+    error: Exception | None = None
+    """That it has ended with."""
 
 
 class Steps(NamedTuple):
@@ -187,8 +229,8 @@ class Steps(NamedTuple):
     takes_metric_state: bool = False
     metric_state: Mapping[int, np.ndarray] = {}
     """What to set metric variables to first, by their place in `Outcome.metric_state`."""
-    shares: Mapping[int, Payload] = {}
-    """By rank, the batches that the driver has chosen, in place of the replica's own data."""
+    shares: Payload | None = None
+    """The batches that the driver has chosen, in place of the replicas' own data."""
     balance: int = 0
     """Rises when the driver changes each replica's fraction of the rows."""
     takes_value: bool = False

@@ -6,6 +6,7 @@ import functools
 import os
 import pickle
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import Callable, Collection, Iterator, Mapping, Sequence, TypeVar, cast
 
 import numpy as np
@@ -22,9 +23,12 @@ from autodist_ray.comm.tcp import Contact, Endpoint
 from autodist_ray.compiler.ir import Types
 from autodist_ray.compiler.trace.tracer import Tracer
 from autodist_ray.compiler.trace.whole import WholeStep
+from autodist_ray.data.batch import BatchSource
 from autodist_ray.errors import AutodistRayError, StrategyError, UnsupportedError, located
 from autodist_ray.model import assets, memory, randomness
 from autodist_ray.model.variables import ModelVariables
+from autodist_ray.payload.lanes import lanes_of
+from autodist_ray.payload.shares import Shares
 from autodist_ray.protocol import frames
 from autodist_ray.protocol.job import DatasetShard, Job
 from autodist_ray.protocol.messages import (
@@ -39,6 +43,8 @@ from autodist_ray.protocol.messages import (
     Progress,
     Question,
     RankMarks,
+    RowCount,
+    RowsWanted,
     Stage,
     Steps,
     joined,
@@ -48,7 +54,9 @@ from autodist_ray.runtime import evaluation, training
 from autodist_ray.runtime.analysis.description import describe
 from autodist_ray.runtime.analysis.step import StepAnalysis
 from autodist_ray.runtime.data.backup import Backup
+from autodist_ray.runtime.data.inbox import Inbox
 from autodist_ray.runtime.data.inputs import Inputs
+from autodist_ray.runtime.data.shares import ReplicaShares
 from autodist_ray.runtime.devices import Devices, Threads, Worker
 from autodist_ray.runtime.evaluation import InferenceStep
 from autodist_ray.runtime.programs import CreatedProgram, Program, SentProgram
@@ -70,7 +78,6 @@ from autodist_ray.strategy.message import Strategy
 from autodist_ray.strategy.plan import compile_plan
 from autodist_ray.strategy.resource_spec import DeviceSpec
 
-R = TypeVar("R")
 T = TypeVar("T")
 _POLL_S, _ABANDON_S = 0.02, 2.0
 
@@ -94,6 +101,7 @@ class BuiltinEngine(StateAccess):
         self._replicas: list[Replica] = []
         self._inference_steps: dict[int, list[InferenceStep]] = {}
         self._questions = Questions()
+        self._inbox = Inbox(self._sources_of)
         self._refs: dict[bytes, ray.ObjectRef] = {}
         self._first_values = Bindings()
         self._rows_to_make: Iterator[None] = iter(())
@@ -250,7 +258,10 @@ class BuiltinEngine(StateAccess):
         self._bindings = Bindings(found)
 
     def train(self, steps: Steps) -> Outcome | None:
-        outcomes = self._chunk(lambda replica: training.train(replica, steps), self._replicas)
+        def run(replica: Replica, source: BatchSource) -> Outcome:
+            return training.train(replica, source, steps)
+
+        outcomes = self._chunk(run, self._replicas, self._sources(steps))
         return joined(outcomes) if outcomes else None
 
     def open_line(self) -> line.Address:
@@ -276,8 +287,22 @@ class BuiltinEngine(StateAccess):
             self._inference_steps[number] = self._threads.map(make, self._replicas, added)
         return all(replica.context.can_run(whole) for replica, (whole, _) in zip(self._replicas, added))
 
+    def expect(self, shares: Sequence[ray.ObjectRef]) -> None:
+        self._inbox.expect(shares[0])
+
+    def sees_files(self, files: Sequence[ray.ObjectRef]) -> bool:
+        return not self._threads.workers or ray.get(files[0]).are_here()
+
+    def count_rows(self, wanted: Sequence[RowsWanted]) -> list[RowCount]:
+        with ThreadPoolExecutor(self._host.threads, "autodist-lane") as threads:
+            return list(threads.map(lanes_of(self._host.name).count, wanted))
+
     def infer(self, number: int, steps: Steps) -> Outcome | AutodistRayError | None:
-        return self._of_host(self._chunk(lambda step: step.run(steps), self._inference_steps[number]))
+        return self._of_host(
+            self._chunk(
+                lambda step, source: step.run(source, steps), self._inference_steps[number], self._sources(steps)
+            )
+        )
 
     def drop_step(self, number: int) -> None:
         self._inference_steps.pop(number, None)
@@ -366,14 +391,26 @@ class BuiltinEngine(StateAccess):
         try:
             if isinstance(steps, Steps) and steps.is_waited_for and len(self._replicas) == 1:
                 # Waking another thread, and being woken by it, would add half a millisecond to every step.
-                return self._threads.workers[0].run(training.train, self._replicas[0], steps, on_device=False)
+                arguments_here = self._replicas[0], self._sources(steps)[0], steps
+                return self._threads.workers[0].run(training.train, *arguments_here, on_device=False)
             return getattr(self, method)(*arguments)
         except Exception as error:
             raise located(error, self._host.name, None) from None
 
-    def _chunk(self, run: Callable[[R], T], each: Sequence[R]) -> list[T]:
+    def _sources(self, steps: Steps) -> Sequence[BatchSource]:
+        """Where each replica takes a chunk's batches from."""
+        return self._inbox.take(steps.shares) if steps.shares else [each.inputs.training for each in self._replicas]
+
+    def _sources_of(self, shares: Shares) -> list[ReplicaShares]:
+        lanes = lanes_of(self._host.name)
+        hosts = tuple(tuple(ranks) for each in self._replicas[:1] for ranks in each.plan.ranks.values())
+        return [
+            ReplicaShares(shares, each.links.collectives, hosts, lanes, each.status.tick) for each in self._replicas
+        ]
+
+    def _chunk(self, run: Callable[..., T], *by_replica: Sequence[Replica | InferenceStep | BatchSource]) -> list[T]:
         try:
-            return self._threads.map(run, each, on_device=False)
+            return self._threads.map(run, *by_replica, on_device=False)
         finally:
             self._questions.end_chunk()
 

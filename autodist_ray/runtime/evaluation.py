@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from typing import cast
 
 import numpy as np
 import tensorflow as tf
@@ -64,13 +63,13 @@ class InferenceStep:
             self._traces = GlobalTraces(replica.context, provider, options.jit_compile, None, sums.ids)
             self._returns_outputs = not replica.rank
 
-    def run(self, steps: Steps) -> Outcome | Exception | None:
+    def run(self, source: BatchSource, steps: Steps) -> Outcome | Exception | None:
         replica, gate = self._replica, Gate()
         logs = _Predictions(self._logs, gate, self._returns_outputs) if self._predicts else self._logs
         replica.begin(steps, logs)
         if not steps.first:
             average_moving_statistics(replica)
-        return _run(replica, cast(BatchSource, steps.shares[replica.rank]), self._traces, logs, steps, gate)
+        return _run(replica, source, self._traces, logs, steps, gate)
 
 
 class _Predictions(KerasLogs):

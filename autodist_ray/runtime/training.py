@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import time
-from typing import cast
 
 import numpy as np
 import tensorflow as tf
@@ -18,10 +17,9 @@ from autodist_ray.runtime.replica import Replica
 _STEPS_A_COMPARISON = 100
 
 
-def train(replica: Replica, steps: Steps) -> Outcome:
+def train(replica: Replica, feed: BatchSource, steps: Steps) -> Outcome:
     """All replicas call it together."""
     collectives, gate, metrics = replica.links.collectives, replica.gate, replica.metrics
-    feed = cast(BatchSource, steps.shares[replica.rank]) if steps.shares else replica.inputs.training
     replica.end_validation()
     replica.begin(steps, metrics)
     if steps.fresh:

@@ -10,7 +10,7 @@ from keras import layers
 from safetensors.numpy import load_file
 
 from autodist_ray import TFTrainer, strategy
-from autodist_ray.driver.distribute import epoch_iterator
+from autodist_ray.driver.distribute.input import epoch_iterator
 from autodist_ray.errors import ConfigError, UnsupportedError
 from autodist_ray.strategy import PS, AllReduce, Auto, GraphItem, ResourceSpec, StepCosts, VariableSpec, estimate
 from tests.cases import scenarios

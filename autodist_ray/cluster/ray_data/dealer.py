@@ -63,7 +63,7 @@ class _Deal:
         self._live, self._again, self._ahead = None, None, {}
 
     def _deal(self) -> None:
-        live = self._live = self._live or itertools.islice(self._bundles(), len(self._rows), None)
+        live = self._live = self._live or itertools.islice(bundles_of(self._dataset), len(self._rows), None)
         try:
             bundle = next(live, None)
         except Exception:
@@ -78,9 +78,6 @@ class _Deal:
         self._rows.append(bundle.num_rows())
         self._totals[rank] += self._rows[place]
         self.places[rank].append(place)
-
-    def _bundles(self) -> Iterator[RefBundle]:
-        return (bundle for bundle in in_order(self._dataset).iter_internal_ref_bundles() if bundle.num_rows())
 
     def _stand_in(self, place: int) -> RefBundle:
         """For one from before the snapshot, which is read only to be skipped. So it needs only as many rows."""
@@ -98,7 +95,7 @@ class _Deal:
     def _read_again_to(self, place: int) -> RefBundle:
         again = self._again
         if again is None or self._read_again > place:
-            again, self._read_again, self._ahead = self._bundles(), 0, {}
+            again, self._read_again, self._ahead = bundles_of(self._dataset), 0, {}
         is_last = all(at in self.kept for at in range(place + 1, len(self._rows)))
         self._again = None if is_last else again
         for at, bundle in enumerate(again, self._read_again):
@@ -107,7 +104,7 @@ class _Deal:
                 return bundle
             if at not in self.kept and at >= self._wanted[self._ranks[at]]:
                 self._ahead[at] = bundle
-        return next(self._bundles())
+        return next(bundles_of(self._dataset))
 
 
 class Dealer:
@@ -185,6 +182,11 @@ class Dealer:
             dropped = min((own for (each, _), own in spare if each is oldest), key=lambda own: own[0].place).popleft()
             del oldest.kept[dropped.place]
             self._kept_bytes -= dropped.nbytes
+
+
+def bundles_of(dataset: Dataset) -> Iterator[RefBundle]:
+    """One pass over its blocks, in their order. Every Ray dataset is read through this."""
+    return (bundle for bundle in in_order(dataset).iter_internal_ref_bundles() if bundle.num_rows())
 
 
 def in_order(dataset: Dataset) -> Dataset:

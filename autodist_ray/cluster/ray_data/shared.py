@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import sys
-from typing import TYPE_CHECKING, Callable, Iterator, Mapping
+from typing import Mapping
 
 import ray
 from ray.data import Dataset
@@ -12,19 +11,6 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from autodist_ray.cluster import connection
 from autodist_ray.cluster.ray_data.dealer import Dealer, in_order
 from autodist_ray.cluster.ray_data.shard import Shard
-
-if TYPE_CHECKING:
-    from ray.data._internal.execution.interfaces import RefBundle
-
-
-def reader_of(dataset: Dataset) -> tuple[list[str], Callable[[], Iterator[RefBundle]]]:
-    """Its columns, and what opens a pass over its blocks in their order."""
-    if not ray.util.client.ray.is_connected():
-        return dataset.columns() or [], in_order(dataset).iter_internal_ref_bundles
-    # Ray Data cannot run through Ray Client, but an actor can run it.
-    shard = SharedDatasets({"": dataset}, 0).shards(0, 1)[""]
-    shard.rows_used = sys.maxsize  # The caller keeps what it needs.
-    return getattr(shard.schema(), "names", []), shard.bundles
 
 
 class SharedDatasets:

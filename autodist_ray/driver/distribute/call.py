@@ -17,24 +17,24 @@ import tensorflow as tf
 from autodist_ray.compat import graphs, keras_loops, watching
 from autodist_ray.compat.keras_internals import raw
 from autodist_ray.compiler.ir import Nest
-from autodist_ray.compiler.trace.whole import WholeStep
+from autodist_ray.compiler.trace.whole import TraceSettings, WholeStep
 from autodist_ray.data.batch import as_tensors
 from autodist_ray.driver import interrupts, startup
 from autodist_ray.driver.distribute import blocks, directory
 from autodist_ray.driver.distribute.detour import Detour
-from autodist_ray.driver.distribute.epoch_iterator import Chunk, EpochIterator
 from autodist_ray.driver.distribute.first_traces import variables_of
+from autodist_ray.driver.distribute.input.epoch_iterator import Chunk, EpochIterator
+from autodist_ray.driver.distribute.input.sources import Source, source_of
 from autodist_ray.driver.distribute.program import Program
-from autodist_ray.driver.distribute.remote_step import Batches, TracedBatch
+from autodist_ray.driver.distribute.remote_step import Batches, RemoteStep, TracedBatch
 from autodist_ray.driver.distribute.session import Session
-from autodist_ray.driver.distribute.sources import source_of
 from autodist_ray.driver.distribute.step_marks import StepMarker
 from autodist_ray.driver.distribute.tape import Tape
 from autodist_ray.driver.distribute.tracing import ModelTracing
 from autodist_ray.driver.fit.batch_hooks import Callbacks, needs_batches
 from autodist_ray.errors import TrainingError
 from autodist_ray.payload.batches import SentBatch, TensorBatch
-from autodist_ray.payload.decoded import EncodedRows
+from autodist_ray.payload.decoded import Unfinished
 from autodist_ray.protocol.messages import Logs, Outcome, Phase
 
 _thread = threading.local()
@@ -57,11 +57,15 @@ class KerasCall:
         self._stack = contextlib.ExitStack()
         self._steps = dict.fromkeys(Phase, 0)
         self._results: deque[Nest] = deque()
+        self._logs: Nest = {}
         self._needs_spare_cpu, self._is_waited_for = False, in_loop
         self._has_iterator = False
         self._tape: Tape | None = None
         self._met: set[WholeStep] = set()
         self._marker = StepMarker()
+        self._sources: dict[Phase, Source] = {}
+        self._latest: dict[Phase, tuple[ModelTracing, TraceSettings, Program, RemoteStep]] = {}
+        self._sent_ahead: deque[Batches] = deque(maxlen=2)
 
     def __enter__(self) -> KerasCall:
         store = self._session.store
@@ -100,15 +104,18 @@ class KerasCall:
         """Takes what Keras gives to its epoch iterator."""
         per_execution = arguments.pop("steps_per_execution")
         del arguments["distribute_strategy"]
-        source = source_of(self.model, arguments)
+        # The rows of a prediction come back in their order, which dealing would leave to the hosts.
+        source = source_of(self.model, arguments, None if self.phase is Phase.PREDICT else self._session)
         self._needs_spare_cpu |= source.needs_spare_cpu
         # A fit makes the iterator of its validation too, once it has made its own.
         phase = Phase.TEST if self.phase is Phase.TRAIN and self._has_iterator else self.phase
         self._has_iterator = True
+        self._sources[phase] = source
         is_hooked = needs_batches(self._callbacks, phase, follows_bar=True)
         self._is_waited_for |= is_hooked and phase is Phase.TRAIN and per_execution == 1
         pace = None if is_hooked else self._session.pace(self.model, phase)
-        return EpochIterator(source, phase, arguments["steps_per_epoch"], per_execution, pace)
+        send_ahead = functools.partial(self._send_ahead, phase)
+        return EpochIterator(source, phase, arguments["steps_per_epoch"], per_execution, pace, send_ahead)
 
     def wrap(self, phase: Phase, is_new: bool) -> None:
         """Have Keras's step function take chunks too. Unless it `is_new`, it may have run outside any block."""
@@ -122,20 +129,25 @@ class KerasCall:
 
     def run(self, chunk: Chunk) -> Nest:
         """The last logs, or the predictions."""
-        phase, batches = chunk.phase, list(chunk.batches)
+        phase = chunk.phase
+        batches: Sequence[SentBatch] = list(chunk.batches)
         if not (batches or chunk.outputs):
             raise StopIteration
         function, starts_epoch = getattr(self.model, phase.function).of_keras, chunk.starts_epoch
         tracing = ModelTracing.of(function, self.model, phase)
         tracing.is_waited_for = self._is_waited_for
+        batches = _as_trusted(batches)
         while batches:
             with blocks.on_driver():
                 count, made = self._run_some(function, tracing, batches, starts_epoch)
             self._steps[phase] += count
             self._results += made if count else ()
-            batches, starts_epoch = batches[count:], False
+            batches, starts_epoch = _as_trusted(batches[count:]), starts_epoch and not count
         taken = [self._results.popleft() for _ in range(chunk.outputs or len(self._results))]
-        return keras_loops.join_outputs(taken) if phase is Phase.PREDICT else taken[-1]
+        if phase is Phase.PREDICT:
+            return keras_loops.join_outputs(taken)
+        self._logs = taken[-1]
+        return self._logs
 
     def _unwrap(self, phase: Phase) -> None:
         function = getattr(self.model, phase.function)
@@ -146,6 +158,8 @@ class KerasCall:
     ) -> tuple[int, list[Nest]]:
         """As many as need no further trace, which Keras too would make only when it came to its batch."""
         session = self._session
+        if not batches[0].rows:  # A pipeline's tail has dropped them all.
+            return 1, [function([batches[0].load()]) if tracing.phase is Phase.PREDICT else self._logs]
         whole = tracing.for_batch(batches[0], session.settings(tracing))
         if why := tracing.why_it_stays(whole) or self._why_it_spoils_the_tape(whole):
             session.notices.say_once(f"With {why}, the model {self.model.name} runs on the driver alone.")
@@ -163,27 +177,60 @@ class KerasCall:
         if found is None:
             return 0, []
         program, step = found
+        if isinstance(batches[0], Unfinished) and batches[0].is_made_whole and step.takes_parts(program.supervisor.run):
+            batches[0].tail.is_trusted = False
+            return 0, []
+        self._latest[tracing.phase] = tracing, whole.settings, program, step
+        if tracing.phase is Phase.TRAIN and not self.in_loop:
+            program.input_in_words = self._sources[Phase.TRAIN].in_words
         if self._needs_spare_cpu:
             startup.check_spare_cpu(program.supervisor.run.team)
         traced = [TracedBatch(batches[0], whole)]
         # Python that a step runs may read or change the model, so it sees one step at a time.
         for batch in () if step.asks_driver or session.is_verifying(tracing) else batches[1:]:
             known = tracing.find(batch, whole.settings)
-            if known is None or known not in step.accepted:
+            if (
+                known is None
+                or known not in step.accepted
+                or (isinstance(batch, Unfinished) and not batch.tail.is_trusted)
+            ):
                 break
             traced.append(TracedBatch(batch, known))
+        ahead = (each for each in list(self._sent_ahead) if each.step is step and each.items == traced)
         try:
             # A signal's handler finds the model as a callback would.
             with interrupts.deferred():
-                count, outcome = self._run_traced(tracing, program, Batches(step, traced))
+                count, outcome = self._run_traced(tracing, program, next(ahead, None) or Batches(step, traced))
         except TrainingError as error:
             failed = -1 if error.step is None else error.step - 1 - self._steps[tracing.phase]
-            if 0 <= failed < len(traced) and isinstance(traced[failed].batch, EncodedRows):
+            if 0 <= failed < len(traced) and isinstance(traced[failed].batch, Unfinished):
                 traced[failed].batch.load()  # A file that cannot be decoded raises what it does under Keras alone.
             raise
+        if count < len(traced) and (outcome.ended or tracing.phase is not Phase.TRAIN):
+            # The hosts could not make that batch, or it came out with other rows. The driver makes it, and the rest.
+            left = traced[count].batch
+            assert isinstance(left, Unfinished)
+            left.tail.is_trusted = False
         if tracing.phase is not Phase.PREDICT:
             return count, [_as_typed(outcome.batch_logs, whole) if self.in_loop else outcome.batch_logs]
-        return len(traced), [tf.nest.map_structure(_as_tensor, outcome.predictions[at]) for at in range(len(traced))]
+        return count, [tf.nest.map_structure(_as_tensor, outcome.predictions[at]) for at in range(count)]
+
+    def _send_ahead(self, phase: Phase, batches: Sequence[SentBatch]) -> None:
+        """On the thread that reads the data. It expects the chunk to run as the last one did."""
+        if phase not in self._latest:
+            return
+        tracing, settings, program, step = self._latest[phase]
+        wholes = [tracing.known(batch, settings) for batch in batches]
+        traced = [
+            TracedBatch(batch, whole) for batch, whole in zip(batches, wholes) if whole in step.accepted and whole
+        ]
+        is_one_call = len(traced) == len(batches) > 0 and not (step.asks_driver or self._session.is_verifying(tracing))
+        if is_one_call and program.is_alive:
+            ahead = Batches(step, traced)
+            # The runners may end at any point. The chunk is then sent when its turn comes.
+            with contextlib.suppress(Exception):
+                ahead.send_ahead(program.supervisor.run)
+                self._sent_ahead.append(ahead)
 
     def _take_detour(
         self,
@@ -219,7 +266,9 @@ class KerasCall:
             marks = [mark for whole, items in by_trace for mark in self._marker.marks(whole, (x.batch for x in items))]
             was_sound, tape.is_sound = tape.is_sound, False
         outcome = self._session.run(tracing, program, batches, self._steps[tracing.phase])
-        count = outcome.steps if tracing.phase is Phase.TRAIN else len(batches.items)
+        count = outcome.steps
+        if tracing.phase is Phase.PREDICT:
+            count = next(at for at in itertools.count() if at not in outcome.predictions)
         if tape:
             tape.is_sound = was_sound
             tape.advance(marks[:count], outcome.batch_logs)
@@ -251,6 +300,13 @@ class KerasCall:
     def _spoil_the_tape(self) -> None:
         if self._tape:
             self._tape.is_sound = False
+
+
+def _as_trusted(batches: Sequence[SentBatch]) -> Sequence[SentBatch]:
+    """Once a pipeline's tail has lost our trust, the driver makes each batch when its turn comes."""
+    if batches and isinstance(first := batches[0], Unfinished) and not first.tail.is_trusted:
+        return [first.on_driver(), *batches[1:]]
+    return batches
 
 
 def _loaded_step(function: Callable[[Nest], Nest], batch: SentBatch) -> Nest:

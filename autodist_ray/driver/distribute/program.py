@@ -55,6 +55,8 @@ class Program:
         self.firsts = firsts
         self.trains = firsts[0].tracing.phase is Phase.TRAIN
         self.workload = Workload()
+        self.input_in_words: Callable[[], str] | None = None
+        """How the data of its latest `fit` reached the hosts."""
         with contextlib.ExitStack() as as_traced, contextlib.ExitStack() as on_error:
             for first in firsts:
                 as_traced.enter_context(first.tracing.as_traced())
@@ -159,7 +161,8 @@ class Program:
             return outcome
 
     def explain(self) -> Explanation:
-        return explain_run(self.supervisor.run, self.firsts[0].whole.line if len(self.firsts) == 1 else lambda op: "")
+        line_of = self.firsts[0].whole.line if len(self.firsts) == 1 else lambda op: ""
+        return explain_run(self.supervisor.run, line_of, self.input_in_words() if self.input_in_words else "")
 
     def free_hosts(self) -> None:
         """It takes no further step. Until it is closed, it can still recover its values."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass, field, replace
 from typing import Callable, NamedTuple, Sequence
 
@@ -12,17 +13,24 @@ from autodist_ray.cluster.team import Poll
 from autodist_ray.common import tracebacks
 from autodist_ray.compat import tf_internals, watching
 from autodist_ray.compiler import ir, kernels
-from autodist_ray.compiler.trace.whole import TraceSettings, WholeStep
+from autodist_ray.compiler.trace.whole import WholeStep
 from autodist_ray.data.batch import Sharding
+from autodist_ray.driver.distribute.input.dealing import is_seen_by
+from autodist_ray.driver.distribute.input.sharing import Parts, shares_by_host
 from autodist_ray.driver.distribute.tracing import Tracing
 from autodist_ray.driver.startup import Run
 from autodist_ray.model import sending
-from autodist_ray.payload.batches import SentBatch, Shares
-from autodist_ray.payload.decoded import EncodedRows
+from autodist_ray.payload.batches import SentBatch
+from autodist_ray.payload.decoded import Unfinished
+from autodist_ray.payload.lanes import LaneRows
+from autodist_ray.payload.shares import Deal, Shares, Stored
 from autodist_ray.payload.steps import for_sending
 from autodist_ray.protocol.engine import FullEngine
-from autodist_ray.protocol.messages import Answer, InferenceOptions, Outcome, Question, Steps
+from autodist_ray.protocol.messages import Answer, InferenceOptions, Outcome, Payload, Question, Steps, readers_of
 from autodist_ray.shipping.packing import pack
+
+# Fewer bytes travel with the call itself.
+_STORED_FROM_BYTES = 2 << 20
 
 
 class TracedBatch(NamedTuple):
@@ -44,6 +52,7 @@ class RemoteStep:
         """The traces that it runs, each with its parcel."""
         self.asks_driver = False
         self._known = known
+        self._turns = itertools.count()
         self._run: Run | None = None
         self._sent: set[WholeStep] = set()
 
@@ -69,28 +78,43 @@ class RemoteStep:
     def is_global(self, run: Run) -> bool:
         return len(run.replicas) > 1 and (self.how.is_global if self.how else run.is_global)
 
-    def deal(
-        self, run: Run, number: int, batch: SentBatch, whole: WholeStep
-    ) -> list[tuple[SentBatch | None, Sharding | None]]:
-        """Each rank's part of the batch of step `number`, and how the step takes it."""
-        size = len(run.replicas)
-        if self.is_global(run):
-            split = batch.split(size, len(whole.step.graph.inputs), None if self.how else run.balance.weights)
-            sharding = Sharding(whole.number, split, batch.rows)
-            return [(batch.part(rank, split), sharding) for rank in range(size)]
-        if not (self.how or size == 1 or self.tracing.needs_whole_batches):
-            return [self._by_itself(batch.share(rank, size), whole.settings) for rank in range(size)]
-        chosen = number % size if self.how else 0
-        return [(batch, Sharding(whole.number, None)) if rank == chosen else (None, None) for rank in range(size)]
+    def takes_parts(self, run: Run) -> bool:
+        """Whether each replica's rows are a batch of their own, as under staleness."""
+        return not (self.is_global(run) or self.how or len(run.replicas) == 1)
 
-    def _by_itself(self, share: SentBatch | None, settings: TraceSettings) -> tuple[SentBatch | None, Sharding | None]:
-        """Under staleness, a replica's rows are the batch."""
-        if share is None:
-            return None, None
-        whole = self.tracing.for_batch(share, settings)
-        if whole not in self.accepted:
-            self.accept(whole)
-        return share, Sharding(whole.number, None)
+    def deal(self, run: Run, items: Sequence[TracedBatch]) -> list[Shares]:
+        """By host."""
+        size, is_global = len(run.replicas), self.is_global(run)
+        batches = [_within_reach(batch, run) for batch, _ in items]
+        if self.takes_parts(run):
+            parts = {at: self._parts_of(batch, whole, size) for at, (batch, whole) in enumerate(items)}
+            rows = [[own[rank][0].rows if rank in own else 0 for rank in range(size)] for own in parts.values()]
+            return shares_by_host(run.team.ranks, batches, [Deal(None, None, each) for each in rows], parts)
+        # Hosts take turns before a host's replicas do, as loading takes a host's processor.
+        turns = [rank for column in itertools.zip_longest(*run.team.ranks) for rank in column if rank is not None]
+        weights = None if self.how else run.balance.weights
+        deals = []
+        for batch, (_, whole) in zip(batches, items):
+            taker = None
+            if batch.is_made_whole or not is_global:
+                among = readers_of(*batch.first_lane[2:], run.team.ranks) if isinstance(batch, LaneRows) else turns
+                taker = among[next(self._turns) % len(among)]
+            split = batch.split(size, len(whole.step.graph.inputs), weights) if is_global else None
+            deals.append(Deal(Sharding(whole.number, split, batch.rows if is_global else 0), taker))
+        return shares_by_host(run.team.ranks, batches, deals, {})
+
+    def _parts_of(self, batch: SentBatch, whole: WholeStep, size: int) -> Parts:
+        batch = batch.read_here() if isinstance(batch, LaneRows) else batch
+        if self.tracing.needs_whole_batches:
+            return {0: (batch, Sharding(whole.number, None))}
+        parts = {}
+        for rank in range(size):
+            if share := batch.share(rank, size):
+                own = self.tracing.for_batch(share, whole.settings)
+                if own not in self.accepted:
+                    self.accept(own)
+                parts[rank] = share, Sharding(own.number, None)
+        return parts
 
     def answer(self, run: Run, question: Question, on_error: Callable[[tf.errors.OpError], None]) -> Answer:
         whole = self.numbered(question.trace)
@@ -126,6 +150,8 @@ class Batches:
     """They are kept, so that a chunk which is repeated after a failure does not run the user's Python again."""
     refusals: list[tf.errors.OpError] = field(default_factory=list)
     """What the driver's ops have raised."""
+    _sent_ahead: tuple[Run, int, Sequence[Payload]] | None = None
+    """For that run and that count of its changes of balance, by host."""
 
     @property
     def nbytes(self) -> int:
@@ -135,21 +161,38 @@ class Batches:
         items = self.items[start:stop]
         return self if len(items) == len(self.items) else Batches(self.step, items, self.takes_value)
 
+    def send_ahead(self, run: Run) -> None:
+        """From the thread that reads the data, while the chunk before this one runs."""
+        if self.step.takes_parts(run):
+            return
+        changes, shares = run.balance.changes, self.step.deal(run, self.items)
+        has_work = any(isinstance(batch, Unfinished) for batch, _ in self.items)
+        payloads = _stored(shares, least_bytes=0 if has_work else _STORED_FROM_BYTES)
+        for host, payload in enumerate(payloads):
+            if isinstance(payload, Stored):
+                run.team.submit_aside(host, FullEngine.expect, [payload.ref])
+        self._sent_ahead = run, changes, payloads
+
     def by_host(self, run: Run, steps: Steps) -> list[Steps]:
         """Each with the shares of that host's replicas alone."""
-        by_step = [self.step.deal(run, steps.first + at, *item) for at, item in enumerate(self.items[: steps.length])]
+        ahead, self._sent_ahead = self._sent_ahead, None
+        if ahead and ahead[0] is run and ahead[1] == run.balance.changes and steps.length == len(self.items):
+            payloads = ahead[2]
+        else:
+            payloads = _stored(self.step.deal(run, self.items[: steps.length]), _STORED_FROM_BYTES)
         self.step.ship(run)
-        rows = [[share.rows if share else 0 for share, _ in dealt] for dealt in by_step]
-        shares = [Shares([dealt[rank] for dealt in by_step], rows) for rank in range(len(run.replicas))]
         steps = steps._replace(balance=run.balance.changes)
-        return [steps._replace(shares={rank: shares[rank] for rank in ranks}) for ranks in run.team.ranks]
+        by_payload = {id(payload): steps._replace(shares=payload) for payload in payloads}
+        return [by_payload[id(payload)] for payload in payloads]
 
     def rebalance(self, run: Run, outcome: Outcome) -> None:
         """After they were trained on. Timing must not decide what changes the answer, or its bits if those count."""
         batch, whole = self.items[0]
         is_exact = not (whole.settings.local_statistics or tf_internals.is_deterministic())
         # A wait for the driver looks like work, and decoding beside a GPU's step looks like none.
-        is_misleading = self.step.asks_driver or (whole.settings.on_gpus and isinstance(batch, EncodedRows))
+        is_misleading = self.step.asks_driver or (whole.settings.on_gpus and isinstance(batch, Unfinished))
+        # A replica that makes a whole batch does so for all.
+        is_misleading |= batch.is_made_whole
         if self.step.is_global(run) and is_exact and not is_misleading:
             run.balance.note([outcome.efforts[rank] for rank in range(len(run.replicas))])
 
@@ -167,3 +210,20 @@ class Batches:
             )
             if answer and not answer.error:
                 self.answers[question[:2]] = answer
+
+
+def _within_reach(batch: SentBatch, run: Run) -> SentBatch:
+    """The hosts may be others than those that have counted the rows of dealt files."""
+    if isinstance(batch, LaneRows) and not is_seen_by(run, batch.draws[0].lanes[0].files):
+        return batch.read_here()
+    return batch
+
+
+def _stored(shares: Sequence[Shares], least_bytes: int) -> list[Payload]:
+    """Those of so many bytes go to the object store, once each."""
+    distinct = {id(each): each for each in shares}
+    payloads: dict[int, Payload] = {
+        key: Stored(ray.put(each), each.nbytes) if each.nbytes >= least_bytes else each
+        for key, each in distinct.items()
+    }
+    return [payloads[id(each)] for each in shares]

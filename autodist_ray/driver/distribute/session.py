@@ -8,21 +8,23 @@ variables that had no gradient before, a new program takes them over on the host
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import itertools
 import threading
 import weakref
 from collections import defaultdict
-from typing import Callable, Sequence
+from typing import Callable, Sequence, TypeVar
 
 import keras
 
+from autodist_ray.cluster import placement
 from autodist_ray.compat import tf_internals, watching
 from autodist_ray.compiler.trace.whole import TraceSettings, WholeStep
 from autodist_ray.driver.distribute.block_hosts import BlockHosts
 from autodist_ray.driver.distribute.detour import Detour
-from autodist_ray.driver.distribute.epoch_iterator import Pace
+from autodist_ray.driver.distribute.input.epoch_iterator import Pace
 from autodist_ray.driver.distribute.layouts import Function, Hosted, Layout, Loaded, extent_for, layout_for
 from autodist_ray.driver.distribute.notices import Notices
 from autodist_ray.driver.distribute.program import Program
@@ -33,14 +35,17 @@ from autodist_ray.driver.distribute.tracing import Tracing
 from autodist_ray.driver.distribute.verifying import Verifier
 from autodist_ray.driver.hosting import State
 from autodist_ray.driver.report.explain import Explanation
-from autodist_ray.driver.startup import Extent
+from autodist_ray.driver.startup import Extent, Run
 from autodist_ray.errors import TrainingError, UnsupportedError
 from autodist_ray.payload.batches import SentBatch
-from autodist_ray.payload.decoded import EncodedRows
+from autodist_ray.payload.decoded import Unfinished
 from autodist_ray.protocol.messages import InferenceOptions, Outcome, Phase
 
+T = TypeVar("T")
 # So many stay loaded whatever their size, and more while all together are small.
 _LEAST_KEPT, _MOST_KEPT, _SMALL_BYTES = 3, 12, 256 << 20
+# One host may have to read them all until others are taken, each with a shuffle buffer of its own.
+_MOST_FIRST_READERS = 4
 
 
 class Session:
@@ -50,6 +55,8 @@ class Session:
         self.hosts, self.verifier = hosts, verifier
         self.in_use = threading.RLock()
         """Held for the length of a call."""
+        self._starting = threading.RLock()
+        """Held while one program replaces others."""
         self.notices = Notices()
         self.store = Store()
         self._thread: int | None = None
@@ -93,7 +100,8 @@ class Session:
         function = Function(tracing, whole, batch, in_loop, whole in self._has_run, self.verifier is None)
         others = [self._facts_of(other) for other in self.programs if other is not program]
         if layout := layout_for(function, self._facts_of(program) if program else None, others):
-            program = self._start(layout, batch)
+            with self._starting:
+                program = self._start(layout, batch)
             if self.hosts.on_gpus != whole.settings.on_gpus:
                 return None
         assert program is not None
@@ -106,6 +114,31 @@ class Session:
         self._has_run.add(whole)
         self.store.use(program, in_loop)
         return program, step
+
+    def readers(self) -> int:
+        """How many hosts a pass of dealt files is meant for."""
+        runs = [program.supervisor.run for program in self.programs if not program.supervisor.run.is_provisional]
+        if runs:
+            return max(sum(map(bool, run.team.ranks)) for run in runs)
+        if self.hosts.pool.team and not self.hosts.pool.can_narrow:
+            return len(self.hosts.pool.team.hosts)
+        return min(len(placement.nodes_in_reach()), _MOST_FIRST_READERS)
+
+    def ask(self, question: Callable[[Run], T]) -> T | None:
+        """Of any program's hosts, from any thread, while steps may be running. None if there are no hosts."""
+        with self._starting:
+            programs = list(self.programs)
+        for program in programs:
+            if program.is_alive:
+                # It holds no lock, so the runners may end at any point. The second try waits for their recovery.
+                with contextlib.suppress(Exception):
+                    return question(program.supervisor.run)
+            with program.supervisor.lock:
+                if program.is_alive:
+                    return program.supervisor.guarded(question)
+        with self._starting:
+            has_changed = programs != self.programs
+        return self.ask(question) if has_changed else None
 
     def is_free_for_this_thread(self) -> bool:
         """For a function that only evaluates. A thread that reads data must not take the hosts from one that trains."""
@@ -131,7 +164,7 @@ class Session:
         detour, home = self._detours.setdefault(model, Detour()), self._home_of(whole, None)
         if not detour.is_on:
             hosted = self._hosted(home) if home else None
-            hosts_decode = isinstance(batch, EncodedRows)
+            hosts_decode = isinstance(batch, Unfinished)
             extent = extent_for(Phase.TRAIN, hosted, may_leave=not detour.has_lost, hosts_decode=hosts_decode)
             if extent is not Extent.DRIVER:
                 return None

@@ -19,11 +19,11 @@ from autodist_ray.compat.keras_internals import AnyVariable
 from autodist_ray.compiler.draws import Draws, has_seeded_draws
 from autodist_ray.compiler.ir import Nest
 from autodist_ray.compiler.trace.whole import TraceSettings, WholeStep, WholeTracer
-from autodist_ray.data.batch import types_of
 from autodist_ray.model import sending, tables
 from autodist_ray.model.variables import ModelVariables, StandIn
 from autodist_ray.payload.batches import SentBatch
-from autodist_ray.payload.steps import State, is_static_table, why_it_cannot_leave
+from autodist_ray.payload.steps import State, why_it_cannot_leave
+from autodist_ray.payload.tables import is_static_table
 from autodist_ray.protocol.messages import Phase
 
 Seeding = Union[random.Random, None, Literal[False]]
@@ -131,9 +131,13 @@ class ModelTracing(Tracing):
         sizes = [layer.batch_shape[0] for layer in layers if isinstance(layer, keras.layers.InputLayer)]
         return any(sizes) or any(getattr(layer, "stateful", False) for layer in layers)
 
+    def known(self, batch: SentBatch, settings: TraceSettings) -> WholeStep | None:
+        """The trace that has run such a batch before. Any thread may ask."""
+        return self._known.get((batch.outline, settings))
+
     def find(self, batch: SentBatch, settings: TraceSettings) -> WholeStep | None:
         key = batch.outline, settings
-        found = self._known.get(key) or self._tracer.find(types_of((batch.load(),)), settings)
+        found = self._known.get(key) or self._tracer.find(batch.types(), settings)
         if found:
             if len(self._known) > _MAX_REMEMBERED:
                 self._known.clear()
@@ -145,7 +149,7 @@ class ModelTracing(Tracing):
         found = self.find(batch, settings)
         if found:
             return found
-        types = types_of((batch.load(),))
+        types = batch.types()
         with watching.only_values(), one_device.as_its_step(self.model):
             whole = self._tracer.for_types(types, settings)
             unbuilt = [call for call in whole.step.calls if not call.optimizer.built]

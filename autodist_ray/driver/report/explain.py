@@ -32,8 +32,8 @@ def explain_file(strategy: Strategy) -> Explanation:
     return _joined(_replicas(strategy), table([("variable", "parts", "kept in step by"), *rows]), note)
 
 
-def explain_run(run: Run, line_of: Callable[[int], str] = lambda origin: "") -> Explanation:
-    """`line_of` gives the user's line for an op, where only the driver knows it."""
+def explain_run(run: Run, line_of: Callable[[int], str] = lambda origin: "", of_input: str = "") -> Explanation:
+    """`line_of` gives the user's line for an op, where only the driver knows it. `of_input` says how data comes."""
     # The command that explains a file needs no Ray.
     from autodist_ray.driver import measuring
 
@@ -60,6 +60,8 @@ def explain_run(run: Run, line_of: Callable[[int], str] = lambda origin: "") -> 
     notes += [
         f"The step also reads {name} whole, so each replica keeps a copy." for name in tables if name in step.read_whole
     ]
+    if of_input:
+        notes.append(f"Input: {of_input}.")
     if run.balance.weights:
         shares = checks.listed([f"{weight:.0%}" for weight in run.balance.weights], 16)
         notes.append(f"The replicas differ in speed, so by rank they get {shares} of a batch's rows.")

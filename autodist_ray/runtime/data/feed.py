@@ -96,6 +96,9 @@ class Feed:
         """What `next` is likely to give, unless rank 0 scatters it. It raises nothing, and moves no position."""
         return self._batch({n: each.coming() if isinstance(each, Stream) else END for n, each in self._streams.items()})
 
+    def begin(self) -> None:
+        """A pipeline prefetches for itself."""
+
     def rows_by_rank(self, step: int) -> None:
         """No replica knows what another will read."""
 

@@ -12,9 +12,9 @@ import tensorflow as tf
 from autodist_ray.compat import datasets
 from autodist_ray.compat.datasets import Stage, StageType
 from autodist_ray.compiler.walk import all_nodes
+from autodist_ray.data import files
 from autodist_ray.model.assets import table_digests
 from autodist_ray.model.randomness import is_seed
-from autodist_ray.runtime.data import files
 from autodist_ray.runtime.data.pipeline import Pipeline
 
 _UNORDERED = re.compile("Random|Sampling|Multinomial|Rng|PyFunc|Generator|Iterator|DataService|Snapshot|Variable")

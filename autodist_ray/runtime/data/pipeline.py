@@ -1,12 +1,9 @@
-"""Rearranges a `tf.data` pipeline so that batches are chosen, and skipped, before its maps have run on them.
-
-Shuffling, repeating and batching do not look at the elements, so the maps can come after them. What lies beneath the
-lowest stage that can be moved like that is the base.
-"""
+"""Reads a `tf.data` pipeline from any place in any pass. Batches that are skipped are dropped before its maps run."""
 
 from __future__ import annotations
 
 import itertools
+from dataclasses import replace
 from typing import Callable, Iterator, Sequence
 
 import numpy as np
@@ -15,21 +12,21 @@ import tensorflow as tf
 from autodist_ray.compat import datasets, hooks
 from autodist_ray.compat.datasets import Stage, StageType
 from autodist_ray.compiler.ir import Nest
+from autodist_ray.data.cutting import Cut, Cutter
 from autodist_ray.data.iterators import elements_of
 
-_MOVABLE = (
-    StageType.MAP,
-    StageType.BATCH,
-    StageType.SHUFFLE,
-    StageType.REPEAT,
-    StageType.TAKE,
-    StageType.SKIP,
-    StageType.PREFETCH,
-    StageType.OPTIONS,
-)
 _FREE = (StageType.IN_MEMORY, StageType.BATCH, StageType.TAKE, StageType.SKIP, StageType.OPTIONS, StageType.PREFETCH)
 # How far apart the passes of an endless `repeat` start, in openings of the shuffles beneath it.
 _OPENINGS_A_PASS = 1 << 32
+
+
+class _WholeMaps(Cutter[Stage]):
+    """The tail stays in this process, so it can take any map as it is."""
+
+    def with_map(self, before: Cut[Stage], stage: Stage) -> Cut[Stage]:
+        if before.batch:
+            return replace(before, batch_maps=(*before.batch_maps, stage))
+        return replace(before, row_maps=(*before.row_maps, stage))
 
 
 class Pipeline:
@@ -38,19 +35,13 @@ class Pipeline:
     def __init__(self, dataset: tf.data.Dataset, tick: Callable[[], None]) -> None:
         self.dataset, self._tick = dataset, tick
         self.cardinality = self.length = int(dataset.cardinality())
-        self.base, self.stages = _unstack(dataset)
-        self.maps = [stage for stage in self.stages if stage.kind is StageType.MAP]
-        self._lower = [
-            stage for stage in self.stages if stage.kind not in (StageType.MAP, StageType.PREFETCH, StageType.OPTIONS)
-        ]
-        self._batch = next((stage for stage in self.stages if stage.kind is StageType.BATCH), None)
-        below = self.stages[: self.stages.index(self._batch)] if self._batch else []
-        self._row_maps = [stage for stage in below if stage.kind is StageType.MAP]
+        cut = _WholeMaps().cut(dataset)
+        self.base, self.maps, self._batch = cut.base, [*cut.row_maps, *cut.batch_maps], cut.batch
+        self._row_maps = list(cut.row_maps) if cut.batch else []
+        self._lower = [link.stage for link in cut.links]
         self._upper: list[Stage] | None = None
-        self._chain = [self.base]
+        self._chain = [cut.base, *(link.made for link in cut.links)]
         """The base, then what each of the lower stages makes of it."""
-        for stage in self._lower:
-            self._chain.append(self._apply(stage, self._chain[-1]))
         self.can_seek = self._is_seekable()
         self._opened = 0
         self._is_as_given = True
@@ -87,7 +78,7 @@ class Pipeline:
 
     def _finished(self, lower: tf.data.Dataset) -> tf.data.Dataset:
         if self._upper is None:
-            prefetch = [stage for stage in self.stages if stage.kind is StageType.PREFETCH][-1:]
+            prefetch = [stage for stage in datasets.stages_of(self.dataset) if stage.kind is StageType.PREFETCH][:1]
             self._upper = [*self._rebatching(lower), *self.maps[len(self._row_maps) :], *prefetch]
         options = tf.data.Options()
         options.deterministic = True
@@ -181,25 +172,3 @@ def _through(stages: Sequence[Stage], source: tf.data.Dataset) -> tf.data.Datase
     for stage in stages:
         source = stage.on(source)
     return source
-
-
-def _unstack(dataset: tf.data.Dataset) -> tuple[tf.data.Dataset, list[Stage]]:
-    """The base, and the stages above it from the bottom up. At most one of them batches."""
-    stages: list[Stage] = []
-    while (stage := Stage(dataset)).kind in _MOVABLE:
-        is_below_batch = any(each.kind is StageType.BATCH for each in stages)
-        if is_below_batch and (
-            stage.kind is StageType.BATCH or (stage.kind is StageType.MAP and not _can_batch(stage.inputs[0]))
-        ):
-            break
-        stages.insert(0, stage)
-        (dataset,) = stage.inputs
-    return dataset, stages
-
-
-def _can_batch(dataset: tf.data.Dataset) -> bool:
-    """Whether the rows that its lowest movable map gets all have one shape."""
-    while (stage := Stage(dataset)).kind in _MOVABLE and stage.kind is not StageType.BATCH:
-        (dataset,) = stage.inputs
-    specs = tf.nest.flatten(dataset.element_spec)
-    return all(isinstance(spec, tf.TensorSpec) and spec.shape.is_fully_defined() for spec in specs)

@@ -27,6 +27,7 @@ class Prefetch:
             return batch
         self._copies = own = self._copying(batch)
         self._copies = self._copying(source.coming())
+        source.begin()
         return batch._replace(flat=[own[x.ref()].result() if x.ref() in own else x for x in batch.flat])
 
     def _copying(self, batch: Batch | None) -> dict[Hashable, futures.Future[tf.Tensor]]:

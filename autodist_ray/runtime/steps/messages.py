@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from typing import Callable, Iterator, NamedTuple, Optional, Sequence
+from typing import Callable, NamedTuple, Optional, Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from autodist_ray.comm import wire
+from autodist_ray.comm import any_dtype
 from autodist_ray.comm.collectives import Collectives
 from autodist_ray.comm.means import Counts, total_of
 from autodist_ray.comm.schedule import EARLY_BYTES, takes_one_round
@@ -148,10 +148,12 @@ def _exchange(collectives: Collectives, label: int, items: Sequence[_Item], *arr
     large = [at for at, item in enumerate(items) if _needs_a_ring(item, own[at][0], collectives.size)]
     # Of a large sum, only the shape goes with the message. A ring of tensors that differ in size would never close.
     told = [[np.empty((0, *each[0].shape), each[0].dtype)] if at in large else each for at, each in enumerate(own)]
-    sent = collectives.all_gather([part for each in told for array in each for part in _encoded(array)], label).wait()
-    by_rank = [iter(each) for each in sent]
+    sent = collectives.all_gather(
+        [part for each in told for array in each for part in any_dtype.encoded(array)], label
+    ).wait()
+    by_rank = [any_dtype.decoded(iter(each)) for each in sent]
     results = [
-        _combined(item, collectives.rank, [[_decoded(array, parts) for array in like] for parts in by_rank])
+        _combined(item, collectives.rank, [[next(parts) for _ in like] for parts in by_rank])
         for item, like in zip(items, told)
     ]
     ones = Counts([1.0] * collectives.size)
@@ -163,22 +165,6 @@ def _exchange(collectives: Collectives, label: int, items: Sequence[_Item], *arr
 
 def _needs_a_ring(item: _Item, values: np.ndarray, size: int) -> bool:
     return item.how is Reduction.SUM and values.dtype.kind == "f" and not takes_one_round(values.nbytes, size)
-
-
-def _encoded(array: np.ndarray) -> list[np.ndarray]:
-    """As arrays of the dtypes that can travel."""
-    if array.dtype == object:
-        lengths = np.array([len(text) for text in array.flat], np.int64).reshape(array.shape)
-        return [lengths, np.frombuffer(b"".join(array.flat), np.uint8)]
-    return [array if array.dtype in wire.DTYPES else np.ascontiguousarray(array[..., None]).view(np.uint8)]
-
-
-def _decoded(like: np.ndarray, parts: Iterator[np.ndarray]) -> np.ndarray:
-    first = next(parts)
-    if like.dtype == object:
-        data, ends = next(parts).tobytes(), np.cumsum(first).tolist()
-        return np.array([data[start:end] for start, end in zip([0, *ends], ends)], object).reshape(first.shape)
-    return first if like.dtype in wire.DTYPES else first.view(like.dtype)[..., 0]
 
 
 def _combined(item: _Item, rank: int, by_rank: Sequence[Sequence[np.ndarray]]) -> np.ndarray:

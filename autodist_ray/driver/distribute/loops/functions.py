@@ -29,7 +29,7 @@ from autodist_ray.driver.distribute.replay import Replay, on_the_driver
 from autodist_ray.model import tables
 from autodist_ray.payload.arguments import Arguments, rows_among
 from autodist_ray.payload.batches import SentBatch, TensorBatch
-from autodist_ray.payload.steps import is_static_table
+from autodist_ray.payload.tables import is_static_table
 from autodist_ray.protocol.messages import Answer, Phase
 
 _OPAQUE = (tf.resource, tf.variant)

@@ -15,6 +15,8 @@ READERS = re.compile("ReadFile|(TFRecord|TextLine|FixedLengthRecord|CSV)Dataset"
 _HIDDEN = re.compile("LoadDataset|SqlDataset|IO>|MatchingFiles|Restore|TableFromTextFile")
 _MAKES_NAMES = re.compile("StringJoin|StringFormat|AsString|RegexReplace|Substr|ReduceJoin")
 _HASHED_BYTES, _SAMPLED_BYTES = 256 << 20, 4096
+# Opening more files than this would take a large part of an epoch.
+_MOST_OPENED = 10_000
 
 
 def base_names_its_files(nodes: Sequence[tf.compat.v1.NodeDef]) -> bool:
@@ -38,7 +40,8 @@ def map_names_its_files(nodes: Sequence[tf.compat.v1.NodeDef], is_first: bool) -
 def facts_of(texts: Iterable[bytes], tick: Callable[[], None]) -> list[object]:
     """Of those that name a file here. A URI names the same everywhere.
 
-    Too much to hash is known by each file's size, time and first bytes, as copies of one file have them.
+    Too much to hash is known by each file's size, time and first bytes, as copies of one file have them. Of very
+    many files, only a sample is opened.
     """
     found = {}
     for text in sorted(set(texts)):
@@ -51,9 +54,12 @@ def facts_of(texts: Iterable[bytes], tick: Callable[[], None]) -> list[object]:
     found = {path: status for path, status in found.items() if stat.S_ISREG(status.st_mode)}
     is_small = sum(status.st_size for status in found.values()) <= _HASHED_BYTES
     facts: list[object] = []
-    for path, status in found.items():
+    stride = 1 if is_small else 1 + len(found) // _MOST_OPENED
+    for number, (path, status) in enumerate(found.items()):
         tick()
-        with open(path, "rb") as file:
-            digest = hashlib.sha256(file.read(-1 if is_small else _SAMPLED_BYTES)).digest()
+        digest = b""
+        if not number % stride:
+            with open(path, "rb") as file:
+                digest = hashlib.sha256(file.read(-1 if is_small else _SAMPLED_BYTES)).digest()
         facts.append((path, status.st_size, 0 if is_small else int(status.st_mtime), digest))
     return facts

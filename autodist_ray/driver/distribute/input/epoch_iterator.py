@@ -6,11 +6,11 @@ import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Iterable, Iterator, NamedTuple, Sequence
+from typing import Callable, Iterable, Iterator, NamedTuple, Sequence
 
 from autodist_ray.compat import keras_loops, watching
 from autodist_ray.data.iterators import raising
-from autodist_ray.driver.distribute.sources import BatchSource
+from autodist_ray.driver.distribute.input.sources import Source
 from autodist_ray.payload.batches import SentBatch
 from autodist_ray.protocol.messages import Phase
 
@@ -48,13 +48,23 @@ class Pace:
 
 
 class EpochIterator:
-    """With a `pace`, it reads ahead and hands over many executions as one. With none, callbacks hear of each."""
+    """With a `pace`, it reads ahead and hands over many executions as one. With none, callbacks hear of each.
+
+    `send_ahead` is given each chunk that has been read while the one before it runs.
+    """
 
     def __init__(
-        self, source: BatchSource, phase: Phase, steps: int | None, per_execution: int, pace: Pace | None
+        self,
+        source: Source,
+        phase: Phase,
+        steps: int | None,
+        per_execution: int,
+        pace: Pace | None,
+        send_ahead: Callable[[Sequence[SentBatch]], None],
     ) -> None:
         self.epochs = keras_loops.Epochs(source.adapter, source.open_pass, steps, per_execution)
         self._source, self._phase, self._per_execution, self._pace = source, phase, per_execution, pace
+        self._send_ahead = send_ahead
         self.reset, self.catch_stop_iteration = self.epochs.reset, self.epochs.catch_stop_iteration
 
     @property
@@ -73,7 +83,7 @@ class EpochIterator:
         read, is_last, rest = self._read(executions, pace.steps, _FIRST_READ_S)
         try:
             while True:
-                following = None if is_last else reader.submit(self._read, executions, pace.steps, _CHUNK_S)
+                following = None if is_last else reader.submit(self._read_and_send, executions, pace.steps)
                 batches, start = [batch for execution in read for batch in execution.batches], time.monotonic()
                 if self._phase is Phase.PREDICT:
                     for number, (begin, end, own) in enumerate(read):
@@ -91,6 +101,13 @@ class EpochIterator:
             yield 0, 0, Chunk(self._phase, rest)
         # The data's own `on_epoch_end` comes after the last step.
         next(executions, None)
+
+    def _read_and_send(
+        self, executions: Iterator[keras_loops.Execution], steps: int
+    ) -> tuple[list[_Execution], bool, Iterable[SentBatch] | None]:
+        read, is_last, rest = self._read(executions, steps, _CHUNK_S)
+        self._send_ahead([batch for execution in read for batch in execution.batches])
+        return read, is_last, rest
 
     def _read(
         self, executions: Iterator[keras_loops.Execution], steps: int, limit_s: float

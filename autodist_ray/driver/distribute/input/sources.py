@@ -1,6 +1,5 @@
 """Turns the data arguments of a Keras call into the batches that Keras would make, in a form that hosts can be sent."""
 
-import functools
 import uuid
 from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 
@@ -12,36 +11,38 @@ import tensorflow as tf
 from autodist_ray.common import checks
 from autodist_ray.compat import keras_loops, pipeline_reads
 from autodist_ray.data.iterators import elements_of
-from autodist_ray.driver.distribute import pipeline
+from autodist_ray.driver.distribute.input.dealing import Hosts
+from autodist_ray.driver.distribute.input.pipelines import route_of
 from autodist_ray.errors import ConfigError
-from autodist_ray.payload.batches import ArrayRows, BlockRows, Columns, SentBatch, Slice, TensorBatch
-from autodist_ray.payload.decoded import EncodedRows
+from autodist_ray.payload.batches import ArrayRows, BlockRows, Columns, SentBatch, Slice
 
 _DEFAULT_BATCH_SIZE = 32
 
 
-class BatchSource(NamedTuple):
+class Source(NamedTuple):
     adapter: Any
     open_pass: Callable[[], Iterator[SentBatch]]
+    in_words: Callable[[], str]
+    """How the data reaches the hosts."""
     captured: Sequence[tf.Tensor] = ()
     """What a pipeline's functions use, which may be variables of the model."""
     needs_spare_cpu: bool = False
 
 
-def source_of(model: keras.Model, arguments: Mapping[str, Any]) -> BatchSource:
-    """`arguments` are those that Keras would give to its data adapter."""
+def source_of(model: keras.Model, arguments: Mapping[str, Any], hosts: Hosts | None = None) -> Source:
+    """`arguments` are those that Keras would give to its data adapter. Files may be dealt to `hosts`."""
     if hasattr(arguments["x"], "iter_internal_ref_bundles"):
         return _of_ray_dataset(model, arguments)
     adapter = keras_loops.adapter_for(**arguments)
     arrays = keras_loops.take_arrays(adapter)
     dataset = adapter.get_tf_dataset()
-    if arrays is None and (cut := pipeline.for_hosts(dataset)):
-        head, function = cut
-        encoded = functools.partial(_encoded, head, ray.put(function), function.token)
-        return BatchSource(adapter, encoded, pipeline_reads.of_dataset(dataset))
     if arrays is None:
-        given = lambda: (batch for batch in map(TensorBatch, elements_of(dataset)) if batch.rows)
-        return BatchSource(adapter, given, pipeline_reads.of_dataset(dataset))
+        route = route_of(dataset, hosts)
+        is_python = not isinstance(arguments["x"], tf.data.Dataset)
+        in_words = (
+            (lambda: "the driver reads the batches, and sends each host its rows") if is_python else route.in_words
+        )
+        return Source(adapter, route.open_pass, in_words, pipeline_reads.of_dataset(dataset))
     stored, size = ray.put(arrays), adapter.batch_size
     # Taking an element from a dataset costs as much as a small step.
     options = tf.data.Options()
@@ -52,41 +53,24 @@ def source_of(model: keras.Model, arguments: Mapping[str, Any]) -> BatchSource:
         for some in map(np.asarray, elements_of(numbers)):
             yield from (ArrayRows(stored, some[start : start + size]) for start in range(0, len(some), size))
 
-    return BatchSource(adapter, picked)
+    return Source(adapter, picked, lambda: "each host has the arrays, and the driver sends the numbers of their rows")
 
 
-def _encoded(dataset: tf.data.Dataset, function: ray.ObjectRef, token: str) -> Iterator[SentBatch]:
-    columns = lambda batch: [tensor.numpy() for tensor in tf.nest.flatten(batch)]
-    return (EncodedRows(function, token, columns(batch)) for batch in elements_of(dataset))
+def _of_ray_dataset(model: keras.Model, arguments: Mapping[str, Any]) -> Source:
+    from autodist_ray.cluster.ray_data import reading
 
-
-def _of_ray_dataset(model: keras.Model, arguments: Mapping[str, Any]) -> BatchSource:
-    from autodist_ray.cluster.ray_data import shared
-
-    names, bundles = shared.reader_of(arguments["x"])
+    names, bundles = reading.reader_of(arguments["x"])
     columns = _columns(model, names, arguments)
     size = checks.whole_number("batch_size", arguments.get("batch_size") or _DEFAULT_BATCH_SIZE, 1)
 
     def batches() -> Iterator[SentBatch]:
-        slices, missing, nbytes = [], size, 0
-        for bundle in bundles():
-            for block, facts in zip(bundle.block_refs, bundle.metadata):
-                start = 0
-                while start < facts.num_rows:
-                    taken = min(missing, facts.num_rows - start)
-                    slices.append(Slice(block, start, start + taken))
-                    start, missing, nbytes = (
-                        start + taken,
-                        missing - taken,
-                        nbytes + facts.size_bytes * taken // facts.num_rows,
-                    )
-                    if not missing:
-                        yield BlockRows(slices, columns, nbytes)
-                        slices, missing, nbytes = [], size, 0
-        if slices:
-            yield BlockRows(slices, columns, nbytes)
+        return (
+            BlockRows([Slice(*each) for each in own], columns, nbytes)
+            for own, nbytes in reading.batches(bundles(), size)
+        )
 
-    return BatchSource(keras_loops.Unsized(), batches, needs_spare_cpu=True)
+    in_words = "the hosts fetch the Ray dataset's blocks themselves"
+    return Source(keras_loops.Unsized(), batches, lambda: in_words, needs_spare_cpu=True)
 
 
 def _columns(model: keras.Model, names: Sequence[str], arguments: Mapping[str, Any]) -> Columns:

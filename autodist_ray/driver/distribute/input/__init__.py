@@ -1,0 +1,1 @@
+"""How the data of a Keras call reaches the hosts."""
