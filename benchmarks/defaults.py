@@ -79,7 +79,7 @@ def _fit(task, times=2):
     return functools.partial(epoch_s, model, endless(task, times))
 
 
-def epoch_s(model, data, steps, callbacks=()):
+def epoch_s(model, data, steps, callbacks=(), keras=keras):
     """Without the weights' way back to the driver, which a call takes once."""
     times = []
     note = lambda epoch, logs: times.append(time.perf_counter())

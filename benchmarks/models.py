@@ -86,6 +86,22 @@ def resnet(keras):
     return keras.Model((inputs,), layers.Dense(10)(layers.GlobalAveragePooling2D()(hidden)))
 
 
+def skeleton(keras):
+    """ResNet-50's 53 convolutions and normalizations, so narrow that what is left is what a GPU would wait for."""
+    layers = keras.layers
+
+    def convolved(given, size):
+        return layers.BatchNormalization()(layers.Conv2D(8, size, padding="same", use_bias=False)(given))
+
+    inputs = keras.Input((4, 4, 3))
+    hidden = layers.ReLU()(convolved(inputs, 3))
+    for blocks in (3, 4, 6, 3):
+        for block in range(blocks):
+            branch = convolved(layers.ReLU()(convolved(layers.ReLU()(convolved(hidden, 1)), 3)), 1)
+            hidden = layers.ReLU()(branch + (hidden if block else convolved(hidden, 1)))
+    return keras.Model((inputs,), layers.Dense(10)(layers.GlobalAveragePooling2D()(hidden)))
+
+
 def recommender(keras):
     layers = keras.layers
     numbers, ids = keras.Input((DENSE_FEATURES,)), [keras.Input((), dtype="int32") for _ in TABLE_ROWS]
@@ -113,6 +129,7 @@ def _clicks(random):
     return (_numbers(random, 256, DENSE_FEATURES), *ids), _classes(random, 2, 256)
 
 
+SKELETON = Task(skeleton, lambda random: ((_numbers(random, 4, 4, 4, 3),), _classes(random, 10, 4)), "SGD")
 TASKS = {
     "MLP, Adam": Task(mlp, lambda random: ((_numbers(random, 64, 784),), _classes(random, 10, 64)), "Adam"),
     "Transformer, Adam": Task(transformer, _sentences, "Adam"),

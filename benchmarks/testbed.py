@@ -13,7 +13,7 @@ import psutil
 import ray
 
 _INSIDE = "AUTODIST_RAY_BENCH_NAMESPACE"
-HOSTS = 4
+HOSTS, MOST_HOSTS = 4, 8
 
 
 def enter_private_network():
@@ -41,7 +41,8 @@ class Testbed:
             TF_CPP_MIN_LOG_LEVEL="3", PYTHONPATH=str(Path(__file__).parents[1]), RAY_enable_worker_prestart="0"
         )
         network = "10.88.0" if self.can_shape else "127.0.0"
-        self.hosts = [f"{network}.{number}" for number in range(2, HOSTS + 2)]
+        self._addresses = [f"{network}.{number}" for number in range(2, MOST_HOSTS + 2)]
+        self.hosts = self._addresses[:HOSTS]
         if self.can_shape:
             self._make_links()
         command = str(Path(sys.executable).with_name("ray"))
@@ -55,7 +56,7 @@ class Testbed:
             self.start(host)
 
     def start(self, host):
-        index = self.hosts.index(host)
+        index = self._addresses.index(host)
         inside = ["ip", "netns", "exec", f"host{index}"] if self.can_shape else []
         ports = [f"--min-worker-port={20_000 + 2000 * index}", f"--max-worker-port={21_999 + 2000 * index}"]
         options = [f"--address={self._head}:6399", "--num-cpus=12", f"--node-ip-address={host}", *ports]
@@ -80,6 +81,18 @@ class Testbed:
         finally:
             for host in self.hosts[count:]:
                 self.start(host)
+
+    @contextlib.contextmanager
+    def with_all(self):
+        """`MOST_HOSTS` of them. The further ones are never shaped."""
+        for host in self._addresses[HOSTS:]:
+            self.start(host)
+        try:
+            yield
+        finally:
+            for host in self._addresses[HOSTS:]:
+                self.kill(host)
+            self._wait_for(HOSTS)
 
     @property
     def rates(self):
@@ -120,7 +133,7 @@ class Testbed:
             "link set hub up",
         ):
             _run(f"ip {command}")
-        for index, host in enumerate(self.hosts):
+        for index, host in enumerate(self._addresses):
             _run(f"ip netns add host{index}")
             _run(f"ip link add link{index} type veth peer name eth0 netns host{index}")
             _run(f"ip link set link{index} master hub up")

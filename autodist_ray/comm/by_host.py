@@ -24,13 +24,17 @@ class ByHost:
     has two replicas, or there is one host, every replica speaks for itself.
     """
 
-    def __init__(self, everyone: Collectives, hosts: Sequence[Sequence[int]]) -> None:
+    def __init__(
+        self, everyone: Collectives, hosts: Sequence[Sequence[int]], speaks_for: Sequence[Sequence[int]] = ()
+    ) -> None:
+        """Where `everyone` is only the leaders, `speaks_for` has the ranks behind each."""
+        self._speaks_for = speaks_for or [[rank] for rank in range(everyone.size)]
         self.has_leaders = 1 < len(hosts) < everyone.size
         self._everyone = everyone
         self._hosts = hosts if self.has_leaders else [[rank] for rank in range(everyone.size)]
         self._local = next(ranks for ranks in self._hosts if everyone.rank in ranks)
         leads = self.has_leaders and everyone.rank == self._local[0]
-        self._leaders = everyone.among([ranks[0] for ranks in hosts]) if leads else everyone
+        self.leaders = everyone.among([ranks[0] for ranks in hosts]) if leads else everyone
         self._sequence = 0
         self._unsent: deque[tuple[Tag, Work[Work[Arrays]]]] = deque()
 
@@ -47,7 +51,7 @@ class ByHost:
             return [rounded]
 
         def exchange(arrays: Arrays, by_host: Weights) -> Work[Arrays]:
-            work = self._leaders.all_reduce(arrays[0], by_host, label, carried)
+            work = self.leaders.all_reduce(arrays[0], by_host, label, carried)
 
             def finish() -> Arrays:
                 mean = work.wait()
@@ -65,11 +69,13 @@ class ByHost:
         """The mean of this rank's `segment` of each."""
 
         def rows(array: np.ndarray, ranks: Sequence[int]) -> slice:
-            first, last = (segment(len(array), rank, self._everyone.size) for rank in (ranks[0], ranks[-1]))
+            behind = self._speaks_for
+            ends = behind[ranks[0]][0], behind[ranks[-1]][-1]
+            first, last = (segment(len(array), rank, behind[-1][-1] + 1) for rank in ends)
             return slice(first.start, last.stop)
 
         def exchange(arrays: Arrays, by_host: Weights) -> Work[Arrays]:
-            came = self._leaders.all_to_all([[x[rows(x, ranks)] for x in arrays] for ranks in self._hosts], label)
+            came = self.leaders.all_to_all([[x[rows(x, ranks)] for x in arrays] for ranks in self._hosts], label)
             return Work(lambda: [mean_like(terms, by_host) for terms in zip(*came.wait())])
 
         def own(gradient: np.ndarray, of_host: np.ndarray) -> np.ndarray:
@@ -90,7 +96,7 @@ class ByHost:
             return [[term[at : at + 2] for term in terms] for at in range(0, len(pairs), 2)]
 
         def exchange(arrays: Arrays, by_host: Weights) -> Work[Arrays]:
-            gathered = self._leaders.all_gather(arrays, label)
+            gathered = self.leaders.all_gather(arrays, label)
             return Work(lambda: [x for table in by_table(gathered.wait()) for x in weighted_rows(table, by_host)])
 
         def combine(terms: Sequence[Arrays], local: Weights) -> Arrays:

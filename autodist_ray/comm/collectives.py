@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+import functools
+import itertools
+from typing import Callable, Sequence
 
 import numpy as np
 
 from autodist_ray.comm import schedule
-from autodist_ray.comm.means import Counts, aligned_empty, sum_dtype, weighted_mean
+from autodist_ray.comm.means import Counts, aligned_empty, aligned_join, divisor, sum_dtype, weighted_mean
 from autodist_ray.comm.tcp import Endpoint
 from autodist_ray.comm.wire import MessageType, Tag
 from autodist_ray.comm.work import Work
 from autodist_ray.errors import TrainingError
 
+Arrays = Sequence[np.ndarray]
+Merge = Callable[[Arrays, Arrays], Arrays]
 _GAVE_UP = -1
 
 
@@ -20,7 +24,7 @@ class Collectives:
     """One replica's side. All replicas must make the same calls in the same order.
 
     No call blocks; only `Work.wait` does. `label` names the call's place in the step, and waiting raises if a peer
-    gave another. Means are summed in rank order, so every replica gets the same bits.
+    gave another. Means are summed in one order, so every replica gets the same bits.
     """
 
     def __init__(self, endpoint: Endpoint, size: int, members: Sequence[int] | None = None) -> None:
@@ -52,6 +56,43 @@ class Collectives:
             self._send([rank], tag, by_rank[rank], label)
         return Work(lambda: [by_rank[r] if r == self.rank else self.receive(r, tag, label) for r in range(self.size)])
 
+    def merged_at_once(self, own: Arrays, merge: Merge, label: int = 0) -> Arrays:
+        """All replicas' arrays as one, in one round. `merge` is given those of earlier and of later ranks."""
+        return functools.reduce(merge, self.all_gather(own, label).wait())
+
+    def merged_in_pairs(self, own: Arrays, merge: Merge, label: int = 0) -> Work[Arrays]:
+        """As `merged_at_once`, in log n rounds. Those go on only in `wait`, so all must wait in the same order."""
+        if not schedule.goes_in_pairs(0, self.size):
+            gathered = self.all_gather(own, label)
+            return Work(lambda: functools.reduce(merge, gathered.wait()))
+        tag, (helps, is_helped, partners) = (
+            Tag(MessageType.PAIRS, self._next_sequence()),
+            schedule.pairing(self.rank, self.size),
+        )
+
+        def finish() -> Arrays:
+            if is_helped:
+                self._send([self.rank - 1], tag, own, label)
+                return self.receive(self.rank - 1, tag, label)
+            arrays = own if helps is None else merge(own, self.receive(helps, tag, label))
+            for partner in partners:
+                self._send([partner], tag, arrays, label)
+                theirs = self.receive(partner, tag, label)
+                # Both merge the same two in the same order, and so get the same bits.
+                arrays = merge(arrays, theirs) if self.rank < partner else merge(theirs, arrays)
+            if helps is not None:
+                self._send([helps], tag, arrays, label)
+            return arrays
+
+        return Work(finish)
+
+    def gathered_in_pairs(self, arrays: Arrays) -> list[Arrays]:
+        """As `all_gather`, for small arrays."""
+        own = [np.array([len(arrays)]), *arrays]
+        counts, *flat = self.merged_in_pairs(own, lambda a, b: [np.concatenate([a[0], b[0]]), *a[1:], *b[1:]]).wait()
+        given = iter(flat)
+        return [list(itertools.islice(given, count)) for count in counts.tolist()]
+
     def reduce_scatter(
         self, flat: np.ndarray, weights: Sequence[float], label: int = 0, out: np.ndarray | None = None
     ) -> Work[np.ndarray]:
@@ -76,6 +117,8 @@ class Collectives:
         self, flat: np.ndarray, weights: Sequence[float], label: int = 0, leftover: np.ndarray | None = None
     ) -> Work[np.ndarray]:
         """The weighted mean, in float32 at least. What rounding a sum to half width loses is written to `leftover`."""
+        if schedule.goes_in_pairs(flat.nbytes, self.size) and sum_dtype(flat.dtype) == flat.dtype:
+            return self._in_pairs(flat, weights, label)
         if schedule.takes_one_round(flat.nbytes, self.size):
             return self._in_one_round(flat, weights, label)
         mean = aligned_empty(flat.shape, sum_dtype(flat.dtype))
@@ -108,6 +151,17 @@ class Collectives:
     def give_up(self) -> None:
         """In place of an `all_gather` or `all_to_all` that this replica cannot reach. The others' wait then raises."""
         self._send(self._others, Tag(MessageType.GATHER, self._next_sequence()), (), _GAVE_UP)
+
+    def _in_pairs(self, flat: np.ndarray, weights: Sequence[float], label: int) -> Work[np.ndarray]:
+        def added(earlier: Arrays, later: Arrays) -> Arrays:
+            with np.errstate(all="ignore"):  # Loss scaling makes infinities on purpose.
+                return [earlier[0] + later[0]]
+
+        share = weights[self.rank] / divisor(weights)
+        with np.errstate(all="ignore"):
+            term = (flat * share).astype(flat.dtype, copy=False) if share else np.zeros_like(flat)
+        total = self.merged_in_pairs([term], added, label)
+        return Work(lambda: aligned_join(total.wait()))
 
     def _in_one_round(self, flat: np.ndarray, weights: Sequence[float], label: int) -> Work[np.ndarray]:
         sequence, spans = self._next_sequence(), schedule.spans(slice(0, flat.size), flat.itemsize)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple, Sequence
 
 ONE_ROUND_BYTES = 16 << 10
+# Up to here, a message costs more than its bytes do, so it pays to send all of them in each of log n rounds.
+IN_PAIRS_BYTES = 64 << 10
 # A larger gradient travels alone, as soon as it is made. Fusing it would copy it twice, and hold it back.
 EARLY_BYTES = 256 << 10
 # A piece is summed while the next one travels. Smaller ones cost more in messages than they gain.
@@ -20,6 +23,43 @@ class Piece(NamedTuple):
 def takes_one_round(nbytes: float, size: int) -> bool:
     """Whether everyone sends everything. Between two replicas that is also the fewest bytes."""
     return size <= 2 or nbytes <= ONE_ROUND_BYTES
+
+
+def goes_in_pairs(nbytes: float, size: int) -> bool:
+    """Among three, that would be three rounds in place of one."""
+    return size > 3 and nbytes <= IN_PAIRS_BYTES
+
+
+class Pairing(NamedTuple):
+    """One rank's part in recursive doubling. In each round, two neighbouring blocks of ranks trade what they have.
+
+    That needs a power of two, so some ranks first hand their terms to the rank before them, and then wait for the
+    result.
+    """
+
+    helps: int | None
+    """The rank after this one, for which it speaks."""
+    is_helped: bool
+    partners: Sequence[int]
+    """By round."""
+
+
+@functools.lru_cache(maxsize=None)
+def pairing(rank: int, size: int) -> Pairing:
+    rounds = size.bit_length() - 1
+    extra = size - (1 << rounds)
+    if rank < 2 * extra and rank % 2:
+        return Pairing(None, True, ())
+    place = rank // 2 if rank < 2 * extra else rank - extra
+    others = [place ^ (1 << number) for number in range(rounds)]
+    partners = [2 * other if other < extra else other + extra for other in others]
+    return Pairing(rank + 1 if rank < 2 * extra else None, False, partners)
+
+
+def rounds_in_pairs(size: int) -> int:
+    """The most that any rank takes part in."""
+    rounds = size.bit_length() - 1
+    return rounds + 2 * (size > 1 << rounds)
 
 
 def segment(length: int, rank: int, size: int) -> slice:

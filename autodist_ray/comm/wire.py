@@ -20,7 +20,19 @@ _HEADER = struct.Struct("<2sHiqqqI")  # magic, kind, sender, sequence, piece, la
 _ARRAY = struct.Struct("<BB")  # dtype, dimensions
 _COUNT, _STOP = struct.Struct("<H"), struct.Struct("<iQ")  # how many receivers; each, and its serial number
 _MAGIC = b"A1"
-_NAMES = ["float32", "float64", "float16", "bfloat16", "int32", "int64", "complex64", "complex128", "uint8"]
+_NAMES = [
+    "float32",
+    "float64",
+    "float16",
+    "bfloat16",
+    "int32",
+    "int64",
+    "complex64",
+    "complex128",
+    "uint8",
+    "uint32",
+    "uint64",
+]
 
 
 def _dtypes() -> list[np.dtype]:
@@ -40,6 +52,7 @@ class MessageType(enum.IntEnum):
     GATHER = 1
     SCATTER = 2
     SHARE = 3
+    PAIRS = 5
     # Between a host's leader and its other replicas: `by_host.py`, and with no sequence, `sync/ps/client.py`.
     WITHIN_HOST = 4
     # Between a replica and an owner: `runtime/sync/ps/protocol.py`.

@@ -51,6 +51,13 @@ def moments(layer: keras.Layer, inputs: tf.Tensor, mask: tf.Tensor | None) -> tu
     return layer._moments(inputs, mask)
 
 
+def with_moments(
+    layer: keras.Layer, of_inputs: Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]
+) -> contextlib.AbstractContextManager[None]:
+    """For a call with no mask."""
+    return replaced(layer, "_moments", lambda inputs, mask: of_inputs(inputs))
+
+
 @contextlib.contextmanager
 def with_rows(
     variables: Sequence[AnyVariable], layers: Sequence[keras.Layer], rows: int | None

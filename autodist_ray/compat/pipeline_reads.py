@@ -60,7 +60,7 @@ def note_iterator(handle: tf.Tensor, dataset: tf.data.Dataset | None) -> None:
 
 
 def with_no_reads(variant: tf.Tensor) -> tf.Tensor:
-    """For a dataset that is rebuilt from another, whose reads the caller announces."""
+    """For a dataset that is rebuilt from another, whose reads the caller announces; or a table of ours."""
     setattr(variant, _NOTE, ())
     return variant
 

@@ -16,6 +16,7 @@ import ray
 import tensorflow as tf
 
 from autodist_ray.compat import tf_internals
+from autodist_ray.compat.pipeline_reads import with_no_reads
 from autodist_ray.compiler.fragments import Fragment
 from autodist_ray.compiler.ir import Nest, Types
 from autodist_ray.payload.batches import Fetch, SentBatch, TensorBatch, bytes_of, checksum, own_tensor
@@ -161,7 +162,9 @@ def _compiled(tail: Tail) -> tf_internals.FlatFunction:
 
 
 def _with_tables(ops: Fragment) -> Fragment:
-    return ops._replace(captured=[each.as_table() if isinstance(each, Contents) else each for each in ops.captured])
+    return ops._replace(
+        captured=[with_no_reads(each.as_table()) if isinstance(each, Contents) else each for each in ops.captured]
+    )
 
 
 def _mapped(row_map: RowMap, columns: Sequence[tf.Tensor], threads: int) -> tf.data.Dataset:

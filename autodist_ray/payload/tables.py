@@ -25,9 +25,12 @@ class Contents(NamedTuple):
 
 
 def contents_of(handle: tf.Tensor) -> Contents:
-    """A handle does not tell its table's dtypes, but a table refuses to be exported with others."""
+    """A handle does not tell its table's dtypes, but a lookup with others is refused. An export would abort."""
     for keys, values in itertools.product(_DTYPES[:3], _DTYPES):
         with contextlib.suppress(tf.errors.InvalidArgumentError):
+            tf.raw_ops.LookupTableFindV2(
+                table_handle=handle, keys=tf.zeros([0], keys), default_value=tf.zeros([], values)
+            )
             return Contents(*tf.raw_ops.LookupTableExportV2(table_handle=handle, Tkeys=keys, Tvalues=values))
     raise UnsupportedError("A lookup table cannot be read, as its keys or values are of an unusual dtype.")
 

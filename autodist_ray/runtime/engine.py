@@ -72,6 +72,7 @@ from autodist_ray.runtime.sync.buckets import Way
 from autodist_ray.runtime.sync.build import Links
 from autodist_ray.runtime.sync.plan import SyncPlan
 from autodist_ray.runtime.sync.ps.server import ParameterServer
+from autodist_ray.runtime.sync.siblings import Siblings
 from autodist_ray.shipping.parcel import Parcel
 from autodist_ray.strategy.auto import Auto, choose
 from autodist_ray.strategy.message import Strategy
@@ -91,6 +92,7 @@ class BuiltinEngine(StateAccess):
         self._devices = Devices(host)
         self._network = Network(host.address, job.secret, job.timeout_s)
         self._endpoints: list[Endpoint] = []
+        self._siblings: Siblings | None = None
         self._threads = Threads(host.name, [])
         self._programs: list[Program] = []
         self._inputs: list[Inputs] = []
@@ -189,18 +191,22 @@ class BuiltinEngine(StateAccess):
 
     def listen(self, strategy: bytes, description: Description) -> Mapping[int, Contact]:
         host, plan, workers = self._host.name, self._plan(strategy, description), self._threads.workers
-        if plan.uses_tf_collectives and len(plan.ranks) == 1 and not self._job.names_nccl:
+        if (
+            plan.sums_on_gpus(host) or (plan.uses_tf_collectives and len(plan.ranks) == 1)
+        ) and not self._job.names_nccl:
             # NCCL's devices find each other by a socket, even inside a host.
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         gateway = Gateway(self._network) if len(workers) > 1 else None
         endpoints = [self._endpoint(worker.rank, f"rank {worker.rank} on {host}", gateway) for worker in workers]
+        if plan.is_global and len(workers) > 1:
+            self._siblings = Siblings(plan.ranks[host], self._devices.cpu, endpoints[0])
         others = [rank for rank, device in enumerate(plan.strategy.replicas) if device.host_address != host]
         peer = min(others, key=lambda rank: (rank - workers[0].rank) % plan.size, default=None) if workers else None
 
         def place(
             program: Program, inputs: Inputs, analysis: StepAnalysis, worker: Worker, endpoint: Endpoint
         ) -> Replica:
-            links = Links(plan, endpoint, self._devices.cpu, self._host.group_key)
+            links = Links(plan, endpoint, self._devices.cpu, self._host.group_key, self._siblings)
             worker.status.waiting_for = links.waiting_for
             variables = ReplicaVariables(analysis, plan, worker.rank)
             has_empty = self._has_empty_shard and program.shards_itself
@@ -328,6 +334,7 @@ class BuiltinEngine(StateAccess):
     def roll_back(self, limit: int) -> bool:
         for replica, worker in zip(self._replicas, self._threads.workers):
             while worker.is_busy and not replica.is_stuck_in_tensorflow:
+                self._end_vain_waits()
                 time.sleep(_POLL_S)
         return all(replica.undo.roll_back(replica.gate.done, limit) for replica in self._replicas)
 
@@ -337,10 +344,13 @@ class BuiltinEngine(StateAccess):
         while any(worker.is_busy for worker in self._threads.workers):
             if time.monotonic() > until:
                 return False
+            self._end_vain_waits()
             time.sleep(_POLL_S)
         return not self._devices.has_servers
 
     def close(self) -> None:
+        if self._siblings:
+            self._siblings.close()
         for replica in self._replicas:
             replica.links.endpoint.close()
         for worker in self._threads.workers:
@@ -384,6 +394,12 @@ class BuiltinEngine(StateAccess):
             elif has_begun:
                 found.append(endpoint.describe_stall(Waits.FOR_NOBODY))
         return [stall for stall in found if stall]
+
+    def _end_vain_waits(self) -> None:
+        """After a `halt`, once no replica here can finish another step."""
+        busy = [replica for replica, worker in zip(self._replicas, self._threads.workers) if worker.is_busy]
+        if self._siblings and all(replica.gate.waits_in_vain() for replica in busy):
+            self._siblings.close()
 
     def _call(self, method: str, arguments: frames.Arguments) -> frames.Result:
         """A call on the direct line."""

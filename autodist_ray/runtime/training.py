@@ -32,8 +32,7 @@ def train(replica: Replica, feed: BatchSource, steps: Steps) -> Outcome:
     traces.follow(steps.balance)
     if steps.shares:
         feed.coming()  # Fetching a call's arrays is the links' time, and not this replica's.
-    endpoint = replica.links.endpoint
-    rows_before, waited_before, start = replica.status.rows, endpoint.waited_s, time.monotonic()
+    rows_before, waited_before, start = replica.status.rows, replica.links.waited_s, time.monotonic()
     if traces is replica.training:
         metrics.open(replica.rank)
     gate.begin()
@@ -42,7 +41,7 @@ def train(replica: Replica, feed: BatchSource, steps: Steps) -> Outcome:
     with replica.backup.for_one_call(steps.backs_up_hashes) if steps.hashes_rows else contextlib.nullcontext():
         last = run_steps(replica, feed, replica.profiling if steps.profiled else traces, metrics, steps, gate)
     seconds, rows = time.monotonic() - start, replica.status.rows - rows_before
-    effort = Effort(gate.done, rows, seconds, seconds - (endpoint.waited_s - waited_before))
+    effort = Effort(gate.done, rows, seconds, seconds - (replica.links.waited_s - waited_before))
     gate.end()
     replica.status.step_number = None
     intervals = {replica.rank: replica.timeline.take() if steps.profiled else []}

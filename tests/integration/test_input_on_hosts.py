@@ -6,9 +6,9 @@ import pytest
 import tensorflow as tf
 
 from autodist_ray.payload.decoded import EncodedRows
+from tests.integration.test_safe_defaults import kill
 from tests.support import texts
 from tests.support.alone import assert_as_alone, block
-from tests.support.faults import kill
 from tests.support.pictures import COUNT, augment, classifier, load, named, written_to
 
 

@@ -8,6 +8,7 @@ from unittest import mock
 import numpy as np
 import tensorflow as tf
 
+from autodist_ray.comm.by_host import ByHost
 from autodist_ray.comm.collectives import Collectives
 from autodist_ray.comm.sockets import Network
 from autodist_ray.comm.tcp import Endpoint
@@ -21,6 +22,10 @@ from autodist_ray.model.randomness import is_seed
 from autodist_ray.runtime.steps.fake_exchanges import FakeExchanges
 from autodist_ray.runtime.steps.lowering import Lowering
 from autodist_ray.runtime.steps.messages import Messages
+from autodist_ray.runtime.sync.reach import by_hosts
+from autodist_ray.runtime.sync.siblings import Siblings
+
+CPU = "/device:CPU:0"
 
 
 @contextlib.contextmanager
@@ -35,6 +40,18 @@ def connected(size):
         for endpoint in endpoints:
             endpoint.close()
         network.close()
+
+
+def hosts_for(lengths):
+    """The ranks of each: one a host, all on one, or two on the first. The lengths choose, so tests cover all three."""
+    ranks = list(range(len(lengths)))
+    singles = [[rank] for rank in ranks]
+    return [singles, [ranks], [ranks[:2], *singles[2:]]][(lengths[0] + 2 * lengths[-1]) % 3]
+
+
+def reach_of(collectives, hosts, siblings, devices=None):
+    own = next(each for each, ranks in zip(siblings, hosts) if collectives.rank in ranks)
+    return by_hosts(collectives, ByHost(collectives, hosts), hosts, CPU, own, devices)
 
 
 class Compiled:
@@ -71,7 +88,8 @@ class Compiled:
             """With its own copy of each variable that is written."""
             collectives.endpoint.waits_in_vain = lambda: bool(errors)
             own = {handle: tf.Variable(values) for handle, values in self._first_values.items()}
-            lowering = self._lowering(Messages(collectives, lambda *_: None))
+            reach = reach_of(collectives, hosts, siblings)
+            lowering = self._lowering(Messages(reach, lambda *_: None, trains=True))
             with mock.patch.dict(self.whole.step.variables, own):
                 return lowering, _traced(lowering), own
 
@@ -83,10 +101,14 @@ class Compiled:
                 outputs = [each.numpy() for _ in range(self._steps) for each in lowering.finish(traced.run(inputs))]
             except Exception as error:
                 errors.append(error)
+                for each in filter(None, siblings):
+                    each.close()
                 raise errors[0] from None
             return [*outputs, *(own[handle].numpy() for handle in self._shown)]
 
         with connected(len(lengths)) as everyone, ThreadPoolExecutor(len(lengths)) as threads:
+            hosts = hosts_for(lengths)
+            siblings = [Siblings(own, CPU, everyone[own[0]].endpoint) if len(own) > 1 else None for own in hosts]
             return list(threads.map(run, list(map(prepared, everyone)), shares))
 
     def gathered(self):

@@ -1,5 +1,6 @@
 """Collectives over real sockets, with a thread for each replica."""
 
+import math
 import select
 import socket
 import time
@@ -17,6 +18,7 @@ from autodist_ray.comm.sockets import Network
 from autodist_ray.comm.tcp import Endpoint
 from autodist_ray.errors import TrainingError
 from tests.support.cluster import ROOT, run_python
+from tests.support.lowered import connected
 
 NETWORKS = [Network("127.0.0.1", b"secret", 30) for _ in range(5)]
 
@@ -38,9 +40,25 @@ def test_every_replica_gets_the_same_weighted_mean_for_the_fewest_bytes(weights,
         means = list(pool.map(reduce, endpoints))
     np.testing.assert_allclose(means[0], np.average(values, axis=0, weights=weights), atol=1e-6)
     assert len({mean.tobytes() for mean in means}) == 1
+    # A small array is sent whole in each of log n rounds, as there the messages cost more than the bytes.
+    times = math.ceil(math.log2(size)) if size > 3 and length <= 5000 else 2 * (size - 1) / size
     for endpoint in endpoints:
-        assert endpoint.bytes_sent <= 2 * (size - 1) / size * 4 * length + 1000
+        assert endpoint.bytes_sent <= times * 4 * length + 1000
         endpoint.close()
+
+
+@settings(max_examples=15)
+@given(st.integers(1, 13))
+def test_small_messages_take_log_n_rounds_and_keep_the_order_of_the_ranks(size):
+    def gather(collectives):
+        own = [np.arange(collectives.rank)] * (collectives.rank % 3)
+        return collectives.gathered_in_pairs(own), sum(collectives.endpoint._sent.values())
+
+    with connected(size) as everyone, ThreadPoolExecutor(size) as pool:
+        results, sent = zip(*pool.map(gather, everyone))
+    for by_rank in results:
+        assert [list(map(len, arrays)) for arrays in by_rank] == [[rank] * (rank % 3) for rank in range(size)]
+    assert max(sent) == math.ceil(math.log2(size))
 
 
 @pytest.mark.parametrize("length", [2, 3_200_001])

@@ -55,7 +55,7 @@ def hosts(*shapes):
     ],
 )
 def test_a_collective_has_no_timeout_and_only_types_that_its_library_knows(way, dtype, sent):
-    carrier = TensorFlowCarrier(2, StepWeights(0, 2), 1)
+    carrier = TensorFlowCarrier(2, StepWeights(0, 2), 1, way)
     step = tf.function(lambda flat: carrier.start(Bucket((), way, 1), flat, False).outputs)
     graph = step.get_concrete_function(tf.TensorSpec([8], dtype)).graph
     (op,) = [op for op in graph.get_operations() if op.type == "CollectiveReduceV2"]

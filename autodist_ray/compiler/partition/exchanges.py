@@ -46,6 +46,8 @@ class Request(NamedTuple):
     runs: Sequence[tuple[Count, Count, Count]] = ()
     """For rows, each run's outer length, and the length of its chunk here and in the whole. With none, the slices have
     any lengths, and are joined in rank order."""
+    starts: Sequence[Count] = ()
+    """For each run, where this replica's chunk begins in the whole."""
 
 
 class Exchanges(Protocol):

@@ -259,11 +259,12 @@ class Scope:
         if isinstance(placement, Partial):
             return Request(*given, placement.reduction, self.static_shape(tensor))
         assert isinstance(placement, Rows)
-        runs = []
+        runs, starts = [], []
         for base, outer, block in placement.layout.runs:
-            own, whole = (_product([count, self.size(block)]) for count in self.spans[base.symbol][1:])
+            start, own, whole = (_product([count, self.size(block)]) for count in self.spans[base.symbol])
             runs.append((self.size(outer), own, whole))
-        return Request(*given, Collect.ROWS, self.static_shape(tensor, is_whole=True), placement.axis, runs)
+            starts.append(start)
+        return Request(*given, Collect.ROWS, self.static_shape(tensor, is_whole=True), placement.axis, runs, starts)
 
     def _sliced(self, tensor: Tensor, whole: tf.Tensor, rows: Rows) -> tf.Tensor:
         layout, dims = rows.layout, self._facts[tensor].dims

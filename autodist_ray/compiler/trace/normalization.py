@@ -1,4 +1,9 @@
-"""Batch normalization as TensorFlow's fused op. On a CPU, Keras's separate ops take a third of a ResNet's step."""
+"""Traces batch normalization so that it is quick, and needs one small collective each way.
+
+On a CPU that is TensorFlow's fused op, as Keras's separate ops take a third of a ResNet's step there. Anywhere else it
+is Keras's own layer with other moments: Keras takes the variance around the mean, so one collective would wait for
+another.
+"""
 
 from __future__ import annotations
 
@@ -24,17 +29,18 @@ def own_handlers() -> dict[str, hooks.Handler]:
     def fuses(layer: keras.Layer, inputs: tf.Tensor) -> bool:
         return inputs.shape.rank > 2 and not layer.synchronized and tf.compat.v1.get_default_graph() is graph
 
-    return whole_batch_handlers(fuses, None)
+    return {"normalization": functools.partial(_whole, fuses, None, False)}
 
 
 def whole_batch_handlers(fuses: Fuses, on_local: OnLocal | None) -> dict[str, hooks.Handler]:
     """With `on_local`, a layer that is not synchronized sees one replica's rows, and gives it its statistics."""
-    return {"normalization": functools.partial(_whole, fuses, on_local)}
+    return {"normalization": functools.partial(_whole, fuses, on_local, True)}
 
 
 def _whole(
     fuses: Fuses,
     on_local: OnLocal | None,
+    may_be_split: bool,
     original: hooks.Handler,
     layer: keras.Layer,
     inputs: tf.Tensor,
@@ -50,7 +56,44 @@ def _whole(
     if is_local:
         with hooks.handling({}):
             return _on_own_rows(layer, inputs, mask)
+    if may_be_split and mask is None and _trains(layer, inputs, training) and _has_plain_moments(layer, inputs):
+        with keras_internals.with_moments(layer, functools.partial(_moments_by_rows, layer.axis % inputs.shape.rank)):
+            return original(layer, inputs, training=training, mask=mask)
     return original(layer, inputs, training=training, mask=mask)
+
+
+def _has_plain_moments(layer: keras.Layer, inputs: tf.Tensor) -> bool:
+    """A float64 layer has no wider type to sum in. A synchronized one is taken to be under a strategy of its own."""
+    is_stock = type(layer) is keras.layers.BatchNormalization and not (
+        layer.synchronized and tf.distribute.has_strategy()
+    )
+    return is_stock and inputs.dtype in (tf.float16, tf.bfloat16, tf.float32) and layer.axis % inputs.shape.rank > 0
+
+
+def _moments_by_rows(axis: int, x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """The mean and the variance along all other axes, from two sums over the rows that do not depend on each other.
+
+    Each row's moments are taken around its own mean. Only those small tensors are summed in float64, which keeps the
+    digits that the difference at the end would lose.
+    """
+    inside = [each for each in range(1, x.shape.rank) if each != axis]
+    if inside:
+        row_means = tf.reduce_mean(x, inside, keepdims=True)
+        spreads = tf.reduce_mean(tf.math.squared_difference(x, tf.stop_gradient(row_means)), inside)
+        means = tf.cast(tf.squeeze(row_means, inside), tf.float64)
+        squares = tf.cast(spreads, tf.float64) + _square_around_itself(means)
+    else:
+        means = tf.cast(x, tf.float64)
+        squares = tf.square(means)
+    count = tf.cast(tf.shape(x)[0], tf.float64)
+    mean, square = (tf.reduce_sum(each, 0) / count for each in (means, squares))
+    return tf.cast(mean, x.dtype), tf.cast(tf.maximum(square - _square_around_itself(mean), 0), x.dtype)
+
+
+def _square_around_itself(mean: tf.Tensor) -> tf.Tensor:
+    """The mean of x squared, less that of (x - c) squared, for a constant c that equals the mean. So Keras has it."""
+    constant = tf.stop_gradient(mean)
+    return constant * (2 * mean - constant)
 
 
 def _trains(layer: keras.Layer, inputs: tf.Tensor, training: bool | None) -> bool:

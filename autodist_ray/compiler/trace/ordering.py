@@ -1,8 +1,8 @@
-"""Gives a graph's calls into Python one order, which is the order in which they were traced.
+"""Gives a graph's collectives one order, which is the order in which they were traced.
 
-Every collective is such a call, and all replicas must meet their collectives in the same order. TensorFlow chains
-stateful ops by itself, except those that use a variable, which it orders by that variable alone. So a loop that reads
-weights and holds a collective would otherwise run beside the collectives that stand outside it.
+They are calls into Python and uses of queues, and all replicas must meet them in the same order. TensorFlow chains
+stateful ops by itself, except those that use a variable or a queue, which it orders by that resource alone. So a loop
+that reads weights and holds a collective would otherwise run beside the collectives that stand outside it.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ import tensorflow as tf
 from autodist_ray.compat import graphs, tf_internals
 
 _CALLS_OF_PYTHON = ("PyFunc", "EagerPyFunc")
+_USES_OF_QUEUES = ("QueueEnqueueV2", "QueueDequeueV2")
 
 
 def finish_graph(
@@ -27,15 +28,15 @@ def finish_graph(
 ) -> None:
     """Runs just before TensorFlow adds its own control edges to a function, a loop's body or a branch."""
     if error is None and not tf.executing_eagerly():
-        calls = list(filter(_calls_python, tf.compat.v1.get_default_graph().get_operations()))
+        calls = list(filter(_meets_others, tf.compat.v1.get_default_graph().get_operations()))
         for earlier, later in zip(calls, calls[1:]):
-            if graphs.has_bodies(earlier) or graphs.has_bodies(later):
+            if earlier.type not in _CALLS_OF_PYTHON or later.type not in _CALLS_OF_PYTHON:
                 tf_internals.run_after(later, earlier)
     original(dependencies, kind, error, traceback)
 
 
-def _calls_python(op: tf.Operation) -> bool:
+def _meets_others(op: tf.Operation) -> bool:
     """Whether the op does, or any op in its bodies."""
     if not (graphs.has_bodies(op) and graphs.is_stateful(op)):
-        return op.type in _CALLS_OF_PYTHON
-    return any(_calls_python(inner) for body in graphs.bodies_of(op) for inner in body.get_operations())
+        return op.type in _CALLS_OF_PYTHON or op.type in _USES_OF_QUEUES
+    return any(_meets_others(inner) for body in graphs.bodies_of(op) for inner in body.get_operations())

@@ -48,7 +48,9 @@ class GlobalTraces(Traces):
         """This replica's part of the next global batch, and the rows of all: -1 if none has a batch. All call it."""
         if batch is not None and batch.sharding is not None:
             return batch, batch.sharding.rows
-        sent = self._context.links.collectives.all_gather(joining.message(batch)).wait()
+        collectives, own = self._context.links.collectives, joining.message(batch)
+        # A replica whose evaluation has failed can give up only in place of a collective of one round.
+        sent = collectives.gathered_in_pairs(own) if self._trains else collectives.all_gather(own).wait()
         rows = sum(int(each[0][0]) for each in sent if each) if any(sent) else -1
         if rows <= 0:
             return None, rows
@@ -68,11 +70,18 @@ class GlobalTraces(Traces):
 
     def run(self, batch: Batch | None) -> Result:
         assert batch is not None and batch.sharding is not None
-        return self._run(batch.sharding, batch.flat)
+        links = self._context.links
+        if not (links.siblings and self._trains):
+            return self._run(batch.sharding, batch.flat)
+        links.siblings.in_step[links.collectives.rank] = True
+        try:
+            return self._run(batch.sharding, batch.flat)
+        finally:
+            links.siblings.in_step[links.collectives.rank] = False
 
     def _messages(self, elsewhere: Elsewhere) -> Messages:
         links = self._context.links
-        return Messages(links.collectives, elsewhere, links.cpu if self._trains else None)
+        return Messages(links.in_graph if self._trains else links.direct, elsewhere, self._trains)
 
     def _of_all_replicas(self, numbers: list[int]) -> list[int]:
         sent = self._context.links.collectives.all_gather([np.array(numbers, np.int64)]).wait()

@@ -42,7 +42,7 @@ class LocalTraces(Traces):
     def _messages(self, elsewhere: Elsewhere) -> Messages:
         links = self._context.links
         if self.is_own and self._context.plan.size > 1:
-            return OwnMessages(links.collectives, links.weights, elsewhere)
+            return OwnMessages(links.direct, links.weights, elsewhere)
         return Messages(None, elsewhere)
 
     def _sharding_of(self, batch: Batch) -> Sharding:

@@ -1,56 +1,51 @@
-"""Carries the collectives inside a step. Those that are ready together share one message to each other replica."""
+"""Carries the collectives inside a step. Those that are ready together share one message."""
 
 from __future__ import annotations
 
 import functools
 import itertools
-import math
-from typing import Callable, NamedTuple, Optional, Sequence
+from typing import Callable, Optional, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from autodist_ray.comm import any_dtype
-from autodist_ray.comm.collectives import Collectives
-from autodist_ray.comm.means import Counts, total_of
-from autodist_ray.comm.schedule import EARLY_BYTES, takes_one_round
-from autodist_ray.comm.work import Work
+from autodist_ray.comm.collectives import Arrays
+from autodist_ray.comm.means import Counts
+from autodist_ray.comm.schedule import EARLY_BYTES, IN_PAIRS_BYTES, takes_one_round
+from autodist_ray.comm.work import Work, ready
 from autodist_ray.compiler.ir import Node
 from autodist_ray.compiler.partition.exchanges import Collect, Request
 from autodist_ray.compiler.partition.placements import Reduction
 from autodist_ray.errors import TrainingError
+from autodist_ray.runtime.steps import combining
 from autodist_ray.runtime.steps.fake_exchanges import FakeExchanges
 from autodist_ray.runtime.sync import bridge
+from autodist_ray.runtime.sync.bridge import Pending
+from autodist_ray.runtime.sync.reach import Reach, Tensors
 from autodist_ray.runtime.sync.weights import StepWeights
 
 Elsewhere = Callable[[Node, Sequence[tf.Tensor]], Optional["list[tf.Tensor]"]]
 # Below the labels of optimizer calls.
 _FIRST_LABEL = -2
-_FOLDS = {Reduction.MAX: np.maximum, Reduction.MIN: np.minimum, Reduction.PRODUCT: np.multiply}
-
-
-class _Item(NamedTuple):
-    """What Python needs of a request."""
-
-    name: str
-    how: Reduction | Collect
-    axis: int
-    is_interleaved: bool
-    """Then the lengths of its runs follow its tensor."""
+# Of TensorFlow's collectives, for one trace. A trace that fails on one replica must not shift the keys of the next.
+_KEYS = 1 << 14
 
 
 class Messages:
-    """The `Exchanges` of one trace. With no `collectives`, the replica is by itself.
+    """The `Exchanges` of one trace. With no `reach`, the replica is by itself.
 
-    `cpu` is given for a step that trains. Its large sums are gradients, whoever applies them, and so each leaves as
-    soon as the backward pass has made it. The other steps begin every message with a gather, in whose place a replica
-    that has failed can give up.
+    If the step `trains`, its large sums are gradients, whoever applies them, and so each leaves as soon as the backward
+    pass has made it. Other steps begin every message with a gather, in whose place a replica that has failed can give
+    up.
     """
 
-    def __init__(self, collectives: Collectives | None, elsewhere: Elsewhere, cpu: str | None = None) -> None:
-        self.rank, self.size = (collectives.rank, collectives.size) if collectives else (0, 1)
-        self._collectives, self._elsewhere, self._cpu = collectives, elsewhere, cpu
+    def __init__(self, reach: Reach | None, elsewhere: Elsewhere, trains: bool = False) -> None:
+        self.rank, self.size = (reach.rank, reach.size) if reach else (0, 1)
+        self._reach, self._elsewhere, self._trains = reach, elsewhere, trains
         self._labels = itertools.count(_FIRST_LABEL, -1)
+        first_key = reach.devices.take_keys(_KEYS) if reach and reach.devices else 0
+        self._keys = iter(range(first_key, first_key + _KEYS))
 
     def elsewhere(self, node: Node, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor] | None:
         return self._elsewhere(node, inputs)
@@ -59,49 +54,86 @@ class Messages:
         return tf.constant(True)
 
     def exchange(self, requests: Sequence[Request]) -> list[tf.Tensor]:
-        if self._collectives is None:
+        reach = self._reach
+        if reach is None:
             return FakeExchanges(0, 1).exchange(requests)
-        buckets = _buckets(requests) if self._cpu else []
-        sent = [self._start_sum([requests[at] for at in bucket]) for bucket in buckets]
+        buckets = _buckets(requests) if self._trains else []
+        terms = {at: requests[at].tensor for bucket in buckets for at in bucket}
+        started = [
+            self._start_sum(reach, [terms[at] for at in bucket], requests, bucket, is_large=True) for bucket in buckets
+        ]
+        on_devices = {
+            at: _term_for_devices(reach, each) for at, each in enumerate(requests) if reach.devices and at not in terms
+        }
+        for dtype in (tf.float32, tf.float64):
+            own = {at: term for at, term in on_devices.items() if term is not None and term.dtype == dtype}
+            if own:
+                buckets.append(list(own))
+                started.append(self._start_sum(reach, list(own.values()), requests, list(own), is_large=False))
         summed = {at for bucket in buckets for at in bucket}
-        others = [at for at in range(len(requests)) if at not in summed]
-        results = dict(zip(others, self._in_one_message([requests[at] for at in others]))) if others else {}
-        bridge.wait_together(sent)
-        for bucket, pending in zip(buckets, sent):
-            shapes = [requests[at].shape for at in bucket]
-            pieces = tf.split(pending.outputs[0], [shape.num_elements() for shape in shapes])
-            results.update(zip(bucket, map(tf.reshape, pieces, shapes)))
-        return [results[at] for at in range(len(requests))]
+        if others := [at for at in range(len(requests)) if at not in summed]:
+            buckets.insert(0, others)
+            started.insert(0, self._start_message(reach, [requests[at] for at in others]))
+        bridge.wait_together(started)
+        results = {
+            at: result for bucket, pending in zip(buckets, started) for at, result in zip(bucket, pending.outputs)
+        }
+        return [combining.for_rank(request, results[at], self.rank) for at, request in enumerate(requests)]
 
-    def _start_sum(self, requests: Sequence[Request]) -> bridge.Pending:
-        assert self._collectives is not None and self._cpu is not None
-        collectives, label, ones = self._collectives, next(self._labels), Counts([1.0] * self.size)
+    def _start_sum(
+        self, reach: Reach, terms: Tensors, requests: Sequence[Request], places: Sequence[int], is_large: bool
+    ) -> Pending:
+        """Of floats with static shapes, as one flat tensor."""
+        label, shapes = next(self._labels), [requests[at].shape for at in places]
 
-        def send(terms: np.ndarray) -> Work[Sequence[np.ndarray]]:
-            total = collectives.all_reduce(terms, ones, label)
+        def send(own: np.ndarray) -> Work[Arrays]:
+            total = reach.hosts.all_reduce(own, Counts([1.0] * reach.hosts.size), label)
             return Work(lambda: [total.wait()])
 
-        flat = tf.concat([tf.reshape(request.tensor, [-1]) for request in requests], 0)
-        spec = tf.TensorSpec([sum(request.shape.num_elements() for request in requests)], flat.dtype)
-        return bridge.sent_early(bridge.Pending(send, [tf.ensure_shape(flat, spec.shape)], [spec]), self._cpu)
+        def between(own: Tensors) -> Pending:
+            pending = Pending(send, own, [tf.TensorSpec.from_tensor(own[0])])
+            return bridge.sent_early(pending, reach.cpu) if is_large else pending
 
-    def _in_one_message(self, requests: Sequence[Request]) -> list[tf.Tensor]:
-        assert self._collectives is not None
-        items, inputs = [], []
-        for request in requests:
-            is_interleaved = len(request.runs) > 1 or any(tf.get_static_value(run[0]) != 1 for run in request.runs)
-            name = request.source.name if request.source else "the batch"
-            # Python would get a scalar string as bytes, so everything has one more axis on its way.
-            is_text = request.tensor.dtype == tf.string
-            items.append(_Item(name, request.how, request.axis + is_text, is_interleaved))
-            inputs.append(request.tensor[None] if is_text else request.tensor)
-            inputs += [tf.convert_to_tensor([run[:2] for run in request.runs], tf.int32)] if is_interleaved else []
-        run = functools.partial(_exchange, self._collectives, next(self._labels), items)
-        outputs = bridge.call(run, inputs, [tf.TensorSpec(None, request.tensor.dtype) for request in requests])
-        results = [each[0] if each.dtype == tf.string else each for each in outputs]
-        for result, request in zip(results, requests):
-            result.set_shape(request.shape)
-        return results
+        def apart(total: Tensors) -> Tensors:
+            pieces = tf.split(total[0], [shape.num_elements() for shape in shapes])
+            return [
+                combining.of_total(requests[at], tf.reshape(x, shape)) for at, x, shape in zip(places, pieces, shapes)
+            ]
+
+        flat = tf.concat([tf.reshape(term, [shape.num_elements()]) for term, shape in zip(terms, shapes)], 0)
+        return reach.start_sum(flat, between, self._keys.__next__).followed_by(apart)
+
+    def _start_message(self, reach: Reach, requests: Sequence[Request]) -> Pending:
+        """A host's message has its folded terms, and then each replica's tensors that are gathered."""
+        folds = [at for at, request in enumerate(requests) if combining.reduction_of(request)]
+        gathers = [at for at in range(len(requests)) if at not in folds]
+        parts = [combining.own_part(requests[at], self.rank, self.size) for at in (*folds, *gathers)]
+        specs = [spec for at in (*folds, *gathers) for spec in combining.part_specs(requests[at], self.size)]
+        count, label = len(folds), next(self._labels)
+
+        def merge(by_replica: Sequence[Tensors]) -> Tensors:
+            totals = [combining.folded(requests[at], terms) for at, terms in zip(folds, zip(*by_replica))]
+            return [*totals, *(each for own in by_replica for each in own[count:])]
+
+        def between(own: Tensors) -> Pending:
+            send = functools.partial(_trade, reach, self._trains, label, [_fold_of(requests[at]) for at in folds])
+            dtypes = [each.dtype for each in (*own[:count], *specs[count:] * reach.size)]
+            # Python would get a scalar string as bytes, so text has one more axis on its way.
+            texts = [each[None] if each.dtype == tf.string else each for each in own]
+            pending = Pending(send, texts, [tf.TensorSpec(None, dtype) for dtype in dtypes])
+            return pending.followed_by(lambda came: [each[0] if each.dtype == tf.string else each for each in came])
+
+        def finish(came: Tensors) -> Tensors:
+            results, given = (
+                dict(zip(folds, map(combining.of_total, map(requests.__getitem__, folds), came))),
+                iter(came[count:]),
+            )
+            by_rank = [[list(itertools.islice(given, len(part))) for part in parts[count:]] for _ in range(reach.size)]
+            results.update((at, combining.joined(requests[at], own)) for at, own in zip(gathers, zip(*by_rank)))
+            return [results[at] for at in range(len(requests))]
+
+        results = [combining.result_spec(request, self.size) for request in requests]
+        return reach.through_leader([each for part in parts for each in part], specs, merge, between, results, finish)
 
 
 class OwnMessages(Messages):
@@ -110,8 +142,8 @@ class OwnMessages(Messages):
     Only its `all_reduce` and `all_gather` reach the others.
     """
 
-    def __init__(self, collectives: Collectives, weights: StepWeights, elsewhere: Elsewhere) -> None:
-        super().__init__(collectives, elsewhere)
+    def __init__(self, reach: Reach, weights: StepWeights, elsewhere: Elsewhere) -> None:
+        super().__init__(reach, elsewhere)
         self.rank, self.size, self._weights = 0, 1, weights
 
     def has_data(self) -> tf.Tensor:
@@ -142,75 +174,50 @@ def _buckets(requests: Sequence[Request]) -> list[list[int]]:
     return buckets
 
 
-def _exchange(collectives: Collectives, label: int, items: Sequence[_Item], *arrays: np.ndarray) -> list[np.ndarray]:
-    given = iter(arrays)
-    own = [list(itertools.islice(given, 1 + item.is_interleaved)) for item in items]
-    large = [at for at, item in enumerate(items) if _needs_a_ring(item, own[at][0], collectives.size)]
+def _term_for_devices(reach: Reach, request: Request) -> tf.Tensor | None:
+    """None unless a sum of floats, with a static shape, can stand for the collective."""
+    if not (request.tensor.dtype.is_floating and request.shape.is_fully_defined() and request.shape.num_elements()):
+        return None
+    if combining.reduction_of(request) is Reduction.SUM:
+        return combining.folded(request, [request.tensor])
+    # Between hosts, Python would send all those zeros too.
+    is_everywhere = reach.devices is not None and reach.devices.size == reach.size
+    term = combining.as_a_term(request) if request.how is Collect.ROWS and is_everywhere else None
+    return None if term is None else tf.cast(term, tf.float32 if term.dtype.size < 4 else term.dtype)
+
+
+def _fold_of(request: Request) -> tuple[np.ufunc, str]:
+    reduction = combining.reduction_of(request)
+    assert reduction is not None
+    return combining.IN_NUMPY[reduction], combining.name_of(request)
+
+
+def _trade(
+    reach: Reach, in_pairs: bool, label: int, folds: Sequence[tuple[np.ufunc, str]], *arrays: np.ndarray
+) -> Work[Arrays]:
+    """Between those who speak, at each step. The first arrays are folded, and the rest gathered."""
+    hosts, count = reach.hosts, len(folds)
+
+    def merge(earlier: Arrays, later: Arrays) -> Arrays:
+        for (_, name), first, second in zip(folds, earlier, later):
+            if first.shape != second.shape:
+                raise TrainingError(f"{combining.why_shapes_matter(name)} They are {first.shape} and {second.shape}.")
+        with np.errstate(all="ignore"):
+            totals = [np.asarray(fold(first, second)) for (fold, _), first, second in zip(folds, earlier, later)]
+        return [*totals, *earlier[count:], *later[count:]]
+
+    large = [at for at, (fold, _) in enumerate(folds) if fold is np.add and _needs_a_ring(arrays[at], hosts.size)]
     # Of a large sum, only the shape goes with the message. A ring of tensors that differ in size would never close.
-    told = [[np.empty((0, *each[0].shape), each[0].dtype)] if at in large else each for at, each in enumerate(own)]
-    sent = collectives.all_gather(
-        [part for each in told for array in each for part in any_dtype.encoded(array)], label
-    ).wait()
-    by_rank = [any_dtype.decoded(iter(each)) for each in sent]
-    results = [
-        _combined(item, collectives.rank, [[next(parts) for _ in like] for parts in by_rank])
-        for item, like in zip(items, told)
-    ]
-    ones = Counts([1.0] * collectives.size)
-    sums = {at: collectives.all_reduce(own[at][0].reshape(-1), ones, label) for at in large}
+    told = [np.empty((0, *own.shape), own.dtype) if at in large else own for at, own in enumerate(arrays[:count])]
+    told += [part for own in arrays[count:] for part in any_dtype.encoded(own)]
+    came = hosts.merged_in_pairs(told, merge, label).wait() if in_pairs else hosts.merged_at_once(told, merge, label)
+    results = [*came[:count], *any_dtype.decoded(iter(came[count:]))]
+    sums = {at: hosts.all_reduce(arrays[at].reshape(-1), Counts([1.0] * hosts.size), label) for at in large}
     for at, total in sums.items():
-        results[at] = total.wait().astype(own[at][0].dtype, copy=False).reshape(own[at][0].shape)
-    return results
+        results[at] = total.wait().reshape(arrays[at].shape)
+    # What has come is read-only, and may not be aligned.
+    return ready([each if at in large else np.array(each) for at, each in enumerate(results)])
 
 
-def _needs_a_ring(item: _Item, values: np.ndarray, size: int) -> bool:
-    return item.how is Reduction.SUM and values.dtype.kind == "f" and not takes_one_round(values.nbytes, size)
-
-
-def _combined(item: _Item, rank: int, by_rank: Sequence[Sequence[np.ndarray]]) -> np.ndarray:
-    terms = [each[0] for each in by_rank]
-    if item.how is Collect.FIRST:
-        return np.array(terms[0])
-    if item.how is Collect.SPAN:
-        return np.array([sum(terms[:rank]), sum(terms)], np.int32)
-    if item.how is Collect.ROWS:
-        item = item._replace(axis=item.axis % terms[0].ndim)
-        held = [each for each in by_rank if each[0].shape[item.axis]] or by_rank[:1]
-        _check_alike(item, [each[0].shape[: item.axis] + each[0].shape[item.axis + 1 :] for each in held], terms)
-        return _interleaved(held, item.axis) if item.is_interleaved else np.concatenate([x for (x,) in held], item.axis)
-    _check_alike(item, [term.shape for term in terms], terms)
-    if item.how is Collect.MOMENTS:
-        return _pooled(terms)
-    with np.errstate(all="ignore"):
-        return total_of(terms) if item.how is Reduction.SUM else np.array(functools.reduce(_FOLDS[item.how], terms))
-
-
-def _check_alike(item: _Item, shapes: Sequence[tuple[int, ...]], terms: Sequence[np.ndarray]) -> None:
-    if len(set(shapes)) > 1:
-        raise TrainingError(
-            f"The step looks across the batch at {item.name}, but the replicas hold the shapes "
-            f"{[term.shape for term in terms]} of it, which cannot be joined. Pad all batches to one shape."
-        )
-
-
-def _interleaved(held: Sequence[Sequence[np.ndarray]], axis: int) -> np.ndarray:
-    """Each replica's slice, with the outer length and the chunk of each of its runs."""
-    before, after = held[0][0].shape[:axis], held[0][0].shape[axis + 1 :]
-    by_run = []
-    for values, runs in held:
-        pieces = np.split(values, np.cumsum(runs.prod(axis=1))[:-1], axis)
-        by_run.append([piece.reshape(*before, *run, *after) for piece, run in zip(pieces, runs.tolist())])
-    joined = [np.concatenate(pieces, axis + 1) for pieces in zip(*by_run)]
-    return np.concatenate(
-        [each.reshape(*before, math.prod(each.shape[axis : axis + 2]), *after) for each in joined], axis
-    )
-
-
-def _pooled(terms: Sequence[np.ndarray]) -> np.ndarray:
-    """The variance of all is the mean of the replicas' variances, plus the variance of their means."""
-    counts, means, variances = np.array([term for term in terms if term[0, 0]] or terms, np.float64).swapaxes(0, 1)
-    count = counts.sum(axis=0)
-    with np.errstate(all="ignore"):
-        mean = (counts * means).sum(axis=0) / count
-        variance = (counts * (variances + (means - mean) ** 2)).sum(axis=0) / count
-    return np.array([count, mean, variance], np.float32)
+def _needs_a_ring(values: np.ndarray, size: int) -> bool:
+    return values.dtype.kind == "f" and values.nbytes > IN_PAIRS_BYTES and not takes_one_round(values.nbytes, size)

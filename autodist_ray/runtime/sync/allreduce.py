@@ -14,8 +14,8 @@ from autodist_ray.runtime.sync.bridge import Pending
 from autodist_ray.runtime.sync.buckets import Bucket, GradientShard
 from autodist_ray.runtime.sync.exchange import ByShard, Exchange
 from autodist_ray.runtime.sync.gradients import Gradients, Rows, cut, row_specs
-from autodist_ray.runtime.sync.peers import Peers
 from autodist_ray.runtime.sync.plan import CallPlan
+from autodist_ray.runtime.sync.reach import Reach, Tensors, stacked
 
 
 class Carrier(Protocol):
@@ -51,26 +51,31 @@ class AllReduce(Exchange):
 class ZeroMQCarrier:
     """Sends each large bucket as soon as the backward pass has made it, and the small ones together."""
 
-    def __init__(self, peers: Peers, cpu: str) -> None:
-        self._peers, self._cpu = peers, cpu
+    def __init__(self, reach: Reach) -> None:
+        self._reach = reach
 
     def gives_leftover(self, bucket: Bucket) -> bool:
-        shard = bucket.parts[0].shard
+        shard, peers = bucket.parts[0].shard, self._reach.peers
         fraction = shard.compression.wire_fraction(shard.variable.dtype, is_rows=False)
         nbytes = fraction * sum(part.shard.nbytes for part in bucket.parts)
-        return self._peers.has_leaders or not takes_one_round(nbytes, self._peers.size)
+        return peers.has_leaders or not takes_one_round(nbytes, peers.size)
 
     def start(self, bucket: Bucket, flat: tf.Tensor, with_leftover: bool) -> Pending:
-        specs = [tf.TensorSpec(flat.shape, sum_dtype(np.dtype(flat.dtype.as_numpy_dtype)))] * (1 + with_leftover)
-        send = functools.partial(self._peers.bucket_mean, bucket.label, with_leftover)
-        return bridge.sent_early_if_large(Pending(send, [flat], specs), self._cpu)
+        reach, wide = self._reach, sum_dtype(np.dtype(flat.dtype.as_numpy_dtype))
+        specs = [tf.TensorSpec(flat.shape, wide)] * (1 + with_leftover)
+
+        def between(terms: Tensors) -> Pending:
+            send = functools.partial(reach.peers.bucket_mean, bucket.label, with_leftover)
+            return bridge.sent_early_if_large(Pending(send, terms, specs), reach.cpu)
+
+        return reach.start_sum(tf.cast(flat, wide) if reach.siblings else flat, between, lambda: bucket.label)
 
 
 class RowGather(Exchange):
     """An `Exchange` of sparse gradients: each replica gets the rows of all."""
 
-    def __init__(self, call: CallPlan, parts: Sequence[GradientShard], peers: Peers) -> None:
-        self._label, self._parts, self._peers = call.label, parts, peers
+    def __init__(self, call: CallPlan, parts: Sequence[GradientShard], reach: Reach) -> None:
+        self._label, self._parts, self._reach = call.label, parts, reach
 
     def start(self, gradients: Gradients) -> Pending:
         inputs, specs = [], []
@@ -79,7 +84,24 @@ class RowGather(Exchange):
             dtype = shard.compression.wire_dtype(shard.variable.dtype, is_rows=True)
             inputs += [ids, tf.cast(values, dtype)]
             specs += row_specs(shard, sum_dtype(numpy_dtype(dtype)))
-        return Pending(functools.partial(self._peers.row_means, self._parts, self._label), inputs, specs)
+        reach = self._reach
+        if reach.siblings:
+            inputs = [tf.cast(each, spec.dtype) for each, spec in zip(inputs, specs)]
+
+        def between(rows: Tensors) -> Pending:
+            return Pending(functools.partial(reach.peers.row_means, self._parts, self._label), rows, specs)
+
+        return (
+            reach.through_leader(inputs, specs, self._of_a_host, between, specs) if reach.siblings else between(inputs)
+        )
+
+    def _of_a_host(self, by_replica: Sequence[Tensors]) -> Tensors:
+        """Rows that the optimizer would sum anyway cross the network once."""
+        flat, crosses = stacked(by_replica), len(by_replica) < self._reach.size
+        tables = zip(self._parts, map(Rows, flat[::2], flat[1::2]))
+        return [
+            each for part, rows in tables for each in (rows.merged() if crosses and not part.keeps_repeats else rows)
+        ]
 
     def finish(self, pending: Pending) -> ByShard:
         pairs = zip(self._parts, pending.outputs[::2], pending.outputs[1::2])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Callable, Sequence
 
 import numpy as np
@@ -64,6 +64,11 @@ class Pending:
     inputs: Sequence[tf.Tensor] = ()
     specs: Sequence[tf.TensorSpec] = ()
     outputs: Sequence[tf.Tensor] = ()
+    then: Sequence[Callable[[Sequence[tf.Tensor]], Sequence[tf.Tensor]]] = ()
+    """Each is traced after the wait, and makes new `outputs` of the last."""
+
+    def followed_by(self, *functions: Callable[[Sequence[tf.Tensor]], Sequence[tf.Tensor]]) -> Pending:
+        return replace(self, then=(*self.then, *functions))
 
 
 def sent_early(pending: Pending, cpu: str, name: str | None = names.SEND) -> Pending:
@@ -71,7 +76,7 @@ def sent_early(pending: Pending, cpu: str, name: str | None = names.SEND) -> Pen
     send, started = pending.send, []
     assert send is not None
     hand_over(lambda *arrays: started.append(send(*arrays)), pending.inputs, cpu, name)
-    return Pending(started.pop, (), pending.specs)
+    return replace(pending, send=started.pop, inputs=())
 
 
 def sent_early_if_large(pending: Pending, cpu: str) -> Pending:
@@ -93,3 +98,6 @@ def wait_together(everything: Sequence[Pending]) -> None:
         outputs = iter(call(run, [x for p in waiting for x in p.inputs], [x for p in waiting for x in p.specs]))
         for pending in waiting:
             pending.outputs = list(itertools.islice(outputs, len(pending.specs)))
+    for pending in everything:
+        for function in pending.then:
+            pending.outputs = function(pending.outputs)

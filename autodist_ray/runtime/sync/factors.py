@@ -10,14 +10,14 @@ from autodist_ray.runtime.sync.bridge import Pending
 from autodist_ray.runtime.sync.buckets import Bucket
 from autodist_ray.runtime.sync.exchange import ByShard, Exchange
 from autodist_ray.runtime.sync.gradients import Gradients
-from autodist_ray.runtime.sync.peers import Peers
+from autodist_ray.runtime.sync.reach import Reach, Tensors, stacked
 
 
 class Factors(Exchange):
     """The `Exchange` of one matrix. Each replica gets the factors of all, and multiplies them."""
 
-    def __init__(self, bucket: Bucket, peers: Peers, cpu: str) -> None:
-        (self._part,), self._label, self._peers, self._cpu = bucket.parts, bucket.label, peers, cpu
+    def __init__(self, bucket: Bucket, reach: Reach) -> None:
+        (self._part,), self._label, self._reach = bucket.parts, bucket.label, reach
 
     def start(self, gradients: Gradients) -> Pending:
         gradient, shard = gradients[self._part.index], self._part.shard
@@ -25,8 +25,12 @@ class Factors(Exchange):
         factors = factors_of(gradient, shard.shape) or (tf.eye(shard.shape[0], dtype=shard.variable.dtype), gradient)
         folded = [tf.reshape(factor, [-1, width]) for factor, width in zip(factors, shard.shape)]
         specs = [tf.TensorSpec([None, width], shard.variable.dtype) for width in shard.shape]
-        send = functools.partial(self._peers.joined_factors, self._label)
-        return bridge.sent_early(Pending(send, folded, specs), self._cpu)
+
+        def between(own: Tensors) -> Pending:
+            send = functools.partial(self._reach.peers.joined_factors, self._label)
+            return bridge.sent_early(Pending(send, own, specs), self._reach.cpu)
+
+        return self._reach.through_leader(folded, specs, stacked, between, specs)
 
     def finish(self, pending: Pending) -> ByShard:
         return {self._part: tf.matmul(*pending.outputs, transpose_a=True)}

@@ -15,8 +15,8 @@ from autodist_ray.runtime.sync.weights import StepWeights
 
 
 class Peers:
-    def __init__(self, collectives: Collectives, weights: StepWeights, hosts: Sequence[Sequence[int]]) -> None:
-        self._means = ByHost(collectives, hosts)
+    def __init__(self, collectives: Collectives, weights: StepWeights, means: ByHost) -> None:
+        self._means = means
         self.size, self.has_leaders = collectives.size, self._means.has_leaders
         self._collectives, self._weights = collectives, weights
 

@@ -98,10 +98,21 @@ class SyncPlan:
         """Whether every step waits for all replicas."""
         buckets = [bucket for call in self.calls for bucket in (*call.buckets, *call.tables)]
         self.uses_tf_collectives = any(bucket.way.is_tensorflows for bucket in buckets)
+        ways = {bucket.way for bucket in buckets}
+        self.device_way = Way.NCCL if Way.NCCL in ways or not self.uses_tf_collectives else Way.RING
+        """For the sums inside a step that TensorFlow's collectives carry."""
+        local = [part for call in self.calls for part in call.local]
+        self.gradients_meet_in_graph = self.is_global and not any(map(_needs_numpy, local))
+        """Whether a host's replicas add up their gradients there, before the host speaks for them."""
         multiplied = {p.position for b in buckets if b.way in (Way.FACTORS, Way.LOW_RANK) for p in b.parts}
         added = {p.position for call in self.calls for p in call.local if p.keeps_repeats and strategy.is_on_gpus}
         self.rounded_apart = sorted(multiplied | added)
         """Variables whose gradient each replica multiplies out for itself, or whose rows its GPU adds in any order."""
+
+    def sums_on_gpus(self, host: str) -> bool:
+        """Whether NCCL sums among that host's replicas alone."""
+        has_several = len(self.ranks.get(host, ())) > 1
+        return self.is_global and self.strategy.is_on_gpus and has_several and not self.uses_tf_collectives
 
     def owner_number(self, host: str) -> int:
         """Endpoints are numbered by rank, and owners come after."""
@@ -244,6 +255,14 @@ class _OwnChannel(Serve):
     """The rule of one large stale variable, whose update then overlaps the transfer of the others."""
 
     variable: str = ""
+
+
+def _needs_numpy(part: GradientShard) -> bool:
+    """A compressor carries each replica's own error along, and the rows of a partitioned table are cut in Python."""
+    rule = part.shard.rule
+    return (isinstance(rule, Reduce) and rule.compressor != "NoneCompressor") or (
+        part.is_rows and bool(part.shard.runs)
+    )
 
 
 def _holder(shard: Shard, optimizer: OptimizerInfo) -> Serve | None:

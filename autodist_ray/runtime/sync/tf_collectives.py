@@ -21,10 +21,11 @@ class TensorFlowCarrier:
     """Make one for each replica, under its device scope.
 
     Its collectives have no timeout: TensorFlow would start a thread for each call. The driver keeps the deadline.
+    With no `weights`, the replicas' gradients are terms of one sum.
     """
 
-    def __init__(self, size: int, weights: StepWeights, group_key: int) -> None:
-        self._size, self._weights, self._group_key = size, weights, group_key
+    def __init__(self, size: int, weights: StepWeights | None, group_key: int, way: Way) -> None:
+        self.size, self._weights, self._group_key, self._way = size, weights, group_key, way
         self._share: tf.Tensor | None = None
         self._inside = tf.Variable(0.0, trainable=False)
         # Orders this device's collectives. Shared between local devices, it would deadlock them.
@@ -38,6 +39,8 @@ class TensorFlowCarrier:
     @property
     def share(self) -> tf.Tensor:
         """This replica's fraction of the step that is being traced."""
+        if self._weights is None:
+            return tf.constant(1.0, tf.float64)
         if self._share is None or self._share.graph is not tf.compat.v1.get_default_graph():
             self._share = self._weights.traced_share()
         return self._share
@@ -53,12 +56,17 @@ class TensorFlowCarrier:
         self._free_key += count
         return self._free_key - count
 
+    def total(self, own: tf.Tensor, key: int) -> tf.Tensor:
+        """For a step whose gradients are terms of one sum."""
+        return tf.cast(self.mean(own, self._way, key), own.dtype)
+
     def mean(self, own: tf.Tensor, way: Way, key: int | tf.Tensor) -> tf.Tensor:
         wide = tf.float32 if own.dtype.size < 4 else own.dtype
         # TensorFlow would hand bfloat16 to NCCL as float32, which then reads past the buffer.
         sent = wide if way is Way.NCCL and own.dtype == tf.bfloat16 else own.dtype
         # Scaling first keeps a half-width sum from overflowing.
-        term = tf.cast(tf.math.multiply_no_nan(tf.cast(own, wide), tf.cast(self.share, wide)), sent)
+        term = tf.math.multiply_no_nan(tf.cast(own, wide), tf.cast(self.share, wide)) if self._weights else own
+        term = tf.cast(term, sent)
         return tf.cast(self._run(tf.raw_ops.CollectiveReduceV2, term, way, key, merge_op="Add", final_op="Id"), wide)
 
     def gathered(self, own: tf.Tensor, way: Way, key: int | tf.Tensor) -> tf.Tensor:
@@ -73,7 +81,7 @@ class TensorFlowCarrier:
         with tf.control_dependencies([entered]):
             result = op(
                 input=own,
-                group_size=self._size,
+                group_size=self.size,
                 group_key=self._group_key,
                 instance_key=key,
                 ordering_token=[self._token.handle],
