@@ -17,7 +17,7 @@ from benchmarks.models import SKELETON, TASKS
 from benchmarks.on_the_driver import runner_pids
 from benchmarks.timing import ratio
 
-_DEVICES, _TURNS, _STEPS = 8, 7, 40
+_DEVICES, _TURNS, _STEPS = 8, 5, 40
 _MODELS = {"skeleton": SKELETON, "MLP, Adam": TASKS["MLP, Adam"], "Transformer, Adam": TASKS["Transformer, Adam"]}
 
 
@@ -29,10 +29,11 @@ def _compiled(task, keras, optimizers):
 
 @ray.remote(num_cpus=0)
 class Mirrored:
-    def first_step_s(self, task):
+    def first_step_s(self, task, threads):
         """From when TensorFlow has been loaded, and the model built."""
         import tensorflow as tf
 
+        tf.config.threading.set_intra_op_parallelism_threads(threads)
         devices = [tf.config.LogicalDeviceConfiguration()] * _DEVICES
         tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], devices)
         import tf_keras
@@ -53,15 +54,19 @@ def devices(testbed):
     for name, task in _MODELS.items():
         if os.environ.get("BENCH_MODELS", "") not in name:
             continue
-        peer, steps = Mirrored.remote(), _STEPS if task is SKELETON else _STEPS // 4
-        their_first_s = ray.get(peer.first_step_s.remote(task))
+        # One has TensorFlow's default threads, and one has one for each op. The faster counts.
+        peers, steps = [Mirrored.remote() for _ in range(2)], _STEPS if task is SKELETON else _STEPS // 8
+        their_first_s = min(ray.get(peer.first_step_s.remote(task, threads)) for threads, peer in enumerate(peers))
         fit = functools.partial(epoch_s, _compiled(task, keras, keras.optimizers), endless(task, _DEVICES))
         start = time.perf_counter()
         with distribute(scaling_config=scaling):
             fit(1)
             first_s = time.perf_counter() - start
-            ours, theirs = zip(*[(fit(steps), ray.get(peer.epoch_s.remote(steps))) for _ in range(1 + _TURNS)][1:])
-        ray.kill(peer)
+            turns = [[fit(steps), *(ray.get(peer.epoch_s.remote(steps)) for peer in peers)] for _ in range(1 + _TURNS)]
+        ours, *of_peers = zip(*turns[1:])
+        theirs = min(of_peers, key=statistics.median)
+        for peer in peers:
+            ray.kill(peer)
         yield {
             "model": name,
             "ms a step": statistics.median(ours) / steps * 1e3,
@@ -94,7 +99,7 @@ def _host_s(count):
 
 def _forecast_s(run, count):
     """A step on hosts that share no cores. With links that cost no time, that is a host's processor time."""
-    cluster, step, _ = run.measurements
+    cluster, step = run.measurements[:2]
     step = dataclasses.replace(
         step, compute_s=step.compute_s / cluster.crowding, compiled_s=step.compiled_s / cluster.crowding
     )

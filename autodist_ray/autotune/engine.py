@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Callable, Mapping, Sequence, TypeVar
+from typing import Callable, Mapping, Sequence
 
 import psutil
 import tensorflow as tf
@@ -20,8 +20,7 @@ from autodist_ray.runtime.data.inputs import Inputs
 from autodist_ray.runtime.devices import is_gpu
 from autodist_ray.runtime.engine import BuiltinEngine
 from autodist_ray.runtime.programs import Program
-
-T = TypeVar("T")
+from autodist_ray.strategy.cost_inputs import GpuCosts
 
 
 def create(job: Job, host: HostInfo) -> FullEngine:
@@ -33,29 +32,44 @@ def _first_batches(program: Program, inputs: Inputs, analysis: StepAnalysis) -> 
 
 
 class MeasuringEngine(BuiltinEngine):
-    _samples: Sequence[GradientsOnly] = ()
+    _sample: GradientsOnly | None = None
+    _batches: Sequence[step_timing.Inputs] = ()
+    """One of each replica that has data."""
     _probe: Endpoint | None = None
     _resident_before = 0
 
     def measure_rows(self) -> list[TableRows]:
         self._resident_before = psutil.Process().memory_info().rss
         batches = self._threads.map(_first_batches, self._programs, self._inputs, self._analyses, on_device=False)
-        self._samples = self._threads.map(GradientsOnly, batches, self._analyses)
-        return self._measured(GradientsOnly.rows)
+        for gpu in self._gpus()[:1]:
+            tf.config.experimental.reset_memory_stats(gpu)
+
+        def on_first(analysis: StepAnalysis) -> list[TableRows]:
+            sample = self._sample = GradientsOnly(analysis)
+            with sample.unchanged():
+                found = [(own, sample.rows(own)) for own in map(sample.inputs_for, batches)]
+            self._batches = [own[0] for own, rows in found if rows is not None]
+            return [rows for _, rows in found if rows is not None]
+
+        return [rows for own in self._threads.map(on_first, self._analyses[:1]) for rows in own]
 
     def measure_step(self) -> list[float]:
-        return self._measured(GradientsOnly.seconds)
+        return self._measured(GradientsOnly.seconds) or [0.0] * bool(self._sample)
 
     def measure_memory(self) -> HostMemory:
         held = 0 if self._gpus() else sum(map(step_timing.held_bytes, self._analyses))
-        return HostMemory(process.free_bytes() + held, max(process.peak_bytes() - self._resident_before, 0))
+        on_gpu = [tf.config.experimental.get_memory_info(gpu) for gpu in self._gpus()[:1]]
+        gpu_step_bytes = sum(each["peak"] - each["current"] for each in on_gpu)
+        return HostMemory(
+            process.free_bytes() + held, max(process.peak_bytes() - self._resident_before, 0), gpu_step_bytes
+        )
 
     def measure_update(self, description: Description) -> float:
         with tf.device(self._devices.cpu):
             return hardware.update_s_per_byte(description.step)
 
     def compile_step(self) -> list[float]:
-        return self._measured(GradientsOnly.compile)
+        return self._measured(GradientsOnly.compile, 1)
 
     def measure_compiled_step(self) -> list[float]:
         return self._measured(GradientsOnly.compiled_fraction)
@@ -69,13 +83,17 @@ class MeasuringEngine(BuiltinEngine):
         self._probe.contacts = contacts
         with tf.device(self._devices.cpu):
             found = hardware.host(self._probe, description.step)
+        return found._replace(gpus=self.measure_gpus(description))
+
+    def measure_gpus(self, description: Description) -> GpuCosts | None:
         if not self._gpus():
-            return found
-        held = step_timing.held_bytes(self._analyses[0])
-        return found._replace(gpus=hardware.devices(self._gpus(), self._devices.cpu, description.step, held))
+            return None
+        return hardware.devices(
+            self._gpus(), self._devices.cpu, description.step, step_timing.held_bytes(self._analyses[0])
+        )
 
     def listen(self, strategy: bytes, description: Description) -> Mapping[int, Contact]:
-        self._samples = []
+        self._sample, self._batches = None, ()
         return super().listen(strategy, description)
 
     def close(self) -> None:
@@ -86,5 +104,18 @@ class MeasuringEngine(BuiltinEngine):
     def _gpus(self) -> list[str]:
         return [worker.device for worker in self._threads.workers if is_gpu(worker.device)]
 
-    def _measured(self, measure: Callable[[GradientsOnly], T | None]) -> list[T]:
-        return [found for found in self._threads.map(measure, self._samples) if found is not None]
+    def _measured(
+        self, measure: Callable[[GradientsOnly, step_timing.Inputs], float], most: int | None = None
+    ) -> list[float]:
+        """All at once, as replicas on CPUs crowd each other. Each GPU has its own processor, so there one will do."""
+        sample, batches = self._sample, self._batches[: 1 if self._gpus() else most]
+        if sample is None:
+            return []
+
+        def on_first_device(batch: step_timing.Inputs) -> float:
+            # On any other, TensorFlow would optimize the function again.
+            with tf.device(self._threads.workers[0].device):
+                return measure(sample, batch)
+
+        with sample.unchanged():
+            return self._threads.map(on_first_device, batches)

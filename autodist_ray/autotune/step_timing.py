@@ -8,7 +8,7 @@ import math
 import statistics
 import time
 import timeit
-from typing import Sequence
+from typing import Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -26,61 +26,67 @@ from autodist_ray.protocol.messages import TableRows
 from autodist_ray.runtime.analysis.step import StepAnalysis
 from autodist_ray.runtime.sync.lookups import as_rows_of, read_and_indexed
 
+Inputs = Sequence[tf.Tensor]
 _XLA_TURNS = 9
 _STAND_IN_ROWS = 1024
 
 
 class GradientsOnly:
-    """One replica's step without its updates, on its first few batches."""
+    """A replica's step without its updates. Tracing takes long, so a host's other replicas run this one's too.
 
-    def __init__(self, batches: Sequence[Batch], analysis: StepAnalysis) -> None:
-        training = analysis.training
-        self._step, self._types = training.lowering.function, training.lowering.types
-        self._batches = [inputs for inputs in map(training.trial_inputs, batches) if inputs is not None]
-        # A pass may end with a smaller batch. Any more shapes would each be compiled for.
-        self._may_compile = training.jit_compile is None and len(batches) - len(self._batches) <= 1
+    Call its methods inside `unchanged`. They take the `inputs_for` a replica's first few batches.
+    """
+
+    def __init__(self, analysis: StepAnalysis) -> None:
         self._analysis = analysis
+        self._step, self._types = analysis.training.lowering.function, analysis.training.lowering.types
         self._ids: dict[str, tf.Tensor] = {}
-        self._kept = [*analysis.changed, *(analysis.model.members[at].variable for at in analysis.info.assigned)]
-        self._kept += [v for optimizer in analysis.optimizers for v in introspect.control_state(optimizer).values()]
+        self._may_compile = analysis.training.jit_compile is None
 
-    def rows(self) -> TableRows | None:
-        """None if the replica has no data that it can try the step on."""
+    def unchanged(self) -> contextlib.AbstractContextManager[Mapping[int, np.ndarray]]:
+        analysis = self._analysis
+        kept = [*analysis.changed, *(analysis.model.members[at].variable for at in analysis.info.assigned)]
+        return preserved([*kept, *(v for each in analysis.optimizers for v in introspect.control_state(each).values())])
+
+    def inputs_for(self, batches: Sequence[Batch]) -> list[Inputs]:
+        fitting = [inputs for inputs in map(self._analysis.training.trial_inputs, batches) if inputs is not None]
+        # A pass may end with a smaller batch. Any more shapes would each be compiled for.
+        self._may_compile &= not fitting or len(batches) - len(fitting) <= 1
+        return fitting
+
+    def rows(self, batches: Sequence[Inputs]) -> TableRows | None:
+        """None if there is no batch that it can try the step on."""
         try:
-            with preserved(self._kept):
-                found = [self._traced.run(batch) for batch in self._batches]
+            found = [self._traced.run(batch) for batch in batches]
         except tf.errors.OpError:
             training = self._analysis.training
             if not (training.is_global or training.whole.step.run_once):
                 raise
             # What stands in for the other replicas, or for the user's Python, may not suit the step.
-            self._batches = []
-        if not self._batches:
+            return None
+        if not found:
             return None
         return {name: [np.unique(outputs[i].numpy()) for outputs in found] for i, name in enumerate(self._ids)}
 
-    def seconds(self) -> float:
-        with preserved(self._kept):
-            return seconds_of(lambda: self._traced.run(self._batches[0]), 0.3, 100) if self._batches else 0.0
+    def seconds(self, batch: Inputs) -> float:
+        return seconds_of(lambda: self._traced.run(batch), 0.3, 100)
 
-    def compile(self) -> float | None:
+    def compile(self, batch: Inputs) -> float:
         """The seconds that XLA takes, which are infinite if it may not or cannot compile the step."""
-        if not self._batches:
-            return None
         start = time.perf_counter()
-        with preserved(self._kept), contextlib.suppress(tf.errors.OpError):
+        with contextlib.suppress(tf.errors.OpError):
             if self._may_compile:
-                self._compiled(self._batches[0])
+                self._compiled(batch)
                 return time.perf_counter() - start
         return math.inf
 
-    def compiled_fraction(self) -> float | None:
+    def compiled_fraction(self, batch: Inputs) -> float:
         """After `compile`: the step's time with XLA, over that without. They take turns."""
-        if not self._batches:
-            return None
-        timed = lambda run: timeit.timeit(lambda: finish(lambda: run(self._batches[0])), number=1)
-        with preserved(self._kept):
-            return statistics.median(timed(self._compiled) / timed(self._traced.run) for _ in range(_XLA_TURNS))
+
+        def timed(run: tf_internals.FlatFunction) -> float:
+            return timeit.timeit(lambda: finish(lambda: run(batch)), number=1)
+
+        return statistics.median(timed(self._compiled) / timed(self._traced.run) for _ in range(_XLA_TURNS))
 
     @functools.cached_property
     def _compiled(self) -> tf_internals.FlatFunction:

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
 from typing import Any, Callable, Sequence
 
-from autodist_ray.cluster import versions
+from autodist_ray.cluster import kernels, versions
 from autodist_ray.cluster.cores import Cores, cores_here
 from autodist_ray.comm import tf_servers
 from autodist_ray.comm.deadlocks import Stall
@@ -36,6 +36,7 @@ class TFRunner:
         self._engine: HostEngine | None = None
         self._engines: dict[int, Any] = {}
         self._host = ""
+        self._has_chosen_kernels = False
 
     def ping(self) -> bool:
         return True
@@ -54,7 +55,11 @@ class TFRunner:
     def preload(self, settings: Settings) -> None:
         """Load TensorFlow ahead of `start`, which reports any failure."""
         if "tensorflow" not in sys.modules:
-            self._thread.submit(_load, _ENGINES["builtin"], settings)
+            self._thread.submit(self._load, _ENGINES["builtin"], settings)
+
+    def has_chosen_kernels(self) -> bool:
+        """Whether it has turned oneDNN on, which holds for the life of the process."""
+        return self._run(lambda: self._has_chosen_kernels)
 
     def start(self, job: Job, host_info: HostInfo, slot: int = 0) -> None:
         """Take the user's code, and load an engine. Those in other slots wait to be selected."""
@@ -108,7 +113,7 @@ class TFRunner:
 
     def _start(self, job: Job, host_info: HostInfo) -> None:
         os.environ[WORKER_VARIABLE] = "" if host_info.name == host_info.resources.chief else host_info.name
-        module = _load("autodist_engine.program" if job.is_program else _ENGINES[job.engine], job.settings)
+        module = self._load("autodist_engine.program" if job.is_program else _ENGINES[job.engine], job.settings)
         with process.quiet_tensorflow():
             engine = module.create(job, host_info)
         job.parcel.install()
@@ -121,12 +126,14 @@ class TFRunner:
             raise located(error, self._host, None)
         return future.result()
 
-
-def _load(module: str, settings: Settings) -> ModuleType:
-    settings.adopt_environment()
-    process.keep_freed_memory()
-    with contextlib.ExitStack() as stack:
-        if "tensorflow" not in sys.modules:
-            stack.enter_context(process.quiet_tensorflow())
-            stack.enter_context(process.loading_for_good())
-        return importlib.import_module(f"autodist_ray.{module}")
+    def _load(self, module: str, settings: Settings) -> ModuleType:
+        settings.adopt_environment()
+        process.keep_freed_memory()
+        with contextlib.ExitStack() as stack:
+            if "tensorflow" not in sys.modules:
+                stack.enter_context(process.quiet_tensorflow())
+                stack.enter_context(process.loading_for_good())
+                wants_onednn = kernels.wants_onednn(kernels.processor_flags(), os.environ, settings.is_deterministic)
+                if wants_onednn and module == _ENGINES["builtin"]:
+                    os.environ[kernels.SWITCH], self._has_chosen_kernels = "1", True
+            return importlib.import_module(f"autodist_ray.{module}")

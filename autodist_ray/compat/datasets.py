@@ -55,7 +55,8 @@ class Stage:
     def name(self) -> str:
         """As a script spells it, such as `padded_batch`."""
         words = re.findall("[A-Z][a-z]+", type(self.dataset).__name__.partition("Dataset")[0])
-        return "_".join(word.lower() for word in words if word != "Parallel") or "source"
+        name = "_".join(word.lower() for word in words if word != "Parallel") or "source"
+        return "unbatch" if name == "restructured" else name
 
     @property
     def count(self) -> int:

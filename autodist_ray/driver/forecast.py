@@ -60,7 +60,11 @@ class Forecast:
         # A larger share of the batch needs more memory while the step runs.
         more = known.step_bytes * max(rows - 1, 0)
         memory = {host.name: free.get(host.name, min(free.values())) - more for host in hosts}
-        cluster = dataclasses.replace(self.remembered.of_first(count), memory=memory)
+        on_gpu = known.cluster.gpus.memory - known.gpu_step_bytes * max(rows - 1, 0)
+        if on_gpu <= 0:
+            return math.inf
+        gpus = dataclasses.replace(known.cluster.gpus, memory=on_gpu)
+        cluster = dataclasses.replace(self.remembered.of_first(count), memory=memory, gpus=gpus)
         step = dataclasses.replace(
             known.step,
             compute_s=known.step.compute_s if count in self.measured else uncrowded_s * cluster.crowding,

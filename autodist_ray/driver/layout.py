@@ -32,15 +32,12 @@ def is_open(request: Wanted, builder: Builder) -> bool:
     return isinstance(builder, Auto) and is_measured(builder) and not _names_hosts(request)
 
 
-def may_time(request: Wanted, is_deterministic: bool) -> bool:
-    """Whether timing may decide on the hosts of a request whose devices are settled."""
-    return not (is_deterministic or getattr(request, "use_gpu", False))
-
-
 def start(request: Wanted, setup: Setup, strategy: Strategy | None, patience: Patience) -> Run:
     pool = setup.pool
+    if pool and pool.team and setup.job.settings.is_deterministic and startup.has_chosen_kernels(pool.team):
+        pool.team.renew_runners()
     if pool and pool.can_narrow:
-        extent = setup.extent if may_time(request, setup.job.settings.is_deterministic) else Extent.ALL
+        extent = Extent.ALL if setup.job.settings.is_deterministic else setup.extent
         if extent is Extent.FIRST:
             return _start_on_first(request, setup, pool, patience)
         if pool.has_passed_over_hosts:
@@ -96,6 +93,8 @@ def _start_on_best(request: Wanted, setup: Setup, pool: Pool, patience: Patience
     if count > 1 and setup.one_host_s is None and seconds[count] > worth * _forecast(setup, surveys).at_best_on_one():
         surveys[1] = _survey(placement.first(1), setup)
         seconds = _forecast(setup, surveys).up_to(held)
+        if _is_timed(surveys[held]) and not _is_timed(surveys[1]):
+            seconds[1] = math.inf  # The whole batch has failed there, as for want of memory.
         count = fewest(seconds)
     chosen = surveys.pop(count, None)
     for other in surveys.values():
@@ -117,6 +116,10 @@ def _start_on_best(request: Wanted, setup: Setup, pool: Pool, patience: Patience
 
 def _survey(placement: Placement, setup: Setup) -> Survey:
     return startup.survey(startup.start_runners(placement, setup), setup)
+
+
+def _is_timed(survey: Survey) -> bool:
+    return survey.measurements is not None and survey.measurements.step.compute_s > 0
 
 
 def _forecast(setup: Setup, surveys: Mapping[int, Survey]) -> Forecast:

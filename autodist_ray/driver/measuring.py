@@ -37,9 +37,7 @@ class Remembered:
     """The largest speed-up that was predicted for more hosts, and that measuring on them did not bear out."""
 
     def covers(self, hosts: Sequence[Host]) -> bool:
-        """What is left of a GPU's memory depends on the model."""
-        are_first = [host.node.id for host in hosts] == [host.node.id for host in self.hosts[: len(hosts)]]
-        return are_first and not any(host.gpus for host in hosts)
+        return [host.node.id for host in hosts] == [host.node.id for host in self.hosts[: len(hosts)]]
 
     def of_first(self, count: int) -> ClusterCosts:
         """Hosts that share cores crowd each other only once they outnumber them."""
@@ -67,6 +65,7 @@ def known_of_step(description: Description) -> StepCosts:
         updated_whole={names[at] for each in optimizers for at in each.positions if not each.leaves_other_rows(at)},
         read_whole={names[at] for at in step.read_whole},
         sharded={names[at] for at in step.sharded},
+        is_global=step.is_global,
         exchanges=_exchanges(step.exchanges),
         constant={name for at, name in enumerate(names) if at not in step.forms},
     )
@@ -100,7 +99,8 @@ def measure(team: Team, description: Description, job: Job, remembered: Remember
         return Measurements(ClusterCosts(memory=free, gpus=gpus), step)
     cluster, update_s = _hardware(team, description, remembered)
     step = dataclasses.replace(step, compute_s=max(map(max, filter(None, timed))), update_s_per_byte=update_s)
-    return Measurements(dataclasses.replace(cluster, memory=free), step, max(own.step_bytes for own in memory))
+    taken = max(own.step_bytes for own in memory), max(own.gpu_step_bytes for own in memory)
+    return Measurements(dataclasses.replace(cluster, memory=free), step, *taken)
 
 
 def with_xla_trial(team: Team, measured: Measurements, timeout_s: float) -> Measurements:
@@ -115,7 +115,11 @@ def _hardware(team: Team, description: Description, remembered: Remembered) -> t
     if remembered.covers(team.hosts):
         if optimizers not in remembered.update_s:
             remembered.update_s[optimizers] = team.on(0, FullEngine.measure_update, description)
-        return remembered.of_first(len(team.hosts)), remembered.update_s[optimizers]
+        cluster = remembered.of_first(len(team.hosts))
+        if any(host.gpus for host in team.hosts):
+            gpus = _weakest(list(filter(None, team.everywhere(FullEngine.measure_gpus, description))))
+            cluster = dataclasses.replace(cluster, gpus=gpus)
+        return cluster, remembered.update_s[optimizers]
     contacts = team.gather([team.submit(index, FullEngine.open_probe, index) for index in range(len(team.hosts))])
     hosts = team.everywhere(FullEngine.measure_host, dict(enumerate(contacts)), description)
     remembered.hosts, remembered.update_s = team.hosts, {optimizers: hosts[0].update_s_per_byte}

@@ -21,7 +21,7 @@ from autodist_ray.cluster.survivors import Survivors
 from autodist_ray.cluster.team import PendingCall, Team
 from autodist_ray.comm.admission import is_encrypted
 from autodist_ray.common import checks
-from autodist_ray.common.log import logger
+from autodist_ray.common.log import announce, logger
 from autodist_ray.driver import measuring
 from autodist_ray.driver.balance import Balance
 from autodist_ray.driver.measuring import Remembered
@@ -35,7 +35,7 @@ from autodist_ray.shipping.settings import Settings
 from autodist_ray.strategy.auto import Auto
 from autodist_ray.strategy.message import Strategy, rename_hosts
 from autodist_ray.strategy.plan import in_rank_order
-from autodist_ray.strategy.resource_spec import DeviceSpec, ResourceSpec
+from autodist_ray.strategy.resource_spec import DeviceSpec, DeviceType, ResourceSpec
 
 if TYPE_CHECKING:
     from ray.data import Dataset
@@ -46,6 +46,7 @@ if TYPE_CHECKING:
 # A deadline meant for one step would be too short for loading TensorFlow, or for building a model.
 _IMPORT_S, _CREATORS_S = 120.0, 30.0
 _REPLACEMENT_S = 30.0
+_has_told_of_nccl = False
 
 
 class Extent(enum.Enum):
@@ -143,7 +144,7 @@ def preload(pool: Pool, request: Request, only_first: bool) -> None:
     """Have the hosts load TensorFlow while the driver does something else, if they are free now."""
     with contextlib.suppress(PlacementError):
         for runner in hold(pool, request, only_first).runners:
-            runner.preload.remote(Settings.of_this_process(has_keras_3=False))
+            runner.preload.remote(Settings.of_this_process(with_objects=False))
 
 
 def host_index(team: Team, name: str) -> int:
@@ -182,6 +183,13 @@ def _closing_on_error(team: Team) -> Iterator[None]:
 
 def _cores_of(team: Team) -> list[Cores]:
     return team.gather([PendingCall(index, runner.cores.remote()) for index, runner in enumerate(team.runners)])
+
+
+def has_chosen_kernels(team: Team) -> bool:
+    """Whether a runner has loaded TensorFlow with other kernels than it would use by itself."""
+    return any(
+        team.gather([PendingCall(at, runner.has_chosen_kernels.remote()) for at, runner in enumerate(team.runners)])
+    )
 
 
 def versions_of(team: Team) -> dict[str, versions.Versions]:
@@ -308,6 +316,8 @@ def _plan(surveyed: Survey, setup: Setup, strategy: Strategy | None) -> Run:
         logger.warning(needs.warning)
     if needs.servers:
         join_servers(team)
+    else:
+        _tell_of_nccl(needs.replicas, measurements)
     if needs.rebuild or tuple(needs.replicas) != replicas:
         description, assets = _describe(team, setup, needs.replicas)
     for warning in description.warnings:
@@ -315,6 +325,23 @@ def _plan(surveyed: Survey, setup: Setup, strategy: Strategy | None) -> Run:
     return Run(
         team, resources, needs.replicas, description, strategy, assets, reasons, measurements, is_global=needs.is_global
     )
+
+
+def _tell_of_nccl(replicas: Sequence[DeviceSpec], measurements: Measurements | None) -> None:
+    """Once for a process. NCCL between hosts stays the user's choice, as it needs TensorFlow's servers."""
+    global _has_told_of_nccl
+    is_on_gpus = all(device.device_type is DeviceType.GPU for device in replicas)
+    if (
+        is_on_gpus
+        and len({device.host_address for device in replicas}) > 1
+        and not (_has_told_of_nccl or is_encrypted())
+    ):
+        _has_told_of_nccl = True
+        speed = f", at a measured {measurements.cluster.bandwidth * 8e-9:.1f} Gbit/s" if measurements else ""
+        announce(
+            f"Between hosts, gradients go through each host's memory and over TCP{speed}. "
+            'If your network is faster than that, try AllReduce(all_reduce_spec="NCCL").'
+        )
 
 
 def _describe(team: Team, setup: Setup, replicas: Sequence[DeviceSpec]) -> tuple[Description, Sequence[Asset]]:

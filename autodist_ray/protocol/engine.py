@@ -29,6 +29,7 @@ from autodist_ray.protocol.messages import (
     TableRows,
 )
 from autodist_ray.protocol.position import Known
+from autodist_ray.strategy.cost_inputs import GpuCosts
 from autodist_ray.strategy.resource_spec import DeviceSpec
 
 if TYPE_CHECKING:
@@ -190,8 +191,11 @@ class FullEngine(StateEngine, Protocol):
     def measure_update(self, description: Description) -> float:
         """The optimizer's seconds for a byte, where the rest of `measure_host` is known."""
 
+    def measure_gpus(self, description: Description) -> GpuCosts | None:
+        """Likewise. What is left of their memory depends on the model."""
+
     def compile_step(self) -> list[float]:
-        """Then perhaps, from each replica that has data: the seconds that XLA takes to compile those, if it can."""
+        """Then perhaps, from each host that has data: the seconds that XLA takes to compile those, if it can."""
 
     def measure_compiled_step(self) -> list[float]:
         """Then perhaps: their time with XLA, over that without."""

@@ -143,12 +143,15 @@ class HostMemory(NamedTuple):
     """That a plan may use."""
     step_bytes: float
     """At least what the host's steps took while they ran."""
+    gpu_step_bytes: float = 0.0
+    """What one took on its GPU."""
 
 
 class Measurements(NamedTuple):
     cluster: ClusterCosts
     step: StepCosts
     step_bytes: float = 0.0
+    gpu_step_bytes: float = 0.0
 
 
 class Needs(NamedTuple):

@@ -41,7 +41,9 @@ class Devices:
             tf.config.experimental.set_memory_growth(gpu, True)
         logical = [tf.config.LogicalDeviceConfiguration() for _ in node.cpus]
         tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], logical)
-        tf.config.threading.set_intra_op_parallelism_threads(host_info.threads)
+        # Where the replicas alone keep every core busy, handing parts of an op to other threads only makes it wait.
+        is_busy = not node.gpus and len(node.cpus) >= host_info.threads
+        tf.config.threading.set_intra_op_parallelism_threads(1 if is_busy else host_info.threads)
         # An op that waits for a peer holds a thread, and the owner needs one to answer it.
         tf.config.threading.set_inter_op_parallelism_threads(2 * len(node.gpus or node.cpus) + 1)
         tf.config.list_logical_devices()

@@ -151,14 +151,17 @@ class BuiltinEngine(StateAccess):
             known = next(filter(None, by_rank), None)
             return [pickle.loads(each or known) for each in by_rank] if known else []
 
-        def analyse(program: Program, inputs: Inputs, worker: Worker) -> StepAnalysis:
-            tracer = Tracer(worker.device)
-            return StepAnalysis(
-                program, tracer, program.dry_steps(tracer, inputs.seed, list(map(filled, zip(*firsts))))
-            )
+        def analyse(worker: Worker) -> StepAnalysis:
+            place, tracer = self._threads.workers.index(worker), Tracer(worker.device)
+            program, like = self._programs[place], analyses[0].info if analyses and self._job.is_shipped else None
+            steps = program.dry_steps(tracer, self._inputs[place].seed, list(map(filled, zip(*firsts))))
+            analyses.append(StepAnalysis(program, tracer, steps, like))
+            return analyses[-1]
 
         self._has_empty_shard = any(types[0] is None for types in firsts)
-        self._analyses = self._threads.map(analyse, self._programs, self._inputs, self._threads.workers)
+        analyses: list[StepAnalysis] = []
+        # Only one thread traces at a time anyway.
+        self._analyses = self._threads.in_turn(analyse)
         _check_nothing_is_shared(self._analyses)
         return [describe(*each) for each in zip(self._programs, self._inputs, self._analyses)]
 

@@ -103,7 +103,7 @@ class SentProgram:
             return DrySteps(DryStep(self, tracer, empty, empty.for_types(()), None, False, Semantics.OWN))
         whole = self.steps[0].add(shipped.first)
         split = shipped.example.split(self.size, len(whole.step.graph.inputs)) if self.size > 1 else None
-        return DrySteps(DryStep(self, tracer, self.steps[0], whole, split, shipped.jit_compile))
+        return DrySteps(DryStep(self, tracer, self.steps[0], whole, split, shipped.jit_compile, is_lazy=True))
 
     def first_batches(self, inputs: Inputs, training: DryStep) -> list[Batch]:
         if self._shipped.example is None:

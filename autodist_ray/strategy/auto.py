@@ -86,6 +86,7 @@ def choose(
             unservable={*auto._step.unservable, *step.unservable},
             unsplittable={*auto._step.unsplittable, *step.unsplittable},
             sharded={*auto._step.sharded, *step.sharded},
+            is_global=auto._step.is_global or step.is_global,
         )
     cluster = auto._cluster or cluster
     size = len(resources.replicas)

@@ -86,6 +86,7 @@ class StepCosts:
         sharded: Tables that `Auto` keeps on owners even where copies would be faster: those of `ShardedEmbedding`s.
         lookups: For each table, how many of the touched rows lie in each of some equal ranges. Default: as many in all.
         exchanges: For each exchange inside the step, apart from the gradients', the bytes that a replica sends.
+        is_global: Whether it is a compiled model's or a script's, whose replicas meet in the graph inside a host.
     """
 
     compute_s: float = 0.0
@@ -102,6 +103,7 @@ class StepCosts:
     sharded: Collection[str] = ()
     lookups: Mapping[str, Sequence[float]] = field(default_factory=dict)
     exchanges: Sequence[float] = ()
+    is_global: bool = False
 
     def __post_init__(self) -> None:
         for name, rows in self.rows.items():

@@ -8,7 +8,7 @@ from typing import Mapping, NamedTuple, Sequence
 
 import numpy as np
 
-from autodist_ray.comm.schedule import EARLY_BYTES, takes_one_round
+from autodist_ray.comm.schedule import EARLY_BYTES, goes_in_pairs, rounds_in_pairs, takes_one_round
 from autodist_ray.strategy.cost_inputs import ClusterCosts, StepCosts
 from autodist_ray.strategy.graph_item import GraphItem, VariableSpec
 from autodist_ray.strategy.message import Strategy
@@ -19,6 +19,8 @@ _ID_BYTES = 8
 # These were fitted to the dense, sparse and mixed models of the benchmarks, under several strategies.
 # Processor time, in seconds, for a step's own bookkeeping, a call from the graph, a message, and an owner's update.
 _STEP_S, _CALL_S, _MESSAGE_S, _SERVE_S = 1.5e-4, 2.2e-4, 2e-4, 2.5e-4
+# Likewise for a collective inside a step, fitted to the skeleton: its call, each of its rounds, and a queue's two ways.
+_INSIDE_S, _ROUND_S, _QUEUE_S = 1.2e-4, 6e-5, 3e-5
 # Times the cost of adding arrays, a byte: merging rows, an owner's taking a gradient, and joining a variable's parts.
 _ROWS_FACTOR, _TAKE_FACTOR, _JOIN_FACTOR = 2, 1.5, 7
 # Times the cost of updating a whole variable, a byte: updating scattered rows.
@@ -32,7 +34,7 @@ _BACKWARD = 0.6
 
 # A load is a matrix with these rows and a column for each host. Loads add up.
 (UP_OUT, UP_IN, DOWN_OUT, DOWN_IN, PULL_OUT, PULL_IN, IDS_OUT) = range(7)
-(OWNER_S, REPLICA_S, MEMORY, ON_GPUS, OWNED, PULLED, TABLES, EARLY, DIRECT, SCATTERED, GATHERED) = range(7, 18)
+(OWNER_S, REPLICA_S, MEMORY, ON_GPUS, OWNED, PULLED, TABLES, EARLY, DIRECT, SCATTERED, PAIRED, GATHERED) = range(7, 19)
 
 
 class Estimate(NamedTuple):
@@ -63,9 +65,14 @@ class CostModel:
         self._away, self._trains = self.size - self.local, self.local > 0
         self._peers = self._trains * (self._trains.sum() - 1)
         """For each host with replicas, the number of other such hosts."""
-        self._has_leaders = 1 < self._trains.sum() < self.size
+        self._has_leaders = (step.is_global or self._trains.sum() > 1) and self._trains.sum() < self.size
         self._speakers = int(self._trains.sum()) if self._has_leaders else self.size
-        self._round_messages = self._speakers - 1 + self._has_leaders * (self.local.max() - 1)
+        self._round_messages = self._speakers - 1 + (self._has_leaders and not step.is_global) * (self.local.max() - 1)
+        self._small_rounds = (
+            rounds_in_pairs(self._speakers) if goes_in_pairs(0, self._speakers) else int(self._speakers > 1)
+        )
+        self._small_messages = self._small_rounds if goes_in_pairs(0, self._speakers) else self._speakers - 1
+        """That a host sends for a small collective."""
         limit = cluster.memory
         self.limits = np.array([limit.get(h, math.inf) if isinstance(limit, Mapping) else limit for h in self.hosts])
 
@@ -97,7 +104,10 @@ class CostModel:
 
     def _summing_s(self, nbytes: float) -> np.ndarray:
         """For each host's leader to take the mean of its replicas'."""
-        return self._has_leaders * (self.local > 1) * self.local * nbytes * self.cluster.add_s_per_byte
+        byte_s = self.local * self.cluster.add_s_per_byte
+        if self.step.is_global:
+            byte_s = np.where(self._has_gpus, 2 / self.cluster.gpus.peer_bandwidth, byte_s)
+        return self._has_leaders * (self.local > 1) * nbytes * byte_s
 
     def _alone_s(self, nbytes: float, rounds: int) -> float:
         """A large gradient has a call and messages of its own. `seconds` counts those that the small ones share."""
@@ -118,6 +128,10 @@ class CostModel:
             work = (
                 self._table_update_s(variable, self._update_s) + (self.size + 1) * own * width * self._copy_s
             ) * fraction
+        elif wire == 1 and goes_in_pairs(max(fused, nbytes), self._speakers):
+            load[UP_OUT] = load[UP_IN] = self._trains * self._small_rounds * nbytes
+            load[PAIRED] = 1
+            work = nbytes * (self._update_s + add * self._small_rounds + 2 * self._copy_s)
         elif takes_one_round(max(fused, nbytes) * wire, self._speakers):
             load[UP_OUT] = load[UP_IN] = self._peers * nbytes * wire
             load[DIRECT] = 1
@@ -154,7 +168,7 @@ class CostModel:
         load[DIRECT] = 1
         more = (self.size - 1) * rows * height * width * self.cluster.multiply_s
         joining = 2 * self.size * nbytes * self.cluster.add_s_per_byte
-        sending = _CALL_S + (self.size - 1) * _MESSAGE_S
+        sending = _CALL_S + ((self._speakers if self.step.is_global else self.size) - 1) * _MESSAGE_S
         load[REPLICA_S] = (self.local > 0) * (variable.nbytes * self._update_s + more + joining + sending)
         load[REPLICA_S] += (self.size + 1) * nbytes * self._copy_s
         return load
@@ -247,9 +261,12 @@ class CostModel:
         pulls = pulled.sum()
         rounds = (most[GATHERED] > 0) + (2 if most[SCATTERED] else most[DIRECT] > 0) if size > 1 else 0
         calls = (
-            tables + (2 if owners else 0) + (size > 1) * ((most[GATHERED] > 0) + (most[DIRECT] + most[SCATTERED] > 0))
+            tables
+            + (2 if owners else 0)
+            + (size > 1) * ((most[GATHERED] > 0) + (most[DIRECT] + most[SCATTERED] + most[PAIRED] > 0))
         )
-        messages = rounds * self._round_messages + owners + pulls
+        in_pairs = self._small_rounds * (most[PAIRED] > 0)
+        messages = rounds * self._round_messages + in_pairs + owners + pulls
         replica_s = _STEP_S + most[REPLICA_S] + calls * _CALL_S + messages * _MESSAGE_S
         owner_s = (
             load[OWNER_S]
@@ -258,7 +275,7 @@ class CostModel:
         )
         # Where hosts share cores, what counts is the sum of their work.
         working = max(owner_s.max(), owner_s.mean() * cluster.crowding) + replica_s * cluster.crowding
-        hops = rounds + 2 * (owners > 0) + 2 * tables
+        hops = rounds + in_pairs + 2 * (owners > 0) + 2 * tables
         link_s, busy_s = 1 / cluster.bandwidth, cluster.send_s_per_byte * cluster.crowding
         hidden = min(most[EARLY] * max(link_s - busy_s, 0), _BACKWARD * self.step.compute_s)
         byte_s = max(link_s, _FRESH_FACTOR * busy_s)
@@ -266,12 +283,15 @@ class CostModel:
         return float(self.step.compute_s + working + travelling + self._inside_s())
 
     def _inside_bytes(self) -> np.ndarray:
-        """What each host sends in the exchanges inside a step: every replica's bytes, to every other host."""
-        return self.local * self._peers * sum(self.step.exchanges)
+        """What each host sends in the exchanges inside a step, taking them for sums, as most are."""
+        return self._trains * self._small_messages * sum(self.step.exchanges) * (self._trains.sum() > 1)
 
     def _inside_s(self) -> float:
         cluster, count = self.cluster, len(self.step.exchanges) * (self.size > 1)
-        each_s = (_CALL_S + (self.size - 1) * _MESSAGE_S) * cluster.crowding + cluster.latency_s / 2
+        working_s = (
+            (self.local.max() - 1) * _QUEUE_S + (self._speakers > 1) * _INSIDE_S + self._small_messages * _ROUND_S
+        )
+        each_s = working_s * cluster.crowding + self._small_rounds * cluster.latency_s / 2
         return count * each_s + self._inside_bytes().max() / cluster.bandwidth if count else 0.0
 
     def summary(self, load: np.ndarray) -> Estimate:

@@ -37,6 +37,14 @@ def _normalized(
     )[0]
 
 
+def _count_for_each(sizes: tf.Tensor, channels: tf.Tensor) -> tf.Tensor:
+    """Every op takes a fifth of a millisecond to trace, for each replica, so static sizes make one constant."""
+    known = tf.get_static_value(sizes)
+    if known is not None and channels.shape.is_fully_defined():
+        return tf.constant(float(known.prod()), tf.float32, channels.shape)
+    return tf.fill(tf.shape(channels), tf.cast(tf.reduce_prod(sizes), tf.float32))
+
+
 def _along_channels(site: Site, index: int) -> Rows | None:
     """How that input is split, if its channels are rows. Layer normalization in `tf_keras` is written so.
 
@@ -82,8 +90,7 @@ def _forward(site: Site) -> Choice | None:
 
     def emit(scope: Scope, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         _, _, _, mean, variance, spare = scope.op(node, inputs, exponential_avg_factor=tf.compat.v1.AttrValue(f=1))
-        count = tf.cast(tf.reduce_prod(scope.local_shape(site.dims()[:3], rows)), tf.float32)
-        own = tf.stack([tf.fill(tf.shape(mean), count), mean, variance])
+        own = tf.stack([_count_for_each(scope.local_shape(site.dims()[:3], rows), mean), mean, variance])
         (pooled,) = scope.exchanges.exchange([Request(node, own, Collect.MOMENTS, own.shape)])
         count, mean, variance = tf.unstack(pooled)
         outputs = _normalized(inputs[0], inputs[1], inputs[2], mean, variance, site.attrs["epsilon"].f)

@@ -62,7 +62,7 @@ class BlockHosts:
         """Once. `only_first` holds where the number of hosts is open."""
         if not self._has_preloaded:
             self._has_preloaded, request = True, devices.settled(self._request, quietly=True)
-            is_open = self.pool.can_narrow and layout.may_time(request, tf_internals.is_deterministic())
+            is_open = self.pool.can_narrow and not tf_internals.is_deterministic()
             startup.preload(self.pool, request, only_first and is_open)
 
     def preload_if_harmless(self, only_first: bool) -> None:
@@ -75,7 +75,7 @@ class BlockHosts:
 
     @property
     def follows_timing(self) -> bool:
-        """Whether the layout is ours to choose by what steps take."""
+        """Whether the layout is ours to choose by what steps take, the driver included."""
         return self.pool.can_narrow and not (self.on_gpus or tf_internals.is_deterministic())
 
     def has_more_than(self, run: Run) -> bool:

@@ -39,7 +39,9 @@ def explain_run(run: Run, line_of: Callable[[int], str] = lambda origin: "", of_
 
     strategy, graph_item, resources, compile_s = run.strategy, run.description.graph_item, run.resources, run.compile_s
     step = run.measurements.step if run.measurements else measuring.known_of_step(run.description)
-    step, exchanges = (step, run.description.step.exchanges) if run.is_global else (replace(step, exchanges=()), ())
+    step, exchanges = (
+        (step, run.description.step.exchanges) if run.is_global else (replace(step, exchanges=(), is_global=False), ())
+    )
     plan = compile_plan(strategy, graph_item, resources)
     rules, nodes = RuleReader(resources), {node.var_name: node for node in strategy.node_config}
     rows: list[Sequence[str | list[int]]] = [("variable", "shape", "size", "gradient", "parts", "kept in step by")]

@@ -47,7 +47,10 @@ class ReplicaModels(Protocol):
 
 
 class DryStep:
-    """`split` is how the replicas hold the first batch of a global step. With None, a replica's rows are the batch."""
+    """`split` is how the replicas hold the first batch of a global step. With None, a replica's rows are the batch.
+
+    If it `is_lazy`, the run is traced only when something is asked of it.
+    """
 
     def __init__(
         self,
@@ -58,6 +61,7 @@ class DryStep:
         split: Split | None,
         jit: bool | None,
         semantics: Semantics = Semantics.GLOBAL,
+        is_lazy: bool = False,
     ) -> None:
         self.source, self.whole, self.split = source, whole, split or unsplit(whole)
         self.is_global, self.is_own = semantics is Semantics.GLOBAL, semantics is Semantics.OWN
@@ -69,19 +73,36 @@ class DryStep:
         """Why a compiled model's step is not global."""
         metrics = ModelVariables(replica.models).metric_variables() if split else []
         self.sums = Sums(whole.step, metrics, True).ids
-        propagation = placements_of(whole, self.split, self.sums, is_gpu(tracer.device))
+        self.propagation = placements_of(whole, self.split, self.sums, is_gpu(tracer.device))
+        self._tracer, self._place = tracer, (replica.rank, replica.size) if split else (0, 1)
+        self._traced: Traced | None = None
+        self.lowering = Lowering(
+            whole, self.split, self.propagation, self._new_exchanges(), has_static_rows(self.propagation)
+        )
+        if not is_lazy:
+            self._trace()
 
-        def new_exchanges() -> FakeExchanges:
-            self.others = FakeExchanges(*((replica.rank, replica.size) if split else (0, 1)))
-            return self.others
+    @property
+    def traced(self) -> Traced:
+        return self._traced or self._trace()
 
+    @property
+    def exchanges(self) -> tuple[Exchanged, ...]:
+        if self._traced is None:
+            self._trace()
+        return tuple(self._exchanges())
+
+    def _new_exchanges(self) -> FakeExchanges:
+        self.others = FakeExchanges(*self._place)
+        return self.others
+
+    def _trace(self) -> Traced:
         def trace(lowering: Lowering) -> Traced:
-            return tracer.trace(lowering.function, lowering.types, lambda number, call: None)
+            return self._tracer.trace(lowering.function, lowering.types, lambda number, call: None)
 
-        first = Lowering(whole, self.split, propagation, new_exchanges(), has_static_rows(propagation))
-        self.lowering, self.traced = first.traced_safely(trace, new_exchanges)
-        self.propagation = self.lowering.propagation
-        self.exchanges = tuple(self._exchanges())
+        self.lowering, traced = self.lowering.traced_safely(trace, self._new_exchanges)
+        self.propagation, self._traced, self._messages = self.lowering.propagation, traced, list(self.others.messages)
+        return traced
 
     @property
     def variables(self) -> list[tf.Variable]:
@@ -121,7 +142,7 @@ class DryStep:
 
     def _exchanges(self) -> list[Exchanged]:
         found = []
-        for message, requests in enumerate(self.others.messages):
+        for message, requests in enumerate(self._messages):
             for source, tensor, how, *_ in requests:
                 nbytes = static_bytes(tensor) if tensor.shape.is_fully_defined() and tensor.dtype != tf.string else None
                 name, origin = (source.name, source.origin) if source else ("the batch", -1)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Container
+from typing import Container, Sequence
 
 import keras
 import tensorflow as tf
@@ -25,9 +25,13 @@ from autodist_ray.runtime.analysis.dry_step import DryStep, DrySteps, ReplicaMod
 
 
 class StepAnalysis:
-    """The findings for one replica. Tracing may build the model, so its variables are listed afterwards."""
+    """The findings for one replica. Tracing may build the model, so its variables are listed afterwards.
 
-    def __init__(self, replica: ReplicaModels, tracer: Tracer, steps: DrySteps) -> None:
+    Where another replica has been sent the same steps, its findings are given as `like`, and spare this one the
+    tracing.
+    """
+
+    def __init__(self, replica: ReplicaModels, tracer: Tracer, steps: DrySteps, like: StepInfo | None = None) -> None:
         self.tracer, self._size = tracer, replica.size
         self.training, self.validation = steps
         self.steps = [step for step in (self.training, self.validation) if step]
@@ -35,7 +39,12 @@ class StepAnalysis:
         self.optimizers: list[keras.Optimizer] = []
         self.variables_of: list[dict[int, AnyVariable]] = []
         """For each optimizer, its variables as it knows them, by position."""
-        self._calls = tuple(self._call_with_costs(*each) for each in enumerate(self.training.traced.calls))
+        if like is None:
+            self._calls = tuple(self._call_with_costs(*each) for each in enumerate(self.training.traced.calls))
+        else:
+            self._calls = like.calls
+            for call in self.training.whole.step.calls:
+                self._note_call(call.optimizer, call.variables)
         self.trained = {member.position for member in self.model.members if member.trainable}
         self.trained.update(position for variables in self.variables_of for position in variables)
         for step in self.steps:
@@ -45,7 +54,7 @@ class StepAnalysis:
         outside = (variable for variable in self.changed if self.model.find(variable) is None)
         self.outside = {f"step/{number}": variable for number, variable in enumerate(outside)}
         """Those of them that are no part of the model, such as metrics, by their key in the state."""
-        self.info = self._info()
+        self.info = like or self._info()
         for position in (position for optimizer in self.info.optimizers for position in optimizer.lazy):
             if GradientForm.DENSE in self.info.forms.get(position, ()):
                 raise UnsupportedError(
@@ -149,7 +158,7 @@ class StepAnalysis:
     def _call_with_costs(self, number: int, call: ApplyCall) -> CallInfo:
         rows = rows_of_types(self.training.first_types) or 1
         return dataclasses.replace(
-            self._call_info(call),
+            CallInfo(*self._note_call(call.optimizer, call.variables), call.forms, call.is_nested),
             summed_in=self.training.summed_in(number),
             depths=depths([getattr(gradient, "values", gradient) for gradient in call.gradients]),
             factor_rows=tuple(
@@ -157,18 +166,19 @@ class StepAnalysis:
             ),
         )
 
-    def _call_info(self, call: ApplyCall) -> CallInfo:
+    def _note_call(self, optimizer: keras.Optimizer, variables: Sequence[AnyVariable]) -> tuple[int, tuple[int, ...]]:
+        """Returns the optimizer's index, and the variables' positions."""
         # An optimizer made inside the step is a new object in each trace, around the same attributes.
-        index = next((i for i, o in enumerate(self.optimizers) if vars(o) is vars(call.optimizer)), None)
+        index = next((i for i, o in enumerate(self.optimizers) if vars(o) is vars(optimizer)), None)
         if index is None:
             index = len(self.optimizers)
-            self.optimizers.append(call.optimizer)
-            found = [(self.model.find(variable), variable) for variable in keras_internals.built_on(call.optimizer)]
+            self.optimizers.append(optimizer)
+            found = [(self.model.find(variable), variable) for variable in keras_internals.built_on(optimizer)]
             self.variables_of.append({member.position: variable for member, variable in found if member})
-        positions = tuple(map(self._position, call.variables))
-        for position, variable in zip(positions, call.variables):
+        positions = tuple(map(self._position, variables))
+        for position, variable in zip(positions, variables):
             self.variables_of[index].setdefault(position, variable)
-        return CallInfo(index, positions, call.forms, call.is_nested)
+        return index, positions
 
     def _position(self, variable: AnyVariable) -> int:
         member = self.model.find(variable)

@@ -15,7 +15,7 @@ from autodist_ray.runtime.sync.gradients import Rows
 from autodist_ray.runtime.update import fused, rows, touched
 
 # Below this many numbers, the passes that Keras makes stay in the cache, and compiling would not pay.
-_COMPILED_SIZE = 1 << 19
+_COMPILED_SIZE = 1 << 18
 
 
 @contextlib.contextmanager
