@@ -54,7 +54,7 @@ def devices(testbed):
     for name, task in _MODELS.items():
         if os.environ.get("BENCH_MODELS", "") not in name:
             continue
-        # One has TensorFlow's default threads, and one has one for each op. The faster counts.
+        # The first has TensorFlow's default threads. The second has been tuned, with one thread for each op.
         peers, steps = [Mirrored.remote() for _ in range(2)], _STEPS if task is SKELETON else _STEPS // 8
         their_first_s = min(ray.get(peer.first_step_s.remote(task, threads)) for threads, peer in enumerate(peers))
         fit = functools.partial(epoch_s, _compiled(task, keras, keras.optimizers), endless(task, _DEVICES))
@@ -63,14 +63,14 @@ def devices(testbed):
             fit(1)
             first_s = time.perf_counter() - start
             turns = [[fit(steps), *(ray.get(peer.epoch_s.remote(steps)) for peer in peers)] for _ in range(1 + _TURNS)]
-        ours, *of_peers = zip(*turns[1:])
-        theirs = min(of_peers, key=statistics.median)
+        ours, theirs, tuned = zip(*turns[1:])
         for peer in peers:
             ray.kill(peer)
         yield {
             "model": name,
             "ms a step": statistics.median(ours) / steps * 1e3,
             "steps/s, x MirroredStrategy": ratio(theirs, ours),
+            "x it with one thread an op": ratio(tuned, ours),
             "seconds to the first step": first_s,
             "x its seconds": first_s / their_first_s,
         }

@@ -215,8 +215,8 @@ def _trade(
     sums = {at: hosts.all_reduce(arrays[at].reshape(-1), Counts([1.0] * hosts.size), label) for at in large}
     for at, total in sums.items():
         results[at] = total.wait().reshape(arrays[at].shape)
-    # What has come is read-only, and may not be aligned.
-    return ready([each if at in large else np.array(each) for at, each in enumerate(results)])
+    # What has come as it is may not be aligned.
+    return ready([each if each.flags.writeable else np.array(each) for each in results])
 
 
 def _needs_a_ring(values: np.ndarray, size: int) -> bool:

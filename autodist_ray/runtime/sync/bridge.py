@@ -26,11 +26,13 @@ def call(
     TensorFlow runs such calls in the order in which they were traced.
     """
 
-    def run(*arrays: np.ndarray) -> list[object]:
-        # The flag keeps the result a list, and gives the op an output even when `specs` is empty.
-        return [np.True_, *function(*map(np.asarray, arrays))]
+    def run(*arrays: np.ndarray) -> Sequence[np.ndarray | np.bool_] | np.ndarray | np.bool_:
+        # The op needs an output even when `specs` is empty. TensorFlow takes a single one without a list around it.
+        results = function(*map(np.asarray, arrays))
+        return list(results) if len(specs) > 1 else results[0] if specs else np.True_
 
-    _, *outputs = tf.numpy_function(run, list(inputs), [tf.bool, *(spec.dtype for spec in specs)], name=name)
+    dtypes = [spec.dtype for spec in specs] or [tf.bool]
+    outputs = tf.nest.flatten(tf.numpy_function(run, list(inputs), dtypes, name=name))[: len(specs)]
     for output, spec in zip(outputs, specs):
         output.set_shape(spec.shape)
     return outputs
