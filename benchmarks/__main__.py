@@ -48,6 +48,7 @@ COLD = [
     records.records,
     growing.devices,
     growing.hosts,
+    growing.dealing,
     defaults.predicting,
     loops.own_loop,
     on_the_driver.streamed,

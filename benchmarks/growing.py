@@ -7,15 +7,21 @@ import statistics
 import time
 
 import keras
+import numpy as np
 import psutil
 import ray
 
 from autodist_ray import distribute
+from autodist_ray.data.batch import Sharding
+from autodist_ray.driver.distribute.input.sharing import shares_by_host
+from autodist_ray.payload.batches import ArrayRows, TensorBatch
+from autodist_ray.payload.shares import Deal
+from autodist_ray.protocol.frames import Writer
 from autodist_ray.strategy import Auto, ResourceSpec, estimate
 from benchmarks.defaults import endless, epoch_s
 from benchmarks.models import SKELETON, TASKS
 from benchmarks.on_the_driver import runner_pids
-from benchmarks.timing import ratio
+from benchmarks.timing import ratio, seconds
 
 _DEVICES, _TURNS, _STEPS = 8, 5, 40
 _MODELS = {"skeleton": SKELETON, "MLP, Adam": TASKS["MLP, Adam"], "Transformer, Adam": TASKS["Transformer, Adam"]}
@@ -81,20 +87,19 @@ def _processor_s(processes):
 
 
 def _host_s(count):
-    """A host's processor time for a step in each turn, the driver's, and what was planned with."""
+    """A host's processor time for a step in each turn, and what was planned with."""
     fit = functools.partial(epoch_s, _compiled(SKELETON, keras, keras.optimizers), endless(SKELETON, count))
     with distribute(scaling_config={"num_hosts": count, "cpus_per_replica": 1, "use_gpu": False}) as run:
         fit(_STEPS // 4)
-        groups, turns = [list(map(psutil.Process, runner_pids(run))), [psutil.Process()]], []
+        runners, turns = list(map(psutil.Process, runner_pids(run))), []
         for _ in range(_TURNS):
-            # A call's own cost is in both, and so drops out.
             spent = []
-            for steps in (2, 2 + _STEPS):
-                before = list(map(_processor_s, groups))
+            for steps in (2, 2 + _STEPS // 2):
+                before = _processor_s(runners)
                 fit(steps)
-                spent.append([_processor_s(group) - start for group, start in zip(groups, before)])
-            turns.append([(long - short) / _STEPS for short, long in zip(*spent)])
-        return *zip(*turns), run._session.programs[0].supervisor.run
+                spent.append(_processor_s(runners) - before)
+            turns.append((spent[1] - spent[0]) / (_STEPS // 2))  # A call's own cost drops out.
+        return turns, run._session.programs[0].supervisor.run
 
 
 def _forecast_s(run, count):
@@ -121,9 +126,30 @@ def hosts(testbed):
     for count in (2, 4, 8, 16, 64):
         row = {"hosts": count}
         if count in measured:
-            of_host, of_driver, _ = measured[count]
+            of_host, _ = measured[count]
             row["a host's processor, ms a step"] = statistics.median(of_host) * 1e3
             row["x among 2"] = ratio(of_host, measured[2][0])
-            row["the driver's, ms"] = statistics.median(of_driver) * 1e3
-        processor_s, step_s = _forecast_s(measured[2][2], count)
+        processor_s, step_s = _forecast_s(measured[2][1], count)
         yield {**row, "forecast: processor, ms": processor_s * 1e3, "forecast: a step at 10 Gbit, ms": step_s * 1e3}
+
+
+def dealing(testbed):
+    """The driver's time to cut a chunk of 200 small batches and pickle it, with one replica a host."""
+    arrays = ray.put((np.zeros((256, 64), "float32"), np.zeros(256, "float32")))
+    kinds = {
+        "arrays": lambda: ArrayRows(arrays, np.arange(256)),
+        "tf.data": lambda: TensorBatch((np.zeros((256, 64), "float32"), np.zeros(256, "float32"))),
+    }
+
+    def deal(batches, count):
+        deals = [Deal(Sharding(0, batch.split(count, 2), batch.rows)) for batch in batches]
+        by_host = shares_by_host([[rank] for rank in range(count)], batches, deals, {})
+        for shares in {id(each): each for each in by_host}.values():
+            Writer().frames(("train", (shares,)))
+
+    for name, make in kinds.items():
+        batches, row = [make() for _ in range(200)], {"data": name}
+        for count in (2, 8, 64):
+            spent = statistics.median(seconds(deal, batches, count) for _ in range(11))
+            row[f"µs a step, {count} hosts"] = spent / len(batches) * 1e6
+        yield row

@@ -182,7 +182,9 @@ def rewritten_caller(concrete: ConcreteFunction, main: FunctionDef, callees: Ite
 def _with_executor(function: FlatFunction, concrete: ConcreteFunction) -> FlatFunction:
     own = context.context()
     options = _in_turn(own.function_call_options) if runs_in_turn() else own.function_call_options
-    options = _in_one_pass(options) if concrete.graph.version > _MANY_OPS else options
+    # Each device of a host has a function of its own, and all of them are optimized before the first step.
+    is_large = concrete.graph.version * len(tf.config.list_logical_devices()) > _MANY_OPS
+    options = _in_one_pass(options) if is_large else options
 
     def call(tensors: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
         before, own.function_call_options = own.function_call_options, options

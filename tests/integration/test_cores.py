@@ -7,8 +7,11 @@ import ray
 import tensorflow as tf
 
 from autodist_ray import TFTrainer
+from autodist_ray.cluster import kernels
+from autodist_ray.cluster.team import Team
 from autodist_ray.strategy import AllReduce
 from tests.support import zoo
+from tests.support.alone import block, op_determinism, regression, rows
 from tests.support.cluster import HOSTS, eventually, everything_is_free
 
 
@@ -52,3 +55,27 @@ def test_another_jobs_cores_are_left_and_the_choice_outlasts_a_failure(cluster):
         os.kill(before, 9)
         trainer.train()
         assert on_runner(trainer, os.getpid) != before and threads(trainer) == 1
+
+
+@pytest.mark.long
+def test_runners_that_have_turned_onednn_on_are_replaced_once_the_script_wants_determinism(cluster, monkeypatch):
+    def with_only_avx2(_):
+        kernels.processor_flags = lambda: {"avx2"}
+
+    def new_runner(team, index):
+        runner = plain(team, index)
+        ray.get(runner.__ray_call__.remote(with_only_avx2))
+        return runner
+
+    def switches(run):
+        regression().fit(*rows(), verbose=0)
+        read = lambda _: os.environ.get(kernels.SWITCH)
+        return ray.get([runner.__ray_call__.remote(read) for runner in run._session.hosts.pool.team.runners])
+
+    plain = Team._new_runner
+    monkeypatch.setattr(Team, "_new_runner", new_runner)
+    monkeypatch.delenv(kernels.SWITCH, raising=False)
+    with block(counts=(1,)) as run:
+        assert switches(run) == ["1"]
+        with op_determinism():
+            assert switches(run) == [None]

@@ -110,3 +110,12 @@ def test_the_loop_of_its_own_learns_the_ring_and_is_verified(cluster, tmp_path):
     assert number_after("the largest difference is", printed) < 1e-4
     assert abs(number_after("epoch 12: .* the mean radius", printed) - 2) < 0.3
     assert "; 0 on the driver" in printed
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("words", [[], ["--seed", 1]])
+def test_tfrecords(cluster, tmp_path, words):
+    flags = "--address", cluster.address, "--num-hosts", "2", "--no-gpu"
+    script = EXAMPLES / "tfrecords.py", tmp_path / "naïve records", *words
+    printed = run_python("-m", "tests.support.witness", "run", *flags, *script, cwd=ROOT)
+    assert number_after("189 steps, accuracy", printed) > 0.98 and "rows by rank: [6000, 6000]" in printed

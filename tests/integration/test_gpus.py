@@ -16,9 +16,11 @@ from autodist_ray import FailureConfig, ScalingConfig, TFTrainer, to_tune_traina
 from autodist_ray.api.check import cases, command
 from autodist_ray.cluster import devices
 from autodist_ray.errors import PlacementError
+from autodist_ray.protocol.engine import FullEngine
 from autodist_ray.strategy import PS, AllReduce, Auto
 from tests.cases import c11
 from tests.support import faults, zoo
+from tests.support.alone import assert_close, block, exchanged, outcome
 from tests.support.cluster import everything_is_free, run_python, with_gpus
 from tests.support.layouts import on_cpus
 
@@ -162,3 +164,46 @@ def test_check_passes_where_its_all_reduce_is_tensorflows(cluster, monkeypatch, 
     monkeypatch.setattr(AllReduce.__init__, "__defaults__", (128, "RING", "NoneCompressor"))
     command.run(on_cpus(2), FailureConfig(0, timeout_s=60))
     assert set(verdicts(capsys.readouterr().out).values()) == {"ok"}
+
+
+@pytest.mark.parametrize("counts", [(2, 1), pytest.param((3,), marks=pytest.mark.long)])
+def test_tensorflows_collectives_carry_the_sums_and_gathers_inside_a_step_too(cluster, counts):
+    def program(random):
+        hidden = [keras.layers.Dense(512), keras.layers.BatchNormalization(), keras.layers.Reshape([2, 256])]
+        model = keras.Sequential([keras.Input([3]), *hidden])
+        model.compile("sgd", lambda _, pairs: tf.reduce_mean(tf.tanh(pairs[:, 0] @ tf.transpose(pairs[:, 1]) / 99), 1))
+        return model.fit(random.rand(14, 3), np.zeros(14), 12, epochs=2, verbose=0).history, model
+
+    expected = outcome(program)
+    with block(AllReduce(all_reduce_spec="RING"), counts) as run:
+        assert_close(outcome(program), expected)
+        # One batch's statistics would be 12,288 bytes, and a replica's rows 4,096.
+        assert max(run._session.programs[0].supervisor.run.team.everywhere(FullEngine.bytes_profiled)) < 4000
+        assert exchanged(run, "rows") and exchanged(run, "statistics")
+
+
+@pytest.mark.long
+def test_a_host_sums_on_its_devices_before_it_speaks_to_the_others(cluster):
+    def model_creator():
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.Input([3]), keras.layers.Dense(4), keras.layers.BatchNormalization()])
+        model.compile("sgd", "mse")
+        return model
+
+    def as_on_gpus():
+        from autodist_ray.runtime.sync.plan import SyncPlan
+
+        SyncPlan.sums_on_gpus = lambda plan, host: len(plan.ranks[host]) > 1
+        return model_creator()
+
+    x, y = np.split(np.random.RandomState(0).rand(20, 7).astype("float32"), [3], axis=1)
+    data_creator = lambda: tf.data.Dataset.from_tensor_slices((x, y)).batch(2)
+    with TFTrainer(AllReduce(), None, as_on_gpus, data_creator, scaling_config=on_cpus(2, 3)) as trainer:
+        trainer.train(2)
+        ours, team = trainer.get_model(), trainer._supervisor.run.team
+        sizes = lambda runner: [replica.links.tensorflow.size for replica in runner._engine._replicas]
+        assert ray.get([runner.__ray_call__.remote(sizes) for runner in team.runners]) == [[2] * 2, [3] * 3]
+    alone = model_creator()
+    alone.fit(x, y, 10, shuffle=False, verbose=0)
+    for own, wanted in zip(ours.get_weights(), alone.get_weights(), strict=True):
+        np.testing.assert_allclose(own, wanted, atol=1e-6)

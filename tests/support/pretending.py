@@ -7,11 +7,11 @@ from unittest import mock
 
 from autodist_ray.driver import measuring
 from autodist_ray.driver.distribute import layouts
-from autodist_ray.strategy import ClusterCosts
+from autodist_ray.strategy import ClusterCosts, GpuCosts
 
 
 @contextlib.contextmanager
-def computing_takes(seconds_on, bandwidth=1e9, step_bytes=0, starts_on_one=False):
+def computing_takes(seconds_on, bandwidth=1e9, step_bytes=0, starts_on_one=False, gpu_step_bytes=0):
     """`seconds_on` takes the number of hosts. Yields those numbers, as they are measured on."""
     plain, counts = measuring.measure, []
 
@@ -20,8 +20,10 @@ def computing_takes(seconds_on, bandwidth=1e9, step_bytes=0, starts_on_one=False
         counts.append(hosts)
         remembered.cluster = ClusterCosts(bandwidth=bandwidth)
         step = dataclasses.replace(found.step, compute_s=seconds_on(hosts), update_s_per_byte=3e-10)
-        cluster = dataclasses.replace(remembered.cluster, memory=dict.fromkeys(found.cluster.memory, 1e9))
-        return found._replace(cluster=cluster, step=step, step_bytes=step_bytes)
+        cluster = dataclasses.replace(
+            remembered.cluster, memory=dict.fromkeys(found.cluster.memory, 1e9), gpus=GpuCosts(1e9)
+        )
+        return found._replace(cluster=cluster, step=step, step_bytes=step_bytes, gpu_step_bytes=gpu_step_bytes)
 
     with mock.patch.multiple(measuring, measure=measure, with_xla_trial=lambda team, found, timeout_s: found):
         with mock.patch.object(layouts, "ONE_HOST_BYTES", layouts.ONE_HOST_BYTES if starts_on_one else 0):

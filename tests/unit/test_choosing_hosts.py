@@ -8,9 +8,11 @@ import pytest
 import tensorflow as tf
 
 from autodist_ray import distribute
+from autodist_ray.cluster.hosts import Node
 from autodist_ray.driver import startup
 from autodist_ray.driver.distribute import detour, session, workload
 from autodist_ray.strategy import AllReduce, Auto
+from tests.support import threads
 from tests.support.alone import assert_close, op_determinism, outcome, regression, rows
 from tests.support.pretending import computing_takes, heavy, replicas_of, tiny
 from tests.support.threads import losing
@@ -205,3 +207,22 @@ def test_the_hosts_get_another_try_ever_more_rarely():
         trial.begin(cluster_s=2.0)
         stays.append(sum(1 for _ in iter(lambda: trial.note(1.0) or trial.is_on, False)))
     assert [each - stays[0] for each in stays] == [0, 60, 180] and not trial.has_lost
+
+
+@pytest.mark.parametrize(
+    ("seconds_on", "options", "hosts"),
+    [
+        pytest.param(tiny, {}, 1, id="a tiny step"),
+        pytest.param(heavy, {}, 3, id="a long step", marks=long),
+        pytest.param(tiny, {"gpu_step_bytes": 3e9}, 3, id="a batch too large for fewer GPUs"),
+        pytest.param(lambda hosts: 1e-4 * (hosts > 1), {}, 2, id="a batch that has failed on one", marks=long),
+    ],
+)
+def test_on_gpus_too_it_takes_the_hosts_that_pay(monkeypatch, seconds_on, options, hosts):
+    nodes = [Node(address, address, 4, gpus=1) for address in threads.HOSTS]
+    monkeypatch.setattr(threads, "_nodes", lambda: nodes)
+    monkeypatch.setattr("autodist_ray.cluster.placement.nodes_in_reach", lambda: nodes)
+    expected = outcome(fitted)
+    with computing_takes(seconds_on, **options), distribute(scaling_config={"use_gpu": True}) as run:
+        assert_close(outcome(fitted), expected)
+        assert replicas_of(run) == hosts and "GPU" in run.explain()

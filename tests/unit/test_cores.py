@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from autodist_ray import ScalingConfig
-from autodist_ray.cluster import connection
+from autodist_ray.cluster import connection, kernels
 from autodist_ray.cluster.cores import Cores, ThreadChoice
 from autodist_ray.cluster.hosts import Node, Replicas, choose_hosts, resources_of
 
@@ -76,3 +76,20 @@ def test_no_machine_and_no_node_is_crowded_and_one_of_them_is_full(shapes):
         return max(on("x"), on("y")) <= 48 and all(n <= node.cpus for n, node in zip(own, nodes))
 
     assert fits(taken) and not fits([n + count for n, count in zip(taken, counts)])
+
+
+@pytest.mark.parametrize(
+    ("flags", "environment", "is_deterministic", "expected"),
+    [
+        ("avx avx2", {}, False, True),
+        ("avx2 avx512f", {}, False, True),
+        ("avx2 avx512_vnni", {}, False, False),
+        ("avx", {}, False, False),
+        ("", {}, False, False),
+        ("avx2", {"TF_ENABLE_ONEDNN_OPTS": "0"}, False, False),
+        ("avx2", {"TF_DETERMINISTIC_OPS": "1"}, False, False),
+        ("avx2", {}, True, False),
+    ],
+)
+def test_onednn_is_turned_on_with_avx2_unless_the_script_has_said(flags, environment, is_deterministic, expected):
+    assert kernels.wants_onednn(set(flags.split()), environment, is_deterministic) == expected

@@ -1,4 +1,6 @@
-"""The fused batch normalization against Keras's own."""
+"""Batch normalization, fused or with its moments by rows, against Keras's own."""
+
+from unittest import mock
 
 import keras
 import numpy as np
@@ -11,7 +13,7 @@ from autodist_ray.compiler.trace import normalization
 RANDOM = np.random.RandomState(0)
 
 
-def both(x, called=(), **settings):
+def both(x, called=(), handlers=normalization.own_handlers, **settings):
     """Keras's results, ours, and whether ours are fused."""
     layer = keras.layers.BatchNormalization(momentum=0.6, **settings)
     layer.build(x.shape)
@@ -29,7 +31,7 @@ def both(x, called=(), **settings):
         return [y, *gradients, *outer.gradient(penalty, layer.trainable_weights)]
 
     def fused(x):
-        with patches.tracing(), hooks.handling(normalization.own_handlers()):
+        with patches.tracing(), hooks.handling(handlers()):
             return step(x)
 
     results = []
@@ -53,6 +55,23 @@ def test_outputs_two_orders_of_gradients_and_moving_statistics_are_those_of_kera
     theirs, ours, is_fused = both(RANDOM.randn(*shape) * 2 + 1, **settings)
     assert is_fused
     for own, wanted in zip(ours, theirs, strict=True):
+        np.testing.assert_allclose(own, wanted, rtol=1e-4, atol=2e-5)
+
+
+def never_fused():
+    return normalization.whole_batch_handlers(lambda layer, inputs: False, None)
+
+
+@pytest.mark.parametrize(
+    ("shape", "settings", "offset"),
+    [((16, 3, 8, 8), {"axis": 1}, 1), ((5, 3), {"center": False}, 1), ((1, 1, 1, 3), {}, 1), ((16, 8, 8, 4), {}, 1000)],
+)
+def test_moments_by_rows_give_the_same_even_around_a_large_mean(shape, settings, offset):
+    with mock.patch.object(normalization, "_moments_by_rows", wraps=normalization._moments_by_rows) as by_rows:
+        theirs, ours, _ = both(RANDOM.randn(*shape) * 2 + offset, handlers=never_fused, **settings)
+    assert by_rows.called
+    # Around 1,000, float32 keeps four digits of an input's distance from the mean, so only the statistics can be close.
+    for own, wanted in list(zip(ours, theirs, strict=True))[0 if offset == 1 else -2 :]:
         np.testing.assert_allclose(own, wanted, rtol=1e-4, atol=2e-5)
 
 
