@@ -26,8 +26,8 @@ def takes_one_round(nbytes: float, size: int) -> bool:
 
 
 def goes_in_pairs(nbytes: float, size: int) -> bool:
-    """Among three, that would be three rounds in place of one."""
-    return size > 3 and nbytes <= IN_PAIRS_BYTES
+    """Among three or five, it would take as many rounds as there are others to send to in one."""
+    return rounds_in_pairs(size) < size - 1 and nbytes <= IN_PAIRS_BYTES
 
 
 class Pairing(NamedTuple):

@@ -93,9 +93,8 @@ def _start_on_best(request: Wanted, setup: Setup, pool: Pool, patience: Patience
     if count > 1 and setup.one_host_s is None and seconds[count] > worth * _forecast(setup, surveys).at_best_on_one():
         surveys[1] = _survey(placement.first(1), setup)
         seconds = _forecast(setup, surveys).up_to(held)
-        if _is_timed(surveys[held]) and not _is_timed(surveys[1]):
-            seconds[1] = math.inf  # The whole batch has failed there, as for want of memory.
         count = fewest(seconds)
+    runs_on_all = _is_timed(surveys[held])
     chosen = surveys.pop(count, None)
     for other in surveys.values():
         other.team.leave()
@@ -107,6 +106,11 @@ def _start_on_best(request: Wanted, setup: Setup, pool: Pool, patience: Patience
         pool.threads.forget()
         chosen = None
     chosen = chosen or _survey(setup.reserve(hosts, patience), setup)
+    if runs_on_all and not _is_timed(chosen):
+        # The larger share of the batch has failed there, as for want of memory.
+        chosen.team.leave()
+        count, seconds = held, {held: seconds[held]}
+        chosen = _survey(setup.reserve(tuple(placement.hosts), patience), setup)
     pool.free_unused()
     run = startup.make_ready(chosen, setup)
     run.layout = in_a_line(run.team, _why(seconds, count))

@@ -20,7 +20,7 @@ _ID_BYTES = 8
 # Processor time, in seconds, for a step's own bookkeeping, a call from the graph, a message, and an owner's update.
 _STEP_S, _CALL_S, _MESSAGE_S, _SERVE_S = 1.5e-4, 2.2e-4, 2e-4, 2.5e-4
 # Likewise for a collective inside a step, fitted to the skeleton: its call, each of its rounds, and a queue's two ways.
-_INSIDE_S, _ROUND_S, _QUEUE_S = 1.2e-4, 6e-5, 3e-5
+_INSIDE_S, _ROUND_S, _QUEUE_S = 1.8e-4, 1.5e-4, 3e-5
 # Times the cost of adding arrays, a byte: merging rows, an owner's taking a gradient, and joining a variable's parts.
 _ROWS_FACTOR, _TAKE_FACTOR, _JOIN_FACTOR = 2, 1.5, 7
 # Times the cost of updating a whole variable, a byte: updating scattered rows.

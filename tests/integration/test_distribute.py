@@ -12,8 +12,8 @@ import ray
 import tensorflow as tf
 
 import autodist_ray
-from autodist_ray.cluster.team import Team
 from autodist_ray.driver import chunks
+from autodist_ray.driver.distribute import remote_step
 from autodist_ray.driver.distribute.program import Program
 from autodist_ray.driver.state import state_io
 from autodist_ray.errors import ConfigError, TrainingError
@@ -131,10 +131,16 @@ def test_batches_arrive_whole_on_a_direct_line_and_through_the_store(monkeypatch
         fit = lambda size: model.fit(data.batch(size).take(2), callbacks=[hook], shuffle=False, verbose=0).history
         return fit(30), fit(298), model
 
-    methods, submit = [], Team.submit
-    monkeypatch.setattr(Team, "submit", lambda *given: methods.append(given[2].__name__) or submit(*given))
+    sizes, stored = [], remote_step._stored
+
+    def noting(*args, **kwargs):
+        payloads = stored(*args, **kwargs)
+        sizes.extend(each.nbytes for each in payloads if isinstance(each, Stored))
+        return payloads
+
+    monkeypatch.setattr(remote_step, "_stored", noting)
     assert_as_alone(program, counts=(1, 1))
-    assert methods.count("train") == 2  # The one large batch, on two hosts.
+    assert len(sizes) == 2 and min(sizes) >= 149 * 4000 * 4  # The halves of the one large batch.
 
 
 @pytest.mark.long

@@ -215,7 +215,7 @@ def test_the_hosts_get_another_try_ever_more_rarely():
         pytest.param(tiny, {}, 1, id="a tiny step"),
         pytest.param(heavy, {}, 3, id="a long step", marks=long),
         pytest.param(tiny, {"gpu_step_bytes": 3e9}, 3, id="a batch too large for fewer GPUs"),
-        pytest.param(lambda hosts: 1e-4 * (hosts > 1), {}, 2, id="a batch that has failed on one", marks=long),
+        pytest.param(lambda hosts: 1e-4 * (hosts > 1), {}, 3, id="a batch that has failed on one", marks=long),
     ],
 )
 def test_on_gpus_too_it_takes_the_hosts_that_pay(monkeypatch, seconds_on, options, hosts):

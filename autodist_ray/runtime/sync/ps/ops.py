@@ -39,6 +39,8 @@ class ServerExchange:
 
     def add_totals(self, own: tf.Tensor) -> tf.Tensor:
         """The sum of this replica's statistics and the owners', which the owners then get too."""
+        if not self._call.channels:
+            return own
         add = lambda sums: [self._client.add_totals(self._call, sums)]
         return bridge.call(add, [own], [tf.TensorSpec.from_tensor(own)])[0]
 
