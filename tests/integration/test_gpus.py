@@ -84,7 +84,7 @@ def test_logical_devices_treated_as_gpus_are_measured_and_get_their_batches_from
         from autodist_ray.runtime import replica
 
         engine.is_gpu = replica.is_gpu = lambda device: True
-        tf.config.experimental.get_memory_info = lambda device: {"peak": 0}  # Only GPUs count what they hold.
+        tf.config.experimental.get_memory_info = lambda device: {"peak": 0, "current": 0}  # Only GPUs count it.
         return zoo.model_creator(config)
 
     def data_creator():

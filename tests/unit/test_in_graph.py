@@ -97,7 +97,8 @@ def transformer():
 @pytest.mark.parametrize(
     ("make", "options", "normalizations"),
     [
-        pytest.param(resnet_50, {}, 53, id="ResNet-50 in mixed precision", marks=long),
+        # Of its 53, the four on shortcuts share a message with one that is ready at the same time.
+        pytest.param(resnet_50, {}, 49, id="ResNet-50 in mixed precision", marks=long),
         pytest.param(recurrent, {}, 0, id="an LSTM", marks=long),
         pytest.param(transformer, {}, 0, id="a Transformer", marks=long),
         pytest.param(lambda: convolutional("mixed_bfloat16", "channels_first"), {"jit_compile": True}, 2, id="XLA"),
