@@ -36,10 +36,11 @@ class MeasuringEngine(BuiltinEngine):
     _batches: Sequence[step_timing.Inputs] = ()
     """One of each replica that has data."""
     _probe: Endpoint | None = None
-    _resident_before = 0
+    _before: tuple[int, int] | None = None
+    """The bytes that were resident when the timing began, and the most that had been."""
 
     def measure_rows(self) -> list[TableRows]:
-        self._resident_before = psutil.Process().memory_info().rss
+        self._before = psutil.Process().memory_info().rss, process.peak_bytes()
         batches = self._threads.map(_first_batches, self._programs, self._inputs, self._analyses, on_device=False)
         for gpu in self._gpus()[:1]:
             tf.config.experimental.reset_memory_stats(gpu)
@@ -57,12 +58,16 @@ class MeasuringEngine(BuiltinEngine):
         return self._measured(GradientsOnly.seconds) or [0.0] * bool(self._sample)
 
     def measure_memory(self) -> HostMemory:
-        held = 0 if self._gpus() else sum(map(step_timing.held_bytes, self._analyses))
-        on_gpu = [tf.config.experimental.get_memory_info(gpu) for gpu in self._gpus()[:1]]
-        gpu_step_bytes = sum(each["peak"] - each["current"] for each in on_gpu)
-        return HostMemory(
-            process.free_bytes() + held, max(process.peak_bytes() - self._resident_before, 0), gpu_step_bytes
-        )
+        resident, peak = psutil.Process().memory_info().rss, process.peak_bytes()
+        resident_before, peak_before = self._before or (resident, peak)
+        free = process.machine(), psutil.virtual_memory().available, process.free_bytes()
+        grown, held = max(resident - resident_before, 0), list(map(step_timing.held_bytes, self._analyses))
+        if gpus := self._gpus():
+            use = tf.config.experimental.get_memory_info(gpus[0])
+            step_bytes = use["peak"] - use["current"] if self._before else 0
+            return HostMemory(*free, grown, step_bytes, hardware.gpu_bytes(gpus, held[0]))
+        most = peak - resident_before if peak > peak_before else grown
+        return HostMemory(*free, sum(held) + grown, most / max(len(held), 1))
 
     def measure_update(self, description: Description) -> float:
         with tf.device(self._devices.cpu):

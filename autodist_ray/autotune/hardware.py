@@ -70,7 +70,7 @@ def host(probe: Endpoint, step: StepInfo) -> HostCosts:
 
 
 def devices(names: Sequence[str], cpu: str, step: StepInfo, held: int) -> GpuCosts:
-    """Of one host's GPUs, once the step has run. Each has `held` bytes that a plan may use again."""
+    """Of one host's GPUs. Each has `held` bytes that a plan may use again."""
 
     def copy_s(source: str, target: str) -> float:
         """TensorFlow keeps a tensor's copy on each device, so every sample is copied once."""
@@ -82,16 +82,20 @@ def devices(names: Sequence[str], cpu: str, step: StepInfo, held: int) -> GpuCos
             finish(lambda: [tf.identity(sample) for sample in samples[1:]])
             return (time.perf_counter() - start) / sum(map(static_bytes, samples[1:]))
 
-    limits = tf_internals.memory_limits()
-    room = min(limits[name] - tf.config.experimental.get_memory_info(name)["peak"] for name in names)
     with tf.device(names[0]):
         update_s = update_s_per_byte(step)
     return GpuCosts(
-        memory=max(room + held, 1),
+        memory=gpu_bytes(names, held),
         update_s_per_byte=update_s,
         host_bandwidth=2 / (copy_s(cpu, names[0]) + copy_s(names[0], cpu)),
         peer_bandwidth=1 / copy_s(names[0], names[-1]),
     )
+
+
+def gpu_bytes(names: Sequence[str], held: int) -> float:
+    """That a plan may use on each of a host's GPUs, between steps."""
+    limits = tf_internals.memory_limits()
+    return max(min(limits[name] - tf.config.experimental.get_memory_info(name)["current"] for name in names) + held, 1)
 
 
 def update_s_per_byte(step: StepInfo) -> float:

@@ -19,7 +19,7 @@ from autodist_ray.compiler.ir import Nest
 from autodist_ray.compiler.trace.tracer import ApplyCall, OnLookup, Traced
 from autodist_ray.compiler.xla import rewrite
 from autodist_ray.data.batch import Batch
-from autodist_ray.model import introspect, tables
+from autodist_ray.model import introspect, tables, variable_files
 from autodist_ray.model.arrays import static_bytes
 from autodist_ray.model.values import preserved
 from autodist_ray.protocol.messages import TableRows
@@ -133,5 +133,5 @@ def _lookups(analysis: StepAnalysis) -> OnLookup:
 def held_bytes(analysis: StepAnalysis) -> int:
     """Of the variables and optimizer state that the cost model counts, what this replica has already made."""
     slots = [slot for optimizer in analysis.optimizers for _, _, slot in introspect.slot_state(optimizer)]
-    made = [*slots, *(analysis.model.members[position].variable for position in analysis.trained)]
-    return sum(static_bytes(each) for each in made if not tables.is_unallocated(each))
+    made = [*slots, *(member.variable for member in analysis.model.members)]
+    return sum(static_bytes(each) for each in made if not (tables.is_unallocated(each) or variable_files.has(each)))

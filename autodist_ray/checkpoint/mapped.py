@@ -23,6 +23,7 @@ _WORTH_DROPPING_BYTES = 4 << 20
 # A smaller tensor would waste much of its last page.
 _LEAST_PACKED_BYTES = 512 << 10
 _PACKED_DTYPES = ("float16", "float32", "float64")
+_SHELF_BYTES = 256 << 20
 _MAP_FIXED = 0x10
 
 
@@ -110,8 +111,47 @@ def whole_tensors(
             each.close()
 
 
+def is_worth_packing(nbytes: int, dtype: str) -> bool:
+    return nbytes >= _LEAST_PACKED_BYTES and dtype in _PACKED_DTYPES
+
+
+def holds(values: np.ndarray) -> bool:
+    """Whether they lie in one of this module's temporary files."""
+    whole = (np.frombuffer(mapping, np.uint8) for mapping in list(_shared.values()))
+    return any(np.may_share_memory(values, each) for each in whole)
+
+
+class Shelf:
+    """Takes tensors one at a time, and packs them into few files. A file goes when the last of its tensors does."""
+
+    def __init__(self) -> None:
+        self._file: _Stitched | None = None
+        self._end = 0
+
+    def put(self, values: np.ndarray) -> np.ndarray | None:
+        """The same values, mapped. None if the disk has too little room."""
+        data = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+        try:
+            if shutil.disk_usage(tempfile.gettempdir()).free < 2 * max(len(data), _SHELF_BYTES):
+                return None
+            if self._file is None or self._end + len(data) > len(self._file.values):
+                self.close()
+                self._file, self._end = _Stitched(Entry("", (max(len(data), _SHELF_BYTES),), "uint8")), 0
+            start, self._end = self._end, self._end + len(data) + -len(data) % mmap.PAGESIZE
+            if data.any():  # An optimizer's new state then takes no room on the disk either.
+                self._file.add(Block("", start, data), None)
+        except OSError:
+            return None
+        return self._file.values[start : start + len(data)].view(values.dtype).reshape(values.shape)
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+        self._file = None
+
+
 def _worth_packing(entries: Iterable[Entry]) -> list[Entry]:
-    found = [each for each in entries if each.nbytes >= _LEAST_PACKED_BYTES and each.dtype in _PACKED_DTYPES]
+    found = [each for each in entries if is_worth_packing(each.nbytes, each.dtype)]
     total = sum(entry.nbytes for entry in found)
     return found if total >= MAPPED_FROM_BYTES and 2 * total < shutil.disk_usage(tempfile.gettempdir()).free else []
 

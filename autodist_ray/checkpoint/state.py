@@ -102,7 +102,7 @@ def batches(
 ) -> Iterator[list[Span]]:
     """Cover the tensors with batches of at most `limit` bytes, or of one row if a row is larger.
 
-    A tensor that needs several is also cut before the rows that `cuts` gives for its key.
+    From a quarter of that size, a tensor also begins a new batch at each row that `cuts` gives for its key.
     """
     batch: list[Span] = []
     size = 0
@@ -110,12 +110,13 @@ def batches(
         rows = entry.shape[0] if entry.shape else 1
         row_bytes = entry.nbytes // rows if rows else 0
         step = max(limit // row_bytes, 1) if row_bytes else max(rows, 1)
-        edges = sorted({0, max(rows, 1), *(cuts(entry.key) if rows > step else ())})
+        given = set(cuts(entry.key) if 4 * entry.nbytes >= limit else ())
+        edges = sorted({0, max(rows, 1), *given})
         starts = [start for low, high in zip(edges, edges[1:]) for start in range(low, high, step)]
         for start, stop in zip(starts, [*starts[1:], rows]):
             span = Span(entry, start, stop)
             nbytes = (span.stop - start) * row_bytes
-            if batch and size + nbytes > limit:
+            if batch and (size + nbytes > limit or (len(given) > 1 and start in given)):
                 yield batch
                 batch, size = [], 0
             batch.append(span)

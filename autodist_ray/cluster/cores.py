@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import math
-import socket
-from pathlib import Path
 from typing import Callable, NamedTuple, Sequence
 
 import psutil
 import ray
 
 from autodist_ray.cluster.hosts import Host
+from autodist_ray.common import process
 from autodist_ray.compat.registry import private
 
 
@@ -34,12 +33,12 @@ def cpu_quota() -> int:
 
 
 def cores_here() -> Cores:
-    machine, usable = socket.gethostname(), range(psutil.cpu_count() or 1)
-    with contextlib.suppress(OSError):  # Only Linux tells.
-        machine, usable = Path("/proc/sys/kernel/random/boot_id").read_text(), psutil.Process().cpu_affinity()
+    usable = range(psutil.cpu_count() or 1)
+    with contextlib.suppress(AttributeError):  # Not on every system.
+        usable = psutil.Process().cpu_affinity()
     by_node = private("ray._private.state:state").available_resources_per_node()
     unreserved = by_node.get(ray.get_runtime_context().get_node_id(), {}).get("CPU", 0)
-    return Cores(machine, frozenset(usable), unreserved, cpu_quota())
+    return Cores(process.machine(), frozenset(usable), unreserved, cpu_quota())
 
 
 def threads_per_replica(hosts: Sequence[Host], found: Sequence[Cores], minds_others: bool) -> int:

@@ -62,6 +62,15 @@ def rounds_in_pairs(size: int) -> int:
     return rounds + 2 * (size > 1 << rounds)
 
 
+def is_cheaper_to_move_rows(in_slices: float, whole: float, weight: float, size: int) -> bool:
+    """For a product with a sharded weight, from the bytes of a replica's two tensors of rows, and of the weight.
+
+    Each other replica gets a slice of the first and all of the second, in two rounds that the step waits for. Or else
+    it gets a slice of the weight, while the step computes.
+    """
+    return in_slices / size + whole + 2 * IN_PAIRS_BYTES < weight / size
+
+
 def segment(length: int, rank: int, size: int) -> slice:
     """The part of a flat array that a rank sums."""
     return slice(length * rank // size, length * (rank + 1) // size)

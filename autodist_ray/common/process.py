@@ -11,6 +11,7 @@ import os
 import platform
 import re
 import resource
+import socket
 import subprocess
 import sys
 import tempfile
@@ -147,6 +148,13 @@ def _shown(frame: FrameType | None, limit: int) -> str:
 def peak_bytes() -> int:
     """The most that this process has had resident."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def machine() -> str:
+    """Equal for processes that share a kernel, as containers do."""
+    with contextlib.suppress(OSError):  # Only Linux tells.
+        return Path("/proc/sys/kernel/random/boot_id").read_text()
+    return socket.gethostname()
 
 
 def free_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> float:

@@ -68,7 +68,7 @@ tensorflow:
     patches: {tracing: {tf.distribute: all_reduce all_gather merge_call}}
   - {in: "tensorflow:distribute.Strategy", why: Likewise., patches: {tracing: {tf.distribute: reduce gather}}}
   - {in: "tensorflow:compat.v1.train.Optimizer", why: It is refused., patches: {tracing: {foreign_optimizer: apply_gradients}}, subclasses: true}
-  - {in: tensorflow.python.eager.context, why: Functions and collectives of a process., uses: FunctionCallOptions context global_seed}
+  - {in: tensorflow.python.eager.context, why: Functions and collectives of a process., uses: FunctionCallOptions anonymous_name context global_seed}
   - {in: "tensorflow.python.eager.context:Context", why: Likewise., uses: _collective_ops_server_def _rng add_function_def call_function enable_collective_ops}
   - {in: tensorflow.python.eager.execute, why: Runs one traced op by itself., uses: execute}
   - {in: tensorflow.python.framework.config, why: Tells whether ops are deterministic., uses: is_op_determinism_enabled disable_op_determinism}
@@ -146,7 +146,11 @@ keras:
     patches:
       eager: {update: _backend_apply_gradients(self grads trainable_variables)}
       table_files: {slot: add_variable, save: save_own_variables(self store), load: load_own_variables(self store)}
-  - {in: keras.src.saving.saving_lib, why: Likewise., patches: {table_files: {fits: is_memory_sufficient(model)}}}
+  - {in: keras.src.saving.saving_lib, why: Likewise., patches: {variable_files: {fits: is_memory_sufficient(model)}}}
+  - in: keras:Variable
+    why: A large model's variables are made, loaded and saved one at a time.
+    patches:
+      variable_files: {initialize: _initialize(self value), assign: _direct_assign(self value), array: __array__ numpy}
   - {in: "keras.src.saving.saving_lib:H5IOStore", why: Likewise., uses: _h5_entry_group}
   - {in: "keras:optimizers.SGD", why: Fused updates need the state by name., uses: momentums}
   - {in: "keras:optimizers.Adam", why: Likewise., uses: _momentums _velocities _velocity_hats}

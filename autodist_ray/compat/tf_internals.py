@@ -59,6 +59,13 @@ def eager_tensor(values: npt.ArrayLike, dtype: tf.DType | None = None) -> tf.Ten
     return constant_op.convert_to_eager_tensor(values, context.context(), dtype)
 
 
+def temporary_variable(value: tf.Tensor) -> tf.Tensor:
+    """In a graph: the handle of a variable that is made anew at each run, and is freed with its last handle."""
+    handle = tf.raw_ops.VarHandleOp(dtype=value.dtype, shape=value.shape, shared_name=context.anonymous_name())
+    tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+    return handle
+
+
 def is_restored(function: object) -> bool:
     """Whether a `tf.function` comes from a SavedModel, and so has no Python code."""
     return type(function).__name__ == "RestoredFunction"

@@ -40,7 +40,7 @@ def given_its_variables(whole: WholeStep, variables: Collection[tf.Variable]) ->
     """
     step, writers = whole.step, whole.step.writers()
     handles = {id(variable): handle for handle, variable in step.variables.items()}
-    numbers = itertools.count(_next_number(step))
+    numbers = itertools.count(next_number(step))
     copies: dict[Tensor, tf.Variable] = {}
     writes, reads = [], []
     for variable in variables:
@@ -49,9 +49,9 @@ def given_its_variables(whole: WholeStep, variables: Collection[tf.Variable]) ->
             tf.zeros([size or 0 for size in shape] if shape else [], variable.dtype), False, shape=shape
         )
         dims = None if shape.rank is None else tuple(shape)
-        writes.append(_on_variable("AssignVariableOp", handle, Tensor(next(numbers), variable.dtype, dims)))
+        writes.append(on_variable("AssignVariableOp", handle, Tensor(next(numbers), variable.dtype, dims)))
         if handle in writers:
-            reads.append(_on_variable("ReadVariableOp", handle, Tensor(next(numbers), variable.dtype, dims)))
+            reads.append(on_variable("ReadVariableOp", handle, Tensor(next(numbers), variable.dtype, dims)))
     inputs = [*step.graph.inputs, *(node.inputs[1] for node in writes)]
     outputs = [*step.graph.outputs, *(node.outputs[0] for node in reads)]
     graph = Graph(inputs, [*writes, *step.graph.nodes, *reads], outputs)
@@ -60,7 +60,7 @@ def given_its_variables(whole: WholeStep, variables: Collection[tf.Variable]) ->
     return edited, [step.variables[node.inputs[0]] for node in reads]
 
 
-def _on_variable(op: str, handle: Tensor, value: Tensor) -> Node:
+def on_variable(op: str, handle: Tensor, value: Tensor) -> Node:
     node = Node(op, op, [handle], [value]) if op == "ReadVariableOp" else Node(op, op, [handle, value], [])
     node.definition.attr["dtype"].type = value.dtype.as_datatype_enum
     return node
@@ -83,7 +83,7 @@ def part_of(whole: WholeStep, graph: Graph) -> WholeStep:
 def with_first_input(whole: WholeStep, shape: tuple[int | None, ...]) -> WholeStep:
     """One more, which nothing uses."""
     graph = whole.step.graph
-    inputs = [Tensor(_next_number(whole.step), tf.float32, shape), *graph.inputs]
+    inputs = [Tensor(next_number(whole.step), tf.float32, shape), *graph.inputs]
     return _with_step(whole, dataclasses.replace(whole.step, graph=dataclasses.replace(graph, inputs=inputs)))
 
 
@@ -124,7 +124,7 @@ def _with_step(whole: WholeStep, step: Step) -> WholeStep:
     return dataclasses.replace(whole, step=step, types=(tuple(inputs),), outputs=flat, output_types=outputs)
 
 
-def _next_number(step: Step) -> int:
+def next_number(step: Step) -> int:
     nodes = list(step.graph.walk())
     inner = [tensor for node in nodes for body in node.bodies for tensor in body.inputs]
     made = [tensor for node in nodes for tensor in node.outputs]

@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from autodist_ray.compat.keras_internals import AnyVariable
 from autodist_ray.compat.tf_internals import FunctionDef
+from autodist_ray.compiler.sharding.ops import LOOK_UP, Detail
 
 Nest = Union[tf.Tensor, Sequence["Nest"], Mapping[str, "Nest"], None]
 """Tensors or arrays in tuples, lists and dicts, as `tf.nest` takes them."""
@@ -44,7 +45,7 @@ HAS_DATA = "AutodistHasData"
 SCAN, TAKE_WHILE, REDUCE = DATASET_LOOPS = "ScanDataset", "TakeWhileDataset", "ReduceDataset"
 """TensorFlow's ops for a loop over a dataset. Where they are one, they have bodies."""
 
-_READS = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "VarIsInitializedOp")
+_READS = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "VarIsInitializedOp", LOOK_UP)
 CHECKS = ("Assert", "CheckNumerics", "CheckNumericsV2")
 
 
@@ -66,18 +67,27 @@ class Node:
     """Only its attributes count."""
     bodies: Sequence[Graph] = ()
     after: Sequence[Node] = ()
-    """The checks that must pass first."""
+    """The nodes that must have run first, such as checks."""
     number: int = 0
     """Which optimizer call it is, which slot of the random state it uses, or along which axis it gathers."""
     origin: int = -1
     """The place of its op among those that were traced."""
     runs_once: bool = False
     """It calls Python, or uses state that is not a variable, so one process runs it for all."""
+    on_slices: bool = False
+    """It works on this replica's slices of sharded variables, or of tensors of their shape."""
+    detail: Detail | None = None
+    """For the ops of `sharding/ops.py`."""
 
     @functools.cached_property
     def captured(self) -> list[Tensor]:
         """The outer tensors that its bodies use."""
         return list(dict.fromkeys(tensor for body in self.bodies for tensor in body.captured()))
+
+    def forget_bodies(self) -> None:
+        """After they have been edited."""
+        vars(self).pop("captured", None)
+        vars(self).pop("has_effects", None)
 
     @property
     def needs(self) -> list[Tensor]:

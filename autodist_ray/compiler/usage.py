@@ -11,6 +11,7 @@ from typing import Iterable
 
 import tensorflow as tf
 
+from autodist_ray.compat.keras_internals import raw
 from autodist_ray.compiler import ir
 from autodist_ray.compiler.ir import Graph, Node, Step, Tensor
 from autodist_ray.compiler.walk import walk
@@ -74,6 +75,23 @@ def read_whole(step: Step) -> set[int]:
         return node not in lookups and node.op != "VariableShape" and not node.op.startswith(WRITES)
 
     return {id(each) for handle, each in step.variables.items() if any(map(reads, step.consumers.get(handle, ())))}
+
+
+def out_of_reach(step: Step) -> set[int]:
+    """The variables whose later uses cannot be seen: a dataset has their handle, or an op hands it on."""
+    found: set[int] = set()
+    for node in step.graph.walk():
+        handles = [tensor for body in node.bodies for tensor in body.outputs]
+        if node.op in ir.DATASET_LOOPS:
+            handles += node.needs
+            calls = [step.calls[each.number] for each in node.with_bodies() if each.op == ir.APPLY]
+            found.update(id(raw(variable)) for call in calls for variable in call.variables)
+        elif any(
+            tensor.dtype is tf.resource or (tensor.dtype is tf.variant and not node.bodies) for tensor in node.outputs
+        ):
+            handles += node.inputs
+        found.update(id(step.variables[handle]) for handle in handles if handle in step.variables)
+    return found
 
 
 def read_for_updates(step: Step) -> set[Tensor]:

@@ -57,18 +57,13 @@ class Forecast:
         known, rows = self.measured[source], source / count
         hosts, free = self.remembered.hosts[:count], known.cluster.memory
         assert isinstance(free, Mapping)
-        # A larger share of the batch needs more memory while the step runs.
-        more = known.step_bytes * max(rows - 1, 0)
-        memory = {host.name: free.get(host.name, min(free.values())) - more for host in hosts}
-        on_gpu = known.cluster.gpus.memory - known.gpu_step_bytes * max(rows - 1, 0)
-        if on_gpu <= 0:
-            return math.inf
-        gpus = dataclasses.replace(known.cluster.gpus, memory=on_gpu)
-        cluster = dataclasses.replace(self.remembered.of_first(count), memory=memory, gpus=gpus)
+        memory = {host.name: free.get(host.name, min(free.values())) for host in hosts}
+        cluster = dataclasses.replace(self.remembered.of_first(count), memory=memory, gpus=known.cluster.gpus)
         step = dataclasses.replace(
             known.step,
             compute_s=known.step.compute_s if count in self.measured else uncrowded_s * cluster.crowding,
             rows={name: (min(own * rows, union), union) for name, (own, union) in known.step.rows.items()},
+            activation_bytes=(known.step.activation_bytes or 0) * rows,
             factor_rows={name: math.ceil(own * rows) for name, own in known.step.factor_rows.items()},
         )
         input_s = self.input_s / count * cluster.crowding

@@ -80,6 +80,10 @@ def _start_on_best(request: Wanted, setup: Setup, pool: Pool, patience: Patience
     placement, remembered = setup.reserve(request, patience), setup.remembered
     held = len(placement.hosts)
     surveys = {held: _survey(placement, setup)}
+    if (measured := surveys[held].measurements) and not measured.fits_whole and held == len(remembered.hosts):
+        run = startup.make_ready(surveys[held], setup)
+        run.layout = in_a_line(run.team, "every host that has room, since no one of them can hold the model")
+        return run
     seconds = _forecast(setup, surveys).up_to(len(remembered.hosts))
     gain = seconds[held] / min(each for count, each in seconds.items() if count >= held)
     if gain > _WORTH_WIDENING * remembered.vain_gain:

@@ -15,7 +15,7 @@ from autodist_ray.cluster.hosts import Host
 from autodist_ray.cluster.team import Team
 from autodist_ray.protocol.engine import FullEngine
 from autodist_ray.protocol.job import Job
-from autodist_ray.protocol.messages import Description, Measurements
+from autodist_ray.protocol.messages import Description, HostMemory, Measurements
 from autodist_ray.protocol.step_info import Exchanged
 from autodist_ray.strategy.cost_inputs import ClusterCosts, GpuCosts, StepCosts
 
@@ -65,6 +65,8 @@ def known_of_step(description: Description) -> StepCosts:
         updated_whole={names[at] for each in optimizers for at in each.positions if not each.leaves_other_rows(at)},
         read_whole={names[at] for at in step.read_whole},
         sharded={names[at] for at in step.sharded},
+        unshardable={names[at] for at in step.unshardable},
+        activation_bytes=step.activation_bytes,
         is_global=step.is_global,
         exchanges=_exchanges(step.exchanges),
         constant={name for at, name in enumerate(names) if at not in step.forms},
@@ -78,9 +80,34 @@ def _exchanges(exchanges: Sequence[Exchanged]) -> list[float]:
     return list(by_message.values())
 
 
-def measure(team: Team, description: Description, job: Job, remembered: Remembered) -> Measurements:
-    """All but XLA's effect. Under op determinism, the cost model's defaults stand in for every time."""
-    rows = [tables for host in team.everywhere(FullEngine.measure_rows) for tables in host] or [{}]
+def fits_whole(team: Team, description: Description) -> bool:
+    """Whether every replica has room to time the step: for all of the weights, their gradients, and its activations."""
+    step, memory = description.step, team.everywhere(FullEngine.measure_memory)
+    weights = sum(entry.nbytes for at, entry in enumerate(step.variables) if at not in step.first_rows)
+    needed = weights + _gradient_bytes(description) + step.activation_bytes
+    return all(
+        needed < own.gpu_bytes if host.gpus else needed * len(ranks) < free
+        for host, ranks, own, free in zip(team.hosts, team.ranks, memory, _free_bytes(memory))
+    )
+
+
+def _gradient_bytes(description: Description) -> int:
+    step = description.step
+    return sum(step.variables[at].nbytes for at in step.forms if not step.is_table(at))
+
+
+def _free_bytes(memory: Sequence[HostMemory]) -> list[float]:
+    """That a plan may use on each host."""
+    sharers = Counter(own.machine for own in memory)
+    return [min(own.free_bytes, own.machine_bytes / sharers[own.machine]) + own.taken_bytes for own in memory]
+
+
+def measure(team: Team, description: Description, job: Job, remembered: Remembered, fits: bool) -> Measurements:
+    """All but XLA's effect. Under op determinism, the cost model's defaults stand in for every time.
+
+    The step is run only if it `fits`, as `fits_whole` tells.
+    """
+    rows = [tables for host in (team.everywhere(FullEngine.measure_rows) if fits else ()) for tables in host] or [{}]
     step = dataclasses.replace(
         known_of_step(description),
         rows={name: _rows([tables[name] for tables in rows]) for name in rows[0]},
@@ -90,17 +117,18 @@ def measure(team: Team, description: Description, job: Job, remembered: Remember
             if table.sparse and table.name in rows[0]
         },
     )
-    timed = [[]] if job.settings.is_deterministic else team.everywhere(FullEngine.measure_step)
+    timed = [[0.0]] if job.settings.is_deterministic or not fits else team.everywhere(FullEngine.measure_step)
     memory = team.everywhere(FullEngine.measure_memory)
-    free = {host.name: own.free_bytes for host, own in zip(team.hosts, memory)}
+    free = {host.name: nbytes for host, nbytes in zip(team.hosts, _free_bytes(memory))}
+    # A run shows what the graph's shapes do not: sizes that the data decides, and the kernels' own scratch memory.
+    seen = max(own.step_bytes for own in memory) - _gradient_bytes(description)
+    step = dataclasses.replace(step, activation_bytes=max(description.step.activation_bytes, seen))
     if job.settings.is_deterministic:
-        has_gpus = any(host.gpus for host in team.hosts)
-        gpus = GpuCosts(_hardware(team, description, remembered)[0].gpus.memory) if has_gpus else GpuCosts()
-        return Measurements(ClusterCosts(memory=free, gpus=gpus), step)
+        gpus = GpuCosts(min(own.gpu_bytes for own in memory))
+        return Measurements(ClusterCosts(memory=free, gpus=gpus), step, fits)
     cluster, update_s = _hardware(team, description, remembered)
     step = dataclasses.replace(step, compute_s=max(map(max, filter(None, timed))), update_s_per_byte=update_s)
-    taken = max(own.step_bytes for own in memory), max(own.gpu_step_bytes for own in memory)
-    return Measurements(dataclasses.replace(cluster, memory=free), step, *taken)
+    return Measurements(dataclasses.replace(cluster, memory=free), step, fits)
 
 
 def with_xla_trial(team: Team, measured: Measurements, timeout_s: float) -> Measurements:

@@ -17,7 +17,9 @@ from autodist_ray.protocol.messages import Recipe
 
 def get_model(supervisor: Supervisor, recipe: Recipe) -> Models:
     engine = "runtime" if supervisor.engine == BUILTIN else "autodist_engine"
-    fetch = lambda *prefixes: supervisor.tensors(lambda key: key.startswith(prefixes))
+    fetch = lambda *prefixes: supervisor.tensors(
+        lambda key: key.startswith(prefixes), maps_all=supervisor.run.is_sharded
+    )
     return importlib.import_module(f"autodist_ray.{engine}.export").materialize(recipe, fetch)
 
 

@@ -82,8 +82,11 @@ class Setup:
     """What real steps have taken there."""
     input_s: float = 0.0
     """For one thread to decode a whole batch, which the replicas do."""
-    first_values: Callable[[Team], None] | None = None
-    """For a model that is sent without its values: writes those that the replicas need to time the step."""
+    first_values: Callable[[Routes], None] | None = None
+    """For a model that is sent without its values: writes its weights.
+
+    Every replica gets all of them if the step is to be timed. Otherwise they go only to where the strategy puts them.
+    """
 
     def reserve(
         self, request: Request, patience: Patience, prefer: Sequence[str] = (), held: Held | None = None
@@ -111,6 +114,8 @@ class Run:
     has_warned_of_storage: bool = False
     is_global: bool = False
     """Whether the replicas compute what one process would on their joined batch."""
+    is_sharded: bool = False
+    """Whether they store some variable in slices, and so take every step together."""
     balance: Balance = field(default_factory=Balance)
     """Of the batches that the driver deals."""
     layout: str = ""
@@ -226,8 +231,12 @@ def survey(team: Team, setup: Setup, strategy: Strategy | None = None) -> Survey
         team.patience_s, resources = max(setup.job.timeout_s, _CREATORS_S), resources_of(team.hosts)
         replicas = in_rank_order(resources.replicas if strategy is None else strategy.graph_config.replicas, resources)
         description, assets = _describe(team, setup, replicas)
-        measures = setup.auto is not None and strategy is None
-        measurements = measuring.measure(team, description, setup.job, setup.remembered) if measures else None
+        measurements = None
+        if setup.auto is not None and strategy is None:
+            fits = measuring.fits_whole(team, description)
+            if fits and setup.first_values:
+                setup.first_values(Routes(team, None))
+            measurements = measuring.measure(team, description, setup.job, setup.remembered, fits)
     return Survey(team, replicas, description, assets, measurements)
 
 
@@ -237,6 +246,9 @@ def make_ready(surveyed: Survey, setup: Setup, strategy: Strategy | None = None)
         run = _plan(surveyed, setup, strategy)
         contacts = team.everywhere(Engine.listen, ray.put(run.strategy.to_bytes()), run.description)
         team.everywhere(Engine.connect, {number: contact for own in contacts for number, contact in own.items()})
+        has_weights = run.measurements and run.measurements.fits_whole and run.description is surveyed.description
+        if setup.first_values and not has_weights:
+            setup.first_values(Routes.ask(team))
         while run.description.step.first_rows and any(team.everywhere(FullEngine.make_rows)):
             pass
         for stage in Stage:
@@ -322,9 +334,9 @@ def _plan(surveyed: Survey, setup: Setup, strategy: Strategy | None) -> Run:
         description, assets = _describe(team, setup, needs.replicas)
     for warning in description.warnings:
         logger.warning(warning)
-    return Run(
-        team, resources, needs.replicas, description, strategy, assets, reasons, measurements, is_global=needs.is_global
-    )
+    run = Run(team, resources, needs.replicas, description, strategy, assets, reasons, measurements)
+    run.is_global, run.is_sharded = needs.is_global, needs.is_sharded
+    return run
 
 
 def _tell_of_nccl(replicas: Sequence[DeviceSpec], measurements: Measurements | None) -> None:
@@ -348,8 +360,6 @@ def _describe(team: Team, setup: Setup, replicas: Sequence[DeviceSpec]) -> tuple
     team.ranks = [[r for r, device in enumerate(replicas) if device.host_address == host.name] for host in team.hosts]
     lead = host_index(team, replicas[0].host_address)
     drawn = team.everywhere(Engine.create_models, replicas)[lead]
-    if setup.first_values:
-        setup.first_values(team)
     assets = team.on(lead, Engine.assets) if setup.assets is None else setup.assets
     replaced = (
         {name for host in team.everywhere(Engine.adopt_assets, ray.put(assets)) for name in host} if assets else ()

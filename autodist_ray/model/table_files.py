@@ -23,7 +23,7 @@ from autodist_ray.compat.hooks import Handler
 from autodist_ray.compat.keras_internals import raw
 from autodist_ray.compat.keras_stores import Store
 from autodist_ray.compat.patches import PatchSet
-from autodist_ray.model import tables
+from autodist_ray.model import tables, variable_files
 
 Rows = Callable[[int, int], np.ndarray]
 """Those from a start to a stop."""
@@ -33,10 +33,11 @@ _tables: weakref.WeakValueDictionary[int, keras.Variable] = weakref.WeakValueDic
 
 @contextlib.contextmanager
 def in_use() -> Iterator[None]:
-    """For the tables that are made meanwhile."""
+    """For the tables, and the other large variables, that are made meanwhile."""
     _blocks.append(None)
     try:
-        yield
+        with variable_files.in_use():
+            yield
     finally:
         _blocks.pop()
 
@@ -54,6 +55,7 @@ def keep(table: keras.Variable, rows: Rows) -> None:
     _tables[id(table)], patches = table, contextlib.ExitStack()
     patches.enter_context(_PATCHES.applied())
     weakref.finalize(table, patches.close).atexit = False
+    variable_files.stay_patched_for(table)
 
 
 def save(variables: Sequence[keras.Variable], store: Store) -> None:
@@ -117,16 +119,11 @@ def _load_optimizer(original: Handler, optimizer: keras.Optimizer, store: Store)
     original(optimizer, Loading(store))
 
 
-def _fits_in_memory(original: Handler, model: keras.Model) -> bool:
-    return not any(id(variable) in _tables for variable in model.variables) and original(model)
-
-
 def _patched(event: str, original: Handler) -> Handler:
     own: dict[str, Handler] = {
         "slot": _new_slot,
         "save": _save_optimizer,
         "load": _load_optimizer,
-        "fits": _fits_in_memory,
     }
 
     @tf.autograph.experimental.do_not_convert

@@ -71,7 +71,8 @@ def release(variable: tf.Variable) -> None:
 
 def is_unallocated(variable: tf.Variable) -> bool:
     with tf.init_scope():
-        return len(tf.raw_ops.VariableShape(input=variable.handle, out_type=tf.int64)) < variable.shape.rank
+        held = tf.raw_ops.VariableShape(input=variable.handle, out_type=tf.int64)
+        return not variable.shape.is_compatible_with(held.numpy().tolist())
 
 
 def unallocated_if_shaped(shapes: Collection[tuple[int, ...]]) -> contextlib.AbstractContextManager[object]:

@@ -11,7 +11,7 @@ import tensorflow as tf
 from autodist_ray.compat.hooks import jit_compile_of
 from autodist_ray.compat.keras_compile import jit_compile_of_model, noting_auto
 from autodist_ray.errors import ConfigError
-from autodist_ray.model import randomness, tables
+from autodist_ray.model import randomness, tables, variable_files
 from autodist_ray.protocol.job import Code, Context, Models, StepFunction, as_arguments, call_creator, shards_itself
 
 Step = StepFunction
@@ -22,7 +22,9 @@ class UserCode:
 
     def __init__(self, given: Code, rank: int, size: int, seed: int | None) -> None:
         self.given, self.rank, self.size = given, rank, size
-        with randomness.CREATOR_LOCK, noting_auto(), tables.left_unallocated(tables.Purpose.CREATING):
+        with randomness.CREATOR_LOCK, noting_auto(), tables.left_unallocated(
+            tables.Purpose.CREATING
+        ), variable_files.in_use():
             if seed is not None:
                 keras.utils.set_random_seed(seed)
             self.created = call_creator(given["model_creator"], given["config"], Context(rank, size))

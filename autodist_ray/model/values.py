@@ -20,7 +20,8 @@ def preserved(variables: Sequence[tf.Variable]) -> Iterator[Mapping[int, np.ndar
         yield dict(zip(map(id, variables), before))
     finally:
         for variable, value in zip(variables, before):
-            variable.assign(value, read_value=False)
+            if variable.shape.is_compatible_with(value.shape):  # If not, it is unallocated, and nothing writes it.
+                variable.assign(value, read_value=False)
 
 
 def get_value(variable: tf.Variable) -> tf.Tensor:

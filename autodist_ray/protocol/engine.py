@@ -186,7 +186,7 @@ class FullEngine(StateEngine, Protocol):
         """Then each replica's seconds for its gradients, with all computing at once as in training."""
 
     def measure_memory(self) -> HostMemory:
-        """Then what that has shown, and what is left."""
+        """Before the step is timed, to tell whether it can be; and after, for what that has shown."""
 
     def measure_update(self, description: Description) -> float:
         """The optimizer's seconds for a byte, where the rest of `measure_host` is known."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Dict, List, Mapping, NamedTuple, Protocol, Sequence, Union
 
@@ -139,19 +140,24 @@ class HostCosts(NamedTuple):
 
 
 class HostMemory(NamedTuple):
+    machine: str
+    """Equal for the hosts that share `machine_bytes`."""
+    machine_bytes: float
     free_bytes: float
-    """That a plan may use."""
+    """Those of them that this host may take."""
+    taken_bytes: float
+    """By its variables, and by timing the step. A plan may use them again."""
     step_bytes: float
-    """At least what the host's steps took while they ran."""
-    gpu_step_bytes: float = 0.0
-    """What one took on its GPU."""
+    """The most that one replica's step has taken on its device, if it has run."""
+    gpu_bytes: float = math.inf
+    """That a plan may use on each GPU."""
 
 
 class Measurements(NamedTuple):
     cluster: ClusterCosts
     step: StepCosts
-    step_bytes: float = 0.0
-    gpu_step_bytes: float = 0.0
+    fits_whole: bool = True
+    """Whether each replica has room for the whole model. If not, the step has not been timed."""
 
 
 class Needs(NamedTuple):
@@ -165,6 +171,8 @@ class Needs(NamedTuple):
     warning: str | None = None
     is_global: bool = False
     """Whether the replicas' batches are joined."""
+    is_sharded: bool = False
+    """Whether they store some variable in slices."""
 
 
 class Payload(Protocol):

@@ -114,6 +114,10 @@ class StepInfo:
     """The tables of `ShardedEmbedding`s."""
     first_rows: Mapping[int, FirstRows] = field(default_factory=dict)
     """Those of them that are unallocated: whoever holds a row makes it."""
+    unshardable: frozenset[int] = frozenset()
+    """Variables that every replica must hold whole, for how the steps or their optimizers use them."""
+    activation_bytes: float = 0.0
+    """The most that one replica's step holds at once, beside weights and gradients."""
 
     @cached_property
     def forms(self) -> dict[int, set[GradientForm]]:

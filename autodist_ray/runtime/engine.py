@@ -13,6 +13,7 @@ import numpy as np
 import ray
 import tensorflow as tf
 
+from autodist_ray.checkpoint import mapped
 from autodist_ray.checkpoint.manifest import Asset
 from autodist_ray.checkpoint.state import Block, Entry, Span, assemble
 from autodist_ray.comm import line, tf_servers
@@ -182,7 +183,9 @@ class BuiltinEngine(StateAccess):
         plan = self._plan(strategy, description)
         replicas = plan.strategy.replicas
         has_servers = plan.uses_tf_collectives and len(plan.ranks) > 1
-        return Needs(replicas, has_servers, rebuild=has_servers, is_global=plan.is_global)
+        return Needs(
+            replicas, has_servers, rebuild=has_servers, is_global=plan.is_global, is_sharded=bool(plan.sharded)
+        )
 
     def reserve_port(self) -> str:
         return tf_servers.free_address(self._host.address)
@@ -244,13 +247,14 @@ class BuiltinEngine(StateAccess):
         return self._first_values.entries()
 
     def read_initial(self, spans: Sequence[Span]) -> list[Block]:
+        mapped.drop_pages()
         return assemble(spans, self._first_values.read(spans))
 
     def finish_stage(self, stage: Stage) -> None:
         self._first_values = Bindings()
         if stage is Stage.OPTIMIZER:
             self._threads.map(Replica.compile, self._replicas)
-            if any(replica.plan.remote for replica in self._replicas):
+            if any(replica.plan.remote or replica.plan.sharded for replica in self._replicas):
                 memory.return_freed_memory()
             return
         self._threads.map(Replica.build, self._placed)

@@ -59,7 +59,8 @@ class InferenceStep:
         self._replica, self._predicts, self._logs = replica, options.predicts, KerasLogs(None, first.outputs, sums)
         self._traces: Traces = LocalTraces(replica.context, provider, options.jit_compile, None)
         self._returns_outputs = True
-        if options.is_global and replica.size > 1:
+        # Sharded variables need every replica in every step.
+        if (options.is_global or replica.plan.sharded) and replica.size > 1:
             self._traces = GlobalTraces(replica.context, provider, options.jit_compile, None, sums.ids)
             self._returns_outputs = not replica.rank
 

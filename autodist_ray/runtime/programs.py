@@ -17,7 +17,7 @@ from autodist_ray.compiler.trace.own import OwnTracer
 from autodist_ray.compiler.trace.tracer import Tracer
 from autodist_ray.compiler.trace.whole import TraceSettings, WholeStep
 from autodist_ray.data.batch import Batch, Sharding, as_batch
-from autodist_ray.model import tables
+from autodist_ray.model import tables, variable_files
 from autodist_ray.model.sending import SentModel
 from autodist_ray.model.user_code import UserCode
 from autodist_ray.payload.steps import Shipped
@@ -68,7 +68,8 @@ class CreatedProgram(UserCode):
         return open_inputs(self, seed, datasets, tick)
 
     def dry_steps(self, tracer: Tracer, seed: int, firsts: Sequence[Sequence[Types]]) -> DrySteps:
-        return first_traces.dry_steps(self, tracer, seed, self._local_statistics, firsts)
+        with variable_files.in_use():  # The first trace may build the model.
+            return first_traces.dry_steps(self, tracer, seed, self._local_statistics, firsts)
 
     def first_batches(self, inputs: Inputs, training: DryStep) -> list[Batch]:
         return [batch for batch in map(inputs.training.peek, range(_FIRST_BATCHES)) if batch is not None]

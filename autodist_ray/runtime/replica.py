@@ -61,15 +61,16 @@ class Replica:
         self.has_trained, self.steps_uncompared = False, 0
         self.starts_passes_together = bool(self.inputs.datasets)
         """The shards of a Ray dataset do, so none can start its training data again by itself."""
-        self.written_alike = self.analysis.written_alike(self.analysis.training)
-        self.variables.release_tables()
-        self.optimizers = ReplicaOptimizers(self.analysis, self.plan, self.variables, self.rank)
+        written = self.analysis.written_alike(self.analysis.training)
+        self.written_alike = [variable for variable in written if id(variable) not in self.variables.stored]
+        self.variables.release_unheld()
+        self.optimizers = ReplicaOptimizers(self.analysis, self.plan, self.variables, self.links.collectives)
         self.timeline = Timeline(self.links.collectives if self.plan.is_lockstep else None)
         self.gate, self.summaries = Gate(), Summaries()
         device = self.analysis.tracer.device
         self.prefetch = Prefetch(device if is_gpu(device) else None)
         self.links.endpoint.waits_in_vain = self.gate.waits_in_vain
-        synced = build_step(self.plan, self.variables, self.optimizers.copies, self.links)
+        synced = build_step(self.plan, self.variables, self.optimizers, self.links)
         self._exchange_state = synced.state()
         self.context = context = StepContext(self.analysis, self.plan, synced, self.links, self.summaries)
         self._metric_variables = self.analysis.model.metric_variables()
@@ -91,7 +92,7 @@ class Replica:
         self._has_first_ranks_state = not self.plan.is_global
         self.validating: contextlib.ExitStack | None = None
         """Undoes the validation that is under way."""
-        self.undo = Undo(self.analysis, self.plan, self.bindings())
+        self.undo = Undo(self.analysis, self.plan, self.variables, self.bindings())
         self._settle_inputs()
 
     def training_for(self, is_waited_for: bool) -> Traces:

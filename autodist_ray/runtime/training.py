@@ -70,7 +70,10 @@ def _to_compare(replica: Replica, done: int, ended: bool) -> list[tf.Variable]:
     if replica.steps_uncompared < _STEPS_A_COMPARISON and not ended:
         return always
     replica.steps_uncompared = 0
-    due = [*(at for at in plan.rounded_apart if len(plan.shards[at]) == 1), *sorted(plan.step.moving - plan.own_state)]
+    due = [
+        *(at for at in plan.rounded_apart if len(plan.shards[at]) == 1),
+        *sorted(plan.step.moving - plan.own_state - plan.sharded),
+    ]
     return [*always, *map(replica.variables.at, due)]
 
 

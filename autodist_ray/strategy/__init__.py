@@ -4,6 +4,7 @@ from autodist_ray.strategy.auto import Auto
 from autodist_ray.strategy.builders import (
     PS,
     AllReduce,
+    FullySharded,
     Parallax,
     PartitionedAR,
     PartitionedPS,
@@ -22,6 +23,7 @@ __all__ = [
     "AllReduce",
     "Auto",
     "ClusterCosts",
+    "FullySharded",
     "GpuCosts",
     "GraphItem",
     "PSLoadBalancing",

@@ -19,7 +19,7 @@ from autodist_ray.strategy.message import Strategy, StrategyBuilder
 from autodist_ray.strategy.resource_spec import ResourceSpec
 
 REDUCE, COMPRESS, OWN, SPLIT = "all-reduce", "compressed all-reduce", "one owner", "split over owners"
-FACTORS, SLICES, LOW_RANK = "factors", "split update", "low rank"
+FACTORS, SLICES, LOW_RANK, SHARD = "factors", "split update", "low rank", "sharded"
 _COMPRESSORS = {COMPRESS: "HorovodCompressorEF", LOW_RANK: "PowerSGDCompressor"}
 _POWER_SGD = COMPRESSIONS["PowerSGDCompressor"]
 # Smaller variables are moved together: alone, none outweighs the fixed cost of a message.
@@ -40,7 +40,7 @@ class _Choice(NamedTuple):
 
 
 class Auto(StrategyBuilder):
-    """Chooses each variable's synchronizer, parts, owner and fusion group, and whether XLA compiles the step.
+    """Chooses each variable's synchronizer, parts, owner, fusion group and sharding, and whether to use XLA.
 
     Args:
         lossy: Also consider compression, which changes the weights slightly.
@@ -86,6 +86,7 @@ def choose(
             unservable={*auto._step.unservable, *step.unservable},
             unsplittable={*auto._step.unsplittable, *step.unsplittable},
             sharded={*auto._step.sharded, *step.sharded},
+            unshardable={*auto._step.unshardable, *step.unshardable},
             is_global=auto._step.is_global or step.is_global,
         )
     cluster = auto._cluster or cluster
@@ -93,7 +94,8 @@ def choose(
     assumed = {
         v.name: (min(_ASSUMED_ROWS, v.shape[0]), min(_ASSUMED_ROWS * size, v.shape[0])) for v in graph_item if v.sparse
     }
-    step = dataclasses.replace(step, rows={**assumed, **step.rows})
+    constant = {*step.constant, *(variable.name for variable in graph_item.frozen)}
+    step = dataclasses.replace(step, rows={**assumed, **step.rows}, constant=constant)
     compiles = step.compiled_s < _MARGIN * step.compute_s
     model = CostModel(resources, resources.replicas, cluster, with_xla(step) if compiles else step)
     search = _Search(model, graph_item, auto._lossy)
@@ -115,18 +117,21 @@ class _Search:
         small = [v for v in graph_item if v.nbytes < _SMALL_BYTES and not v.sparse and v.name not in step.constant]
         lumped = {v.name for v in small}
         self.groups = [[v] for v in graph_item if v.name not in lumped] + ([small] if small else [])
+        self.groups += [[v] for v in graph_item.frozen if v.nbytes >= _SMALL_BYTES]
+        self._frozen = {v.name for v in graph_item.frozen}
         self.groups.sort(key=lambda group: -sum(variable.nbytes for variable in group))
         self._fused = sum(variable.nbytes for variable in small)
         self._known: dict[tuple[int, str, int], _Choice] = {}
 
     def best(self) -> list[_Choice]:
         plain = self._uniform(REDUCE, REDUCE)
-        starts = [self._uniform(*ways) for ways in ((REDUCE, SPLIT), (SPLIT, SPLIT), (OWN, OWN), (SLICES, REDUCE))]
+        uniform = (REDUCE, SPLIT), (SPLIT, SPLIT), (OWN, OWN), (SLICES, REDUCE), (SHARD, SHARD)
+        starts = [self._uniform(*ways) for ways in uniform]
         ranked = sorted(starts, key=lambda choices: self._cost(self._total(choices)))
         best = min(map(self._improved, [plain, ranked[0]]), key=lambda choices: self._cost(self._total(choices)))
         total = self._total(best)
         self._check_fits(total)
-        margin = _MARGIN if any(choice.owners for choice in best) else _MARGIN_AMONG_REPLICAS
+        margin = _MARGIN if any(choice.owners or choice.way == SHARD for choice in best) else _MARGIN_AMONG_REPLICAS
         return best if self._cost(total) < margin * self._cost(self._total(plain)) else plain
 
     def reasons(self, choices: Sequence[_Choice]) -> list[str]:
@@ -154,20 +159,27 @@ class _Search:
         model, excess = self.model, self.model.excess(total)
         if excess.any():
             on_gpus, host = np.unravel_index(np.argmax(excess), excess.shape)
-            where, held, free = model.hosts[host], total[MEMORY, host] - total[ON_GPUS, host], model.limits[host]
+            where, held, free = model.hosts[host], model.needed(total)[on_gpus, host], model.limits[host]
             if on_gpus:
-                where, held = f"each GPU of {where}", total[ON_GPUS, host] / model.local[host]
-                free = model.cluster.gpus.memory
+                where, held, free = f"each GPU of {where}", held / model.local[host], model.cluster.gpus.memory
+            activations = (model.step.activation_bytes or 0) * (1 if on_gpus else model.local[host])
+            advice = "Add hosts or memory, or use an optimizer with less state."
+            if activations > held - free:
+                advice = (
+                    f"Activations take {activations / 2**20:,.0f} MiB there, so a smaller batch would fit too. {advice}"
+                )
             raise StrategyError(
                 f"Auto found no strategy that fits in memory: at best, {where} would hold {held / 2**20:,.0f} MiB, "
                 f"and has {free / 2**20:,.0f} MiB free. All hosts together need {total[MEMORY].sum() / 2**20:,.0f} MiB "
-                "for the variables and the optimizers' state. Add hosts or memory, or use an optimizer with less state."
+                f"for the variables and the optimizers' state. {advice}"
             )
 
     def _ways(self, group: Sequence[VariableSpec]) -> list[str]:
         step, names = self.model.step, [variable.name for variable in group]
-        ways = [REDUCE] + [COMPRESS] * (self._lossy and not group[0].sparse)
         first, length = group[0], min(group[0].shape[:1], default=0)
+        ways = [REDUCE] + [COMPRESS] * (self._lossy and not first.sparse and first.name not in self._frozen)
+        can_shard = builders.shard_axis(first, self.model.size) is not None and first.name not in step.unshardable
+        ways += [SHARD] * (can_shard and first.nbytes >= _SMALL_BYTES)
         is_large = (
             self.model.size > 1 and first.nbytes >= _SMALL_BYTES and not (first.sparse or first.name in step.constant)
         )
@@ -175,7 +187,7 @@ class _Search:
         is_large &= not self.model.uses_nccl
         ways += [FACTORS] * (is_large and first.name in step.factor_rows)
         ways += [LOW_RANK] * bool(is_large and self._lossy and _POWER_SGD.matrix(first.shape, first.dtype))
-        if any(name in step.unservable or name in step.constant for name in names):
+        if any(name in step.unservable or name in step.constant or name in self._frozen for name in names):
             return ways
         splits = len(group) == 1 and first.name not in step.unsplittable and length > 1
         ways += [SLICES] * (is_large and splits and length >= self.model.size)
@@ -217,6 +229,10 @@ class _Search:
         model, matrix = self.model, _POWER_SGD.matrix(variable.shape, variable.dtype) if way == LOW_RANK else None
         if matrix:
             return model.low_rank(variable, matrix, _POWER_SGD.rank)
+        if way == SHARD:
+            return model.sharded(variable)
+        if variable.name in self._frozen:
+            return model.frozen(variable)
         if way in (FACTORS, SLICES):
             return model.factored(variable) if way == FACTORS else model.sliced(variable)
         return model.reduced(variable, 1, 0.5 if way == COMPRESS else 1, fused)
@@ -225,7 +241,7 @@ class _Search:
         choices, total = [], self.model.empty()
         for index, group in enumerate(self.groups):
             wanted, ways = sparse if group[0].sparse else dense, self._ways(group)
-            nearest = ways[-1] if REDUCE not in ways or (OWN in ways and wanted != SLICES) else REDUCE
+            nearest = ways[-1] if REDUCE not in ways or (OWN in ways and wanted not in (SLICES, SHARD)) else REDUCE
             choices.append(self._choice(index, wanted if wanted in ways else nearest, total))
             total += choices[-1].load
         return choices
@@ -255,6 +271,9 @@ def _message(search: _Search, choices: Sequence[_Choice], graph_item: GraphItem,
     strategy, cpus, reduced_bytes = builders.new_strategy(resources), resources.node_cpu_devices, 0
     for variable in graph_item:
         way, owners, _ = chosen[variable.name]
+        if way == SHARD:
+            builders.add_sharded(strategy, variable)
+            continue
         nodes = builders.add_parts(strategy, variable, search.model.size if way == SLICES else max(len(owners), 1))
         for node, owner in zip(nodes, owners):
             builders.serve(node, cpus[search.model.hosts[owner]][0])
@@ -263,4 +282,7 @@ def _message(search: _Search, choices: Sequence[_Choice], graph_item: GraphItem,
             for node in nodes:
                 builders.all_reduce(node, reduced_bytes // _GROUP_BYTES, compressor=compressor, factors=way == FACTORS)
             reduced_bytes += variable.nbytes if variable.nbytes < _SMALL_BYTES else 0
+    for variable in graph_item.frozen:
+        if variable.name in chosen and chosen[variable.name].way == SHARD:
+            builders.add_sharded(strategy, variable)
     return strategy

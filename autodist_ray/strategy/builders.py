@@ -1,4 +1,4 @@
-"""AutoDist's eight builders. Each gives the message that AutoDist's own does."""
+"""AutoDist's eight builders, each of which gives the message that AutoDist's own does, and `FullySharded`."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from autodist_ray.strategy import strategy_pb2 as pb
 from autodist_ray.strategy.graph_item import GraphItem, VariableSpec
 from autodist_ray.strategy.message import Strategy, StrategyBuilder
 from autodist_ray.strategy.resource_spec import ResourceSpec
+
+_SHARDINGS = {"auto": "MOVE_EITHER", "weights": "MOVE_WEIGHTS", "rows": "MOVE_ROWS"}
 
 
 def smallest_divisor(n: int) -> int:
@@ -184,6 +186,52 @@ class Parallax(_PSBuilder):
             else:
                 all_reduce(node, index // self.chunk_size, "NCCL")
         return strategy
+
+
+class FullySharded(StrategyBuilder):
+    """Each replica stores only a slice of every large variable, of its gradient, and of its optimizer's state.
+
+        with autodist_ray.distribute(FullySharded()):
+            model = keras.saving.load_model("large.keras")
+            model.fit(x, y)
+
+    Frozen variables are sharded too, and small ones are all-reduced. docs/large-models.md has the rest.
+
+    Args:
+        move: What travels for a product with a sharded weight: "weights", "rows", or "auto" for the cheaper.
+        min_bytes: A smaller variable stays whole.
+    """
+
+    def __init__(self, move: str = "auto", min_bytes: int = 64 << 10) -> None:
+        if not isinstance(move, str) or move not in _SHARDINGS:
+            raise ConfigError(f"Unknown move {checks.brief(move)}. {checks.suggestion(str(move), _SHARDINGS)}")
+        self.move, self.min_bytes = move, checks.whole_number("min_bytes", min_bytes, 0)
+
+    def build(self, graph_item: GraphItem, resource_spec: ResourceSpec) -> Strategy:
+        strategy, size = new_strategy(resource_spec), len(resource_spec.replicas)
+        for variable in (*graph_item, *graph_item.frozen):
+            if variable.nbytes >= self.min_bytes and shard_axis(variable, size) is not None:
+                add_sharded(strategy, variable, self.move)
+            elif len(strategy.node_config) < len(graph_item):
+                all_reduce(add_parts(strategy, variable)[0], 0)
+        return strategy
+
+
+def shard_axis(variable: VariableSpec, replicas: int) -> int | None:
+    """The first axis that gives nearly equal slices, or else the longest. None if no axis is long enough."""
+    lengths = variable.shape[:1] if variable.sparse else variable.shape
+    if replicas < 2 or max(lengths, default=0) < replicas or not variable.nbytes:
+        return None
+    even = (axis for axis, length in enumerate(lengths) if not length % replicas or length >= 8 * replicas)
+    return next(even, lengths.index(max(lengths)))
+
+
+def add_sharded(strategy: Strategy, variable: VariableSpec, move: str = "auto") -> None:
+    """For a variable that has a `shard_axis`."""
+    replicas = len(strategy.graph_config.replicas)
+    node, axis = strategy.node_config.add(var_name=variable.name), shard_axis(variable, replicas)
+    node.partitioner = ",".join(str(replicas if each == axis else 1) for each in range(len(variable.shape)))
+    node.AllReduceSynchronizer.CopyFrom(pb.AllReduceSynchronizer(sharding=_SHARDINGS[move]))
 
 
 def names_nccl(builder: StrategyBuilder | Strategy | None) -> bool:

@@ -15,7 +15,7 @@ class GpuCosts:
     """Each GPU. The defaults are round figures for a card on PCIe.
 
     Attributes:
-        memory: Bytes left for variables and optimizer state, beside what a step needs while it runs.
+        memory: Bytes left for variables and optimizer state, and for the step if `StepCosts` has `activation_bytes`.
         update_s_per_byte: For the optimizer to update a variable there.
         host_bandwidth: Bytes a second to or from the host's memory.
         peer_bandwidth: Bytes a second to another GPU of the host.
@@ -87,6 +87,9 @@ class StepCosts:
         lookups: For each table, how many of the touched rows lie in each of some equal ranges. Default: as many in all.
         exchanges: For each exchange inside the step, apart from the gradients', the bytes that a replica sends.
         is_global: Whether it is a compiled model's or a script's, whose replicas meet in the graph inside a host.
+        unshardable: Variables that every replica must hold whole.
+        activation_bytes: The most that a replica's step holds at once, beside weights and gradients. With None, the
+            hosts' memory is taken to leave room for those, and for the gradients.
     """
 
     compute_s: float = 0.0
@@ -104,6 +107,8 @@ class StepCosts:
     lookups: Mapping[str, Sequence[float]] = field(default_factory=dict)
     exchanges: Sequence[float] = ()
     is_global: bool = False
+    unshardable: Collection[str] = ()
+    activation_bytes: float | None = None
 
     def __post_init__(self) -> None:
         for name, rows in self.rows.items():

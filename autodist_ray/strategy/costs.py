@@ -8,7 +8,13 @@ from typing import Mapping, NamedTuple, Sequence
 
 import numpy as np
 
-from autodist_ray.comm.schedule import EARLY_BYTES, goes_in_pairs, rounds_in_pairs, takes_one_round
+from autodist_ray.comm.schedule import (
+    EARLY_BYTES,
+    goes_in_pairs,
+    is_cheaper_to_move_rows,
+    rounds_in_pairs,
+    takes_one_round,
+)
 from autodist_ray.strategy.cost_inputs import ClusterCosts, StepCosts
 from autodist_ray.strategy.graph_item import GraphItem, VariableSpec
 from autodist_ray.strategy.message import Strategy
@@ -35,6 +41,20 @@ _BACKWARD = 0.6
 # A load is a matrix with these rows and a column for each host. Loads add up.
 (UP_OUT, UP_IN, DOWN_OUT, DOWN_IN, PULL_OUT, PULL_IN, IDS_OUT) = range(7)
 (OWNER_S, REPLICA_S, MEMORY, ON_GPUS, OWNED, PULLED, TABLES, EARLY, DIRECT, SCATTERED, PAIRED, GATHERED) = range(7, 19)
+# Of `MEMORY`, the optimizers' state. Beside it, the gradients; and the sharded weights' bytes, and their squares.
+(STATE, GRADIENTS, SHARDED, SHARDED_SQUARES) = range(19, 23)
+# A sharded step holds so many whole weights or gradients at once: one in use, one on its way, and their copies.
+_WHOLE_AT_ONCE = 4
+
+
+class Memory(NamedTuple):
+    """Bytes by kind, each for every host. `working` is for the whole weights and gradients of a sharded step."""
+
+    weights: np.ndarray
+    state: np.ndarray
+    gradients: np.ndarray
+    activations: np.ndarray
+    working: np.ndarray
 
 
 class Estimate(NamedTuple):
@@ -77,12 +97,24 @@ class CostModel:
         self.limits = np.array([limit.get(h, math.inf) if isinstance(limit, Mapping) else limit for h in self.hosts])
 
     def empty(self) -> np.ndarray:
-        return np.zeros((GATHERED + 1, len(self.hosts)))
+        return np.zeros((SHARDED_SQUARES + 1, len(self.hosts)))
 
     def excess(self, load: np.ndarray) -> np.ndarray:
         """The bytes that do not fit: a row for the hosts' own memory, and one for that of their GPUs."""
         room = np.where(self._has_gpus, np.maximum(self.local, 1) * self.cluster.gpus.memory, 0)
-        return np.maximum([load[MEMORY] - load[ON_GPUS] - self.limits, load[ON_GPUS] - room], 0)
+        return np.maximum(self.needed(load) - [self.limits, room], 0)
+
+    def needed(self, load: np.ndarray) -> np.ndarray:
+        """Bytes, with the same two rows."""
+        for_steps = 0 if self.step.activation_bytes is None else sum(self.memory(load)[2:])
+        on_gpus = load[ON_GPUS] + self._has_gpus * for_steps
+        return np.array([load[MEMORY] + for_steps - on_gpus, on_gpus])
+
+    def memory(self, load: np.ndarray) -> Memory:
+        # Loads must add up, so the mean size of a sharded byte's weight stands in for the largest weight.
+        working = self.local * _WHOLE_AT_ONCE * load[SHARDED_SQUARES] / np.maximum(load[SHARDED], 1)
+        activations = self.local * (self.step.activation_bytes or 0)
+        return Memory(load[MEMORY] - load[STATE], load[STATE], load[GRADIENTS], activations, working)
 
     def rows_of(self, variable: VariableSpec) -> tuple[float, float, float]:
         """The rows touched by one replica and by all, and the bytes of a row."""
@@ -187,7 +219,9 @@ class CostModel:
     def sliced(self, variable: VariableSpec) -> np.ndarray:
         """Each replica updates one slice, and holds the optimizer's state for that alone."""
         load, share = self.empty(), variable.nbytes / self.size
-        load[MEMORY] = self.local * (variable.nbytes + share * (1 + self.step.slots.get(variable.name, 0)))
+        load[STATE] = self.local * share * self.step.slots.get(variable.name, 0)
+        load[MEMORY] = self.local * (variable.nbytes + share) + load[STATE]
+        load[GRADIENTS] = self._gradient_bytes(variable)
         load[ON_GPUS] = self._has_gpus * load[MEMORY]
         load[UP_OUT] = load[DOWN_IN] = self._trains * self._away * share
         load[UP_IN] = load[DOWN_OUT] = self.local * self._peers * share
@@ -197,10 +231,53 @@ class CostModel:
         load[REPLICA_S] = (self.local > 0) * work + self._summing_s(variable.nbytes)
         return load
 
+    def frozen(self, variable: VariableSpec) -> np.ndarray:
+        """Every replica holds it, and it has no gradient."""
+        load = self._held(variable)
+        load[GRADIENTS] = 0
+        return load
+
+    def sharded(self, variable: VariableSpec, moves_rows: bool | None = None) -> np.ndarray:
+        """Each replica stores one slice. `moves_rows` is None for the cheaper way."""
+        name, share, add = variable.name, variable.nbytes / self.size, self.cluster.add_s_per_byte
+        trains, load = name not in self.step.constant, self.reduced(variable) if variable.sparse else self.empty()
+        load[STATE] = self.local * share * self.step.slots.get(name, 0)
+        load[MEMORY], load[GRADIENTS] = self.local * share + load[STATE], self.local * share * trains
+        load[ON_GPUS] = self._has_gpus * load[MEMORY]
+        load[SHARDED], load[SHARDED_SQUARES] = variable.nbytes, float(variable.nbytes) ** 2
+        rows = self.step.factor_rows.get(name, 0) * self.step.is_global
+        in_slices, whole = (rows * width * variable.itemsize for width in (variable.shape[0], variable.shape[-1]))
+        if variable.sparse:
+            own, _, width = self.rows_of(variable)
+            rounds, to_each = 2, own * (width + _ID_BYTES) / self.size
+        elif rows and (
+            is_cheaper_to_move_rows(in_slices, whole, variable.nbytes, self.size) if moves_rows is None else moves_rows
+        ):
+            rounds, to_each = 4, 2 * (in_slices / self.size + whole)
+        else:
+            rounds, to_each = 2 * (2 + trains), (2 + trains) * share
+        # An optimizer that needs the whole variable gathers it, with its gradient and state, and updates all of it.
+        is_gathered = trains and name in self.step.unsplittable
+        to_each += is_gathered * (2 + self.step.slots.get(name, 0)) * share
+        updated = (variable.nbytes if is_gathered else share) * (trains and not variable.sparse)
+        load[UP_OUT] += self.local * self._away * to_each
+        load[UP_IN] += self.local * self._away * to_each
+        round_s = _CALL_S + _INSIDE_S + (self._speakers - 1) * _MESSAGE_S + self.cluster.latency_s / 2
+        handling_s = self.size * to_each * (_JOIN_FACTOR * add + 2 * self._copy_s)
+        load[REPLICA_S] += self._trains * (rounds * round_s + handling_s + updated * self._update_s)
+        return load
+
+    def _gradient_bytes(self, variable: VariableSpec, fraction: float = 1.0) -> np.ndarray:
+        """A replica's own, and the mean."""
+        is_dense = not variable.sparse and variable.name not in self.step.constant
+        return self.local * 2 * variable.nbytes * fraction * is_dense
+
     def _held(self, variable: VariableSpec, fraction: float = 1.0) -> np.ndarray:
         """By every replica, with the optimizer's state."""
         load = self.empty()
-        load[MEMORY] = self.local * variable.nbytes * fraction * (1 + self.step.slots.get(variable.name, 0))
+        load[STATE] = self.local * variable.nbytes * fraction * self.step.slots.get(variable.name, 0)
+        load[MEMORY] = self.local * variable.nbytes * fraction + load[STATE]
+        load[GRADIENTS] = self._gradient_bytes(variable, fraction)
         load[ON_GPUS] = self._has_gpus * load[MEMORY]
         return load
 
@@ -243,7 +320,9 @@ class CostModel:
         load[REPLICA_S] += shares.sum() * copied * self._copy_s
         copies = 0 if is_remote else self.local * held.sum()
         load[ON_GPUS] = variable.nbytes * self._has_gpus * copies
-        load[MEMORY] = variable.nbytes * (held * (1 + self.step.slots.get(name, 0)) + copies)
+        load[STATE] = variable.nbytes * held * self.step.slots.get(name, 0)
+        load[MEMORY] = variable.nbytes * (held + copies) + load[STATE]
+        load[GRADIENTS] = self._gradient_bytes(variable, held.sum())
         return load
 
     def _table_update_s(self, variable: VariableSpec, per_byte: float | np.ndarray) -> float | np.ndarray:
@@ -308,6 +387,17 @@ def estimate(
     step: StepCosts | None = None,
 ) -> Estimate:
     """Predict a step under any strategy. Stale and asynchronous variables count as if the step waited for them."""
+    model, load = load_of(strategy, graph_item, resource_spec, cluster, step)
+    return model.summary(load)
+
+
+def load_of(
+    strategy: Strategy,
+    graph_item: GraphItem,
+    resource_spec: ResourceSpec,
+    cluster: ClusterCosts | None = None,
+    step: StepCosts | None = None,
+) -> tuple[CostModel, np.ndarray]:
     plan = compile_plan(strategy, graph_item, resource_spec)
     step = with_xla(step or StepCosts()) if plan.xla else step or StepCosts()
     model = CostModel(resource_spec, strategy.graph_config.replicas, cluster or ClusterCosts(), step)
@@ -328,7 +418,9 @@ def estimate(
             has_copies |= isinstance(shard.rule, Reduce) or shard.rule.proxy
         if held.any():
             load += model.served(variable, held, shares, has_copies, all(shard.rule.exact for shard in shards))
-    return model.summary(load)
+    for variable in graph_item.frozen:
+        load += 0 if variable.name in plan.shards else model.frozen(variable)
+    return model, load
 
 
 def with_xla(step: StepCosts) -> StepCosts:
@@ -342,8 +434,15 @@ def is_sliced(plan: Plan, shard: Shard, step: StepCosts) -> bool:
     )
 
 
+def is_sharded(plan: Plan, shard: Shard, step: StepCosts) -> bool:
+    is_by_rows = not (shard.axis and shard.variable.sparse)
+    return plan.stores_slices(shard) and is_by_rows and shard.variable.name not in step.unshardable
+
+
 def _among_replicas(model: CostModel, plan: Plan, shard: Shard, fused: float) -> np.ndarray:
     variable, step, compression = shard.variable, model.step, shard.compression
+    if is_sharded(plan, shard, step):
+        return model.sharded(variable, shard.moves_rows)
     if model.size > 1 and not variable.sparse and variable.name not in step.constant:
         matrix = compression.matrix(shard.shape, variable.dtype)
         if is_sliced(plan, shard, step):

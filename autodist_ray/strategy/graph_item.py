@@ -13,7 +13,7 @@ from autodist_ray.errors import ConfigError
 
 @dataclass(frozen=True)
 class VariableSpec:
-    """A trainable variable. It is `sparse` if its gradient comes as rows, as an embedding's does."""
+    """A variable of the model. It is `sparse` if its gradient comes as rows, as an embedding's does."""
 
     name: str
     shape: Sequence[int]
@@ -35,19 +35,23 @@ class VariableSpec:
         object.__setattr__(self, "dtype", name)
 
     @property
+    def itemsize(self) -> int:
+        return 2 if self.dtype == "bfloat16" else np.dtype(self.dtype).itemsize
+
+    @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * (2 if self.dtype == "bfloat16" else np.dtype(self.dtype).itemsize)
+        return math.prod(self.shape) * self.itemsize
 
 
 class GraphItem:
-    """The model's trainable variables, in order."""
+    """The model's trainable variables, in order. `frozen` are its other floats, which a strategy may shard."""
 
-    def __init__(self, variables: Iterable[VariableSpec]) -> None:
-        self.variables = tuple(variables)
-        for variable in self.variables:
+    def __init__(self, variables: Iterable[VariableSpec], frozen: Iterable[VariableSpec] = ()) -> None:
+        self.variables, self.frozen = tuple(variables), tuple(frozen)
+        for variable in (*self.variables, *self.frozen):
             if not isinstance(variable, VariableSpec):
                 raise ConfigError(f"A GraphItem holds VariableSpecs, not {checks.brief(variable)}.")
-        repeated = [name for name, n in Counter(v.name for v in self.variables).items() if n > 1]
+        repeated = [name for name, n in Counter(v.name for v in (*self.variables, *self.frozen)).items() if n > 1]
         if repeated:
             raise ConfigError(f"Variable names must be unique, but these repeat: {', '.join(repeated)}.")
 

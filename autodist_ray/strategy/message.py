@@ -143,6 +143,7 @@ def additions(strategy: Strategy) -> list[str]:
     used = {
         "PowerSGDCompressor": any(each.compressor == each.PowerSGDCompressor for each in every),
         "factors": any(each.factors for each in every),
+        "sharding": any(each.sharding for each in every),
         "xla": strategy.graph_config.xla,
     }
     return [name for name, is_used in used.items() if is_used]

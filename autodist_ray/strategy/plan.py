@@ -21,11 +21,12 @@ from autodist_ray.strategy.resource_spec import DeviceSpec, DeviceType, Resource
 
 @dataclass(frozen=True)
 class Reduce:
-    """Every replica holds the values, and gradients are all-reduced."""
+    """Every replica holds the values, or with `sharding` a slice of them, and gradients are all-reduced."""
 
     spec: str = "AUTO"
     compressor: str = "NoneCompressor"
     factors: bool = False
+    sharding: str = ""
 
     @property
     def exact(self) -> bool:
@@ -57,6 +58,7 @@ class Shard:
     rule: Rule
     group: int = 0
     axis: int = 0
+    """Along which it is cut, or is sharded."""
     runs: tuple[tuple[int, int], ...] = ()
     """Rising [start, stop) ranges along `axis`; empty if the shard is the whole variable."""
     is_partitioned: bool = False
@@ -90,6 +92,15 @@ class Shard:
     def owner(self) -> str:
         """Its host; empty if every replica holds it."""
         return self.rule.owner if isinstance(self.rule, Serve) else ""
+
+    @property
+    def sharding(self) -> str:
+        return self.rule.sharding if isinstance(self.rule, Reduce) else ""
+
+    @property
+    def moves_rows(self) -> bool | None:
+        """For a product with a sharded variable. None chooses the cheaper way."""
+        return {"MOVE_ROWS": True, "MOVE_WEIGHTS": False}.get(self.sharding)
 
     @property
     def compression(self) -> Compression:
@@ -149,7 +160,7 @@ class Plan:
     replicas: tuple[DeviceSpec, ...]
     """By rank."""
     shards: dict[str, tuple[Shard, ...]]
-    """By variable name, in the model's order."""
+    """By variable name, in the model's order. The frozen variables that are sharded come last."""
     xla: bool = False
 
     @cached_property
@@ -165,6 +176,10 @@ class Plan:
         is_plain = shard.rule in (Reduce("AUTO"), Reduce("NCCL")) and not (shard.runs or shard.variable.sparse)
         uses_nccl = self.is_on_gpus and len({device.host_address for device in self.replicas}) == 1
         return is_plain and shard.is_partitioned and 1 < len(self.replicas) <= shard.shape[0] and not uses_nccl
+
+    def stores_slices(self, shard: Shard) -> bool:
+        """Whether each replica stores only a slice of the variable, if the step allows."""
+        return bool(shard.sharding and shard.shape) and 1 < len(self.replicas) <= shard.shape[shard.axis]
 
 
 def hosts_in_order(resource_spec: ResourceSpec) -> tuple[str, ...]:
@@ -202,7 +217,7 @@ def implied_resources(strategy: Strategy) -> ResourceSpec:
 
 
 def check_names(strategy: Strategy, graph_item: GraphItem, required: Iterable[str]) -> None:
-    known, seen = {variable.name: None for variable in graph_item}, set()
+    known, seen = {variable.name: None for variable in (*graph_item, *graph_item.frozen)}, set()
     for name in (node.var_name for node in strategy.node_config):
         if name not in known:
             raise StrategyError(f"The strategy names the unknown variable {name!r}. {checks.suggestion(name, known)}")
@@ -221,6 +236,10 @@ def compile_plan(strategy: Strategy, graph_item: GraphItem, resource_spec: Resou
     nodes = {node.var_name: node for node in strategy.node_config}
     rules = RuleReader(resource_spec)
     shards = {name: _shards(nodes[name], variable, rules) for name, variable in variables.items()}
+    for variable in (variable for variable in graph_item.frozen if variable.name in nodes):
+        shards[variable.name] = _shards(nodes[variable.name], variable, rules)
+        if not shards[variable.name][0].sharding:
+            raise StrategyError(f"{variable.name!r} is not trainable, so a strategy can name it only to shard it.")
     return Plan(hosts_in_order(resource_spec), replicas, shards, strategy.graph_config.xla)
 
 
@@ -239,13 +258,15 @@ class RuleReader:
         if kind == "AllReduceSynchronizer":
             enums, settings = pb.AllReduceSynchronizer, node.AllReduceSynchronizer
             try:
-                rule = Reduce(
-                    enums.Spec.Name(settings.spec), enums.Compressor.Name(settings.compressor), settings.factors
-                )
+                spec, compressor = enums.Spec.Name(settings.spec), enums.Compressor.Name(settings.compressor)
+                sharding = enums.Sharding.Name(settings.sharding) if settings.sharding else ""
+                rule = Reduce(spec, compressor, settings.factors, sharding)
             except ValueError as error:
-                raise StrategyError(f"{name!r} has an unknown spec or compressor: {error}.") from None
+                raise StrategyError(f"{name!r} has an unknown spec, compressor or sharding: {error}.") from None
             if rule.factors and settings.compressor:
                 raise StrategyError(f"{name!r} has both factors and {rule.compressor}. Factors are never compressed.")
+            if rule.sharding and (rule.factors or settings.compressor):
+                raise StrategyError(f"{name!r} is sharded, which goes with neither factors nor a compressor.")
             return rule
         key = node.PSSynchronizer.SerializeToString()
         if key not in self._seen:
@@ -293,9 +314,11 @@ def _shards(node: pb.Node, variable: VariableSpec, rules: RuleReader) -> tuple[S
         stop = start + size + (index < longer)
         runs.append((runs.pop()[0] if runs and runs[-1][1] == start else start, stop))
         start = stop
-    whole = len(merged) == 1
+    whole, is_sharded = len(merged) == 1, any(isinstance(rule, Reduce) and rule.sharding for rule in merged)
+    if is_sharded and not whole:
+        raise StrategyError(f"{variable.name!r} is sharded, so all of its parts need the same synchronizer.")
     return tuple(
-        Shard(variable, rule, group, 0 if whole else axis, () if whole else tuple(runs), count > 1)
+        Shard(variable, rule, group, 0 if whole and not is_sharded else axis, () if whole else tuple(runs), count > 1)
         for rule, (group, runs) in merged.items()
     )
 

@@ -13,7 +13,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$autodist_ray/strategy/strategy.proto\x12\x0c\x61utodist_ray\"~\n\x08Strategy\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\'\n\x0bnode_config\x18\x03 \x03(\x0b\x32\x12.autodist_ray.Node\x12/\n\x0cgraph_config\x18\x04 \x01(\x0b\x32\x19.autodist_ray.GraphConfig\",\n\x0bGraphConfig\x12\x10\n\x08replicas\x18\x01 \x03(\t\x12\x0b\n\x03xla\x18\x10 \x01(\x08\"\xe4\x01\n\x04Node\x12\x10\n\x08var_name\x18\x01 \x01(\t\x12\x36\n\x0ePSSynchronizer\x18\x02 \x01(\x0b\x32\x1c.autodist_ray.PSSynchronizerH\x00\x12\x44\n\x15\x41llReduceSynchronizer\x18\x03 \x01(\x0b\x32#.autodist_ray.AllReduceSynchronizerH\x00\x12\x13\n\x0bpartitioner\x18\x04 \x01(\t\x12\'\n\x0bpart_config\x18\x05 \x03(\x0b\x32\x12.autodist_ray.NodeB\x0e\n\x0csynchronizer\"k\n\x0ePSSynchronizer\x12\x1d\n\x15reduction_destination\x18\x01 \x01(\t\x12\x19\n\x11local_replication\x18\x02 \x01(\x08\x12\x0c\n\x04sync\x18\x03 \x01(\x08\x12\x11\n\tstaleness\x18\x04 \x01(\x05\"\xc3\x02\n\x15\x41llReduceSynchronizer\x12\x36\n\x04spec\x18\x01 \x01(\x0e\x32(.autodist_ray.AllReduceSynchronizer.Spec\x12\x42\n\ncompressor\x18\x02 \x01(\x0e\x32..autodist_ray.AllReduceSynchronizer.Compressor\x12\r\n\x05group\x18\x03 \x01(\x05\x12\x0f\n\x07\x66\x61\x63tors\x18\x10 \x01(\x08\"$\n\x04Spec\x12\x08\n\x04\x41UTO\x10\x00\x12\x08\n\x04NCCL\x10\x01\x12\x08\n\x04RING\x10\x02\"h\n\nCompressor\x12\x12\n\x0eNoneCompressor\x10\x00\x12\x15\n\x11HorovodCompressor\x10\x01\x12\x17\n\x13HorovodCompressorEF\x10\x02\x12\x16\n\x12PowerSGDCompressor\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$autodist_ray/strategy/strategy.proto\x12\x0c\x61utodist_ray\"~\n\x08Strategy\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\'\n\x0bnode_config\x18\x03 \x03(\x0b\x32\x12.autodist_ray.Node\x12/\n\x0cgraph_config\x18\x04 \x01(\x0b\x32\x19.autodist_ray.GraphConfig\",\n\x0bGraphConfig\x12\x10\n\x08replicas\x18\x01 \x03(\t\x12\x0b\n\x03xla\x18\x10 \x01(\x08\"\xe4\x01\n\x04Node\x12\x10\n\x08var_name\x18\x01 \x01(\t\x12\x36\n\x0ePSSynchronizer\x18\x02 \x01(\x0b\x32\x1c.autodist_ray.PSSynchronizerH\x00\x12\x44\n\x15\x41llReduceSynchronizer\x18\x03 \x01(\x0b\x32#.autodist_ray.AllReduceSynchronizerH\x00\x12\x13\n\x0bpartitioner\x18\x04 \x01(\t\x12\'\n\x0bpart_config\x18\x05 \x03(\x0b\x32\x12.autodist_ray.NodeB\x0e\n\x0csynchronizer\"k\n\x0ePSSynchronizer\x12\x1d\n\x15reduction_destination\x18\x01 \x01(\t\x12\x19\n\x11local_replication\x18\x02 \x01(\x08\x12\x0c\n\x04sync\x18\x03 \x01(\x08\x12\x11\n\tstaleness\x18\x04 \x01(\x05\"\xd0\x03\n\x15\x41llReduceSynchronizer\x12\x36\n\x04spec\x18\x01 \x01(\x0e\x32(.autodist_ray.AllReduceSynchronizer.Spec\x12\x42\n\ncompressor\x18\x02 \x01(\x0e\x32..autodist_ray.AllReduceSynchronizer.Compressor\x12\r\n\x05group\x18\x03 \x01(\x05\x12\x0f\n\x07\x66\x61\x63tors\x18\x10 \x01(\x08\x12>\n\x08sharding\x18\x11 \x01(\x0e\x32,.autodist_ray.AllReduceSynchronizer.Sharding\"$\n\x04Spec\x12\x08\n\x04\x41UTO\x10\x00\x12\x08\n\x04NCCL\x10\x01\x12\x08\n\x04RING\x10\x02\"h\n\nCompressor\x12\x12\n\x0eNoneCompressor\x10\x00\x12\x15\n\x11HorovodCompressor\x10\x01\x12\x17\n\x13HorovodCompressorEF\x10\x02\x12\x16\n\x12PowerSGDCompressor\x10\x03\"K\n\x08Sharding\x12\r\n\tUNSHARDED\x10\x00\x12\x0f\n\x0bMOVE_EITHER\x10\x01\x12\x10\n\x0cMOVE_WEIGHTS\x10\x02\x12\r\n\tMOVE_ROWS\x10\x03\x62\x06proto3')
 
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, globals())
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'autodist_ray.strategy.strategy_pb2', globals())
@@ -29,9 +29,11 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _PSSYNCHRONIZER._serialized_start=459
   _PSSYNCHRONIZER._serialized_end=566
   _ALLREDUCESYNCHRONIZER._serialized_start=569
-  _ALLREDUCESYNCHRONIZER._serialized_end=892
-  _ALLREDUCESYNCHRONIZER_SPEC._serialized_start=750
-  _ALLREDUCESYNCHRONIZER_SPEC._serialized_end=786
-  _ALLREDUCESYNCHRONIZER_COMPRESSOR._serialized_start=788
-  _ALLREDUCESYNCHRONIZER_COMPRESSOR._serialized_end=892
+  _ALLREDUCESYNCHRONIZER._serialized_end=1033
+  _ALLREDUCESYNCHRONIZER_SPEC._serialized_start=814
+  _ALLREDUCESYNCHRONIZER_SPEC._serialized_end=850
+  _ALLREDUCESYNCHRONIZER_COMPRESSOR._serialized_start=852
+  _ALLREDUCESYNCHRONIZER_COMPRESSOR._serialized_end=956
+  _ALLREDUCESYNCHRONIZER_SHARDING._serialized_start=958
+  _ALLREDUCESYNCHRONIZER_SHARDING._serialized_end=1033
 # @@protoc_insertion_point(module_scope)

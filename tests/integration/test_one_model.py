@@ -157,16 +157,17 @@ def test_auto_does_not_count_a_model_that_is_already_built_against_free_memory()
     def model_creator():
         from autodist_ray.common import process
 
-        def once(real=process.free_bytes):
-            process.free_bytes = real
-            return 1e6
+        def twice(real=process.free_bytes, calls=iter([False, True])):  # noqa: B008
+            process.free_bytes = real if next(calls) else twice
+            return 1e7
 
-        process.free_bytes = once
+        process.free_bytes = twice
         return tf.Variable(tf.zeros([1_000_000]))
 
     step = lambda w, x: keras.optimizers.SGD(1.0).apply([w + x], [w])
     with TFTrainer(Auto(), step, model_creator, lambda: 1.0, scaling_config=on_cpus(1)) as trainer:
-        assert list(trainer._supervisor.run.measurements.cluster.memory.values()) == [5e6]
+        (free,) = trainer._supervisor.run.measurements.cluster.memory.values()
+        assert 1.4e7 <= free < 1e9  # What timing the step has taken counts as free too.
 
 
 TWO_RAYS = """

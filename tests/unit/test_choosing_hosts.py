@@ -35,7 +35,7 @@ def fitted(random=None, model=None):
         pytest.param(heavy, {"bandwidth": 50}, 1, [3, 1], id="a slow link", marks=long),
         pytest.param(lambda hosts: 0.002, {}, 1, [3, 1], id="a step that does not go with the rows", marks=long),
         pytest.param(lambda hosts: 0.0045 / hosts, {}, 3, [3, 1], id="a short one that does", marks=long),
-        pytest.param(tiny, {"step_bytes": 3e9}, 3, [3], id="a batch too large for fewer", marks=long),
+        pytest.param(tiny, {"activation_bytes": 8e8}, 3, [3], id="a batch too large for fewer", marks=long),
     ],
 )
 def test_it_takes_the_hosts_that_pay(seconds_on, options, hosts, measured_on):
@@ -214,7 +214,7 @@ def test_the_hosts_get_another_try_ever_more_rarely():
     [
         pytest.param(tiny, {}, 1, id="a tiny step"),
         pytest.param(heavy, {}, 3, id="a long step", marks=long),
-        pytest.param(tiny, {"gpu_step_bytes": 3e9}, 3, id="a batch too large for fewer GPUs"),
+        pytest.param(tiny, {"activation_bytes": 8e8}, 3, id="a batch too large for fewer GPUs"),
         pytest.param(lambda hosts: 1e-4 * (hosts > 1), {}, 3, id="a batch that has failed on one", marks=long),
     ],
 )

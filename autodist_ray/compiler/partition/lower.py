@@ -15,7 +15,7 @@ from autodist_ray.compat import graphs
 from autodist_ray.compiler import ir
 from autodist_ray.compiler.ir import Graph, Node, Tensor
 from autodist_ray.compiler.partition import effects, schedule
-from autodist_ray.compiler.partition.exchanges import Collect, Count, Exchanges, Request, Span
+from autodist_ray.compiler.partition.exchanges import Collect, Count, Exchanges, Request, SliceExchanges, Span
 from autodist_ray.compiler.partition.placements import REPLICATED, SUMMED, Layout, Partial, Placement, Rows, are_alike
 from autodist_ray.compiler.partition.sizes import Origin, Size, Symbol, is_not_one
 from autodist_ray.compiler.partition.values import numbers
@@ -69,6 +69,13 @@ class Scope:
         self._made, self._facts = made, propagation.facts
         """A tensor's own form is under `(number, None)`, its other placements beside it, and sizes under themselves."""
         self._checks: dict[Node, Sequence[tf.Operation | tf.Tensor]] = {}
+        self.pending: dict[Tensor, Callable[[], tf.Tensor]] = {}
+        """By the token of each collective on slices that has begun, what emits the wait for it."""
+
+    @property
+    def slices(self) -> SliceExchanges:
+        assert self.exchanges.slices is not None
+        return self.exchanges.slices
 
     def inner(self, given: Iterable[tuple[Tensor, tf.Tensor]] = ()) -> Scope:
         made: dict[Hashable, tf.Tensor] = {(tensor.number, None): value for tensor, value in given}
@@ -113,12 +120,12 @@ class Scope:
         if isinstance(size, int):
             return size
         terms = ([scale, *map(self._symbol, monomial)] for monomial, scale in size.terms.items())
-        return self._once(size, lambda: functools.reduce(operator.add, map(_product, terms)))
+        return self.once(size, lambda: functools.reduce(operator.add, map(_product, terms)))
 
     def extent(self, layout: Layout) -> Count:
         """The length of this replica's slice."""
         runs = ([self.size(run.outer), self.spans[run.base.symbol].length, self.size(run.block)] for run in layout.runs)
-        return self._once(layout, lambda: functools.reduce(operator.add, map(_product, runs)) if layout.runs else 0)
+        return self.once(layout, lambda: functools.reduce(operator.add, map(_product, runs)) if layout.runs else 0)
 
     def start(self, layout: Layout) -> Count:
         """Where this replica's slice of a contiguous layout begins."""
@@ -126,11 +133,11 @@ class Scope:
         return _product([self.spans[run.base.symbol].start, self.size(run.block)])
 
     def shape(self, dims: Sequence[Size], dtype: tf.DType = tf.int32) -> tf.Tensor:
-        return self._once((*dims, dtype), lambda: _vector(list(map(self.size, dims)), dtype))
+        return self.once((*dims, dtype), lambda: _vector(list(map(self.size, dims)), dtype))
 
     def local_shape(self, dims: Sequence[Size], rows: Rows, dtype: tf.DType = tf.int32) -> tf.Tensor:
         sizes = (self.extent(rows.layout) if axis == rows.axis else self.size(size) for axis, size in enumerate(dims))
-        return self._once((*dims, rows, dtype), lambda: _vector(list(sizes), dtype))
+        return self.once((*dims, rows, dtype), lambda: _vector(list(sizes), dtype))
 
     def static_shape(self, tensor: Tensor, is_whole: bool = False) -> tf.TensorShape:
         """Of a tensor as this replica holds it, or of all of it."""
@@ -142,7 +149,8 @@ class Scope:
             sizes[placement.axis] = sum(map(_product, runs)) if is_known else None
         return tf.TensorShape(sizes)
 
-    def _once(self, key: Hashable, make: Callable[[], T]) -> T:
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What an earlier call has made for that key, in this graph or around it."""
         if key not in self._made:
             self._made[key] = make()
         return self._made[key]
@@ -158,7 +166,7 @@ class Scope:
             static = tensor.shape[symbol.place] if tensor.shape.rank else None
             return tf.shape(tensor)[symbol.place] if static is None else static
 
-        return self._once(symbol, read)
+        return self.once(symbol, read)
 
     def _is_constant(self, node: Node) -> bool:
         """Such a node is emitted only where it is used. Most are shapes, which rules replace."""
@@ -175,8 +183,7 @@ class Scope:
             inputs = list(map(self.widened, inputs))
         with self._after_checks(node):
             outputs = choice.emit(self, inputs) if choice.emit else self.op(node, inputs)
-        if node.bodies:
-            self._checks[node] = outputs[:1]
+        self._checks.setdefault(node, outputs[:1])
         for tensor, placement, value in zip(node.outputs, choice.outputs, outputs):
             if is_widened and placement != SUMMED:
                 value = tf.cast(value, tensor.dtype)
@@ -198,7 +205,7 @@ class Scope:
             return self._own(tensor) if self._divisor(tensor) is None else self._term_of_mean(tensor)
         whole = self._whole(tensor)
         if isinstance(wanted, Rows):
-            return self._once((tensor.number, wanted), lambda: self._sliced(tensor, whole, wanted))
+            return self.once((tensor.number, wanted), lambda: self._sliced(tensor, whole, wanted))
         if isinstance(wanted, Partial):
             return self.widened(tf.zeros_like(whole) if self.exchanges.rank else whole)
         return whole
@@ -212,11 +219,11 @@ class Scope:
         return total if divisor is None else total / tf.cast(self.size(divisor), total.dtype)
 
     def _term_of_mean(self, tensor: Tensor) -> tf.Tensor:
-        term = self._once((tensor.number, SUMMED), lambda: self._divided(tensor, self._own(tensor)))
+        term = self.once((tensor.number, SUMMED), lambda: self._divided(tensor, self._own(tensor)))
         return tf.cast(term, tensor.dtype) if self.propagation.on_gpus else term
 
     def _own(self, tensor: Tensor) -> tf.Tensor:
-        return self._once((tensor.number, None), lambda: self._constant(tensor))
+        return self.once((tensor.number, None), lambda: self._constant(tensor))
 
     def _constant(self, tensor: Tensor) -> tf.Tensor:
         value = self._facts[tensor].value

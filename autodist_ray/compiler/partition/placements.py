@@ -125,8 +125,13 @@ class Partial:
     reduction: Reduction = Reduction.SUM
 
 
-Placement = Union[Replicated, Rows, Partial]
-REPLICATED, SUMMED = Replicated(), Partial()
+@dataclass(frozen=True)
+class Sliced:
+    """Each replica has its slice of a sharded weight, or of its gradient. Only `rules/sharded.py` knows it."""
+
+
+Placement = Union[Replicated, Rows, Partial, Sliced]
+REPLICATED, SUMMED, SLICED = Replicated(), Partial(), Sliced()
 Dims = Optional[Tuple[Size, ...]]
 """The shape of the whole value. None if its rank is not known."""
 

@@ -31,8 +31,9 @@ from autodist_ray.compiler.partition.placements import (
     as_dims,
 )
 from autodist_ray.compiler.partition.sizes import Origin, Size, Symbol, of_symbol
-from autodist_ray.compiler.rules import indexing, signatures
+from autodist_ray.compiler.rules import indexing, sharded, signatures
 from autodist_ray.compiler.rules.registry import RULES, SIGNATURES, Choice, NotKnown, Signature, Site, Unsplittable
+from autodist_ray.compiler.sharding import ops
 from autodist_ray.compiler.walk import walk
 
 T = TypeVar("T")
@@ -40,7 +41,7 @@ EVERY_RULE = -2
 """In place of a node's origin: the failure of no one rule."""
 # Without these there would be no step to run.
 _STRUCTURAL = {ir.WHILE, ir.BRANCH, ir.COMPILED, ir.APPLY, "ReadVariableOp"}
-_STRUCTURAL |= {"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"}
+_STRUCTURAL |= {"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp", *ops.ALL}
 _IGNORE_ELEMENTS = {"Identity", "TensorListLength", "TensorListElementShape", "OptionalHasValue", "OptionalNone"}
 _IGNORE_ELEMENTS |= set(sums.MEASURES)
 # They keep the shapes of a list's elements, but leave values in it that nobody has stored.
@@ -123,6 +124,14 @@ class Propagation:
         given = dataclasses.replace(self.given, uses_rules=uses_rules, distrusted=distrusted.union(origins))
         return _propagated(self.step, given)
 
+    def of_another(self, step: Step) -> Propagation:
+        """For a step that has been made from this one, with the same inputs."""
+        return _propagated(step, self.given)
+
+    def trusts(self, node: Node) -> bool:
+        """Whether a rule may be used for it."""
+        return self.uses_rules and node.origin not in self.given.distrusted
+
     def placement_of(self, handle: Tensor) -> Placement:
         return self.given.variables.get(handle, REPLICATED)
 
@@ -178,9 +187,13 @@ class Propagation:
         if node.bodies and node.op in (ir.OWN_ROWS, ir.MAP_ROWS, *ir.DATASET_LOOPS):
             self._run_whole(node.bodies[0])
         self.failures.pop(node, None)
-        is_trusted = self.uses_rules and node.origin not in self.given.distrusted
+        if node.on_slices:
+            choice = self.choices[node] = sharded.on_slices(site)
+            placed = zip(node.outputs, choice.outputs)
+            self.facts.update((tensor, _completed(tensor, Facts(placement, None))) for tensor, placement in placed)
+            return
         try:
-            if is_trusted or node.op in _STRUCTURAL:
+            if self.trusts(node) or node.op in _STRUCTURAL:
                 self._apply_rules(site)
                 return
         except Exception as error:

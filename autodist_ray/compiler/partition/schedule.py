@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from autodist_ray.compiler import ir
 from autodist_ray.compiler.ir import Node, Tensor
+from autodist_ray.compiler.sharding import ops
 
 if TYPE_CHECKING:
     from autodist_ray.compiler.partition.propagate import Propagation
@@ -58,8 +59,11 @@ def _is_barrier(node: Node) -> bool:
 def deferred(propagation: Propagation) -> set[Node]:
     """The nodes that only lead from an exchange to the step's outputs. They run when those are asked for."""
     graph = propagation.step.graph
-    # A variable may have changed by then, and a list cannot leave the step.
-    cannot_wait = lambda node: node.uses_resource or any(tensor.dtype is tf.variant for tensor in node.needs)
+
+    def cannot_wait(node: Node) -> bool:
+        """A variable may have changed by then, and no list or unfinished collective can leave the step."""
+        return node.uses_resource or node.op in ops.ALL or any(tensor.dtype is tf.variant for tensor in node.needs)
+
     needed = set(graph.needed_for([tensor for node in filter(cannot_wait, graph.nodes) for tensor in node.outputs]))
     late: set[Tensor] = set()
     found: set[Node] = set()

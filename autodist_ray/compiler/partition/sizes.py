@@ -6,7 +6,7 @@ import enum
 import functools
 import math
 from collections import Counter
-from typing import Iterable, Mapping, NamedTuple, Tuple, Union
+from typing import Iterable, Mapping, NamedTuple, Sequence, Tuple, Union
 
 
 class Origin(enum.IntEnum):
@@ -117,6 +117,15 @@ def may_be_minus_one(size: Size) -> bool:
     factors = set.intersection(*map(set, size.terms))
     is_multiple = functools.reduce(math.gcd, size.terms.values(), 0) > 1 or any(map(is_of_batch, factors))
     return not (counts or is_multiple)
+
+
+def estimated(size: Size, rows: Sequence[int], unknown: float) -> float:
+    """For a batch whose groups have so many rows. Any other symbol counts as `unknown`."""
+
+    def value_of(symbol: Symbol) -> float:
+        return rows[-1 - symbol.tensor] if is_of_batch(symbol) else unknown
+
+    return sum(scale * math.prod(map(value_of, monomial)) for monomial, scale in _terms(size).items())
 
 
 def largest_scale(size: Size) -> int:

@@ -27,6 +27,8 @@ _OPS = """
     StringUpper Sub Tan Tanh TanhGrad TruncateDiv TruncateMod Xdivy Xlog1py Xlogy ZerosLike Zeta
 """
 
+ELEMENTWISE = frozenset(_OPS.split())
+
 linear(ADDS, "Add AddN AddV2 Sub", slice(None))
 linear(ADDS, "BiasAdd", slice(2))
 linear(ADDS, "Select SelectV2", slice(1, 3))

@@ -13,7 +13,7 @@ import tensorflow as tf
 from autodist_ray.compat import keras_internals
 from autodist_ray.compiler import ir
 from autodist_ray.compiler.partition.lower import Scope
-from autodist_ray.compiler.partition.placements import REPLICATED, SUMMED, Placement, Rows
+from autodist_ray.compiler.partition.placements import REPLICATED, SLICED, SUMMED, Placement, Rows
 from autodist_ray.compiler.rules.registry import Choice, Site, rule
 
 
@@ -45,7 +45,7 @@ def _apply(site: Site) -> Choice:
     summed_first: list[int] = []
     for width in call.widths:
         if width == 1:
-            wanted.append(SUMMED)
+            wanted.append(SLICED if site.inputs[len(wanted)].placement == SLICED else SUMMED)
         elif width == 2:
             rows = site.rows(len(wanted))
             if rows and rows.axis == 0:

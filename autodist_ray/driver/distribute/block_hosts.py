@@ -13,23 +13,26 @@ from autodist_ray.cluster.config import Failure, FailureConfig, Scaling, Statist
 from autodist_ray.cluster.connection import Connection
 from autodist_ray.cluster.hosts import choose_hosts, layout_of, shapes_wanted
 from autodist_ray.cluster.pool import Pool
-from autodist_ray.cluster.team import Team
 from autodist_ray.common.log import announce
 from autodist_ray.compat import tf_internals
 from autodist_ray.driver import arguments, layout, startup
 from autodist_ray.driver.arguments import Builder
 from autodist_ray.driver.measuring import Remembered
 from autodist_ray.driver.startup import Extent, Run
+from autodist_ray.driver.state.routes import Routes
 from autodist_ray.driver.supervisor import Supervisor
 from autodist_ray.driver.training import setup_for
 from autodist_ray.errors import PlacementError, UnsupportedError
 from autodist_ray.model.sending import SentModel
 from autodist_ray.payload.batches import SentBatch
-from autodist_ray.strategy import AllReduce
+from autodist_ray.strategy import AllReduce, Auto, FullySharded, Strategy
+from autodist_ray.strategy.message import additions
 from autodist_ray.strategy.resource_spec import DeviceType
 
-Start = Callable[[SentModel, bool, Callable[[Team], None]], Supervisor]
-"""Takes a program's model, whether it has sharded tables, and its `Setup.first_values`."""
+Start = Callable[[SentModel, int, bool, Callable[[Routes], None]], Supervisor]
+"""Takes a program's model, the bytes of its weights, whether it has sharded tables, and its `Setup.first_values`."""
+# For a smaller model that only infers, measuring the hosts would take longer than it could save.
+_SURELY_FITS_BYTES = 256 << 20
 
 
 class BlockHosts:
@@ -86,10 +89,12 @@ class BlockHosts:
     def starter(self, trains: bool, extent: Extent, batch: SentBatch, one_host_s: float | None) -> Start:
         """For a `Program`."""
 
-        def start(model: SentModel, is_sharded: bool, first_values: Callable[[Team], None]) -> Supervisor:
+        def start(
+            model: SentModel, nbytes: int, is_sharded: bool, first_values: Callable[[Routes], None]
+        ) -> Supervisor:
             own = Extent.ALL if is_sharded else extent
             input_s = batch.load_s() if own is Extent.BEST and self.pool.can_narrow else 0.0
-            engine, builder, ready = arguments.choose_engine(self._builder if trains else AllReduce())
+            engine, builder, ready = arguments.choose_engine(self._builder if trains else self._for_inference(nbytes))
             setup = setup_for(engine, builder, {"model": model}, self._failure.timeout_s, self.pool, is_shipped=True)
             setup = dataclasses.replace(setup, extent=own, remembered=self._remembered, first_values=first_values)
             setup = dataclasses.replace(setup, one_host_s=one_host_s, input_s=input_s)
@@ -102,6 +107,14 @@ class BlockHosts:
             return supervisor
 
         return start
+
+    def _for_inference(self, nbytes: int) -> Builder:
+        """With no gradients, all that is left to choose is whether weights of so many bytes are sharded."""
+        builder = self._builder or Auto()
+        if isinstance(builder, Strategy):
+            return FullySharded() if "sharding" in additions(builder) else AllReduce()
+        is_open = isinstance(builder, Auto) and nbytes >= _SURELY_FITS_BYTES
+        return builder if is_open or isinstance(builder, FullySharded) else AllReduce()
 
     def announce_driver(self, name: str, why: str) -> None:
         self._announced = ""

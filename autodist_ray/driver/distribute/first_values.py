@@ -43,8 +43,8 @@ def sent_without_values(inventory: ModelVariables, steps: Sequence[WholeStep]) -
     }
 
 
-def needed_for_planning(inventory: ModelVariables, valueless: set[int]) -> dict[str, tf.Variable]:
-    """Every replica gets these before there is a strategy. The rest go only to the hosts that the strategy names."""
+def needed_for_starting(inventory: ModelVariables, valueless: set[int]) -> dict[str, tf.Variable]:
+    """The weights on which the step is timed, and the optimizers are built. The rest follow the start."""
     tables = {id(raw(table)) for table in inventory.sharded.values()}
     return {each.entry.key: each.variable for each in inventory.members if id(each.variable) in valueless - tables}
 

@@ -11,7 +11,6 @@ from typing import Callable, Collection, Mapping, Sequence
 
 import tensorflow as tf
 
-from autodist_ray.cluster.team import Team
 from autodist_ray.compiler.trace.whole import WholeStep
 from autodist_ray.driver import chunks
 from autodist_ray.driver.distribute import first_traces, first_values
@@ -64,10 +63,11 @@ class Program:
             self._inventory = inventory = ModelVariables(shipped.state)
             valueless = first_values.sent_without_values(inventory, [first.whole for first in firsts])
             self._inherited = inherit(valueless)
-            self._early = first_values.needed_for_planning(inventory, valueless)
+            self._early = first_values.needed_for_starting(inventory, valueless)
             sent, reached = sending.send(shipped, valueless=valueless)
             self._known = reached.known
-            self.supervisor = start(sent, bool(inventory.sharded), self._write_early_values)
+            nbytes = sum(map(static_bytes, self._early.values()))
+            self.supervisor = start(sent, nbytes, bool(inventory.sharded), self._write_weights)
             # A block that is never left still frees its hosts.
             self._close = weakref.finalize(self, self.supervisor.close)
             on_error.callback(self.close)
@@ -172,9 +172,9 @@ class Program:
         self.supervisor.close(gently=True)
         self._close()
 
-    def _write_early_values(self, team: Team) -> None:
-        """At every start. After the first, the hosts only time the step on these, and then get the snapshot's."""
-        first_values.FirstValues(self._early, self._inherited).write_to(Routes(team, None))
+    def _write_weights(self, routes: Routes) -> None:
+        """At every start. After the first, the hosts then get the snapshot's."""
+        first_values.FirstValues(self._early, self._inherited).write_to(routes)
 
     def _write_other_values(self, by_key: Mapping[str, tf.Variable], valueless: Collection[int]) -> None:
         newer = [key for key, own in by_key.items() if any(id(own) in each.newer for each in self._inherited)]

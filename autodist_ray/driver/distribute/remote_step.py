@@ -76,7 +76,7 @@ class RemoteStep:
         return [whole for whole, parcel in new.items() if not add(parcel)]
 
     def is_global(self, run: Run) -> bool:
-        return len(run.replicas) > 1 and (self.how.is_global if self.how else run.is_global)
+        return len(run.replicas) > 1 and ((self.how.is_global or run.is_sharded) if self.how else run.is_global)
 
     def takes_parts(self, run: Run) -> bool:
         """Whether each replica's rows are a batch of their own, as under staleness."""

@@ -9,13 +9,19 @@ from typing import TYPE_CHECKING, Callable, Sequence
 from autodist_ray.common import checks
 from autodist_ray.driver.report.tables import size, table
 from autodist_ray.strategy import strategy_pb2 as pb
-from autodist_ray.strategy.costs import estimate, is_sliced
+from autodist_ray.strategy.costs import is_sharded, is_sliced, load_of
 from autodist_ray.strategy.message import Strategy
 from autodist_ray.strategy.plan import Reduce, Rule, RuleReader, compile_plan, implied_resources
 
 if TYPE_CHECKING:
     from autodist_ray.driver.startup import Run
     from autodist_ray.protocol.step_info import Exchanged
+
+_MOVES = {
+    "MOVE_EITHER": "the weight or the rows move",
+    "MOVE_WEIGHTS": "the weight moves",
+    "MOVE_ROWS": "the rows move",
+}
 
 
 class Explanation(str):
@@ -45,14 +51,31 @@ def explain_run(run: Run, line_of: Callable[[int], str] = lambda origin: "", of_
     plan = compile_plan(strategy, graph_item, resources)
     rules, nodes = RuleReader(resources), {node.var_name: node for node in strategy.node_config}
     rows: list[Sequence[str | list[int]]] = [("variable", "shape", "size", "gradient", "parts", "kept in step by")]
-    for variable in graph_item:
+    for variable in (shards[0].variable for shards in plan.shards.values()):
         kind = "none" if variable.name in step.constant else "rows" if variable.sparse else "dense"
         parts, how = _placement(nodes[variable.name], rules)
-        how += "; split update" * is_sliced(plan, plan.shards[variable.name][0], step)
+        shard = plan.shards[variable.name][0]
+        how += "; split update" * is_sliced(plan, shard, step)
+        if shard.sharding and not is_sharded(plan, shard, step):
+            parts, how = "1", "all-reduce; it cannot be sharded"
         rows.append((variable.name, list(variable.shape), size(variable.nbytes), kind, parts, how))
-    _, sent, memory = estimate(strategy, graph_item, resources, step=step)
-    hosts = [("host", "bytes sent a step", "memory for variables and optimizer state")]
-    hosts += [(host, size(sent[host]), size(memory[host])) for host in sent]
+    model, load = load_of(strategy, graph_item, resources, step=step)
+    sent, memory = model.summary(load).bytes_sent, model.memory(load)
+    hosts = [
+        [
+            "host",
+            "bytes sent a step",
+            "weights",
+            "optimizer state",
+            "gradients",
+            "activations",
+            "gathered",
+            "memory in all",
+        ]
+    ]
+    for at, host in enumerate(model.hosts):
+        kinds = [kind[at] for kind in memory]
+        hosts.append([host, *map(size, [sent[host], *kinds, sum(kinds)])])
     tables = [variable.name for variable in graph_item if variable.sparse]
     notes = [
         f"The bytes leave out the rows of {name}, which depend on the data; trainer.profile() counts them."
@@ -105,6 +128,8 @@ def _placement(node: pb.Node, rules: RuleReader) -> tuple[str, str]:
 
 
 def _rule(rule: Rule, groups: Sequence[int]) -> str:
+    if isinstance(rule, Reduce) and rule.sharding:
+        return f"sharded ({_MOVES[rule.sharding]})"
     if isinstance(rule, Reduce):
         details = [f"group {groups[0]}" if len(groups) == 1 else f"groups {groups[0]} to {groups[-1]}"]
         details += [word for word in (rule.spec, rule.compressor) if word not in ("AUTO", "NoneCompressor")]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import zlib
 from typing import Callable, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 import ray
@@ -63,8 +64,12 @@ class Routes:
             self.team.gather([self.team.submit(index, Engine.write, shared) for index in holders])
 
     def home(self, spans: Sequence[Span]) -> int:
-        """A source of the largest."""
-        return self.holders([max(spans, key=lambda span: span.nbytes)], only_sources=True)[0]
+        """A source of the largest. Where that has several, they take turns, so that none gets the whole state."""
+        largest = max(spans, key=lambda span: span.nbytes)
+        sources = self.holders([largest], only_sources=True)
+        return sources[
+            zlib.crc32(f"{largest.entry.key} {largest.start}".encode()) % len(sources) if self.are_known else 0
+        ]
 
     def from_others(self, spans: Sequence[Span]) -> list[PendingCall]:
         """Have the sources other than `home` read what they hold. It stays in the object store."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 
+from autodist_ray.checkpoint.state import is_float
 from autodist_ray.compat.keras_internals import inner, settings
 from autodist_ray.compiler import varying
 from autodist_ray.model import assets
@@ -23,8 +24,10 @@ def describe(program: Program, inputs: Inputs, analysis: StepAnalysis) -> Descri
         {name: value for name, value in settings(inner(optimizer)).items() if isinstance(value, (int, float))}
         for optimizer in analysis.optimizers
     ]
+    others = [entry for at, entry in enumerate(info.variables) if at not in analysis.trained]
+    frozen = [VariableSpec(entry.name, entry.shape, entry.dtype) for entry in others if is_float(entry.dtype)]
     return Description(
-        GraphItem(VariableSpec(entry.name, entry.shape, entry.dtype, info.is_table(at)) for at, entry in trained),
+        GraphItem((VariableSpec(e.name, e.shape, e.dtype, info.is_table(at)) for at, e in trained), frozen),
         signature={
             "variables": [(entry.shape, entry.dtype) for entry in info.variables],
             "optimizer calls": info.calls,

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from autodist_ray.compat import keras_internals
 from autodist_ray.compat.keras_internals import AnyVariable, raw
-from autodist_ray.compiler import ir, usage, varying
+from autodist_ray.compiler import activations, ir, usage, varying
 from autodist_ray.compiler.trace import products
 from autodist_ray.compiler.trace.tracer import ApplyCall, Tracer
 from autodist_ray.compiler.trace.whole import WholeStep
@@ -128,10 +128,25 @@ class StepAnalysis:
         )
         kept = set(map(id, self.kept_by_validation(info.row_states)))
         info = dataclasses.replace(info, validation_writes=self.positions(kept) if kept else None)
-        if not training.is_global:
-            return info
-        own_state = info.row_states | self.positions(set(map(id, training.whole.local_state)))
-        return dataclasses.replace(info, is_global=True, own_state=own_state, exchanges=training.exchanges)
+        if training.is_global:
+            own_state = info.row_states | self.positions(set(map(id, training.whole.local_state)))
+            info = dataclasses.replace(info, is_global=True, own_state=own_state, exchanges=training.exchanges)
+        activation_bytes = activations.peak_bytes(training.propagation, training.split.lengths)
+        return dataclasses.replace(info, unshardable=self._unshardable(info), activation_bytes=activation_bytes)
+
+    def _unshardable(self, info: StepInfo) -> frozenset[int]:
+        ids = {key for step in self.steps for key in usage.out_of_reach(step.whole.step)}
+        # What a replica's own step writes may differ between replicas, and what a validation writes is undone.
+        ids.update(
+            key for step in self.steps if step is self.validation or not step.is_global for key in step.whole.writes
+        )
+        at_home = [each for each in info.optimizers if each.stays_home or each.step_reads_state]
+        others = [
+            m.position
+            for m in self.model.members
+            if not (m.variable.dtype.is_floating and m.variable.shape.is_fully_defined())
+        ]
+        return self.positions(ids).union(info.own_state, others, *(each.positions for each in at_home))
 
     def kept_by_validation(self, row_states: frozenset[int]) -> list[tf.Variable]:
         """What a validation inside a fit leaves changed, as Keras's does. Its metrics are not among that."""

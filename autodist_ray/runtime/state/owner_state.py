@@ -38,7 +38,7 @@ class OwnerState:
             for channel in (channel for channel in call.channels if channel.rule.owner == self.host):
                 key = call.info.optimizer, channel.rule
                 if key not in self._copies:
-                    self._copies[key] = ShardOptimizer(plan, *key, variables.shards)
+                    self._copies[key] = ShardOptimizer(plan, key[0], plan.held(*key), variables.shards)
                 self.updates[channel] = CompiledUpdate(call, channel, self._copies[key])
         by_rows = lambda at: plan.step.is_table(at) and at not in plan.step.swept
         followed = {at for at, _ in plan.served if by_rows(at) and all(s.owner and not s.axis for s in plan.shards[at])}

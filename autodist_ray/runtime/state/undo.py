@@ -17,22 +17,30 @@ from autodist_ray.compiler import usage
 from autodist_ray.model.randomness import is_seed
 from autodist_ray.runtime.analysis.step import StepAnalysis
 from autodist_ray.runtime.state.bindings import Binding
+from autodist_ray.runtime.state.replica_state import ReplicaVariables
 from autodist_ray.runtime.sync.plan import SyncPlan
 
-_MAX_TABLE_BYTES = 16 << 20
+# Of tables and sharded variables. With more, a second copy might not fit.
+_MAX_LARGE_BYTES = 16 << 20
 
 
 class Undo:
-    def __init__(self, analysis: StepAnalysis, plan: SyncPlan, bindings: Sequence[Binding]) -> None:
+    def __init__(
+        self, analysis: StepAnalysis, plan: SyncPlan, variables: ReplicaVariables, bindings: Sequence[Binding]
+    ) -> None:
         step, members = plan.step, analysis.model.members
         fails_late = usage.checks_beside_the_gradients(analysis.training.whole.step)
         is_in_parts = (
             fails_late or len(step.calls) > 1 or any(call.is_nested for call in step.calls) or bool(step.assigned)
         )
-        table_bytes = sum(entry.nbytes for at, entry in enumerate(step.variables) if step.is_table(at))
-        self._is_full = is_in_parts and not plan.served and table_bytes <= _MAX_TABLE_BYTES
+        large_bytes = sum(
+            entry.nbytes for at, entry in enumerate(step.variables) if step.is_table(at) or at in plan.sharded
+        )
+        self._is_full = is_in_parts and not plan.served and large_bytes <= _MAX_LARGE_BYTES
+        # No counter tells whether a write has happened.
+        self._cannot_tell = bool(step.assigned and plan.sharded) and not self._is_full
         kept = [
-            members[at].variable for at in sorted(step.moving) if plan.is_global or not is_seed(members[at].variable)
+            variables.holder_of(at) for at in sorted(step.moving) if plan.is_global or not is_seed(members[at].variable)
         ]
         self._counters: list[tf.Variable] = []
         if self._is_full:
@@ -59,7 +67,7 @@ class Undo:
         if not self._is_lockstep:
             target = done
         values = dict(self._before).get(target)
-        if done != target and not (self._is_full and values):
+        if self._cannot_tell or (done != target and not (self._is_full and values)):
             return False
         if any(not np.array_equal(counter, before) for counter, before in zip(self._counters, values or ())):
             return False

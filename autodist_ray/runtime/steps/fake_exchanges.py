@@ -7,7 +7,7 @@ from typing import Sequence
 import tensorflow as tf
 
 from autodist_ray.compiler.ir import Node
-from autodist_ray.compiler.partition.exchanges import Collect, Request
+from autodist_ray.compiler.partition.exchanges import Collect, Request, SliceExchanges
 
 
 class FakeExchanges:
@@ -15,6 +15,7 @@ class FakeExchanges:
 
     def __init__(self, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
+        self.slices: SliceExchanges | None = None
         self.messages: list[Sequence[Request]] = []
         """Those of the step, in order. The exchanges that only its logs need are left out."""
 

@@ -23,7 +23,7 @@ class GlobalTraces(Traces):
     made whole only when they are asked for.
     """
 
-    in_lockstep = True
+    is_global = in_lockstep = True
 
     def __init__(
         self,

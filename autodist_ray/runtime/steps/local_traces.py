@@ -20,11 +20,15 @@ from autodist_ray.runtime.steps.traces import MAX_REMEMBERED, StepContext, Trace
 
 
 class LocalTraces(Traces):
+    is_global = False
+
     def __init__(self, context: StepContext, source: TraceProvider, jit: bool | None, dry: DryStep | None) -> None:
         super().__init__(context, source, jit, dry)
         self._shardings: dict[Hashable, Sharding] = {}
         self._last: Batch | None = None
-        self.in_lockstep = dry is not None and dry.whole.has_collectives and context.plan.size > 1
+        self.in_lockstep = (
+            dry is not None and (dry.whole.has_collectives or bool(context.plan.sharded)) and context.plan.size > 1
+        )
         if dry and not dry.split.lengths and not dry.sums:
             self._propagations[propagation_key(dry.whole, dry.split)] = dry.propagation
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from typing import Callable, Collection, Sequence, TypeVar
+from typing import Callable, Collection, Mapping, Sequence, TypeVar
 
 import tensorflow as tf
 
@@ -16,6 +17,8 @@ from autodist_ray.compiler.partition.lower import lower
 from autodist_ray.compiler.partition.placements import SUMMED, Layout, Placement, Rows
 from autodist_ray.compiler.partition.propagate import EVERY_RULE, Propagation, propagate
 from autodist_ray.compiler.partition.split import Part, Role, Split, placed
+from autodist_ray.compiler.sharding import rewrite
+from autodist_ray.compiler.sharding.ops import Stored
 from autodist_ray.compiler.trace.whole import WholeStep
 from autodist_ray.errors import AutodistRayError
 
@@ -40,6 +43,16 @@ def placements_of(whole: WholeStep, split: Split, sums: Collection[int], on_gpus
             variables[handle] = SUMMED
     uses_rules = bool(bases or variables) and split.can_use_rules
     return propagate(whole.step, inputs, bases, variables, on_gpus, uses_rules, split.all_have_rows)
+
+
+def on_slices(
+    whole: WholeStep, split: Split, propagation: Propagation, stored: Mapping[int, Stored], is_global: bool
+) -> tuple[WholeStep, Propagation]:
+    """The step and its placements, where the variables with those `id`s are sharded."""
+    if stored.keys().isdisjoint(map(id, whole.step.variables.values())) and not (stored and whole.step.calls):
+        return whole, propagation
+    step = rewrite.on_slices(propagation, stored, is_global, split.lengths)
+    return dataclasses.replace(whole, step=step), propagation.of_another(step)
 
 
 class Lowering:

@@ -15,7 +15,7 @@ from autodist_ray.comm.means import Counts
 from autodist_ray.comm.schedule import EARLY_BYTES, IN_PAIRS_BYTES, takes_one_round
 from autodist_ray.comm.work import Work, ready
 from autodist_ray.compiler.ir import Node
-from autodist_ray.compiler.partition.exchanges import Collect, Request
+from autodist_ray.compiler.partition.exchanges import Collect, Request, SliceExchanges
 from autodist_ray.compiler.partition.placements import Reduction
 from autodist_ray.errors import TrainingError
 from autodist_ray.runtime.steps import combining
@@ -42,6 +42,7 @@ class Messages:
 
     def __init__(self, reach: Reach | None, elsewhere: Elsewhere, trains: bool = False) -> None:
         self.rank, self.size = (reach.rank, reach.size) if reach else (0, 1)
+        self.slices: SliceExchanges | None = None
         self._reach, self._elsewhere, self._trains = reach, elsewhere, trains
         self._labels = itertools.count(_FIRST_LABEL, -1)
         first_key = reach.devices.take_keys(_KEYS) if reach and reach.devices else 0

@@ -32,12 +32,13 @@ from autodist_ray.runtime.analysis.dry_step import DryStep
 from autodist_ray.runtime.analysis.step import StepAnalysis
 from autodist_ray.runtime.devices import is_gpu
 from autodist_ray.runtime.steps.fake_exchanges import FakeExchanges
-from autodist_ray.runtime.steps.lowering import Lowering, Result, has_static_rows, placements_of, unsplit
+from autodist_ray.runtime.steps.lowering import Lowering, Result, has_static_rows, on_slices, placements_of, unsplit
 from autodist_ray.runtime.steps.messages import Elsewhere, Messages
 from autodist_ray.runtime.steps.providers import TraceProvider
 from autodist_ray.runtime.summaries import Summaries
 from autodist_ray.runtime.sync.build import Links
 from autodist_ray.runtime.sync.plan import SyncPlan
+from autodist_ray.runtime.sync.slice_collectives import SliceCollectives
 from autodist_ray.runtime.sync.step import SyncedStep
 
 MAX_REMEMBERED = 1000
@@ -60,13 +61,18 @@ class StepContext:
     def tracer(self) -> Tracer:
         return self.analysis.tracer
 
-    def can_run(self, whole: WholeStep) -> bool:
+    def can_run(self, whole: WholeStep, is_own: bool = False) -> bool:
         """Not if it needs all of a table that only owners hold, or writes a variable that is updated elsewhere."""
         plan, positions = self.plan, self.analysis.positions
         if positions(usage.read_whole(whole.step)) & plan.remote:
             return False
         written = positions(whole.writes)
-        return not any(at in plan.split or any(each.owner or each.runs for each in plan.shards[at]) for at in written)
+        if written & plan.sharded and (is_own or written & plan.sharded & positions(usage.out_of_reach(whole.step))):
+            return False
+        return not any(
+            at in plan.split - plan.sharded or any(each.owner or each.runs for each in plan.shards[at])
+            for at in written
+        )
 
 
 @dataclass(frozen=True)
@@ -78,6 +84,7 @@ class _Ready:
 class Traces(abc.ABC):
     """`dry` is the step that the plan was made for. A step that the driver has added since has none."""
 
+    is_global: bool
     in_lockstep: bool
     """Whether the step has collectives of its own, so that every replica must run it each time."""
 
@@ -90,6 +97,7 @@ class Traces(abc.ABC):
         self._sums: frozenset[int] = frozenset()
         self._defers = False
         self._propagations: dict[Hashable, Propagation] = {}
+        self._on_slices: dict[Hashable, tuple[WholeStep, Propagation]] = {}
         self._ready: dict[Hashable, _Ready] = {}
         self._by_sharding: dict[Sharding, _Ready] = {}
         self._balance = 0
@@ -131,7 +139,7 @@ class Traces(abc.ABC):
         if dry.is_own:
             self._context.analysis.check_writes(dry, whole)
         is_alike = whole.calls_as(dry.whole) if dry.is_own else whole.does_as(dry.whole)
-        if not (is_alike and self._context.can_run(whole)):
+        if not (is_alike and self._context.can_run(whole, not dry.is_global)):
             raise UnsupportedError(
                 "For a batch of another shape, the step calls its optimizers, writes its variables or reads a sharded "
                 "table differently. It must do the same for every batch."
@@ -144,7 +152,10 @@ class Traces(abc.ABC):
         key = propagation_key(whole, split)
         if key not in self._propagations:
             self._propagations[key] = placements_of(whole, split, self._sums, is_gpu(self._context.tracer.device))
-        propagation = self._propagations[key]
+        if key not in self._on_slices:
+            stored = self._context.synced.stored
+            self._on_slices[key] = on_slices(whole, split, self._propagations[key], stored, self.is_global)
+        whole, propagation = self._on_slices[key]
         statics = [each[1] for each in self._ready if isinstance(each, tuple) and each[0] is propagation]
         is_static = has_static_rows(propagation) and (split.lengths in statics or len(statics) < _MAX_STATIC)
         # The same on every replica, so that all lower a step at the same time.
@@ -157,7 +168,12 @@ class Traces(abc.ABC):
 
     def _lower(self, whole: WholeStep, split: Split, propagation: Propagation, is_static: bool) -> _Ready:
         context = self._context
-        messages = functools.partial(self._messages, functools.partial(self._source.elsewhere, whole))
+        reach = context.links.in_graph if self.is_global and self._trains else context.links.direct
+
+        def messages() -> Messages:
+            made = self._messages(functools.partial(self._source.elsewhere, whole))
+            made.slices = SliceCollectives(reach, self._trains, self.is_global)
+            return made
 
         def apply(number: int, call: ApplyCall) -> None:
             context.synced.apply(whole.first_call + number, call)
@@ -184,7 +200,7 @@ class Traces(abc.ABC):
 
     def _explained(self, error: tf.errors.OpError, lowering: Lowering, inputs: Sequence[tf.Tensor]) -> Exception:
         """With the user's frames, or where the driver has those, with the op that they belong to."""
-        if "Detected at node" not in error.message and not self._context.plan.remote:
+        if "Detected at node" not in error.message and not (self._context.plan.remote or self._context.plan.sharded):
             error = self._again(lowering, inputs) or error
         found = _ORIGIN.search(error.message)
         if found is None:

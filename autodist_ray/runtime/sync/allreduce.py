@@ -109,7 +109,7 @@ class RowGather(Exchange):
 
 
 class Alone(Exchange):
-    """The `Exchange` of a single replica, whose gradients are their own means."""
+    """The `Exchange` of gradients that are their own means: a single replica's, or a sharded variable's slices."""
 
     def __init__(self, parts: Sequence[GradientShard]) -> None:
         self._parts = parts

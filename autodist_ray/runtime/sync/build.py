@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Mapping
-
 from autodist_ray.comm.by_host import ByHost
 from autodist_ray.comm.collectives import Collectives
 from autodist_ray.comm.tcp import Endpoint
 from autodist_ray.runtime.profiling import Marks
-from autodist_ray.runtime.state.replica_state import ReplicaVariables
+from autodist_ray.runtime.state.replica_state import ReplicaOptimizers, ReplicaVariables
 from autodist_ray.runtime.sync.allreduce import AllReduce, Alone, RowGather, ZeroMQCarrier
 from autodist_ray.runtime.sync.buckets import Bucket, Way
 from autodist_ray.runtime.sync.exchange import Exchange
@@ -21,12 +19,13 @@ from autodist_ray.runtime.sync.ps.client import Client
 from autodist_ray.runtime.sync.ps.ops import ServerExchange
 from autodist_ray.runtime.sync.reach import Reach, by_hosts
 from autodist_ray.runtime.sync.siblings import Siblings
+from autodist_ray.runtime.sync.slice_collectives import SliceCollectives
 from autodist_ray.runtime.sync.slices import SliceMeans, Slices
 from autodist_ray.runtime.sync.step import ShardedCall, SharedRateCall, SyncedStep, WholeCall
 from autodist_ray.runtime.sync.tf_collectives import RowsOnDevice, TensorFlowCarrier
 from autodist_ray.runtime.sync.weights import StepWeights
 from autodist_ray.runtime.update.apply import ShardUpdate
-from autodist_ray.runtime.update.shard_optimizer import ShardOptimizer
+from autodist_ray.runtime.update.gathered import GatheredUpdate
 
 
 class Links:
@@ -69,23 +68,23 @@ def _carrier(plan: SyncPlan, rank: int, weights: StepWeights, group_key: int) ->
     )
 
 
-def build_step(
-    plan: SyncPlan, variables: ReplicaVariables, copies: Mapping[int, ShardOptimizer], links: Links
-) -> SyncedStep:
-    """`copies` has a copy of each optimizer whose calls are not whole."""
+def build_step(plan: SyncPlan, variables: ReplicaVariables, optimizers: ReplicaOptimizers, links: Links) -> SyncedStep:
     calls: list[WholeCall | ShardedCall | SharedRateCall] = []
     for call in plan.calls:
         exchanges = _among_replicas(plan, call, links)
         built: WholeCall | ShardedCall = WholeCall(call, exchanges)
         if not call.is_whole:
-            own = [plan.as_updated(part, links.collectives.rank) for part in call.local]
-            update = ShardUpdate(call, own, copies[call.info.optimizer])
+            index, collectives = call.info.optimizer, SliceCollectives(links.for_gradients, True, plan.is_global)
+            parts = [part for part in call.local if part.position not in plan.gathered_for(index)]
+            own = [plan.as_updated(part, links.collectives.rank) for part in parts]
+            update = ShardUpdate(call, own, optimizers.copies[index])
+            gathered = [GatheredUpdate(call, copy, collectives) for copy in optimizers.gathered[index]]
             servers = ServerExchange(call, links.client, variables, links.cpu)
             slices = Slices(plan, call, variables, links.for_gradients)
-            built = ShardedCall(call, exchanges, servers, slices, update, variables)
+            built = ShardedCall(call, exchanges, servers, slices, parts, update, gathered, variables)
         shares_rate = call.optimizer.step_sets_rate and plan.size > 1 and plan.is_lockstep and not plan.is_global
         calls.append(SharedRateCall(call, exchanges, built, links.peers) if shares_rate else built)
-    return SyncedStep(calls, Tables(plan, variables, links.client), Marks())
+    return SyncedStep(calls, Tables(plan, variables, links.client), Marks(), variables.stored)
 
 
 def _among_replicas(plan: SyncPlan, call: CallPlan, links: Links) -> list[Exchange]:
@@ -96,6 +95,8 @@ def _among_replicas(plan: SyncPlan, call: CallPlan, links: Links) -> list[Exchan
     exchanges: list[Exchange] = [RowGather(call, sparse, links.for_gradients)] if sparse else []
     if links.peers.size == 1:
         return [*exchanges, Alone([part for part in call.local if not part.is_rows])]
+    if sliced := [part for part in call.local if part.position in plan.sharded and not part.is_rows]:
+        exchanges.append(Alone(sliced))
     return [*(_for_bucket(plan, call, bucket, links) for bucket in (*call.buckets, *call.tables)), *exchanges]
 
 

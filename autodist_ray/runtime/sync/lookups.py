@@ -44,6 +44,9 @@ class Tables:
         self._remote = {position: variables.at(position) for position in sorted(plan.remote)}
         self._positions = {id(variable): position for position, variable in self._remote.items()}
         self._swept = {id(variables.at(position)) for position in plan.step.swept}
+        # A gather from the variable itself suits only a slice of which single rows are updated.
+        by_rows = set(filter(plan.step.is_table, plan.sharded)) - plan.step.swept
+        self._swept.update(id(variables.slices[position]) for position in plan.sharded - by_rows)
         self._client = client
         self._round: _Round | None = None
 

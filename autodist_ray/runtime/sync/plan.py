@@ -83,8 +83,15 @@ class SyncPlan:
         self.remote = frozenset(position for position in step.forms if self._is_remote(position))
         """Tables that live only on their owners."""
         self.served = [(p, shard) for p, shards in enumerate(self.shards) for shard in shards if shard.owner]
-        self.split = frozenset(position for position in step.forms if self._is_split(position))
+        self.sharded = frozenset(filter(self._is_sharded, range(len(step.variables))))
+        """Variables of which each replica stores only a slice."""
+        self.split = self.sharded.union(filter(self._is_split, step.forms))
         """Variables of which each replica updates one slice."""
+        if self.sharded and not all(shard.rule.exact for _, shard in self.served):
+            raise UnsupportedError(
+                f"The strategy shards {step.variables[min(self.sharded)].name}, for which every step waits for all "
+                "replicas. That cannot go with staleness or sync=False."
+            )
         self.is_global = step.is_global and all(shard.rule.exact for _, shard in self.served)
         """Whether the replicas compute what one process would on their joined batch. Gradients are then summed."""
         self.own_state = step.own_state if self.is_global else step.moving
@@ -94,7 +101,7 @@ class SyncPlan:
         self.calls = [self._call(number, info) for number, info in enumerate(step.calls)]
         self._check_assigned()
         waits = any(call.local or any(c.rule.exact for c in call.channels) for call in self.calls)
-        self.is_lockstep = waits or self.is_global or step.crosses_replicas or bool(step.assigned)
+        self.is_lockstep = waits or self.is_global or step.crosses_replicas or bool(step.assigned or self.sharded)
         """Whether every step waits for all replicas."""
         buckets = [bucket for call in self.calls for bucket in (*call.buckets, *call.tables)]
         self.uses_tf_collectives = any(bucket.way.is_tensorflows for bucket in buckets)
@@ -106,7 +113,7 @@ class SyncPlan:
         """Whether a host's replicas add up their gradients there, before the host speaks for them."""
         multiplied = {p.position for b in buckets if b.way in (Way.FACTORS, Way.LOW_RANK) for p in b.parts}
         added = {p.position for call in self.calls for p in call.local if p.keeps_repeats and strategy.is_on_gpus}
-        self.rounded_apart = sorted(multiplied | added)
+        self.rounded_apart = sorted((multiplied | added) - self.sharded)
         """Variables whose gradient each replica multiplies out for itself, or whose rows its GPU adds in any order."""
 
     def sums_on_gpus(self, host: str) -> bool:
@@ -137,17 +144,29 @@ class SyncPlan:
         every = [(position, shard) for position in info.positions for shard in self.shards[position]]
         if isinstance(holder, Serve):
             return [(position, shard) for position, shard in every if _holder(shard, info) == holder]
-        return [(p, self.slice_of(p, holder) if p in self.split else shard) for p, shard in every if not shard.owner]
+        own = [(p, shard) for p, shard in every if not shard.owner and p not in self.gathered_for(optimizer)]
+        return [(p, self.slice_of(p, holder) if p in self.split else shard) for p, shard in own]
+
+    def gathered_for(self, optimizer: int) -> frozenset[int]:
+        """The sharded variables that it needs whole."""
+        needs_whole = self.step.optimizers[optimizer].needs_whole
+        return self.sharded.intersection(needs_whole) if needs_whole else frozenset()
 
     def slice_of(self, position: int, rank: int) -> Shard:
         """Of a variable in `split`."""
         (whole,) = self.shards[position]
-        rows = segment(whole.shape[0], rank, self.size)
+        rows = segment(whole.shape[whole.axis], rank, self.size)
         return self._slices.setdefault((position, rank), dataclasses.replace(whole, runs=((rows.start, rows.stop),)))
 
     def as_updated(self, part: GradientShard, rank: int) -> GradientShard:
         """What a replica updates of one of a call's `local` parts."""
         return part._replace(shard=self.slice_of(part.position, rank)) if part.position in self.split else part
+
+    def _is_sharded(self, position: int) -> bool:
+        shard = self.shards[position][0]
+        # The rows of a sparse gradient can go only to slices that are made of whole rows.
+        fits_gradient = not shard.axis or GradientForm.ROWS not in self.step.forms.get(position, ())
+        return self.strategy.stores_slices(shard) and fits_gradient and position not in self.step.unshardable
 
     def _is_split(self, position: int) -> bool:
         step = self.step
@@ -175,8 +194,9 @@ class SyncPlan:
 
     def _shards_of(self, position: int) -> tuple[Shard, ...]:
         entry = self.step.variables[position]
-        if position in self.step.forms:
-            return self.strategy.shards[entry.name]
+        named = self.strategy.shards.get(entry.name)
+        if named and (position in self.step.forms or named[0].sharding):
+            return named
         # With no gradient there is nothing to keep in step.
         return (Shard(VariableSpec(entry.name, entry.shape, entry.dtype), Reduce()),)
 
@@ -210,8 +230,10 @@ class SyncPlan:
             spans_holders = (optimizer.clipnorm and is_split) or (optimizer.global_clipnorm and is_spread)
             if spans_holders or optimizer.scales_dynamically:
                 clip_at = ClipAt.POOL if is_exact else ClipAt.SENDER
-        buckets = buckets_of(parts[None], functools.partial(self._way, info), info.depths, number * _LABELS_PER_CALL)
-        whole_tables = [part for part in parts[None] if part.is_rows and not part.shard.runs]
+        # The step itself has made the slice of a sharded variable's dense gradient.
+        travelling = [part for part in parts[None] if part.position not in self.sharded]
+        buckets = buckets_of(travelling, functools.partial(self._way, info), info.depths, number * _LABELS_PER_CALL)
+        whole_tables = [part for part in travelling if part.is_rows and not part.shard.runs]
         by_table = [Bucket((part,), self._way(info, part), 0) for part in whole_tables]
         tables = tuple(bucket for bucket in by_table if bucket.way.is_tensorflows)
         local, summed_in = tuple(parts[None]), info.summed_in if self.is_global else {}

@@ -44,6 +44,12 @@ class Reach:
     """None if this replica speaks for itself alone."""
     devices: TensorFlowCarrier | None = None
     """Sums floats where they are: among all replicas, or among this host's."""
+    behind: Sequence[Sequence[int]] = ()
+    """For each of those who speak, the ranks that it speaks for. Empty if each speaks for itself."""
+
+    @property
+    def speakers(self) -> Sequence[Sequence[int]]:
+        return self.behind or [[rank] for rank in range(self.size)]
 
     @property
     def local(self) -> Sequence[int]:
@@ -116,8 +122,9 @@ def by_hosts(
     leaders = by_host.leaders
     counts = StepWeights(leaders.rank, leaders.size)
     counts.set_all(Counts([1.0] * leaders.size))
-    peers = Peers(leaders, counts, ByHost(leaders, [], hosts if leaders is not everyone else ()))
-    return Reach(everyone.rank, everyone.size, cpu, leaders, peers, siblings, devices)
+    behind = hosts if leaders is not everyone else ()
+    peers = Peers(leaders, counts, ByHost(leaders, [], behind))
+    return Reach(everyone.rank, everyone.size, cpu, leaders, peers, siblings, devices, behind)
 
 
 def added(by_replica: Sequence[Tensors]) -> Tensors:

@@ -1,47 +1,35 @@
-"""Split updates: each replica gets the mean gradient of one slice of a variable, updates it, and sends it to all."""
+"""Each replica gets the mean gradient of one slice of a variable, and updates that slice.
 
-import functools
+Under a *split update* it then sends the slice to all. A *sharded* variable is stored only in its slices, and the step
+itself has made the slice of its dense gradient.
+"""
+
+from __future__ import annotations
+
 from typing import Sequence
 
 import tensorflow as tf
 
-from autodist_ray.comm.schedule import segment
 from autodist_ray.comm.work import ready
 from autodist_ray.runtime.state.replica_state import ReplicaVariables
-from autodist_ray.runtime.sync import bridge
+from autodist_ray.runtime.sync import bridge, slice_collectives
 from autodist_ray.runtime.sync.bridge import Pending
 from autodist_ray.runtime.sync.buckets import Bucket, GradientShard
 from autodist_ray.runtime.sync.exchange import ByShard, Exchange
-from autodist_ray.runtime.sync.gradients import Gradients, values_of
+from autodist_ray.runtime.sync.gradients import Gradient, Gradients, Rows, values_of
 from autodist_ray.runtime.sync.plan import CallPlan, SyncPlan
-from autodist_ray.runtime.sync.reach import Reach, Tensors, added, stacked
+from autodist_ray.runtime.sync.reach import Reach, Tensors, added
 
 
 class SliceMeans(Exchange):
-    """The `Exchange` of a bucket of such variables. `own` are this replica's slices of its parts."""
+    """The `Exchange` of a bucket of split updates. `own` are this replica's slices of its parts."""
 
     def __init__(self, bucket: Bucket, own: Sequence[GradientShard], reach: Reach) -> None:
         self._bucket, self._own, self._reach = bucket, own, reach
 
     def start(self, gradients: Gradients) -> Pending:
-        reach, whole = self._reach, [values_of(gradients[part.index]) for part in self._own]
-        of_host = [_rows_of(each.shape[0], reach.local, reach.size) for each in whole]
-        specs = [
-            tf.TensorSpec([rows.stop - rows.start, *each.shape[1:]], each.dtype) for rows, each in zip(of_host, whole)
-        ]
-
-        def between(terms: Tensors) -> Pending:
-            send = functools.partial(reach.peers.slice_means, self._bucket.label)
-            return bridge.sent_early_if_large(Pending(send, terms, specs), reach.cpu)
-
-        def own_rows(means: Tensors) -> Tensors:
-            own = [_rows_of(each.shape[0], [reach.rank], reach.size) for each in whole]
-            return [
-                mean[rows.start - host.start : rows.stop - host.start] for mean, rows, host in zip(means, own, of_host)
-            ]
-
-        pending = reach.through_leader(whole, list(map(tf.TensorSpec.from_tensor, whole)), added, between, specs)
-        return pending.followed_by(own_rows) if reach.siblings else pending
+        whole = [values_of(gradients[part.index]) for part in self._own]
+        return slice_collectives.start_means(self._reach, self._bucket.label, whole)
 
     def finish(self, pending: Pending) -> ByShard:
         return dict(zip(self._bucket.parts, pending.outputs))
@@ -55,6 +43,15 @@ class Slices:
         # Averages can overwrite a variable that has no gradient.
         moved = call.optimizer.positions if call.optimizer.keeps_averages else [part.position for part in call.local]
         self.positions = sorted(plan.split.intersection(moved))
+        self._shared = [position for position in self.positions if position not in plan.sharded]
+
+    def own_part(self, part: GradientShard, mean: Gradient) -> Gradient:
+        """Every replica has got all the rows of a sparse gradient."""
+        if not (isinstance(mean, Rows) and part.position in self._plan.sharded):
+            return mean
+        ((start, stop),) = self._plan.slice_of(part.position, self._reach.rank).runs
+        is_own = (mean.ids >= start) & (mean.ids < stop)
+        return Rows(tf.boolean_mask(mean.ids, is_own) - start, tf.boolean_mask(mean.values, is_own))
 
     def total(self, own: tf.Tensor) -> tf.Tensor:
         """Of all replicas' statistics of their slices."""
@@ -70,23 +67,12 @@ class Slices:
         return pending.outputs[0]
 
     def start_sharing(self) -> Pending:
-        if not self.positions:
+        if not self._shared:
             return Pending()
-        slices = [self._variables.slices[position].value() for position in self.positions]
-        specs = [tf.TensorSpec(whole.shape, whole.dtype) for whole in map(self._variables.at, self.positions)]
-        reach, of_any_rank = self._reach, [tf.TensorSpec([None, *spec.shape[1:]], spec.dtype) for spec in specs]
-
-        def between(own: Tensors) -> Pending:
-            # Slices differ in size, so the choice between sending early and late could differ too.
-            send = functools.partial(reach.peers.joined_slices, self._label)
-            return bridge.sent_early(Pending(send, own, specs), reach.cpu, None)
-
-        return reach.through_leader(slices, of_any_rank, stacked, between, specs)
+        slices = [self._variables.slices[position].value() for position in self._shared]
+        specs = [tf.TensorSpec(whole.shape, whole.dtype) for whole in map(self._variables.at, self._shared)]
+        return slice_collectives.start_joining(self._reach, self._label, slices, specs)
 
     def finish_sharing(self, pending: Pending) -> None:
-        for position, values in zip(self.positions, pending.outputs):
+        for position, values in zip(self._shared, pending.outputs):
             self._variables.at(position).assign(values, read_value=False)
-
-
-def _rows_of(length: int, ranks: Sequence[int], size: int) -> slice:
-    return slice(segment(length, ranks[0], size).start, segment(length, ranks[-1], size).stop)

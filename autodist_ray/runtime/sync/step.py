@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from autodist_ray.compat.keras_internals import AnyVariable, rate_variable, raw
 from autodist_ray.compiler.ir import Nest
+from autodist_ray.compiler.sharding.ops import Stored
 from autodist_ray.compiler.trace.tracer import ApplyCall
 from autodist_ray.compiler.xla import names
 from autodist_ray.errors import UnsupportedError
@@ -21,6 +22,7 @@ from autodist_ray.protocol.step_info import GradientForm
 from autodist_ray.runtime.profiling import Marks, Timeline
 from autodist_ray.runtime.state.replica_state import ReplicaVariables
 from autodist_ray.runtime.sync import bridge
+from autodist_ray.runtime.sync.buckets import GradientShard
 from autodist_ray.runtime.sync.exchange import ByShard, Exchange
 from autodist_ray.runtime.sync.gradients import Gradient, Gradients, Rows
 from autodist_ray.runtime.sync.lookups import Tables
@@ -30,6 +32,7 @@ from autodist_ray.runtime.sync.ps.ops import ServerExchange
 from autodist_ray.runtime.sync.slices import Slices
 from autodist_ray.runtime.update import apply, controls
 from autodist_ray.runtime.update.controls import Controls
+from autodist_ray.runtime.update.gathered import GatheredUpdate
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,10 @@ class ShardedCall:
     exchanges: Sequence[Exchange]
     servers: ServerExchange
     slices: Slices
+    parts: Sequence[GradientShard]
+    """Those of the plan's `local` parts that `update` takes."""
     update: apply.ShardUpdate
+    gathered: Sequence[GatheredUpdate]
     variables: ReplicaVariables
 
     def run(self, call: ApplyCall, gradients: Gradients, marks: Marks) -> None:
@@ -70,10 +76,15 @@ class ShardedCall:
         replies = self.servers.start(gradients, steering)
         by_shard = _finished(self.exchanges, started)
         means = [by_shard[part] for part in self.plan.local]
-        totals = self.update.clipping.pool(lambda: self._statistics(means, steering), self.servers.add_totals)
+        own = {part: self.slices.own_part(part, mean) for part, mean in by_shard.items()}
+        totals = self.update.clipping.pool(lambda: self._statistics(own, steering), self.servers.add_totals)
         # Not all the gradients: those that travel as factors are never computed.
         with _after([[gradients[part.index] for each in self.plan.channels for part in each.parts], means]):
-            self.update.apply(means, steering, totals)
+            self.update.apply([own[part] for part in self.parts], steering, totals)
+            freed: list[tf.Operation] = []
+            for update in self.gathered:
+                with tf.control_dependencies(freed):  # One whole variable at a time.
+                    freed = update.apply([by_shard[part] for part in update.parts], steering, totals)
         shared = self.slices.start_sharing()
         marks.after([], Timeline.await_owners)
         bridge.wait_together([shared, replies])
@@ -83,11 +94,15 @@ class ShardedCall:
         with _after([means, replies.outputs]):
             controls.advance(call.optimizer, self.update.clipping.is_finite(totals))
 
-    def _statistics(self, means: Sequence[Gradient], steering: Controls) -> tf.Tensor:
+    def _statistics(self, own: ByShard, steering: Controls) -> tf.Tensor:
         """Of all that the replicas update. Each has its own slices, and all have the rest."""
-        sliced = set(self.slices.positions)
-        of_slices = self.slices.total(self.update.statistics(means, steering, lambda part: part.position in sliced))
-        return of_slices + self.update.statistics(means, steering, lambda part: part.position not in sliced)
+        sliced, means = set(self.slices.positions), [own[part] for part in self.parts]
+        of_slices = self.update.statistics(means, steering, lambda part: part.position in sliced)
+        for update in self.gathered:
+            of_slices += update.on_slices.statistics([own[part] for part in update.parts], steering)
+        return self.slices.total(of_slices) + self.update.statistics(
+            means, steering, lambda part: part.position not in sliced
+        )
 
 
 @dataclass(frozen=True)
@@ -112,13 +127,18 @@ class SyncedStep:
     calls: Sequence[WholeCall | ShardedCall | SharedRateCall]
     tables: Tables
     marks: Marks
+    stored: Mapping[int, Stored]
+    """By the `id` of each sharded variable."""
 
     def apply(self, number: int, call: ApplyCall) -> None:
         self.tables.end_round()
         with tf.name_scope(names.SYNC):
             plan = self.calls[number].plan
             keeps_repeats = [position in plan.keeps_repeats for position in plan.info.positions]
-            gradients = list(map(_normalised, call.gradients, call.variables, keeps_repeats))
+            held = [
+                self.stored[id(raw(each))].variable if id(raw(each)) in self.stored else each for each in call.variables
+            ]
+            gradients = list(map(_normalised, call.gradients, held, keeps_repeats))
             self.calls[number].run(call, self.marks.after(gradients, Timeline.meet), self.marks)
 
     def lookup(self, variable: tf.Variable, ids: tf.Tensor) -> tf.Tensor | None:
@@ -152,7 +172,10 @@ def _finished(exchanges: Sequence[Exchange], started: Sequence[bridge.Pending]) 
 def _normalised(
     gradient: tf.Tensor | tf.IndexedSlices | None, variable: AnyVariable, keeps_repeats: bool
 ) -> Gradient | None:
-    """A gradient in the variable's dtype, with its static shape. A sparse one has each row once, if it may."""
+    """A gradient in the variable's dtype, with its static shape. A sparse one has each row once, if it may.
+
+    Of a sharded variable, `variable` is the slice.
+    """
     dtype = raw(variable).dtype
     if gradient is None:
         return None

@@ -84,7 +84,7 @@ class ShardUpdate:
                 mean = mean.dense(part.shard.shape[0]) if steps else mean.merged().values
             totals[-1] += tf.cast(~tf.reduce_all(tf.math.is_finite(mean)), tf.float64)
             if steps:
-                mean = (mean + keras_internals.accumulator(optimizer, self._copy.variables[part.shard])) / steps
+                mean = (mean + self._copy.accumulator(part.shard)) / steps
             totals[part.index] += tf.cast(tf.reduce_sum(tf.square(mean)), tf.float64)
         return tf.stack(totals)
 
