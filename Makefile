@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 VERSIONS := $(shell grep -rl --include='*.py' mark.versions tests)
+FETCH_GPT2 = import huggingface_hub as hub; print(hub.snapshot_download('openai-community/gpt2', \
+	allow_patterns=['config.json', 'model.safetensors', 'vocab.json', 'merges.txt', 'tokenizer.json']))
 AND_WHICH = $(if $(WHICH), and $(WHICH))
 
 # An environment, its Python, and pytest's arguments.
@@ -15,7 +17,7 @@ define test_in
 	fi
 endef
 
-.PHONY: setup example hub-example test test-all test-unit test-ray lint bench faults sweep soak proto
+.PHONY: setup example hub-example gpt2-example test test-all test-unit test-ray lint bench bench-gpt2 faults sweep soak proto
 
 setup: .venv/.ready .venv-hub/.ready .venv-autodist/.ready .venv-oldest/.ready .venv-newest/.ready
 
@@ -48,6 +50,9 @@ example: .venv/.ready
 hub-example: .venv-hub/.ready
 	.venv-hub/bin/python examples/fine_tune_text.py
 
+gpt2-example: .venv-hub/.ready
+	.venv-hub/bin/python examples/fine_tune_gpt2.py
+
 # The unit tests start no Ray, so they run beside the others. They yield to Ray's workers, which are niced too.
 test test-all: setup
 	$(MAKE) --jobs=2 --keep-going --output-sync=target test-ray test-unit WHICH="$(if $(filter test,$@),not long)"
@@ -69,6 +74,11 @@ lint: .venv/.ready
 
 bench: .venv/.ready
 	$(BIN)/python -m benchmarks $(ARGS)
+	$(if $(filter-out --publish,$(ARGS)),,$(MAKE) bench-gpt2)
+
+# The benchmarks' hosts have no way out, so the model is fetched first.
+bench-gpt2: .venv-hub/.ready
+	BENCH_GPT2=$$(.venv-hub/bin/python -c "$(FETCH_GPT2)") .venv-hub/bin/python -m benchmarks gpt2 $(ARGS)
 
 faults: .venv/.ready
 	$(BIN)/python -m tests.support.faults 100
@@ -77,6 +87,10 @@ faults: .venv/.ready
 sweep: .venv/.ready
 	$(BIN)/python -m tests.support.sweep
 	$(BIN)/python -m tests.support.random_programs 5000
+	for way in weights rows; do \
+		$(BIN)/python -m tests.support.sweep --move $$way || exit; \
+		$(BIN)/python -m tests.support.random_programs 500 --move $$way || exit; \
+	done
 
 soak: .venv/.ready
 	$(BIN)/python -m tests.support.soak 200 100000

@@ -15,7 +15,7 @@ from autodist_ray.common.chief import IS_AUTODIST_CHIEF, is_chief
 
 if TYPE_CHECKING:
     from autodist_ray import layers
-    from autodist_ray.api.distribute import distribute
+    from autodist_ray.api.distribute import distribute, start, stop
     from autodist_ray.api.launch import run
     from autodist_ray.api.predictor import Predictor
     from autodist_ray.api.trainer import TFTrainer
@@ -35,6 +35,8 @@ __all__ = [
     "is_chief",
     "layers",
     "run",
+    "start",
+    "stop",
     "to_tune_trainable",
 ]
 
@@ -51,6 +53,8 @@ _MODULES = {
     "TFTrainer": "api.trainer",
     "distribute": "api.distribute",
     "run": "api.launch",
+    "start": "api.distribute",
+    "stop": "api.distribute",
     "to_tune_trainable": "api.tune",
 }
 

@@ -20,6 +20,8 @@ from benchmarks import (  # noqa: E402
     dense_memory,
     distributing,
     earlier,
+    fully_sharded,
+    gpt2,
     growing,
     inputs,
     large,
@@ -32,6 +34,7 @@ from benchmarks import (  # noqa: E402
     scale,
     snapshots,
     speed,
+    watching,
 )
 from tests.support.cluster import SharedTeam  # noqa: E402
 
@@ -57,11 +60,16 @@ COLD = [
     earlier.against_a_commit,
     overheads.overheads,
     snapshots.snapshots,
+    watching.watching,
     overheads.many_variables,
     overheads.fewer_hosts,
     scale.memory,
     dense_memory.dense_memory,
     dense_memory.table_with_snapshots,
+    fully_sharded.sharded_memory,
+    fully_sharded.sharded_speed,
+    fully_sharded.sharded_large,
+    gpt2.gpt2,
     large.large_table,
     large.larger_table,
     distributing.held_arrays,
@@ -106,5 +114,5 @@ with contextlib.closing(testbed.Testbed()) as hosts:
                 print(report.markdown([row]).splitlines()[-1], file=sys.stderr, flush=True)
         SharedTeam.idle.clear()  # The next section may need their memory.
         print(f"\n{name}\n{report.markdown(rows)}", flush=True)
-        if options.publish:
+        if options.publish and rows:
             report.publish(name, rows)

@@ -9,23 +9,24 @@ from autodist_ray import TFTrainer, distribute
 from autodist_ray.layers import ShardedEmbedding
 from autodist_ray.strategy import Auto
 from benchmarks.on_the_driver import forget_the_peak, megabytes, runner_pids
+from benchmarks.sizes import STACK_WIDTH
 from tests.support import faults
 
-_WIDTH, _ROWS = 2048, 64
+_ROWS = 64
 
 
-def _stack(depth, width):
+def stack(depth, width):
     model = keras.Sequential([keras.Input([width]), *(keras.layers.Dense(width, "relu") for _ in range(depth))])
     model.compile("adam", "mse")
     return model
 
 
-def _peaks(depth, width):
+def peaks(depth, width, builder=None):
     """In MB, of the largest runner and of the driver. The second fit starts from the state that the first has left."""
     x = np.random.RandomState(0).rand(4 * _ROWS, width).astype("float32")
     forget_the_peak()
-    model = _stack(depth, width)
-    with distribute(scaling_config={"num_hosts": 4}) as run:
+    with distribute(builder, scaling_config={"num_hosts": 4}) as run:
+        model = stack(depth, width)
         model.fit(x, x, _ROWS, verbose=0)
         snapshot = keras.callbacks.LambdaCallback(
             on_epoch_begin=lambda *_: run._session.programs[0].supervisor.take_snapshot()
@@ -35,10 +36,10 @@ def _peaks(depth, width):
 
 
 def dense_memory(testbed):
-    idle = _peaks(1, 8)
+    idle = peaks(1, 8)
     for depth in map(int, os.environ.get("BENCH_DEPTHS", "8 24").split()):
-        runner, driver = (peak - before for peak, before in zip(_peaks(depth, _WIDTH), idle))
-        weights = depth * _WIDTH * (_WIDTH + 1) * 4e-6
+        runner, driver = (peak - before for peak, before in zip(peaks(depth, STACK_WIDTH), idle))
+        weights = depth * STACK_WIDTH * (STACK_WIDTH + 1) * 4e-6
         yield {
             "weights, MB": weights,
             "a runner's peak over an idle one, MB": runner,

@@ -27,15 +27,18 @@ class TorchWorker:
     def address(self, host):
         return free_address(host)
 
-    def join(self, address, rank):
+    def join(self, address, rank, size=2):
         from benchmarks import torch_peer
 
-        self.prepare_step = torch_peer.prepare
-        torch_peer.join(address, rank)
+        self.peer = torch_peer
+        torch_peer.join(address, rank, size)
 
     def prepare(self, *arguments):
-        self.step, size = self.prepare_step(*arguments)
+        self.step, size = self.peer.prepare(*arguments)
         return size
+
+    def prepare_sharded(self, *arguments):
+        self.step = self.peer.prepare_sharded(*arguments)
 
     def run(self, count):
         for _ in range(count):

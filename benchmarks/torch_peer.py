@@ -1,4 +1,4 @@
-"""The twins of `models.py` under PyTorch's DistributedDataParallel. Only its own workers import this."""
+"""The twins of `models.py` under PyTorch's DistributedDataParallel and FSDP2. Only its own workers import this."""
 
 import itertools
 import os
@@ -7,8 +7,21 @@ import socket
 import torch
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
-from benchmarks.sizes import DENSE_FEATURES, HEADS, LAYERS, RESNET_STAGES, TABLE_ROWS, TOKENS, WIDTH, WORDS
+from benchmarks.sizes import (
+    DENSE_FEATURES,
+    HEADS,
+    LAYERS,
+    RESNET_STAGES,
+    STACK_DEPTH,
+    STACK_WIDTH,
+    TABLE_ROWS,
+    TOKENS,
+    WIDTH,
+    WORDS,
+)
 
 
 def _dense(*widths):
@@ -72,11 +85,11 @@ def _optimizers(kind, model):
     return [make(dense, fused=True, **options), *([make(tables, **options)] if tables else [])]
 
 
-def join(address, rank):
+def join(address, rank, size):
     torch.set_num_threads(1)
     on_bridge = address.startswith("10.") and "eth0" in dict(socket.if_nameindex()).values()
     os.environ["GLOO_SOCKET_IFNAME"] = "eth0" if on_bridge else "lo"
-    torch.distributed.init_process_group("gloo", f"tcp://{address}", rank=rank, world_size=2)
+    torch.distributed.init_process_group("gloo", f"tcp://{address}", rank=rank, world_size=size)
 
 
 def prepare(name, optimizer, batches, low_rank):
@@ -102,3 +115,33 @@ def prepare(name, optimizer, batches, low_rank):
             each.step()
 
     return step, sum(each.numel() for each in model.parameters())
+
+
+def _stack(depth, width):
+    return nn.Sequential(*(nn.Sequential(nn.Linear(width, width), nn.ReLU()) for _ in range(depth)))
+
+
+def prepare_sharded(name, batches):
+    """Returns the step under FSDP2, with a group for each block. The model is never whole, as its manual advises."""
+    makers = {"stack": lambda: _stack(STACK_DEPTH, STACK_WIDTH), "small stack": lambda: _stack(1, 8)}
+    with torch.device("meta"):
+        model = {**makers, "transformer": Transformer}[name]()
+    mesh = init_device_mesh("cpu", (torch.distributed.get_world_size(),))
+    for block in [*(model.rest if name == "transformer" else model), model]:
+        fully_shard(block, mesh=mesh)
+    model.to_empty(device="cpu")
+    for each in model.parameters():
+        nn.init.uniform_(each.to_local(), -0.03, 0.03)
+    optimizer = torch.optim.Adam(model.parameters(), 0.001, fused=True)
+    feed = itertools.cycle([([torch.tensor(x) for x in inputs], torch.tensor(y)) for inputs, y in batches])
+
+    def step():
+        inputs, wanted = next(feed)
+        optimizer.zero_grad()
+        if name == "transformer":
+            nn.functional.cross_entropy(model(*inputs).flatten(0, -2), wanted.long().flatten()).backward()
+        else:
+            nn.functional.mse_loss(model(*inputs), wanted).backward()
+        optimizer.step()
+
+    return step

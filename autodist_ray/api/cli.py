@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import dataclasses
+import json
 import os
 import re
 import sys
@@ -14,8 +15,10 @@ from autodist_ray.cluster.config import FailureConfig, ScalingConfig, as_scaling
 from autodist_ray.driver.distribute.directory import RunAgain
 from autodist_ray.driver.report.explain import explain_file
 from autodist_ray.driver.report.tables import table
-from autodist_ray.errors import AutodistRayError, ConfigError, UnsupportedError
+from autodist_ray.errors import AutodistRayError, ConfigError, PlacementError, UnsupportedError
 from autodist_ray.strategy import Strategy
+
+_FOR_KERAS = "strategy max_failures batch_statistics checkpoint_dir verify strict explain is_module".split()
 
 
 def main(words: Sequence[str] | None = None) -> int:
@@ -62,7 +65,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--timeout", type=float, help=f"the longest wait, in seconds (default: {FailureConfig.timeout_s})")
     keras = run.add_argument_group("for a Keras script")
     keras.add_argument("--strategy", metavar="NAME_OR_FILE", help="a builder's name or a strategy file (default: Auto)")
-    _add_scaling(keras.add_argument)
+    _add_scaling(keras.add_argument, "as many as make the model faster")
     keras.add_argument(
         "--max-failures", type=int, metavar="N", help="default: 3 lost processes, nodes or links in a row"
     )
@@ -73,9 +76,17 @@ def _parser() -> argparse.ArgumentParser:
     keras.add_argument(
         "--verify", action="store_true", help="take each model's first steps on the driver too, and compare"
     )
-    run.add_argument("script")
+    keras.add_argument("--strict", action="store_true", help="make it an error for anything to train on the driver")
+    keras.add_argument("--explain", action="store_true", help="print each model's plan before it trains")
+    keras.add_argument("-m", action="store_true", dest="is_module", help="SCRIPT names a module, as for python -m")
+    run.add_argument("script", metavar="SCRIPT")
     run.add_argument("arguments", nargs=argparse.REMAINDER, help="for the script")
     run.set_defaults(command=_run)
+
+    status = commands.add_parser("status", help="list the cluster's runs, and how far each is")
+    status.add_argument("--address", help="of the Ray cluster (default: RAY_ADDRESS, else the one running here)")
+    status.add_argument("--json", action="store_true", help="print a list of objects, for programs")
+    status.set_defaults(command=_status)
 
     cluster = commands.add_parser("cluster", help="print the hosts and devices that a run would get")
     cluster.add_argument("--address", help=address)
@@ -86,7 +97,7 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("--address", help=address)
     check.add_argument("--resource-spec", metavar="SPEC", help="use the hosts of this resource file")
     check.add_argument("--timeout", type=float, default=60, help="the longest wait, in seconds (default: %(default)s)")
-    _add_scaling(check.add_argument)
+    _add_scaling(check.add_argument, "every host with room")
     check.set_defaults(command=_check)
 
     explain = commands.add_parser("explain", help="print where a strategy puts each variable")
@@ -95,11 +106,11 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _add_scaling(add: Callable[..., object]) -> None:
-    add("--num-hosts", type=int, metavar="N", help="default: every host with room")
+def _add_scaling(add: Callable[..., object], hosts: str) -> None:
+    add("--num-hosts", type=int, metavar="N", help=f"default: {hosts}")
     add("--min-hosts", type=int, metavar="N", help="start, or go on, with as few as this")
     add("--replicas-per-host", type=_counts, metavar="N[,N...]", help="for all hosts, or for each")
-    add("--cpus-per-replica", type=float, metavar="N", help="default: 1")
+    add("--cpus-per-replica", type=float, metavar="N", help="default: reserve one, and compute on all free cores")
     add("--use-gpu", action="store_true", default=None, help="default: where there are GPUs")
     add("--no-gpu", action="store_false", default=None, dest="use_gpu", help="use CPUs alone")
 
@@ -132,13 +143,12 @@ def _run(options: argparse.Namespace) -> None:
         builder = Strategy.deserialize(path=options.strategy) if is_file else arguments.as_builder(options.strategy)
         is_set = "timeout" in given or "max_failures" in given
         settings = builder, hosts, failure if is_set else None, given.get("batch_statistics", "global")
-        script.run(options.script, options.arguments, *settings, options.checkpoint_dir, options.verify)
-    elif (
-        options.strategy or failure.max_failures or options.batch_statistics or options.checkpoint_dir or options.verify
-    ):
+        flags = script.Flags(options.is_module, options.checkpoint_dir, options.verify, options.strict, options.explain)
+        script.run(options.script, options.arguments, *settings, flags)
+    elif any(getattr(options, name) for name in _FOR_KERAS):
         raise ConfigError(
-            "--strategy, --max-failures, --checkpoint-dir, --batch-statistics and --verify are for Keras scripts. "
-            "An AutoDist script has its builder."
+            "--strategy, --max-failures, --checkpoint-dir, --batch-statistics, --verify, --strict, --explain and -m "
+            "are for Keras scripts. An AutoDist script has its builder."
         )
     else:
         launch.run_script(options.script, options.arguments, hosts, failure.timeout_s)
@@ -154,6 +164,23 @@ def _check(options: argparse.Namespace) -> None:
     with process.quiet_tensorflow():
         from autodist_ray.api.check import command
     command.run(request, failure)
+
+
+def _status(options: argparse.Namespace) -> None:
+    import ray
+
+    from autodist_ray.cluster import connection
+    from autodist_ray.driver.monitoring import status
+
+    has_joined = not ray.is_initialized()
+    if has_joined and not connection.join_running_cluster():
+        raise PlacementError("No Ray cluster is running here. Pass --address, or set RAY_ADDRESS.")
+    try:
+        runs = status.of_cluster()
+    finally:
+        if has_joined:
+            ray.shutdown()
+    print(json.dumps([run._asdict() for run in runs], indent=2) if options.json else status.as_table(runs))
 
 
 def _cluster(options: argparse.Namespace) -> None:

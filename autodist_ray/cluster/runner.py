@@ -9,7 +9,7 @@ import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
-from typing import Any, Callable, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Sequence
 
 from autodist_ray.cluster import kernels, versions
 from autodist_ray.cluster.cores import Cores, cores_here
@@ -23,6 +23,9 @@ from autodist_ray.protocol.job import Job
 from autodist_ray.protocol.messages import HostInfo, Progress
 from autodist_ray.shipping import parcel
 from autodist_ray.shipping.settings import Settings
+
+if TYPE_CHECKING:
+    import tensorflow as tf
 
 _ENGINES = {"builtin": "autotune.engine", "autodist": "autodist_engine.engine"}
 
@@ -110,6 +113,17 @@ class TFRunner:
     def stacks(self) -> str:
         """Where each thread is, for an error about a stall."""
         return process.all_stacks()
+
+    def start_profile(self, options: tf.profiler.experimental.ProfilerOptions | None) -> None:
+        """Start TensorFlow's profiler."""
+        from autodist_ray.runtime import op_profile
+
+        op_profile.start(options)
+
+    def stop_profile(self) -> bytes | None:
+        from autodist_ray.runtime import op_profile
+
+        return op_profile.stop()
 
     def _start(self, job: Job, host_info: HostInfo) -> None:
         os.environ[WORKER_VARIABLE] = "" if host_info.name == host_info.resources.chief else host_info.name

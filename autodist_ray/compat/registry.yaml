@@ -57,6 +57,10 @@ tensorflow:
   - in: tensorflow.python.eager.polymorphic_function.concrete_function:ConcreteFunction
     why: The public call takes longer than a small step. An earlier trace holds variables' handles itself.
     patches: {calls: {call: _call_flat(self tensor_inputs captured_inputs)}}
+  - in: tensorflow:profiler.experimental
+    why: The ops that it is to capture run on the hosts.
+    patches: {profiles: {start: start(logdir options), stop: stop(save)}}
+  - {in: tensorflow.python.profiler.profiler_v2, why: Likewise., patches: {profiles: {start: start(logdir options), stop: stop(save)}}}
   - {in: "tensorflow:nn", why: Its loops lose their shapes., patches: {tracing: {ctc_loss: ctc_loss}}}
   - {in: "tensorflow:summary", why: The writers are on the driver., patches: {tracing: {summary: write(tag tensor step metadata name)}}}
   - {in: "tensorflow:compat.v2.summary", why: Likewise., patches: {tracing: {summary: write(tag tensor step metadata name)}}}
@@ -196,8 +200,10 @@ tf_keras:
 ray:
   - {in: "ray._private.state:state", why: Tells which nodes are being drained and what each has free., uses: get_draining_nodes available_resources_per_node}
   - {in: ray._private.utils, why: Tells a container's share of the cores and where `ray start` left a cluster., uses: get_num_cpus read_ray_address}
-  - {in: ray.experimental.internal_kv, why: Tells whether there is an autoscaler., uses: _internal_kv_get internal_kv_get_gcs_client}
-  - {in: "ray.core.generated.autoscaler_pb2:GetClusterStatusReply", why: Likewise.}
+  - in: ray.experimental.internal_kv
+    why: Tells whether there is an autoscaler, and holds each run's status.
+    uses: _internal_kv_del _internal_kv_get _internal_kv_list _internal_kv_put internal_kv_get_gcs_client
+  - {in: "ray.core.generated.autoscaler_pb2:GetClusterStatusReply", why: Tells whether there is an autoscaler.}
   - {in: "ray._private.worker:init", why: Keeps a local Ray on loopback. Its SIGTERM handler is not the script's., uses: _node_ip_address}
   - {in: ray.cloudpickle.cloudpickle, why: Pickles by value for one pickler alone., uses: _dynamic_class_reduce _make_skeleton_class dynamic_subimport}
   - {in: "ray.cloudpickle.cloudpickle:Pickler", why: Likewise., uses: _dynamic_function_reduce}

@@ -32,6 +32,7 @@ FlatFunction = Callable[[Sequence[tf.Tensor]], Sequence[tf.Tensor]]
 T = TypeVar("T")
 _LIBRARY_LOCK = threading.Lock()
 _MANY_OPS = 10_000
+_shows_each_op = False
 
 
 def op_number(op: tf.Operation) -> int:
@@ -191,16 +192,22 @@ def _with_executor(function: FlatFunction, concrete: ConcreteFunction) -> FlatFu
     options = _in_turn(own.function_call_options) if runs_in_turn() else own.function_call_options
     # Each device of a host has a function of its own, and all of them are optimized before the first step.
     is_large = concrete.graph.version * len(tf.config.list_logical_devices()) > _MANY_OPS
-    options = _in_one_pass(options) if is_large else options
+    options, usual = _in_one_pass(options) if is_large else options, own.function_call_options
 
     def call(tensors: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
-        before, own.function_call_options = own.function_call_options, options
+        before, own.function_call_options = own.function_call_options, usual if _shows_each_op else options
         try:
             return function(tensors)
         finally:
             own.function_call_options = before
 
     return call
+
+
+def show_each_op(is_on: bool) -> None:
+    """For the profiler, which hears nothing from the executor that runs ops in turn."""
+    global _shows_each_op
+    _shows_each_op = is_on
 
 
 def runs_in_turn() -> bool:

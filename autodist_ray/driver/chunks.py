@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Callable, Sequence
 from autodist_ray.cluster.team import Poll, Watcher
 from autodist_ray.common.log import logger
 from autodist_ray.driver import interrupts
+from autodist_ray.driver.monitoring import profiles
 from autodist_ray.driver.startup import Run
 from autodist_ray.errors import AutodistRayError
 from autodist_ray.protocol.engine import Engine, FullEngine
@@ -72,6 +73,7 @@ def answer(
     run: Run, method: Callable[..., Result], by_host: Sequence[Arguments], polls: Sequence[Poll] = ()
 ) -> Outcome | AutodistRayError:
     """For steps that do not train: the first error that one raised, or what all hosts did."""
+    profiles.before_steps(run.team)
     results = run.team.run_chunk(method, by_host, polls=polls)
     error = next((result for result in results if isinstance(result, AutodistRayError)), None)
     return error or joined([result for result in results if isinstance(result, Outcome)])

@@ -16,6 +16,7 @@ from autodist_ray.cluster.placement import Patience
 from autodist_ray.cluster.survivors import Survivors
 from autodist_ray.driver import layout, startup
 from autodist_ray.driver.arguments import BUILTIN
+from autodist_ray.driver.monitoring import profiles
 from autodist_ray.driver.recovery import policy
 from autodist_ray.driver.recovery.policy import Hosts
 from autodist_ray.driver.startup import Run, Setup
@@ -77,6 +78,8 @@ class Hosting:
             self.state, self.run.kept_tables = State.DOWN, None
             self.run.team.close_lines()
             try:
+                if gently or self.setup.pool is None:
+                    profiles.before_leaving(self.run.team)
                 with contextlib.suppress(TrainingError):
                     if gently:
                         self.run.team.leave()

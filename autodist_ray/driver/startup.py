@@ -25,6 +25,7 @@ from autodist_ray.common.log import announce, logger
 from autodist_ray.driver import measuring
 from autodist_ray.driver.balance import Balance
 from autodist_ray.driver.measuring import Remembered
+from autodist_ray.driver.monitoring.tally import Tally
 from autodist_ray.driver.recovery.policy import Hosts
 from autodist_ray.driver.state.routes import KeptTables, Routes
 from autodist_ray.errors import ConfigError, PlacementError, TrainingError, UnsupportedError
@@ -77,6 +78,7 @@ class Setup:
     threads: ThreadChoice = field(default_factory=ThreadChoice)
     """Those of the `pool`, if there is one."""
     remembered: Remembered = field(default_factory=Remembered)
+    tally: Tally = field(default_factory=Tally)
     extent: Extent = Extent.ALL
     one_host_s: float | None = None
     """What real steps have taken there."""
@@ -116,6 +118,8 @@ class Run:
     """Whether the replicas compute what one process would on their joined batch."""
     is_sharded: bool = False
     """Whether they store some variable in slices, and so take every step together."""
+    uses_nccl: bool = False
+    """For its gradients."""
     balance: Balance = field(default_factory=Balance)
     """Of the batches that the driver deals."""
     layout: str = ""
@@ -335,7 +339,7 @@ def _plan(surveyed: Survey, setup: Setup, strategy: Strategy | None) -> Run:
     for warning in description.warnings:
         logger.warning(warning)
     run = Run(team, resources, needs.replicas, description, strategy, assets, reasons, measurements)
-    run.is_global, run.is_sharded = needs.is_global, needs.is_sharded
+    run.is_global, run.is_sharded, run.uses_nccl = needs.is_global, needs.is_sharded, needs.uses_nccl
     return run
 
 

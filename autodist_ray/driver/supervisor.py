@@ -8,7 +8,7 @@ import functools
 import threading
 import time
 from concurrent import futures
-from typing import TYPE_CHECKING, Callable, Collection, Iterator, Sequence, TypeVar, Union
+from typing import TYPE_CHECKING, Callable, Collection, ContextManager, Iterator, Sequence, TypeVar, Union
 
 import numpy as np
 
@@ -24,6 +24,8 @@ from autodist_ray.driver import chunks, interrupts
 from autodist_ray.driver.arguments import BUILTIN
 from autodist_ray.driver.chunks import TrainingChunk
 from autodist_ray.driver.hosting import Hosting, State
+from autodist_ray.driver.monitoring import profiles
+from autodist_ray.driver.monitoring.tally import Spent
 from autodist_ray.driver.recovery import policy, snapshots
 from autodist_ray.driver.recovery.changes import Change, Load, Write
 from autodist_ray.driver.recovery.journal import LEAST_BYTES, Journal
@@ -32,7 +34,7 @@ from autodist_ray.driver.recovery.replay import Replay
 from autodist_ray.driver.startup import Run, Setup
 from autodist_ray.driver.state import state_io
 from autodist_ray.errors import AutodistRayError, CheckpointError, TrainingError
-from autodist_ray.protocol.messages import Outcome, Steps
+from autodist_ray.protocol.messages import Outcome, Progress, Steps
 from autodist_ray.strategy.message import Strategy
 
 if TYPE_CHECKING:
@@ -55,7 +57,7 @@ class Supervisor:
     def __init__(
         self, setup: Setup, request: Wanted, strategy: Strategy | None, failure: FailureConfig, patience: Patience
     ) -> None:
-        self.engine = setup.job.engine
+        self.engine, self.tally = setup.job.engine, setup.tally
         self.step_count = 0
         self.failures = 0
         self._failures_before_progress = 0
@@ -110,10 +112,11 @@ class Supervisor:
             while self.state is not State.ENDED:
                 try:
                     if self.state is State.DOWN:
-                        with interrupts.allowed():
+                        with interrupts.allowed(), self._starting():
                             self._hosting.start()
                     if self.state is State.LOADING and needs_state:
-                        self._load()
+                        with self._starting():
+                            self._load()
                     return action(self.run)
                 except BaseException as error:
                     if self.state is State.ENDED or not self._recovers_from(error):
@@ -142,6 +145,12 @@ class Supervisor:
 
         It ends early if the caller is holding a signal back.
         """
+
+        def watch(progress: Sequence[Progress]) -> None:
+            self.tally.follow(progress)
+            if watcher:
+                watcher(progress)
+
         total: dict[str, Outcome] = {}
         steps = steps._replace(hashes_rows=self._journal.replay is not None, backs_up_hashes=self._journal.is_on)
         while True:
@@ -150,8 +159,13 @@ class Supervisor:
             if most is None and self._journal.is_on and self.engine != BUILTIN:
                 most = _AUTODIST_STEPS
             length = steps.length if most is None else min(steps.length, most)
-            chunk = TrainingChunk(steps._replace(length=length), batches and batches.between(0, length), watcher)
-            outcomes = self._train_and_note(chunk)
+            chunk = TrainingChunk(steps._replace(length=length), batches and batches.between(0, length), watch)
+            # What the hosts do not account for goes on sending them the batches.
+            with self.tally.timing(Spent.DATA):
+                outcomes = self._train_and_note(chunk)
+                efforts = {host: [*outcome.efforts.values()] for host, outcome in outcomes.items()}
+                done = outcomes.values()
+                self.tally.note_chunk(efforts, max(each.steps for each in done), sum(each.rows for each in done))
             total = {host: chunks.in_sequence(total.get(host), outcome) for host, outcome in outcomes.items()}
             self.run.compile_s = max((outcome.compile_s for outcome in outcomes.values()), key=sum, default=())
             if self._journal.is_due(self.step_count) and not interrupts.is_pending():
@@ -255,6 +269,9 @@ class Supervisor:
             finally:
                 self._hosting.disconnect()
 
+    def _starting(self) -> ContextManager[None]:
+        return self.tally.timing(Spent.UPKEEP, "recovering" if self.failures else "starting")
+
     def _changing(self, action: Callable[[Run], T], note: Callable[[Run], None]) -> T:
         def whole(run: Run) -> T:
             with interrupts.deferred() if self.engine == BUILTIN else contextlib.nullcontext():
@@ -286,10 +303,11 @@ class Supervisor:
             if self._is_changing and self._journal.replay and self.state is State.RUNNING:
                 self._journal.replay.salvage(self.run)
             if decision is Decision.RETRY:
-                self.failures += 1
+                self.failures, self.tally.failures = self.failures + 1, self.tally.failures + 1
                 step = self._journal.snapshot.header.step if self._journal.snapshot else 0
                 logger.warning("Failure %d of %d; going back to step %d. %s", counted + 1, tries, step, error)
-                self._hosting.stop_but_keep_runners(getattr(error, "host", None))
+                with self._starting():
+                    self._hosting.stop_but_keep_runners(getattr(error, "host", None))
             elif decision is Decision.END or (decision is Decision.KEEP and not self._keeps_state(error)):
                 self._end(policy.why_ended(error))
         except BaseException:
@@ -308,7 +326,7 @@ class Supervisor:
         """`close`, but the last snapshot stays, on the driver."""
         if self.state is State.ENDED:
             return
-        snapshot, left = self._journal.snapshot, None
+        snapshot, left, self.tally.state = self._journal.snapshot, None, "failed"
         try:
             if isinstance(snapshot, snapshots.OnHosts):
                 team = self.run.team
@@ -365,6 +383,7 @@ class Supervisor:
 
     def _train(self, chunk: TrainingChunk, run: Run) -> dict[str, Outcome]:
         self._running, self.has_ended_pass = chunk, False
+        profiles.before_steps(run.team)
         outcomes = chunk.run(run, self._must_stop)
         self._running = None
         if self._journal.replay:
@@ -393,8 +412,11 @@ class Supervisor:
                 logger.warning("A snapshot could not be taken, and will be tried again. %s", error)
                 return None
 
-        if snapshot := self.guarded(attempt):
+        with self.tally.timing(Spent.UPKEEP):
+            snapshot = self.guarded(attempt)
+        if snapshot:
             self._journal.begin(snapshot)
+            self.tally.snapshot_at = time.monotonic()
         else:
             self._journal.postpone(self.step_count)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
+import sys
 import weakref
 from typing import TYPE_CHECKING, Any, Mapping
 
@@ -16,6 +17,8 @@ from autodist_ray.cluster.pool import Pool
 from autodist_ray.common.log import announce
 from autodist_ray.driver import arguments, model
 from autodist_ray.driver.arguments import Builder
+from autodist_ray.driver.monitoring import profiles
+from autodist_ray.driver.monitoring.reporter import Reporter
 from autodist_ray.driver.startup import Setup
 from autodist_ray.driver.state import checkpoints
 from autodist_ray.driver.supervisor import Supervisor
@@ -78,8 +81,13 @@ class Training:
         self._seed = job.seed
         self.supervisor = Supervisor(setup, request, ready, failure, arguments.first_patience(failure_config, failure))
         self._copy: ModelCopy | None = None
-        self._open = contextlib.ExitStack()
+        self._open, reporter = contextlib.ExitStack(), Reporter(setup.tally)
         self._open.callback(self.supervisor.close)
+        self._open.callback(reporter.finish)
+        reporter.start()
+        # A script that has not imported Keras by now should not have to wait for that.
+        if engine == arguments.BUILTIN and "keras" in sys.modules:
+            self._open.enter_context(profiles.following())
         self.close = weakref.finalize(self, self._open.close)
         if pool is None:
             announce(self.supervisor.run.layout)

@@ -173,6 +173,7 @@ class Needs(NamedTuple):
     """Whether the replicas' batches are joined."""
     is_sharded: bool = False
     """Whether they store some variable in slices."""
+    uses_nccl: bool = False
 
 
 class Payload(Protocol):
@@ -296,6 +297,10 @@ class Effort(NamedTuple):
     seconds: float
     busy_s: float
     """Those in which it waited for no peer."""
+    input_s: float = 0.0
+    """Those of them in which it read or decoded its batches."""
+    has_traced: bool = False
+    """Whether it has run a trace for the first time, which takes far longer than a step."""
 
 
 class Outcome(NamedTuple):

@@ -74,6 +74,7 @@ class Status:
 
     def __init__(self) -> None:
         self.ticks = self.rows = self.steps = 0
+        self.input_s = 0.0
         self.step_number: int | None = None
         """While a batch is read or run."""
         self.waiting_for: Callable[[], str | None] = lambda: None

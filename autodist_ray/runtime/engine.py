@@ -183,8 +183,14 @@ class BuiltinEngine(StateAccess):
         plan = self._plan(strategy, description)
         replicas = plan.strategy.replicas
         has_servers = plan.uses_tf_collectives and len(plan.ranks) > 1
+        uses_nccl = plan.uses_tf_collectives and plan.device_way is Way.NCCL
         return Needs(
-            replicas, has_servers, rebuild=has_servers, is_global=plan.is_global, is_sharded=bool(plan.sharded)
+            replicas,
+            has_servers,
+            rebuild=has_servers,
+            is_global=plan.is_global,
+            is_sharded=bool(plan.sharded),
+            uses_nccl=uses_nccl,
         )
 
     def reserve_port(self) -> str:

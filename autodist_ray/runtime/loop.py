@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import time
 from typing import Callable
 
 from autodist_ray.compat import tf_internals
@@ -35,7 +36,9 @@ def run_steps(
         if trains:
             replica.undo.remember(gate.done)
         mark(Activity.INPUT)
+        start, waited_before = time.monotonic(), replica.links.waited_s
         batch = replica.prefetch.next(source, wrap_around=not (to_end or replica.starts_passes_together))
+        replica.status.input_s += max(time.monotonic() - start - (replica.links.waited_s - waited_before), 0)
         batch, most = agreement.begin(batch, gate.done)
         if most > 0:
             mark(Activity.COMPUTE)

@@ -33,6 +33,7 @@ def train(replica: Replica, feed: BatchSource, steps: Steps) -> Outcome:
     if steps.shares:
         feed.coming()  # Fetching a call's arrays is the links' time, and not this replica's.
     rows_before, waited_before, start = replica.status.rows, replica.links.waited_s, time.monotonic()
+    input_before, traces_before = replica.status.input_s, traces.used
     if traces is replica.training:
         metrics.open(replica.rank)
     gate.begin()
@@ -41,7 +42,8 @@ def train(replica: Replica, feed: BatchSource, steps: Steps) -> Outcome:
     with replica.backup.for_one_call(steps.backs_up_hashes) if steps.hashes_rows else contextlib.nullcontext():
         last = run_steps(replica, feed, replica.profiling if steps.profiled else traces, metrics, steps, gate)
     seconds, rows = time.monotonic() - start, replica.status.rows - rows_before
-    effort = Effort(gate.done, rows, seconds, seconds - (replica.links.waited_s - waited_before))
+    busy_s, input_s = seconds - (replica.links.waited_s - waited_before), replica.status.input_s - input_before
+    effort = Effort(gate.done, rows, seconds, busy_s, input_s, gate.done == 1 and traces.used != traces_before)
     gate.end()
     replica.status.step_number = None
     intervals = {replica.rank: replica.timeline.take() if steps.profiled else []}

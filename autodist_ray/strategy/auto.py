@@ -18,7 +18,12 @@ from autodist_ray.strategy.graph_item import GraphItem, VariableSpec
 from autodist_ray.strategy.message import Strategy, StrategyBuilder
 from autodist_ray.strategy.resource_spec import ResourceSpec
 
-REDUCE, COMPRESS, OWN, SPLIT = "all-reduce", "compressed all-reduce", "one owner", "split over owners"
+REDUCE, COMPRESS, OWN, SPLIT = (
+    "all-reduce",
+    "compressed all-reduce",
+    "one parameter server",
+    "split over parameter servers",
+)
 FACTORS, SLICES, LOW_RANK, SHARD = "factors", "split update", "low rank", "sharded"
 _COMPRESSORS = {COMPRESS: "HorovodCompressorEF", LOW_RANK: "PowerSGDCompressor"}
 _POWER_SGD = COMPRESSIONS["PowerSGDCompressor"]

@@ -11,7 +11,7 @@ from tests.support.tiers import quick
 PRINTED = {
     "README": r"'loss': (0\.00|[\d.]+e-)",
     "api": r"step 50: 2\.00",
-    "architecture": r"Exchanges inside a step",
+    "architecture": r"Collectives inside a step",
     "clusters": r"Replicas \(2\)",
     "from-raysgd": r"train_loss.*validation_loss",
     "from-tf-distribute": r"loss 0\.00\d\d on 1 replica",

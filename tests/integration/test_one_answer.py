@@ -91,8 +91,9 @@ def test_drawn_strategies():
         print("seed", seed)
         optimizers = [draw.choice(["sgd", "adagrad"]), *draw.sample(sorted(zoo.OPTIMIZERS), 2)]
         explained.append(check(Drawn(seed), optimizers, counts)[1])
-    for path in ("XLA has compiled", "split update", r"kernel\S* .* dense +1 +all-reduce .*factors", "PS on", "NCCL"):
+    for path in ("XLA has compiled", "split update", r"kernel\S* .* dense +1 +all-reduce .*factors", "PS on"):
         assert re.search(path, "\n".join(explained)), path
+    assert "NCCL" not in "\n".join(explained)  # Some of the strategies say so, but these replicas are CPUs.
 
 
 def test_auto():

@@ -52,7 +52,7 @@ def test_auto_counts_rows_keeps_within_memory_and_says_why():
     with mixed(Auto(cluster=ClusterCosts(memory=2.5e6)), (1, 1)) as trainer:
         text = trainer.explain()
         trainer.train()
-    assert "table:0 (200 rows a step): split over owners; all-reduce would not fit" in text
+    assert "table:0 (200 rows a step): split over parameter servers; all-reduce would not fit" in text
     assert "[6000, 128]  3.1 MB" in text
 
 

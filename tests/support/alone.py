@@ -60,7 +60,7 @@ def assert_as_alone(program, *arguments, **options):
 
 def exchanged(explained, kind):
     """The ops that `explain()` lists as exchanged in that way, each with the bytes that it gives."""
-    table = explained.explain().partition("Exchanges inside a step")[2].partition("\n\n")[0]
+    table = explained.explain().partition("Collectives inside a step")[2].partition("\n\n")[0]
     cells = (re.split(r"\s{2,}", line.strip()) for line in table.splitlines()[2:])
     return {row[3]: row[2] for row in cells if len(row) > 3 and row[1] == kind}
 

@@ -16,14 +16,16 @@ from autodist_ray.compiler.draws import Draws
 from autodist_ray.compiler.partition.exchanges import Collect
 from autodist_ray.compiler.partition.propagate import propagate
 from autodist_ray.compiler.partition.split import Part, Role, Split, placed
+from autodist_ray.compiler.sharding.ops import Cut, Stored
 from autodist_ray.compiler.trace.tracer import Tracer
 from autodist_ray.compiler.trace.whole import TraceSettings, WholeTracer
 from autodist_ray.model.randomness import is_seed
 from autodist_ray.runtime.steps.fake_exchanges import FakeExchanges
-from autodist_ray.runtime.steps.lowering import Lowering
+from autodist_ray.runtime.steps.lowering import Lowering, on_slices
 from autodist_ray.runtime.steps.messages import Messages
 from autodist_ray.runtime.sync.reach import by_hosts
 from autodist_ray.runtime.sync.siblings import Siblings
+from autodist_ray.runtime.sync.slice_collectives import SliceCollectives
 
 CPU = "/device:CPU:0"
 
@@ -57,10 +59,13 @@ def reach_of(collectives, hosts, siblings, devices=None):
 class Compiled:
     """`arrays` are cut along their first axis into `lengths`. `open_axes` are left open in the trace.
 
-    A result has the outputs of so many `steps`, and then the variables that they have written.
+    A result has the outputs of so many `steps`, and then the variables that they have written. With `moves_rows`,
+    True or False, every variable of floats that is long enough is sharded.
     """
 
-    def __init__(self, function, arrays, lengths, open_axes=(), uses_rules=True, settings=None, steps=1):
+    def __init__(
+        self, function, arrays, lengths, open_axes=(), uses_rules=True, settings=None, steps=1, moves_rows=None
+    ):
         shape = lambda array: [None if axis in open_axes else size for axis, size in enumerate(array.shape)]
         types = tuple(tf.TensorSpec(shape(array), tf.constant(array).dtype) for array in arrays)
         self.whole = WholeTracer(function, Draws(0)).trace(types, settings or TraceSettings())
@@ -71,6 +76,11 @@ class Compiled:
         self.propagation = propagate(self.whole.step, inputs, bases, {}, on_gpus, uses_rules, all(lengths))
         variables = self.whole.step.variables
         self._first_values = {handle: variables[handle].numpy() for handle in self.whole.step.writers()}
+        size = len(lengths)
+        floats = {handle: each for handle, each in variables.items() if each.dtype.is_floating and each.shape.rank}
+        long_enough = {handle for handle, each in floats.items() if each.shape[0] >= size and moves_rows is not None}
+        self._sharded = {handle: floats[handle].numpy() for handle in floats if handle in long_enough}
+        self._moves_rows = moves_rows
         self._shown = [handle for handle in self._first_values if not is_seed(variables[handle])]
 
     def alone(self):
@@ -89,8 +99,17 @@ class Compiled:
             collectives.endpoint.waits_in_vain = lambda: bool(errors)
             own = {handle: tf.Variable(values) for handle, values in self._first_values.items()}
             reach = reach_of(collectives, hosts, siblings)
-            lowering = self._lowering(Messages(reach, lambda *_: None, trains=True))
+            messages = Messages(reach, lambda *_: None, trains=True)
+            messages.slices = SliceCollectives(reach, True, True)
             with mock.patch.dict(self.whole.step.variables, own):
+                stored = {}
+                for handle, values in self._sharded.items():
+                    own[handle] = tf.Variable(values[messages.slices.own(len(values))])
+                    cut = Cut(values.shape, 0, handle.number)
+                    stored[id(self.whole.step.variables[handle])] = Stored(own[handle], cut, self._moves_rows)
+                whole, propagation = on_slices(self.whole, self._split, self.propagation, stored, True)
+                self.propagation.failures.update(propagation.failures)
+                lowering = Lowering(whole, self._split, propagation, messages, self._is_static)
                 return lowering, _traced(lowering), own
 
         def run(replica, share):
@@ -109,7 +128,13 @@ class Compiled:
         with connected(len(lengths)) as everyone, ThreadPoolExecutor(len(lengths)) as threads:
             hosts = hosts_for(lengths)
             siblings = [Siblings(own, CPU, everyone[own[0]].endpoint) if len(own) > 1 else None for own in hosts]
-            return list(threads.map(run, list(map(prepared, everyone)), shares))
+            by_rank = list(threads.map(run, list(map(prepared, everyone)), shares))
+        for place, handle in enumerate(self._shown, -len(self._shown)):
+            if handle in self._sharded:
+                whole = np.concatenate([results[place] for results in by_rank])
+                for results in by_rank:
+                    results[place] = whole
+        return by_rank
 
     def gathered(self):
         """The ops whose rows are made whole, but for the function's results."""

@@ -2,8 +2,11 @@
 
 A program chains the smooth blocks of this file with those of `rude_ops.py`, and takes two steps, so that its variables
 and its random streams count too. `python -m tests.support.random_programs 5000` runs the first 5,000.
+With `--move weights` or `--move rows` its variables are sharded, and it also passes through a kernel that it trains.
 """
 
+import argparse
+import functools
 import gc
 import itertools
 import multiprocessing
@@ -15,7 +18,7 @@ import numpy as np
 import tensorflow as tf
 
 from autodist_ray.common import tracebacks
-from tests.support import lowered, rude_ops
+from tests.support import lowered, rude_ops, sharding
 
 
 def _axis(t, r):
@@ -116,6 +119,33 @@ OTHERS = [
 ]
 
 
+def _through(kernel, t, r):
+    """Each number becomes a vector, which meets the kernel in one of several ways."""
+    wide = tf.sin(t[..., None] * tf.range(1.0, 9))
+    ids = tf.reshape(tf.range(tf.size(t)) * 5 % 8, tf.shape(t))
+    ways = [
+        lambda: wide @ kernel,
+        lambda: tf.matmul(wide, kernel, transpose_b=True),
+        lambda: tf.einsum("...a,ba->...b", wide, tf.transpose(kernel) * 2 + kernel),
+        lambda: tf.einsum("ab,...a->...b", kernel, wide) + tf.reduce_sum(kernel * kernel) / 64,
+        lambda: tf.tensordot(wide, tf.reshape(kernel, [8, 2, 4]), 1)[..., 0],
+        lambda: (tf.gather(kernel, ids) * wide) @ kernel,
+        lambda: wide * kernel[3],
+    ]
+    return tf.reduce_mean(r.choice(ways)(), -1)
+
+
+def _training(function, kernel):
+    """The last result of the function is the kernel's gradient."""
+
+    def train(x):
+        *results, gradient = function(x)
+        kernel.assign_sub(0.01 * gradient)
+        return results
+
+    return train
+
+
 def _lengths(r):
     """Each replica's rows. In a short last batch, some have none."""
     size = r.choice([2, 3, 3, 3, 3, 7])
@@ -136,7 +166,7 @@ def _values(kind, shape, draws):
     return values
 
 
-def _program(seed):
+def _program(seed, move):
     """What it is, and its trace with the results of two steps alone. Raises if TensorFlow itself refuses it."""
     choices = random.Random(seed)
     lengths, draws = _lengths(choices), np.random.RandomState(choices.randrange(2**32))
@@ -144,6 +174,7 @@ def _program(seed):
     kind = choices.choice(["random", "random", "random", "equal", "equal", "zero", "infinite", "NaN"])
     weight = tf.Variable(_values("equal" if kind == "equal" else "random", shape[-1:], draws))
     bank, names = tf.Variable(draws.randn(64).astype("float32"), trainable=False), []
+    kernel = tf.Variable(np.random.RandomState(0).randn(8, 8).astype("float32"))
 
     def program(x):
         own, made, state = random.Random(seed), [x * weight], rude_ops.State(weight, bank, [])
@@ -154,26 +185,30 @@ def _program(seed):
             result = block(given, own, state) if is_rude else block(given, own)
             names.append(block.__name__)
             made += [result] if result.shape.rank else []
-        return [*made[-2:], *state.shown]
+            made += [_through(kernel, made[-1], own)] if move and own.random() < 0.4 else []
+        return [*made[-2:], *state.shown, *([_through(kernel, made[-1], own)] if move else [])]
 
     open_axes, arrays = choices.choice([(), (0,), (0,), (0, 1)]), [_values(kind, shape, draws)]
     # AutoGraph would find nothing to convert, and take a quarter of the time.
-    function = tf.autograph.experimental.do_not_convert(lowered.with_gradients(program, weight))
-    compiled = lowered.Compiled(function, arrays, lengths, open_axes, choices.random() > 0.05, steps=2)
+    function = lowered.with_gradients(program, weight, *([kernel] if move else []))
+    function = tf.autograph.experimental.do_not_convert(_training(function, kernel) if move else function)
+    options = {"steps": 2, "moves_rows": move and move == "rows"}
+    compiled = lowered.Compiled(function, arrays, lengths, open_axes, choices.random() > 0.05, **options)
     return f"{kind} {shape} as {lengths}, open {open_axes}, {' '.join(names)}", compiled, compiled.alone()
 
 
-def failure(seed):
+def failure(seed, move=None):
     """What went wrong with one program, if anything. A rule that raises costs only time, but is a fault too."""
     for attempt in itertools.count():
         try:
-            about, compiled, expected = _program(f"{seed}/{attempt}")
+            about, compiled, expected = _program(f"{seed}/{attempt}", move)
             break
         except Exception as error:
             if lowered.is_ours(error) or attempt > 20:
                 return f"program {seed}: {type(error).__name__}: {error}"
     try:
-        lowered.assert_equal_outputs(compiled.on_replicas(), expected, 1e-4)
+        with sharding.noting_ops():
+            lowered.assert_equal_outputs(compiled.on_replicas(), expected, 1e-4)
         assert not compiled.propagation.failures, compiled.propagation.failures.values()
     except Exception as error:
         return f"program {seed}, {about}: {' '.join(tracebacks.message(error).split())}"
@@ -183,14 +218,17 @@ def failure(seed):
 if __name__ == "__main__":
     import tests.conftest  # noqa: F401
 
-    *first, count = map(int, sys.argv[1:])
-    seeds, failed = range(*first, count), 0
+    parser = argparse.ArgumentParser()
+    parser.add_argument("range", type=int, nargs="+")
+    parser.add_argument("--move", choices=["weights", "rows"])
+    options = parser.parse_args()
+    seeds, failed, failure_of = range(*options.range), 0, functools.partial(failure, move=options.move)
     # TensorFlow never frees all that a trace has made, and slows down. So each process takes only some programs, and
     # is forked from one that has imported the libraries.
     processes = multiprocessing.get_context("forkserver")
     processes.set_forkserver_preload(["tensorflow", "keras"])
     with processes.Pool(len(os.sched_getaffinity(0)), gc.disable, maxtasksperchild=1) as pool:
-        for number, text in enumerate(pool.imap(failure, seeds, chunksize=50), 1):
+        for number, text in enumerate(pool.imap(failure_of, seeds, chunksize=50), 1):
             if not number % 250:
                 print(f"{number} programs so far.", flush=True)
             if not text:

@@ -1,8 +1,10 @@
 """Every layer, loss, reduction and metric of Keras, against Keras alone. `python -m tests.support.sweep` runs all.
 
 Several cases share a model, each with its own branch and output. The last step of the epoch has 1 row, 1 and none.
+With `--move weights` or `--move rows`, only the layers are run, under `FullySharded`.
 """
 
+import argparse
 import functools
 import inspect
 import sys
@@ -13,6 +15,7 @@ import numpy as np
 import tensorflow as tf
 from keras import layers, losses, metrics, ops
 
+from autodist_ray.strategy import FullySharded
 from tests.support import alone
 
 ROWS, BATCH, STEPS, CLASSES = 13, 11, 5, 4
@@ -196,7 +199,7 @@ def groups():
     return found
 
 
-def failures(cases):
+def failures(cases, move=None):
     """What differs from Keras, and the ops whose rows are gathered for no reason."""
 
     def program(random):
@@ -205,7 +208,7 @@ def failures(cases):
         return model, model.fit(batches, shuffle=False, verbose=0).history
 
     expected = alone.outcome(program)
-    with alone.block() as distribution:
+    with alone.block(move and FullySharded(move, min_bytes=0)) as distribution:
         found = alone.outcome(program)
         exchanges = distribution._session.programs[0].supervisor.run.description.step.exchanges
     # No other size is a multiple of the batch's.
@@ -218,12 +221,12 @@ def failures(cases):
     return wrong
 
 
-def main(numbers):
+def main(numbers, move):
     failed = 0
     for number, group in enumerate(groups()):
-        if number in numbers or not numbers:
+        if (number in numbers or not numbers) and (group[0].family == "layer" or not move):
             try:
-                wrong = failures(group)
+                wrong = failures(group, move)
             except Exception as error:
                 wrong = [f"{type(error).__name__}: {error}"]
             failed += bool(wrong)
@@ -236,5 +239,8 @@ if __name__ == "__main__":
     import tests.conftest  # noqa: F401
     from tests.support.threads import in_threads
 
+    parser = argparse.ArgumentParser()
+    parser.add_argument("numbers", type=int, nargs="*")
+    parser.add_argument("--move", choices=["weights", "rows"])
     with in_threads():
-        sys.exit(main(list(map(int, sys.argv[1:]))))
+        sys.exit(main(**vars(parser.parse_args())))

@@ -167,7 +167,7 @@ def test_tf_keras_normalizes_without_gathering_rows(kind, axis):
     assert_as_alone(program)
     with block() as distribution:
         program(np.random.RandomState(0))
-        exchanges = str(distribution.explain()).partition("Exchanges inside a step")[2]
+        exchanges = str(distribution.explain()).partition("Collectives inside a step")[2]
     assert "MatMul" in exchanges
     assert " rows " not in exchanges
     assert "Adam/ReadVariableOp" not in exchanges

@@ -38,3 +38,9 @@ def test_what_does_not_mix_rows_gathers_none(name, open_axes):
 @pytest.mark.parametrize("seed", [*range(4), *quick(range(4, 12)), 462])
 def test_a_random_program(seed):
     assert random_programs.failure(seed) is None
+
+
+@pytest.mark.parametrize("move", ["weights", "rows"])
+@pytest.mark.parametrize("seed", quick(range(10), 0, 1))
+def test_a_random_program_on_sharded_variables(seed, move):
+    assert random_programs.failure(seed, move) is None

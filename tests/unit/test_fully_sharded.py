@@ -110,7 +110,7 @@ MODELS = {
     "a table under Adam": on_words(lambda: recurrent(optimizers.Adam(clipnorm=0.1))),
     "LoRA and a frozen table": on_words(with_lora),
     "accumulation and averages": on_numbers(with_averages),
-    "regularizers": on_numbers(lambda: mlp(kernel_regularizer="l1_l2")),
+    "regularizers": on_numbers(lambda: mlp(kernel_regularizer=keras.regularizers.L1L2(0.01, 0.02))),
     "a loss scale": on_numbers(lambda: mlp(optimizers.LossScaleOptimizer(optimizers.SGD(0.1), 2.0**127))),
     "a constraint": on_numbers(lambda: mlp(kernel_constraint=keras.constraints.MaxNorm(0.5))),
     "Lamb": on_numbers(lambda: mlp(optimizers.Lamb(0.01, global_clipnorm=0.1, gradient_accumulation_steps=2))),

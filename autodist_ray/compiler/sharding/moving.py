@@ -83,7 +83,7 @@ def look_up(scope: Scope, node: Node, table: tf.Tensor, ids: tf.Tensor) -> tf.Te
     cut, slices = detail_of(node).cut, scope.slices
     flat = tf.reshape(tf.cast(ids, tf.int64), [-1])
     is_wrong = (flat < 0) | (flat >= cut.length)
-    said = ["These indices are not in", f"[0, {cut.length}):", tf.boolean_mask(flat, is_wrong)]
+    said = [f"These indices are not in [0, {cut.length}):", tf.boolean_mask(flat, is_wrong)]
     with tf.control_dependencies(
         [tf.raw_ops.Assert(condition=~tf.reduce_any(is_wrong), data=said, name=f"{node.name}_n{node.origin}")]
     ):

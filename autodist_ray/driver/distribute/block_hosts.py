@@ -18,6 +18,8 @@ from autodist_ray.compat import tf_internals
 from autodist_ray.driver import arguments, layout, startup
 from autodist_ray.driver.arguments import Builder
 from autodist_ray.driver.measuring import Remembered
+from autodist_ray.driver.monitoring.reporter import Reporter
+from autodist_ray.driver.monitoring.tally import Tally
 from autodist_ray.driver.startup import Extent, Run
 from autodist_ray.driver.state.routes import Routes
 from autodist_ray.driver.supervisor import Supervisor
@@ -36,9 +38,16 @@ _SURELY_FITS_BYTES = 256 << 20
 
 
 class BlockHosts:
-    """The arguments are `distribute`'s, and are checked at once."""
+    """The arguments are `distribute`'s, and are checked at once. `script` names the block in the cluster's status."""
 
-    def __init__(self, builder: Builder, scaling: Scaling, failure: Failure, batch_statistics: Statistics) -> None:
+    def __init__(
+        self,
+        builder: Builder,
+        scaling: Scaling,
+        failure: Failure,
+        batch_statistics: Statistics,
+        script: str | None = None,
+    ) -> None:
         engine, chosen, ready = arguments.choose_engine(builder)
         if engine != arguments.BUILTIN:
             raise UnsupportedError("distribute() needs Keras 3, and a builder from autodist_ray.strategy.")
@@ -53,6 +62,10 @@ class BlockHosts:
         self._remembered, self._announced = Remembered(), ""
         self._has_preloaded = False
         self._connection: Connection | None = None
+        self.tally = Tally()
+        self._reporter = Reporter(self.tally, script)
+        self.in_cluster = 0
+        """How many hosts could train, when it last connected."""
 
     def connect(self) -> None:
         if self._connection is None:
@@ -60,6 +73,8 @@ class BlockHosts:
             self._connection = Connection(self._request)
             is_free_to = getattr(self._request, "use_gpu", False) is None and "GPU" in ray.cluster_resources()
             self.on_gpus = is_free_to or any(gpus for _, gpus in shapes)
+            self.in_cluster = sum(bool(node.gpus if self.on_gpus else node.cpus) for node in placement.nodes_in_reach())
+            self._reporter.start()
 
     def preload(self, only_first: bool) -> None:
         """Once. `only_first` holds where the number of hosts is open."""
@@ -97,7 +112,7 @@ class BlockHosts:
             engine, builder, ready = arguments.choose_engine(self._builder if trains else self._for_inference(nbytes))
             setup = setup_for(engine, builder, {"model": model}, self._failure.timeout_s, self.pool, is_shipped=True)
             setup = dataclasses.replace(setup, extent=own, remembered=self._remembered, first_values=first_values)
-            setup = dataclasses.replace(setup, one_host_s=one_host_s, input_s=input_s)
+            setup = dataclasses.replace(setup, one_host_s=one_host_s, input_s=input_s, tally=self.tally)
             supervisor = Supervisor(setup, self._request, ready, self._failure, self._patience)
             run = supervisor.run
             self.on_gpus = all(device.device_type is DeviceType.GPU for device in run.replicas)
@@ -131,5 +146,6 @@ class BlockHosts:
         finally:
             self.pool.threads.forget()
             self._remembered, self._has_preloaded = Remembered(), False
+            self._reporter.finish()
             if connection:
                 connection.close()

@@ -8,7 +8,7 @@ import functools
 import itertools
 import threading
 from collections import deque
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, ContextManager, Sequence
 
 import keras
 import numpy as np
@@ -32,6 +32,7 @@ from autodist_ray.driver.distribute.step_marks import StepMarker
 from autodist_ray.driver.distribute.tape import Tape
 from autodist_ray.driver.distribute.tracing import ModelTracing
 from autodist_ray.driver.fit.batch_hooks import Callbacks, needs_batches
+from autodist_ray.driver.monitoring.tally import Spent
 from autodist_ray.errors import TrainingError
 from autodist_ray.payload.batches import SentBatch, TensorBatch
 from autodist_ray.payload.decoded import Unfinished
@@ -77,6 +78,8 @@ class KerasCall:
             store.pull()
             store.on_fetch = tape.note
             self._stack.callback(setattr, store, "on_fetch", None)
+        if self.in_loop and self.phase is Phase.TRAIN:
+            self._stack.enter_context(self._session.tally.step_of_a_loop())
         if self._outer is None:
             self._stack.callback(self._settle)
         _thread.call = self
@@ -115,7 +118,8 @@ class KerasCall:
         self._is_waited_for |= is_hooked and phase is Phase.TRAIN and per_execution == 1
         pace = None if is_hooked else self._session.pace(self.model, phase)
         send_ahead = functools.partial(self._send_ahead, phase)
-        return EpochIterator(source, phase, arguments["steps_per_epoch"], per_execution, pace, send_ahead)
+        waiting = functools.partial(self._waiting_for_data, phase)
+        return EpochIterator(source, phase, arguments["steps_per_epoch"], per_execution, pace, send_ahead, waiting)
 
     def wrap(self, phase: Phase, is_new: bool) -> None:
         """Have Keras's step function take chunks too. Unless it `is_new`, it may have run outside any block."""
@@ -130,7 +134,8 @@ class KerasCall:
     def run(self, chunk: Chunk) -> Nest:
         """The last logs, or the predictions."""
         phase = chunk.phase
-        batches: Sequence[SentBatch] = list(chunk.batches)
+        with self._waiting_for_data(phase):
+            batches: Sequence[SentBatch] = list(chunk.batches)
         if not (batches or chunk.outputs):
             raise StopIteration
         function, starts_epoch = getattr(self.model, phase.function).of_keras, chunk.starts_epoch
@@ -149,6 +154,9 @@ class KerasCall:
         self._logs = taken[-1]
         return self._logs
 
+    def _waiting_for_data(self, phase: Phase) -> ContextManager[None]:
+        return self._session.tally.timing(Spent.DATA) if phase is Phase.TRAIN else contextlib.nullcontext()
+
     def _unwrap(self, phase: Phase) -> None:
         function = getattr(self.model, phase.function)
         setattr(self.model, phase.function, getattr(function, "of_keras", function))
@@ -162,7 +170,9 @@ class KerasCall:
             return 1, [function([batches[0].load()]) if tracing.phase is Phase.PREDICT else self._logs]
         whole = tracing.for_batch(batches[0], session.settings(tracing))
         if why := tracing.why_it_stays(whole) or self._why_it_spoils_the_tape(whole):
-            session.notices.say_once(f"With {why}, the model {self.model.name} runs on the driver alone.")
+            trains = tracing.phase is Phase.TRAIN
+            session.notices.stays(f"With {why}, the model {self.model.name} runs on the driver alone.", trains)
+            session.tally.steps_on_driver += trains
             session.leave_to_driver()
             return 1, [function([batches[0].load()])]
         tracing.draws.follow_seeding()
@@ -245,6 +255,7 @@ class KerasCall:
             step = functools.partial(_loaded_step, function, batch)
             with interrupts.deferred():
                 results.append(detour.train(step) if tracing.phase is Phase.TRAIN else step())
+            self._session.tally.steps_on_driver += tracing.phase is Phase.TRAIN
             if not detour.is_on:
                 break
         return len(results), results

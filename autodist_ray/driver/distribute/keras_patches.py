@@ -10,6 +10,7 @@ import keras
 import tensorflow as tf
 
 from autodist_ray.compat.hooks import Handler
+from autodist_ray.compat.keras_internals import counter, inner
 from autodist_ray.compat.keras_loops import has_own_strategy
 from autodist_ray.compat.patches import PatchSet
 from autodist_ray.compiler.ir import Nest
@@ -65,9 +66,21 @@ def _call(run: Callable[[], Nest], model: keras.Model, phase: Phase, callbacks: 
                         return run()
             why = "another thread in a call" if phase is Phase.TRAIN else None
         if why:
-            block.notices.say_once(f"With {why}, the model {model.name} runs on the driver alone.")
-    with blocks.on_driver():
-        return run()
+            block.notices.stays(f"With {why}, the model {model.name} runs on the driver alone.", phase is Phase.TRAIN)
+    counted = block.tally if block and phase is Phase.TRAIN and tf.executing_eagerly() else None
+    before = _steps_of(model) if counted else 0
+    try:
+        with blocks.on_driver():
+            return run()
+    finally:
+        if counted:
+            counted.steps_on_driver += max(_steps_of(model) - before, 0)
+
+
+def _steps_of(model: keras.Model) -> int:
+    """A model that keeps its optimizers to itself, as a GAN may, shows none."""
+    optimizer = getattr(model, "optimizer", None)
+    return int(counter(inner(optimizer))) if isinstance(optimizer, keras.Optimizer) else 0
 
 
 def _why_it_stays(model: keras.Model, phase: Phase, in_loop: bool) -> str | None:

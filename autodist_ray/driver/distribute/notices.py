@@ -1,4 +1,4 @@
-"""Names what stays on the driver, once for each thing."""
+"""Names what stays on the driver, once for each thing. Under `strict`, it refuses what would train there."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from autodist_ray.common.log import logger
 from autodist_ray.common.tracebacks import is_users
+from autodist_ray.errors import UnsupportedError
 
 _EAGER = (
     "The loop in {} trains eagerly, so it stays on the driver. To run it on the cluster, put its step, from the "
@@ -20,12 +21,16 @@ _TURNED_OFF = "With tf.config.run_functions_eagerly(True), the loop in {} trains
 
 
 class Notices:
-    def __init__(self) -> None:
+    def __init__(self, is_strict: bool) -> None:
+        self.is_strict = is_strict
         self._said: set[str] = set()
         self._named: weakref.WeakValueDictionary[int, tf.Variable] = weakref.WeakValueDictionary()
         self._differentiated: weakref.WeakValueDictionary[int, tf.Variable] = weakref.WeakValueDictionary()
 
-    def say_once(self, text: str) -> None:
+    def stays(self, text: str, trains: bool) -> None:
+        """Call it before the thing runs."""
+        if trains and self.is_strict:
+            raise UnsupportedError(f"{text} The block is strict, which makes that an error.")
         if text not in self._said:
             self._said.add(text)
             logger.warning(text)
@@ -34,11 +39,11 @@ class Notices:
         """Unless one of these variables has been named."""
         is_new = not any(id(variable) in self._named for variable in variables)
         self._named.update({id(variable): variable for variable in variables})
-        if is_new:
-            self.say_once(text)
+        if is_new or self.is_strict:
+            self.stays(text, trains=True)
 
     def updated_eagerly(self, variables: Sequence[tf.Variable]) -> None:
-        if variables and id(variables[0]) not in self._named:
+        if variables and (self.is_strict or id(variables[0]) not in self._named):
             frame = next(_users_frames(), None)
             # A function, and not a line: a loop may have several optimizers.
             place = f"{frame.f_code.co_name} of {frame.f_code.co_filename}" if frame else "a library"

@@ -12,6 +12,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import sys
 import threading
 import weakref
 from collections import defaultdict
@@ -20,6 +21,7 @@ from typing import Callable, Sequence, TypeVar
 import keras
 
 from autodist_ray.cluster import placement
+from autodist_ray.cluster.team import Team
 from autodist_ray.compat import tf_internals, watching
 from autodist_ray.compiler.trace.whole import TraceSettings, WholeStep
 from autodist_ray.driver.distribute.block_hosts import BlockHosts
@@ -34,6 +36,7 @@ from autodist_ray.driver.distribute.store import Store
 from autodist_ray.driver.distribute.tracing import Tracing
 from autodist_ray.driver.distribute.verifying import Verifier
 from autodist_ray.driver.hosting import State
+from autodist_ray.driver.monitoring.tally import Spent
 from autodist_ray.driver.report.explain import Explanation
 from autodist_ray.driver.startup import Extent, Run
 from autodist_ray.errors import TrainingError, UnsupportedError
@@ -49,15 +52,22 @@ _MOST_FIRST_READERS = 4
 
 
 class Session:
-    """With a `verifier`, the first steps of each function are also taken on the driver."""
+    """With a `verifier`, the first steps of each function are also taken on the driver.
 
-    def __init__(self, hosts: BlockHosts, verifier: Verifier | None = None) -> None:
-        self.hosts, self.verifier = hosts, verifier
+    If it `is_strict`, what would train on the driver raises. If it `explains`, it prints each new plan.
+    """
+
+    def __init__(
+        self, hosts: BlockHosts, verifier: Verifier | None = None, is_strict: bool = False, explains: bool = False
+    ) -> None:
+        self.hosts, self.verifier, self.tally = hosts, verifier, hosts.tally
+        self._explains = explains
+        self._explained_runs: weakref.WeakSet[Team] = weakref.WeakSet()
         self.in_use = threading.RLock()
         """Held for the length of a call."""
         self._starting = threading.RLock()
         """Held while one program replaces others."""
-        self.notices = Notices()
+        self.notices = Notices(is_strict)
         self.store = Store()
         self._thread: int | None = None
         """The one that has run a step last."""
@@ -100,7 +110,7 @@ class Session:
         function = Function(tracing, whole, batch, in_loop, whole in self._has_run, self.verifier is None)
         others = [self._facts_of(other) for other in self.programs if other is not program]
         if layout := layout_for(function, self._facts_of(program) if program else None, others):
-            with self._starting:
+            with self._starting, self.tally.timing(Spent.UPKEEP, "starting"):
                 program = self._start(layout, batch)
             if self.hosts.on_gpus != whole.settings.on_gpus:
                 return None
@@ -159,7 +169,7 @@ class Session:
 
     def detour_for(self, model: keras.Model, whole: WholeStep, batch: SentBatch) -> Detour | None:
         """If a Keras call's steps are faster on the driver, or are now to be tried there."""
-        if not self.hosts.follows_timing or self.verifier:
+        if not self.hosts.follows_timing or self.verifier or self.notices.is_strict:
             return None
         detour, home = self._detours.setdefault(model, Detour()), self._home_of(whole, None)
         if not detour.is_on:
@@ -185,6 +195,9 @@ class Session:
         return self.verifier is not None and self.verifier.wants(tracing)
 
     def run(self, tracing: Tracing, program: Program, batches: Batches, first: int = 0) -> Outcome:
+        if self._explains and program.trains and program.supervisor.run.team not in self._explained_runs:
+            self._explained_runs.add(program.supervisor.run.team)
+            print(program.explain(), file=sys.stderr, flush=True)
         if self.verifier and self.is_verifying(tracing):
             return self.verifier.run(tracing, program, batches, first)
         return program.run(batches, first)

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from autodist_ray.driver.mirror import Mirror, changed_by_training
+from autodist_ray.driver.monitoring import profiles
 from autodist_ray.driver.supervisor import Supervisor
 from autodist_ray.errors import ConfigError, UnsupportedError
 from autodist_ray.protocol.job import Models
@@ -37,6 +38,7 @@ class ModelCopy:
         self.mirror.mark_stale()
         self._watch = contextlib.ExitStack()
         self._watch.enter_context(self.mirror.watching())
+        self._watch.enter_context(profiles.following())
 
     def push(self) -> None:
         if getattr(self.model, "optimizer", None) is not self._optimizer:

@@ -12,6 +12,7 @@ from autodist_ray.strategy import strategy_pb2 as pb
 from autodist_ray.strategy.costs import is_sharded, is_sliced, load_of
 from autodist_ray.strategy.message import Strategy
 from autodist_ray.strategy.plan import Reduce, Rule, RuleReader, compile_plan, implied_resources
+from autodist_ray.strategy.resource_spec import DeviceSpec, DeviceType
 
 if TYPE_CHECKING:
     from autodist_ray.driver.startup import Run
@@ -21,6 +22,14 @@ _MOVES = {
     "MOVE_EITHER": "the weight or the rows move",
     "MOVE_WEIGHTS": "the weight moves",
     "MOVE_ROWS": "the rows move",
+}
+_TERMS = {
+    "split update": "Split update: each replica updates one slice of the variable, keeps the optimizer's state for "
+    "that slice alone, and sends the new slice to the others.",
+    "factors": "Factors: the two matrices whose product is the gradient travel in its place.",
+    "sharded": "Sharded: each replica stores one slice of the variable. For each use, the weight is gathered, or else "
+    "the batch's rows go to its slices.",
+    "PS on": "PS: a parameter server. That host holds the optimizer's state for the variable, and updates it.",
 }
 
 
@@ -33,7 +42,7 @@ class Explanation(str):
 
 def explain_file(strategy: Strategy) -> Explanation:
     rules = RuleReader(implied_resources(strategy))
-    rows = [(node.var_name, *_placement(node, rules)) for node in strategy.node_config]
+    rows = [(node.var_name, *_placement(node, rules, _on_one_hosts_gpus(strategy))) for node in strategy.node_config]
     note = "A strategy holds no shapes, so bytes and memory are unknown. trainer.explain() gives them."
     return _joined(_replicas(strategy), table([("variable", "parts", "kept in step by"), *rows]), note)
 
@@ -53,7 +62,7 @@ def explain_run(run: Run, line_of: Callable[[int], str] = lambda origin: "", of_
     rows: list[Sequence[str | list[int]]] = [("variable", "shape", "size", "gradient", "parts", "kept in step by")]
     for variable in (shards[0].variable for shards in plan.shards.values()):
         kind = "none" if variable.name in step.constant else "rows" if variable.sparse else "dense"
-        parts, how = _placement(nodes[variable.name], rules)
+        parts, how = _placement(nodes[variable.name], rules, run.uses_nccl)
         shard = plan.shards[variable.name][0]
         how += "; split update" * is_sliced(plan, shard, step)
         if shard.sharding and not is_sharded(plan, shard, step):
@@ -85,6 +94,8 @@ def explain_run(run: Run, line_of: Callable[[int], str] = lambda origin: "", of_
     notes += [
         f"The step also reads {name} whole, so each replica keeps a copy." for name in tables if name in step.read_whole
     ]
+    told = "\n".join(["".join(str(row[-1]) for row in rows), *run.reasons])
+    notes += [meaning for term, meaning in _TERMS.items() if term in told]
     if of_input:
         notes.append(f"Input: {of_input}.")
     if run.balance.weights:
@@ -105,11 +116,17 @@ def _exchanges(exchanges: Sequence[Exchanged], line_of: Callable[[int], str]) ->
     for each in exchanges:
         nbytes = "depends on the data" if each.nbytes is None else size(each.nbytes)
         rows.append((str(each.message + 1), each.kind, nbytes, each.name, each.line or line_of(each.origin)))
-    return f"Exchanges inside a step, beside the gradients':\n{table(rows)}" if exchanges else ""
+    return f"Collectives inside a step, beside the gradients':\n{table(rows)}" if exchanges else ""
 
 
 def _joined(*sections: str) -> Explanation:
     return Explanation("\n\n".join(filter(None, sections)))
+
+
+def _on_one_hosts_gpus(strategy: Strategy) -> bool:
+    devices = list(map(DeviceSpec.from_string, strategy.graph_config.replicas))
+    is_on_gpus = all(device.device_type is DeviceType.GPU for device in devices)
+    return is_on_gpus and len(devices) > 1 and len({device.host_address for device in devices}) == 1
 
 
 def _replicas(strategy: Strategy) -> str:
@@ -118,21 +135,25 @@ def _replicas(strategy: Strategy) -> str:
     return f"Replicas ({len(names)}): " + ", ".join(names[:16]) + (", ..." if len(names) > 16 else "") + xla
 
 
-def _placement(node: pb.Node, rules: RuleReader) -> tuple[str, str]:
+def _placement(node: pb.Node, rules: RuleReader, uses_nccl: bool) -> tuple[str, str]:
     parts = node.part_config or [node]
     counts = Counter(rules.read(part, node.var_name) for part in parts)
     groups = sorted({part.AllReduceSynchronizer.group for part in parts if part.HasField("AllReduceSynchronizer")})
-    texts = [_rule(rule, groups) + (f" x{count}" if len(parts) > 1 else "") for rule, count in counts.items()]
+    texts = [
+        _rule(rule, groups, uses_nccl) + (f" x{count}" if len(parts) > 1 else "") for rule, count in counts.items()
+    ]
     more = f"; and {len(texts) - 4} more" if len(texts) > 4 else ""
     return node.partitioner or "1", "; ".join(texts[:4]) + more
 
 
-def _rule(rule: Rule, groups: Sequence[int]) -> str:
+def _rule(rule: Rule, groups: Sequence[int], uses_nccl: bool) -> str:
     if isinstance(rule, Reduce) and rule.sharding:
         return f"sharded ({_MOVES[rule.sharding]})"
     if isinstance(rule, Reduce):
         details = [f"group {groups[0]}" if len(groups) == 1 else f"groups {groups[0]} to {groups[-1]}"]
-        details += [word for word in (rule.spec, rule.compressor) if word not in ("AUTO", "NoneCompressor")]
+        # A strategy may say NCCL whatever its replicas are, as AutoDist's builders do. That alone does not make it so.
+        details += ["NCCL"] * (uses_nccl and rule.spec != "RING")
+        details += [word for word in (rule.spec, rule.compressor) if word not in ("AUTO", "NCCL", "NoneCompressor")]
         details += ["factors"] * rule.factors
         return f"all-reduce ({', '.join(details)})"
     details = ["proxy"] * rule.proxy + ["asynchronous"] * (not rule.sync)

@@ -101,6 +101,8 @@ class Traces(abc.ABC):
         self._ready: dict[Hashable, _Ready] = {}
         self._by_sharding: dict[Sharding, _Ready] = {}
         self._balance = 0
+        self.used: frozenset[int] = frozenset()
+        """The `id`s of the lowered steps that have run."""
 
     @abc.abstractmethod
     def prepare(self) -> None:
@@ -125,6 +127,8 @@ class Traces(abc.ABC):
 
     def _run(self, sharding: Sharding, flat: Sequence[tf.Tensor]) -> Result:
         ready = self._by_sharding.get(sharding) or self._for(sharding)
+        if id(ready) not in self.used:
+            self.used |= {id(ready)}
         inputs = ready.lowering.inputs(flat, sharding.split) if sharding.split else flat
         try:
             return Result(ready.lowering, ready.run(inputs) or ())

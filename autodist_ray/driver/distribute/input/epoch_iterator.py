@@ -6,7 +6,7 @@ import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Callable, Iterable, Iterator, NamedTuple, Sequence
+from typing import Callable, ContextManager, Iterable, Iterator, NamedTuple, Sequence
 
 from autodist_ray.compat import keras_loops, watching
 from autodist_ray.data.iterators import raising
@@ -50,7 +50,8 @@ class Pace:
 class EpochIterator:
     """With a `pace`, it reads ahead and hands over many executions as one. With none, callbacks hear of each.
 
-    `send_ahead` is given each chunk that has been read while the one before it runs.
+    `send_ahead` is given each chunk that has been read while the one before it runs. `waiting` holds while the
+    steps have to wait for the reading.
     """
 
     def __init__(
@@ -61,10 +62,11 @@ class EpochIterator:
         per_execution: int,
         pace: Pace | None,
         send_ahead: Callable[[Sequence[SentBatch]], None],
+        waiting: Callable[[], ContextManager[None]],
     ) -> None:
         self.epochs = keras_loops.Epochs(source.adapter, source.open_pass, steps, per_execution)
         self._source, self._phase, self._per_execution, self._pace = source, phase, per_execution, pace
-        self._send_ahead = send_ahead
+        self._send_ahead, self._waiting = send_ahead, waiting
         self.reset, self.catch_stop_iteration = self.epochs.reset, self.epochs.catch_stop_iteration
 
     @property
@@ -80,7 +82,8 @@ class EpochIterator:
 
     def _ahead(self, executions: Iterator[keras_loops.Execution], pace: Pace) -> Iterator[tuple[int, int, Chunk]]:
         reader = ThreadPoolExecutor(1, "autodist-reader")
-        read, is_last, rest = self._read(executions, pace.steps, _FIRST_READ_S)
+        with self._waiting():
+            read, is_last, rest = self._read(executions, pace.steps, _FIRST_READ_S)
         try:
             while True:
                 following = None if is_last else reader.submit(self._read_and_send, executions, pace.steps)
@@ -94,7 +97,8 @@ class EpochIterator:
                     pace.learn(len(batches), time.monotonic() - start)
                 if following is None:
                     break
-                read, is_last, rest = following.result()
+                with self._waiting():
+                    read, is_last, rest = following.result()
         finally:
             reader.shutdown(wait=False)
         if rest is not None:

@@ -64,6 +64,7 @@ def _train(block: Session, concrete: ConcreteFunction, inputs: Tensors, call: Fu
                 block.leave_to_driver()
     weights = [variable for variable in concrete.graph.variables if variable.trainable]
     block.notices.trained_here(weights, f"{_name_of(concrete)} trains on the driver alone, as {why}.")
+    block.tally.steps_on_driver += 1
     return None
 
 
@@ -86,7 +87,8 @@ def _evaluate(block: Session, concrete: ConcreteFunction, inputs: Tensors, call:
 def _run(block: Session, trace: FunctionTrace, inputs: Tensors, may_start: bool) -> Tensors | None:
     def on_hosts(routine: Routine, given: Tensors) -> Tensors | None:
         if routine.kind.trains:
-            return running.train(block, routine, given)
+            with block.tally.step_of_a_loop():
+                return running.train(block, routine, given)
         return running.evaluate(block, routine, given, may_start)
 
     def anywhere(routine: Routine, given: Tensors) -> Tensors:

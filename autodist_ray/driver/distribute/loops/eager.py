@@ -21,6 +21,7 @@ def _noticing(event: str, original: Handler) -> Handler:
     def update(optimizer: keras.Optimizer, grads: Sequence[tf.Tensor], trainable_variables: Nest) -> None:
         if tf.executing_eagerly() and (block := blocks.current()):
             block.notices.updated_eagerly(_weights_among(trainable_variables))
+            block.tally.steps_on_driver += 1
         original(optimizer, grads, trainable_variables)
 
     @functools.wraps(original)
