@@ -115,25 +115,32 @@ def loading_for_good() -> Iterator[None]:
 
 def stack_of(thread_id: int) -> str:
     """The innermost frames of a thread, for an error about a stall."""
-    frames = _frames()
-    # Asked about itself, a thread is in this function.
-    return _shown(inspect.currentframe() if thread_id == threading.get_ident() else frames.get(thread_id), 4)
+    with _no_collection():
+        # Asked about itself, a thread is in this function.
+        is_own = thread_id == threading.get_ident()
+        return _shown(inspect.currentframe() if is_own else sys._current_frames().get(thread_id), 4)
 
 
 def all_stacks() -> str:
     """Those of every other thread of this process."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
-    frames = {ident: frame for ident, frame in _frames().items() if ident != threading.get_ident()}
-    return "\n".join(f"Thread {names.get(ident, ident)}:\n{_shown(frame, 8)}" for ident, frame in frames.items())
+    with _no_collection():
+        frames = {ident: frame for ident, frame in sys._current_frames().items() if ident != threading.get_ident()}
+        return "\n".join(f"Thread {names.get(ident, ident)}:\n{_shown(frame, 8)}" for ident, frame in frames.items())
 
 
-def _frames() -> dict[int, FrameType]:
-    # Python 3.11 can collect garbage in this call while it holds its lock on all threads. A finalizer then deadlocks.
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """Python 3.11 can collect garbage whenever it makes an object for another thread's frame.
+
+    In `sys._current_frames` it then holds its lock on all threads, so a finalizer deadlocks. In `f_back`, a finalizer
+    lets the other thread return from that frame, and the object points at freed memory.
+    """
     with _COLLECTOR_LOCK:
         was_enabled = gc.isenabled()
         gc.disable()
         try:
-            return sys._current_frames()
+            yield
         finally:
             if was_enabled:
                 gc.enable()

@@ -301,6 +301,8 @@ class Effort(NamedTuple):
     """Those of them in which it read or decoded its batches."""
     has_traced: bool = False
     """Whether it has run a trace for the first time, which takes far longer than a step."""
+    closing_s: float = 0.0
+    """Those after the steps, in which the replicas have summed their metrics and compared their weights."""
 
 
 class Outcome(NamedTuple):

@@ -208,6 +208,9 @@ class BuiltinEngine(StateAccess):
         ) and not self._job.names_nccl:
             # NCCL's devices find each other by a socket, even inside a host.
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        if plan.remote or plan.sharded:
+            # After a lost host, the slices are larger than the holes that the earlier engine's have left.
+            memory.return_freed_memory()
         gateway = Gateway(self._network) if len(workers) > 1 else None
         endpoints = [self._endpoint(worker.rank, f"rank {worker.rank} on {host}", gateway) for worker in workers]
         if plan.is_global and len(workers) > 1:

@@ -60,9 +60,9 @@ def train(replica: Replica, feed: BatchSource, steps: Steps) -> Outcome:
     if ended:
         feed.rewind(collectives)
     marks = {replica.rank: replica.inputs.training.take_marks()} if steps.hashes_rows else {}
-    compile_s, efforts = tuple(traces.compile_s), {replica.rank: effort}
-    outcome = Outcome(done, value, ended, rows, intervals=intervals, compile_s=compile_s, marks=marks, efforts=efforts)
-    return replica.report(outcome, metrics, steps)
+    outcome = Outcome(done, value, ended, rows, intervals=intervals, compile_s=tuple(traces.compile_s), marks=marks)
+    outcome = replica.report(outcome, metrics, steps)
+    return outcome._replace(efforts={replica.rank: effort._replace(closing_s=time.monotonic() - start - seconds)})
 
 
 def _to_compare(replica: Replica, done: int, ended: bool) -> list[tf.Variable]:

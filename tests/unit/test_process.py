@@ -1,3 +1,8 @@
+import gc
+import sys
+import threading
+import traceback
+
 from autodist_ray.common import process
 from tests.support.cluster import ROOT, run_python
 
@@ -26,6 +31,27 @@ print(stack, gc.isenabled())
 
 def test_asking_for_a_stack_survives_a_garbage_collection():
     assert run_python("-c", SCRIPT, cwd=ROOT).endswith("in stack_of True\n")
+
+
+def test_no_garbage_is_collected_while_another_threads_frames_are_read():
+    """A finalizer would let that thread return from them. Python 3.11 then reads freed memory, now and then."""
+    thresholds, has_ended, collected_in = gc.get_threshold(), threading.Event(), set()
+
+    def note(phase, info):
+        collected_in.add(sys._getframe(1).f_code.co_filename)
+
+    thread = threading.Thread(target=has_ended.wait)
+    thread.start()
+    gc.callbacks.append(note)
+    gc.set_threshold(1)
+    try:
+        stacks = process.stack_of(thread.ident), process.all_stacks()
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(note)
+        has_ended.set()
+    assert all("in run" in stack or "in _bootstrap" in stack for stack in stacks)
+    assert collected_in and traceback.__file__ not in collected_in
 
 
 def test_free_memory_is_what_is_left_of_a_containers_limit(tmp_path):

@@ -73,7 +73,7 @@ class Tally:
             return
         # Replicas that share a host wait for its first, so they seem as busy as that.
         busiest = max(every, key=lambda effort: effort.busy_s)
-        longest_s = max(effort.seconds for effort in every)
+        longest_s = max(effort.seconds + effort.closing_s for effort in every)
         if any(effort.has_traced for effort in every):
             self.seconds[Spent.UPKEEP] += longest_s
             return
