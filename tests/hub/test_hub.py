@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 from autodist_ray import Predictor, TFTrainer
-from autodist_ray.strategy import AllReduce
+from autodist_ray.strategy import AllReduce, FullySharded
 from tests.integration.test_callbacks import NEEDS_JAX, assert_as_in_keras
 from tests.support.alone import assert_as_alone
 from tests.support.layouts import on_cpus
@@ -34,6 +34,24 @@ def test_a_task_takes_raw_text_inside_distribute():
         return model, history.history, model.evaluate(LINES, LABELS, verbose=0), model.predict(LINES, verbose=0)
 
     assert_as_alone(program)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("uses_lora", [False, True])
+def test_a_language_model_is_sharded_from_its_preset(tmp_path, uses_lora):
+    def program(random):
+        backbone = keras_hub.models.Backbone.from_preset(str(tmp_path))
+        if uses_lora:
+            backbone.enable_lora(2)
+        model = keras_hub.models.GPT2CausalLM(backbone)
+        loss = keras.losses.SparseCategoricalCrossentropy(True)
+        model.compile(keras.optimizers.AdamW(epsilon=1e-3), loss, jit_compile=False)
+        words = random.randint(23, size=(12, 7), dtype="int32")
+        x = {"token_ids": words[:, :-1], "padding_mask": words[:, :-1] > 2}
+        return model.fit(x, words[:, 1:], batch_size=5, shuffle=False, verbose=0).history, model
+
+    keras_hub.models.GPT2Backbone(23, 1, 2, 12, 24, max_sequence_length=6).save_to_preset(str(tmp_path))
+    assert_as_alone(program, FullySharded(min_bytes=0))
 
 
 @pytest.mark.long

@@ -9,13 +9,14 @@ import numpy as np
 import pytest
 import ray
 
-from autodist_ray import FailureConfig, TFTrainer
+from autodist_ray import FailureConfig, TFTrainer, distribute
 from autodist_ray.checkpoint import files, parts
 from autodist_ray.driver.recovery import snapshots
 from autodist_ray.driver.state import host_storage, state_io
 from autodist_ray.errors import CheckpointError
-from autodist_ray.strategy import PartitionedPS, UnevenPartitionedPS
+from autodist_ray.strategy import FullySharded, PartitionedPS, UnevenPartitionedPS
 from tests.support import faults, noisy
+from tests.support.alone import assert_close, outcome
 from tests.support.layouts import on_cpus
 
 pytestmark = pytest.mark.usefixtures("shared_runners")
@@ -111,3 +112,26 @@ def test_a_snapshot_adds_only_changed_rows_and_is_on_two_nodes(tmp_path, through
         before = tensors_in(trainer.save(tmp_path / "before"))
         supervisor._hosting.stop()
         np.testing.assert_equal(tensors_in(trainer.save(tmp_path / "after")), before)
+
+
+@pytest.mark.long
+def test_a_sharded_model_outlives_a_node_and_no_slice_passes_the_driver(cluster, through_driver):
+    def program(random, on_epoch_end=None):
+        model = keras.Sequential([keras.Input([256]), keras.layers.Dense(256, "tanh"), keras.layers.Dense(256)])
+        model.compile(keras.optimizers.Adam(epsilon=1e-3), "mse")
+        x, callback = random.randn(16, 256).astype("float32"), keras.callbacks.LambdaCallback(on_epoch_end=on_epoch_end)
+        return model.fit(x, x, 8, epochs=4, callbacks=[callback], verbose=0).history, model
+
+    def lose_the_node(epoch, logs):
+        if epoch == 1:
+            assert isinstance(run._session.programs[0].supervisor._journal.snapshot, snapshots.OnHosts)
+            through_driver.clear()
+            cluster.remove(fourth, abruptly=True)
+        elif epoch == 3:
+            assert not {"model/0", "model/2"} & set(through_driver) and not any("slot" in key for key in through_driver)
+
+    expected, fourth = outcome(program), cluster.add("127.0.0.5")
+    options = {"scaling_config": {"num_hosts": 4, "min_hosts": 3}, "failure_config": {"snapshot_every": 3}}
+    with distribute(FullySharded(), **options) as run:
+        assert_close(outcome(lambda random: program(random, lose_the_node)), expected)
+    assert "Replicas (3)" in run.explain() and "sharded (" in run.explain()

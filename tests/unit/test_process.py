@@ -25,6 +25,7 @@ faulthandler.dump_traceback_later(30, exit=True)
 for threshold in range(1, 200):
     gc.set_threshold(threshold % 10 + 1)
     stack = look(threading.get_ident())
+gc.collect()  # No thread can start once Python is ending.
 print(stack, gc.isenabled())
 """
 
