@@ -94,7 +94,7 @@ SECTIONS = [
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("sections", nargs="*", help=f"default: all of {', '.join(each.__name__ for each in SECTIONS)}")
-parser.add_argument("--publish", action="store_true", help="also rewrite the tables and the chart in docs/")
+parser.add_argument("--publish", action="store_true", help="also rewrite their tables in docs/performance.md")
 options = parser.parse_args()
 by_name = {section.__name__: section for section in SECTIONS}
 if not set(options.sections) <= set(by_name):

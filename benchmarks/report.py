@@ -1,4 +1,4 @@
-"""Turns results into Markdown tables in docs/performance.md, and into the README's chart."""
+"""Turns results into Markdown tables in docs/performance.md."""
 
 import re
 from pathlib import Path
@@ -19,31 +19,6 @@ def markdown(rows):
 
 
 def publish(section, rows):
-    """Replace the table that follows the section's marker."""
+    """Replace the table that follows the section's marker. A section with no marker is not in the manual."""
     page, marker = DOCS / "performance.md", f"<!-- bench: {section} -->\n"
     page.write_text(re.sub(rf"{marker}(\|.*\n)*", lambda _: marker + markdown(rows), page.read_text()))
-    if section in ("dense", "sparse"):
-        _draw(page.read_text())
-
-
-def _draw(page):
-    from matplotlib import rcParams
-    from matplotlib.figure import Figure
-
-    bars = {}
-    for table in re.findall(r"<!-- bench: (?:dense|sparse) -->\n((?:\|.*\n)+)", page):
-        heading, _, *lines = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines())
-        for row in (dict(zip(heading, line)) for line in lines):
-            if row["strategy"] in ("AllReduce", "compressed"):
-                bars[f"{row['workload']}, {row['link']}" + ", compressed" * (row["strategy"] == "compressed")] = float(
-                    row["x peer"]
-                )
-    rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "speed"})
-    figure = Figure(figsize=(7.5, 0.8 + 0.28 * len(bars)), layout="constrained")
-    axes = figure.subplots()
-    axes.bar_label(axes.barh(list(bars), list(bars.values())), fmt="%.1fx", padding=3)
-    axes.axvline(1, color="black", linewidth=1)
-    axes.set(xlabel="steps a second, relative to MultiWorkerMirroredStrategy")
-    axes.margins(x=0.1)
-    axes.invert_yaxis()
-    figure.savefig(DOCS / "speed.svg", metadata={"Date": None, "Creator": None})
