@@ -168,18 +168,23 @@ def test_check_passes_where_its_all_reduce_is_tensorflows(cluster, monkeypatch, 
 
 @pytest.mark.parametrize("counts", [(2, 1), pytest.param((3,), marks=pytest.mark.long)])
 def test_tensorflows_collectives_carry_the_sums_and_gathers_inside_a_step_too(cluster, counts):
-    def program(random):
+    def program(random, rows=24):
         hidden = [keras.layers.Dense(512), keras.layers.BatchNormalization(), keras.layers.Reshape([2, 256])]
         model = keras.Sequential([keras.Input([3]), *hidden])
         model.compile("sgd", lambda _, pairs: tf.reduce_mean(tf.tanh(pairs[:, 0] @ tf.transpose(pairs[:, 1]) / 99), 1))
-        return model.fit(random.rand(14, 3), np.zeros(14), 12, epochs=2, verbose=0).history, model
+        return model.fit(random.rand(rows, 3), np.zeros(rows), 12, epochs=2, verbose=0).history, model
 
-    expected = outcome(program)
+    def with_a_last_batch(random):
+        return program(random, 14)
+
+    expected, expected_last = outcome(program), outcome(with_a_last_batch)
     with block(AllReduce(all_reduce_spec="RING"), counts) as run:
         assert_close(outcome(program), expected)
         # One batch's statistics would be 12,288 bytes, and a replica's rows 4,096.
         assert max(run._session.programs[0].supervisor.run.team.everywhere(FullEngine.bytes_profiled)) < 4000
         assert exchanged(run, "rows") and exchanged(run, "statistics")
+        # A second size of batch is traced with its size open, which TensorFlow's collectives cannot gather.
+        assert_close(outcome(with_a_last_batch), expected_last)
 
 
 @pytest.mark.long

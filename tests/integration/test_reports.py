@@ -16,7 +16,7 @@ from tests.support.layouts import on_cpus
 pytestmark = pytest.mark.usefixtures("shared_runners")
 
 
-def mixed(builder, counts):
+def mixed(builder, counts, rows=6000):
     """Each replica looks up 200 rows of its own."""
 
     def step(table, kernel, ids):
@@ -24,10 +24,10 @@ def mixed(builder, counts):
         keras.optimizers.SGD(0.1).apply(tf.gradients(loss, [table, kernel]), [table, kernel])
 
     model_creator = lambda: (
-        tf.Variable(tf.ones([6000, 128]), name="table"),
+        tf.Variable(tf.ones([rows, 128]), name="table"),
         tf.Variable(tf.ones([128, 900]), name="kernel"),
     )
-    data_creator = lambda context: np.arange(context.rank, 6000, 30)
+    data_creator = lambda context: np.arange(context.rank, rows, rows // 200)
     return TFTrainer(builder, step, model_creator, data_creator, scaling_config=on_cpus(*counts))
 
 
@@ -49,11 +49,12 @@ def test_predicted_bytes_match_the_counted_ones(builder, counts):
 
 
 def test_auto_counts_rows_keeps_within_memory_and_says_why():
-    with mixed(Auto(cluster=ClusterCosts(memory=2.5e6)), (1, 1)) as trainer:
+    # Half of the table fits beside the step's activations, and all of it does not.
+    with mixed(Auto(cluster=ClusterCosts(memory=140e6)), (1, 1), rows=300_000) as trainer:
         text = trainer.explain()
         trainer.train()
     assert "table:0 (200 rows a step): split over parameter servers; all-reduce would not fit" in text
-    assert "[6000, 128]  3.1 MB" in text
+    assert "[300000, 128]  153.6 MB" in text
 
 
 @pytest.mark.long
