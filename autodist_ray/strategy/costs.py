@@ -247,7 +247,8 @@ class CostModel:
         load[SHARDED], load[SHARDED_SQUARES] = variable.nbytes, float(variable.nbytes) ** 2
         rows = self.step.factor_rows.get(name, 0) * self.step.is_global
         in_slices, whole = (rows * width * variable.itemsize for width in (variable.shape[0], variable.shape[-1]))
-        if variable.sparse:
+        # A step of one's own moves only weights, so it gathers all of a table to look up a few rows.
+        if variable.sparse and self.step.is_global and moves_rows is not False:
             own, _, width = self.rows_of(variable)
             rounds, to_each = 2, own * (width + _ID_BYTES) / self.size
         elif rows and (

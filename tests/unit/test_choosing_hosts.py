@@ -156,7 +156,8 @@ def test_a_loss_on_fewer_hosts_is_survived():
 def test_it_says_once_what_it_took_unless_the_logger_is_set(capsys):
     with distribute(scaling_config=CPUS), computing_takes(tiny):
         fitted(), fitted()
-    (line,) = [line for line in capsys.readouterr().err.splitlines() if line.startswith("autodist_ray:")]
+    line, closing = [line for line in capsys.readouterr().err.splitlines() if line.startswith("autodist_ray:")]
+    assert "training steps ran on" in closing
     assert "1 CPU replica on 127.0.0.2, with 1 thread in all: a step should take" in line and "on 3 hosts" in line
     with mock.patch.object(logging.getLogger("autodist_ray"), "level", logging.WARNING):
         with distribute(AllReduce(), scaling_config={**CPUS, "num_hosts": 1}):

@@ -142,7 +142,7 @@ def test_if_the_new_program_cannot_start_the_model_has_the_newest_weights(loses_
         first, second, _, models = adversaries()
         first(X), first(X)
         if fails:
-            write, refusals = Program._write_early_values, [PlacementError("No room.")]
+            write, refusals = Program._write_weights, [PlacementError("No room.")]
 
             def refusing_once(*arguments):
                 if refusals:
@@ -150,7 +150,7 @@ def test_if_the_new_program_cannot_start_the_model_has_the_newest_weights(loses_
                 write(*arguments)
 
             fetched = mock.Mock(side_effect=CheckpointError("Gone.")) if loses_objects else set_aside._fetched
-            with mock.patch.object(Program, "_write_early_values", refusing_once):
+            with mock.patch.object(Program, "_write_weights", refusing_once):
                 with mock.patch.object(set_aside, "_fetched", fetched), pytest.raises(PlacementError):
                     second(X)
         return [each.get_weights() for each in models], second(X)
@@ -167,8 +167,8 @@ def test_a_thread_that_reads_a_weight_meanwhile_gets_the_newest():
         first(X)
         read = []
         reader = threading.Thread(target=lambda: read.append(models[1].weights[0].numpy()))
-        write = Program._write_early_values
-        with mock.patch.object(Program, "_write_early_values", lambda *given: reader.start() or write(*given)):
+        write = Program._write_weights
+        with mock.patch.object(Program, "_write_weights", lambda *given: reader.start() or write(*given)):
             second(X)
         if reader.ident is None:
             reader.start()

@@ -352,7 +352,7 @@ def test_each_timed_copy_is_of_a_new_tensor(monkeypatch):
     monkeypatch.setattr(hardware.tf, "identity", lambda tensor: copied.append(tensor) or identity(tensor))
     monkeypatch.setattr(hardware, "_sample_update", lambda step: (time.monotonic, 1))
     monkeypatch.setattr(hardware.tf_internals, "memory_limits", lambda: {"CPU:0": 1 << 30})
-    monkeypatch.setattr(tf.config.experimental, "get_memory_info", lambda name: {"peak": 0})
+    monkeypatch.setattr(tf.config.experimental, "get_memory_info", lambda name: {"current": 0})
     assert hardware.devices(["CPU:0"], "CPU:0", None, 0).host_bandwidth > 0
     assert len(set(map(id, copied))) == len(copied) > 3
 
