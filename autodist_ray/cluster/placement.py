@@ -36,6 +36,8 @@ class Patience(NamedTuple):
 class Seat(NamedTuple):
     group: PlacementGroup
     bundle: int
+    is_lent: bool = False
+    """Whether our own process holds its CPUs. That one only waits for the runner, which then reserves none."""
 
 
 @dataclass
@@ -47,21 +49,21 @@ class Placement:
     is_ours: bool
 
     def actor_options(self, index: int) -> dict[str, Any]:
-        host = self.hosts[index]
+        host, seat = self.hosts[index], self.seats[index]
         return {
-            "num_cpus": host.cpus,
+            "num_cpus": 0 if seat.is_lent else host.cpus,
             "num_gpus": host.gpus,
             "resources": {_address_resource(host): 0.001} if self.is_ours else {},
-            "scheduling_strategy": PlacementGroupSchedulingStrategy(*self.seats[index]),
+            "scheduling_strategy": PlacementGroupSchedulingStrategy(seat.group, seat.bundle),
         }
 
     def first(self, count: int) -> Placement:
         return Placement(self.hosts[:count], self.seats[:count], self.is_ours)
 
     def release(self, but_for: Placement | None = None) -> None:
-        kept = {group.id for group, _ in (but_for.seats if but_for else ())}
+        kept = {seat.group.id for seat in (but_for.seats if but_for else ())}
         if self.is_ours:
-            _remove(list({group.id: group for group, _ in self.seats if group.id not in kept}.values()))
+            _remove(list({seat.group.id: seat.group for seat in self.seats if seat.group.id not in kept}.values()))
 
 
 class Held:
@@ -102,8 +104,7 @@ def reserve(
     """Reserve hosts, waiting for nodes to come free or to join. Those reserved `apart` can be freed singly."""
     enclosing, held = enclosing_group(), held or Held()
     if enclosing is not None:
-        hosts = choose_hosts(request, _bundle_nodes(enclosing))
-        return Placement(hosts, [Seat(enclosing, int(host.node.id)) for host in hosts], is_ours=False)
+        return _within(enclosing, request)
     start, warned = time.monotonic(), False
     while True:
         try:
@@ -124,6 +125,18 @@ def reserve(
                 warned = True
         _wait_for_change(request, held, min(deadline, time.monotonic() + 15))
         held.doubt_again()
+
+
+def _within(group: PlacementGroup, request: Request) -> Placement:
+    try:
+        hosts = choose_hosts(request, _bundle_nodes(group))
+    except PlacementError as error:
+        raise PlacementError(
+            f"{error}\nThis runs in a placement group, as a Tune trial does, and can use only its bundles. "
+            "Give it a bundle for each host, after the one for its own Python."
+        ) from None
+    is_lent = _lends_its_cpus(group)
+    return Placement(hosts, [Seat(group, int(host.node.id), is_lent) for host in hosts], is_ours=False)
 
 
 def _wait_for_change(request: Request, held: Held, deadline: float) -> None:
@@ -294,13 +307,23 @@ def _address_resource(host: Host) -> str:
 
 
 def _bundle_nodes(group: PlacementGroup) -> list[Node]:
-    """The group's bundles as nodes, less what the caller itself holds of the first."""
+    """The group's bundles as nodes, less what the caller keeps of the first."""
     ray.get(group.ready())
     by_id = {node.id: node for node in list_nodes()}
     homes = ray.util.placement_group_table(group)["bundles_to_node_id"]
-    held = {name.split("_group_")[0]: n for name, n in ray.get_runtime_context().get_assigned_resources().items()}
+    held = {} if _lends_its_cpus(group) else _held_by_the_caller()
     nodes = []
     for index, bundle in enumerate(group.bundle_specs):
         cpus, gpus = (bundle.get(name, 0) - (0 if index else held.get(name, 0)) for name in ("CPU", "GPU"))
         nodes.append(dataclasses.replace(by_id[homes[index]], id=str(index), cpus=cpus, gpus=int(gpus)))
     return nodes
+
+
+def _held_by_the_caller() -> dict[str, float]:
+    return {name.split("_group_")[0]: n for name, n in ray.get_runtime_context().get_assigned_resources().items()}
+
+
+def _lends_its_cpus(group: PlacementGroup) -> bool:
+    """Whether the caller holds the whole group, as a Tune trial does by default. A GPU cannot be lent."""
+    first, *others = group.bundle_specs
+    return not others and not first.get("GPU") and _held_by_the_caller().get("CPU", 0) >= first.get("CPU", 0)

@@ -40,5 +40,5 @@ class Survivors:
 
 def _kind(placement: Placement, index: int) -> tuple[object, ...]:
     """TensorFlow fixes its devices and threads once for each process."""
-    host, (group, bundle) = placement.hosts[index], placement.seats[index]
-    return group.id, bundle, host.cpus, len(host.spec.cpus), host.gpus
+    host, seat = placement.hosts[index], placement.seats[index]
+    return seat.group.id, seat.bundle, host.cpus, len(host.spec.cpus), host.gpus

@@ -4,7 +4,7 @@ import importlib
 
 import numpy as np
 import pytest
-from ray import cloudpickle
+from ray import cloudpickle, tune
 from sklearn.model_selection import cross_val_score
 
 from tests.support.cluster import ROOT, everything_is_free
@@ -34,6 +34,15 @@ def test_trials_overlap_and_each_equals_itself_alone(cluster, example, tmp_path,
         cluster.remove(fourth)
     assert max(each["started_at"] for each in results) < min(each["ended_at"] for each in results)
     assert [each["val_loss"] for each in results] == pytest.approx(list(map(search.train, rates)), rel=1e-5)
+    assert everything_is_free()
+
+
+def test_a_trial_with_default_resources_trains_on_its_own_cpu(cluster, example, tmp_path):
+    search = example("search_with_tune")
+    (result,) = tune.Tuner(
+        search.trial, param_space={"rate": 0.03, "hosts": 1}, run_config=tune.RunConfig(storage_path=str(tmp_path))
+    ).fit()
+    assert result.metrics["val_loss"] == pytest.approx(search.train(0.03), rel=1e-5)
     assert everything_is_free()
 
 
