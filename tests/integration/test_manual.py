@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import tensorflow as tf
 
 from tests.support.cluster import ROOT, run_python
 from tests.support.manual import PAGES, program_of
@@ -64,5 +65,6 @@ def test_the_tutorials_commands_give_the_answer_of_the_script_alone(cluster, tmp
 @pytest.mark.parametrize("page", quick(PRINTED, "README"))
 def test_a_pages_programs_run(page, shared_runners, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    tf.random.set_seed(None)  # As in a new process. An earlier test's seed would fix the order of a page's files.
     runpy.run_path(str(program_of(page, tmp_path)), run_name="__main__")
     assert re.search(PRINTED[page], capsys.readouterr().out)

@@ -64,11 +64,12 @@ def test_status_lists_a_run_by_its_scripts_name_alone(shared_runners, capsys, mo
 def scraped(name):
     """By the run's id, from the endpoints that Prometheus would read."""
     found = {}
+    # `LoopbackCluster` has made this token, in the tests' own home folder.
+    headers = {"Authorization": f"Bearer {(Path.home() / '.ray/auth_token').read_text().strip()}"}
     for node in filter(lambda node: node["Alive"], ray.nodes()):
+        url = f"http://{node['NodeManagerAddress']}:{node['MetricsExportPort']}"
         try:
-            with urllib.request.urlopen(
-                f"http://{node['NodeManagerAddress']}:{node['MetricsExportPort']}", timeout=5
-            ) as page:
+            with urllib.request.urlopen(urllib.request.Request(url, headers=headers), timeout=5) as page:
                 text = page.read().decode()
         except OSError:
             continue
@@ -131,7 +132,9 @@ SUBMITTER = """
 import subprocess, sys
 from ray.cluster_utils import Cluster
 
-cluster = Cluster(True, head_node_args={"num_cpus": 0, "include_dashboard": True, "object_store_memory": 200 << 20})
+# The tests' other cluster has the agent's default port.
+head = {"num_cpus": 0, "include_dashboard": True, "dashboard_agent_listen_port": 0, "object_store_memory": 200 << 20}
+cluster = Cluster(True, head_node_args=head)
 cluster.add_node(num_cpus=1, node_ip_address="127.0.0.5", object_store_memory=200 << 20)
 try:
     address = f"http://{cluster.head_node.webui_url}"
