@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import threading
 from typing import Iterator, Sequence
 
 import keras
@@ -17,6 +18,8 @@ from autodist_ray.model.tables import is_unallocated
 from autodist_ray.strategy.plan import Shard
 
 _CHUNK_BYTES, _HUGE_BYTES, _SMALL_SIZE = 8 << 20, 64 << 20, 1 << 20
+# Two threads that each took the freed memory would double the allocator's peak. At its limit, it waits 10 s for room.
+_returning = threading.Lock()
 
 
 @contextlib.contextmanager
@@ -67,10 +70,14 @@ def return_freed_memory() -> None:
     With oneDNN, TensorFlow's allocator keeps all that it ever had. So take that memory again, as tensors that are never
     written, and drop their pages. Taking more would make the allocator grow, which itself costs memory.
     """
-    with tf.device("CPU:0"), contextlib.suppress(ValueError, tf.errors.ResourceExhaustedError):
-        use, was_resident = tf.config.experimental.get_memory_info("CPU:0"), False
-        taken: list[tf.Tensor] = []
-        while was_resident or (len(taken) + 2) * _CHUNK_BYTES < use["peak"] - use["current"]:
-            taken.append(tf.raw_ops.Empty(shape=[_CHUNK_BYTES // 4], dtype=tf.float32))
-            was_resident = process.drop_pages(view(taken[-1]).ctypes.data, _CHUNK_BYTES) > _CHUNK_BYTES // 2
+    with _returning, tf.device("CPU:0"), contextlib.suppress(ValueError, tf.errors.ResourceExhaustedError):
+        _drop_unused_pages()
     process.trim_heap()
+
+
+def _drop_unused_pages() -> None:
+    use, was_resident = tf.config.experimental.get_memory_info("CPU:0"), False
+    taken: list[tf.Tensor] = []
+    while was_resident or (len(taken) + 2) * _CHUNK_BYTES < use["peak"] - use["current"]:
+        taken.append(tf.raw_ops.Empty(shape=[_CHUNK_BYTES // 4], dtype=tf.float32))
+        was_resident = process.drop_pages(view(taken[-1]).ctypes.data, _CHUNK_BYTES) > _CHUNK_BYTES // 2
