@@ -32,8 +32,8 @@ def make_up_records():
             for label in random.randint(2, size=500):
                 text = " ".join(random.choice(WORDS[60 * label :][:140], random.randint(5, 40)))
                 features = {
-                    "text": {"bytes_list": {"value": [text.encode()]}},
-                    "label": {"int64_list": {"value": [label]}},
+                    "text": tf.train.Feature(bytes_list={"value": [text.encode()]}),
+                    "label": tf.train.Feature(int64_list={"value": [label]}),
                 }
                 writer.write(tf.train.Example(features={"feature": features}).SerializeToString())
 

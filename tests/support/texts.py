@@ -21,8 +21,8 @@ def written_to(folder, lengths=LENGTHS):
         own = [next(numbers) for _ in range(length)]
         with tf.io.TFRecordWriter(str(folder / f"{name}.gz"), "GZIP") as writer:
             for number in own:
-                text = {"bytes_list": {"value": [text_of(number).encode()]}}
-                features = {"text": text, "number": {"int64_list": {"value": [number]}}}
+                text = tf.train.Feature(bytes_list={"value": [text_of(number).encode()]})
+                features = {"text": text, "number": tf.train.Feature(int64_list={"value": [number]})}
                 writer.write(tf.train.Example(features={"feature": features}).SerializeToString())
         lines = "".join(f"{number},{text_of(number)}\n" for number in own)
         (folder / f"{name}.csv").write_text(f"number,text\n{lines}", encoding="utf-8")
