@@ -121,7 +121,8 @@ OTHERS = [
 
 def _through(kernel, t, r):
     """Each number becomes a vector, which meets the kernel in one of several ways."""
-    wide = tf.sin(t[..., None] * tf.range(1.0, 9))
+    # With frequencies above 1, a few of these in a row turn a kernel's last bit into 1% of a gradient, alone too.
+    wide = tf.sin(t[..., None] * tf.range(1.0, 9) / 8)
     ids = tf.reshape(tf.range(tf.size(t)) * 5 % 8, tf.shape(t))
     ways = [
         lambda: wide @ kernel,
