@@ -30,7 +30,9 @@ class _Counter:
     def __init__(self, propagation: Propagation, lengths: Sequence[Sequence[int]]) -> None:
         self._facts, self._rows = propagation.facts, list(map(sum, lengths))
         self._size = len(lengths[0]) if lengths else 1
-        self._weights = {tuple(each.shape) for each in propagation.step.variables.values() if each.shape.rank}
+        shapes = [tuple(each.shape) for each in propagation.step.variables.values() if each.shape.rank]
+        # A tied weight is also used transposed.
+        self._weights = {*shapes, *(shape[::-1] for shape in shapes)}
 
     def peak(self, graph: Graph) -> float:
         bases: dict[Tensor, Tensor] = {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import os
 import pickle
 import time
@@ -210,6 +211,8 @@ class BuiltinEngine(StateAccess):
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         if plan.remote or plan.sharded:
             # After a lost host, the slices are larger than the holes that the earlier engine's have left.
+            # That engine's variables may still hang in cycles, which its threads let go of only after it was closed.
+            gc.collect()
             memory.return_freed_memory()
         gateway = Gateway(self._network) if len(workers) > 1 else None
         endpoints = [self._endpoint(worker.rank, f"rank {worker.rank} on {host}", gateway) for worker in workers]
