@@ -1,5 +1,8 @@
 """What needs packages that the main environment cannot have: keras-hub, and Orbax with its JAX."""
 
+import re
+import string
+
 import keras
 import keras_hub
 import numpy as np
@@ -10,6 +13,7 @@ from autodist_ray import Predictor, TFTrainer
 from autodist_ray.strategy import AllReduce, FullySharded
 from tests.integration.test_callbacks import NEEDS_JAX, assert_as_in_keras
 from tests.support.alone import assert_as_alone
+from tests.support.cluster import ROOT, run_python
 from tests.support.layouts import on_cpus
 
 pytestmark = pytest.mark.usefixtures("shared_runners")
@@ -69,3 +73,24 @@ def test_a_trainer_and_a_predictor_run_a_tasks_preprocessor():
 @pytest.mark.long
 def test_orbax_saves_as_in_keras(tmp_path):
     assert_as_in_keras(NEEDS_JAX, tmp_path)
+
+
+@pytest.mark.long
+def test_the_gpt2_example_fine_tunes_a_preset_on_raw_text(tmp_path):
+    # A byte-pair tokenizer writes a space as "Ġ".
+    letters = ["<|endoftext|>", "Ġ", *string.ascii_letters, *string.digits, *string.punctuation, "th"]
+    tokenizer = keras_hub.models.GPT2Tokenizer({letter: at for at, letter in enumerate(letters)}, ["t h"])
+    # It is wide enough for FullySharded to shard its larger kernels.
+    backbone = keras_hub.models.GPT2Backbone(len(letters), 1, 2, 256, 2048, max_sequence_length=32)
+    model = keras_hub.models.GPT2CausalLM(backbone, keras_hub.models.GPT2CausalLMPreprocessor(tokenizer))
+    model.save_to_preset(str(tmp_path / "preset"))
+    weights = tmp_path / "tuned.weights.h5"
+    options = ["--preset", tmp_path / "preset", "--steps", "6", "--weights", weights]
+
+    printed = run_python(ROOT / "examples/fine_tune_gpt2.py", *options)
+
+    before, after = map(float, re.findall(r"loss (?:before|after) (\S+)", printed))
+    assert after < before
+    first_values = model.get_weights()
+    model.load_weights(weights)
+    assert not any(np.array_equal(first, tuned) for first, tuned in zip(first_values, model.get_weights()) if first.ndim > 1)
