@@ -98,10 +98,11 @@ class GradientsOnly:
         gradients: list[tf.Tensor] = []
 
         def keep(index: int, call: ApplyCall) -> None:
-            for gradient, variable in zip(() if call.is_nested else call.gradients, call.variables):
+            keys_a_row = analysis.info.calls[index].keys_a_row
+            for place, (gradient, variable) in enumerate(zip(() if call.is_nested else call.gradients, call.variables)):
                 member = analysis.model.find(variable)
                 if gradient is not None and isinstance(gradient, tf.IndexedSlices) and member:
-                    self._ids[member.name], gradient = gradient.indices, gradient.values
+                    self._ids[member.name], gradient = gradient.indices // keys_a_row.get(place, 1), gradient.values
                 gradients.append(gradient)
 
         @hooks.unconverted

@@ -9,7 +9,7 @@ from typing import Callable, Mapping, NamedTuple, Sequence
 import tensorflow as tf
 
 from autodist_ray.compat import graphs
-from autodist_ray.compat.keras_internals import raw
+from autodist_ray.compat.keras_internals import raw, sees_only_sums
 from autodist_ray.compat.tf_internals import ConcreteFunction, FuncGraph
 from autodist_ray.compiler import draws, ir, lookups, row_loops, summed_rows, unrolled
 from autodist_ray.compiler.ir import Graph, Node, OptimizerCall, Step, Tensor
@@ -137,7 +137,7 @@ class _Reader:
         after = list(dict.fromkeys(node for each in op.control_inputs for node in self._checks.get(each, ())))
         mark = re.match(rf"({APPLY_MARK}|{SUMMARY_MARK})(?:_(\d+)_)?", name.rpartition("/")[2])
         if kind == "IdentityN" and summed_rows.MARK in name.rpartition("/")[2]:
-            self._terms.mark(inputs)
+            nodes += self._terms.mark(name, inputs)
         if not (mark or update) and (kind in _COPIES or kind == "NoOp"):
             self._checks[op] = [*after, *(node for tensor in op.inputs[:1] for node in self._checks.get(tensor.op, ()))]
             if kind != "Identity" or not (after or _is_refined(inputs[0], op.outputs[0])):
@@ -166,16 +166,25 @@ class _Reader:
         if any(each.op in ir.CHECKS for each in node.with_bodies()):
             self._checks[op] = [node]
         if node.op == ir.APPLY:
-            node.inputs = self._gradients_for(self.calls[node.number], inputs)
+            node.inputs = self._gradients_for(node.number, inputs)
         nodes += [*self._in_place_of(op, node), *self._terms.beside(node)]
         return outputs
 
-    def _gradients_for(self, call: OptimizerCall, inputs: Sequence[Tensor]) -> list[Tensor]:
-        given, gradients = iter(inputs), []
-        for variable, width in zip(call.variables, call.widths):
+    def _gradients_for(self, number: int, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """The inputs of an optimizer call, with terms for a `ShardedEmbedding`'s sums. The call notes which."""
+        call = self.calls[number]
+        given, gradients, keys_a_row = iter(inputs), [], []
+        for place, (variable, width) in enumerate(zip(call.variables, call.widths)):
             own = list(itertools.islice(given, width))
-            is_sharded = isinstance(tables.around(raw(variable)), tables.Table)
-            gradients += self._terms.of(*own) if is_sharded and width == 2 else own
+            table = tables.around(raw(variable))
+            if isinstance(table, tables.Table) and width == 2:
+                keeps_lookups_apart = not (table.sparse_updates or sees_only_sums(call.optimizer))
+                own, keys = self._terms.of(own[0], own[1], keeps_lookups_apart)
+                # `sparse_updates` takes one sum for each row, whatever the step has made of the gradient.
+                if keys or table.sparse_updates:
+                    keys_a_row.append((place, keys or 1))
+            gradients += own
+        self.calls[number] = call._replace(keys_a_row=tuple(keys_a_row))
         return gradients
 
     def _is_compiled_update(self, op: tf.Operation) -> bool:

@@ -155,6 +155,11 @@ class OptimizerCall(NamedTuple):
     widths: Sequence[int]
     """The inputs of the node that each gradient takes: 0 for none, 1 if dense, 2 for values and row numbers."""
     options: Mapping[str, object]
+    keys_a_row: tuple[tuple[int, int], ...] = ()
+    """For each gradient that is given as terms to be summed by key: its place, and how many keys each row has.
+
+    With one, the keys are the row numbers. See `summed_rows.py`.
+    """
 
 
 @dataclass(eq=False)

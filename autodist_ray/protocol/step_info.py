@@ -34,6 +34,8 @@ class CallInfo:
     """For each gradient, the rows of the two matrices that it is the product of, or 0."""
     summed_in: Mapping[int, str] = field(default_factory=dict, compare=False, repr=False)
     """The half-width dtype in which one process would have summed a gradient over its batch, by its place."""
+    keys_a_row: Mapping[int, int] = field(default_factory=dict, compare=False, repr=False)
+    """By place, for the gradients that come as terms to be summed by key. See `compiler/summed_rows.py`."""
 
 
 class Exchanged(NamedTuple):

@@ -3,6 +3,8 @@
 import keras
 import tensorflow as tf
 
+from autodist_ray.layers import ShardedEmbedding
+
 
 class Text(keras.Model):
     """One table is read twice, and one by position, which no replica's rows decide."""
@@ -24,5 +26,22 @@ def text(make_optimizer):
         model = Text()
         model.compile(make_optimizer(), "mse")
         return model.fit(ids, random.randn(25, 1), 8, epochs=2, shuffle=False, verbose=0).history, model
+
+    return program
+
+
+def sharded(random, lookups=1, optimizer=None, **options):
+    table, ids = ShardedEmbedding(9, 4, seed=1), keras.Input([6], dtype="int32")
+    # Some ids come in several of the lookups.
+    found = [table(each) for each in (ids, ids % 4, 2 + ids % 5)[:lookups]]
+    model = keras.Model(ids, keras.layers.Dense(1)(keras.layers.Flatten()(sum(found))))
+    model.compile(optimizer or keras.optimizers.Adagrad(0.5, 1e-3), "mse", **options)
+    return model, random.randint(9, size=(12, 6)), random.randn(12, 1).astype("float32")
+
+
+def with_three_lookups(make_optimizer):
+    def program(random):
+        model, ids, y = sharded(random, 3, make_optimizer())
+        return model.fit(ids, y, 7, 2, verbose=0).history, model
 
     return program

@@ -93,4 +93,6 @@ def test_the_gpt2_example_fine_tunes_a_preset_on_raw_text(tmp_path):
     assert after < before
     first_values = model.get_weights()
     model.load_weights(weights)
-    assert not any(np.array_equal(first, tuned) for first, tuned in zip(first_values, model.get_weights()) if first.ndim > 1)
+    assert not any(
+        np.array_equal(first, tuned) for first, tuned in zip(first_values, model.get_weights()) if first.ndim > 1
+    )

@@ -20,7 +20,7 @@ from autodist_ray.errors import ConfigError, TrainingError
 from autodist_ray.payload.shares import Stored
 from autodist_ray.strategy import PS, AllReduce, Auto, Parallax, PartitionedPS
 from tests.cases import keras_programs
-from tests.cases.text import text
+from tests.cases.text import text, with_three_lookups
 from tests.support.alone import assert_as_alone, assert_close, block, outcome, regression, rows
 from tests.support.cluster import everything_is_free
 from tests.support.tiers import quick
@@ -285,3 +285,9 @@ def test_what_stays_on_the_driver_says_so_and_nothing_needs_pickling(caplog):
 @pytest.mark.long
 def test_tensorflows_collectives_keep_repeated_rows_apart():
     assert_as_alone(text(lambda: keras.optimizers.Adam(0.01)), AllReduce(all_reduce_spec="RING"), (2, 1))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("counts", [(2,), (2, 1)])
+def test_tensorflows_collectives_keep_the_lookups_of_a_sharded_embedding_apart(counts):
+    assert_as_alone(with_three_lookups(lambda: keras.optimizers.Adam(0.01)), AllReduce(all_reduce_spec="RING"), counts)

@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from autodist_ray.layers import ShardedEmbedding
-from autodist_ray.strategy import PS, AllReduce, Parallax, PartitionedPS, RandomAxisPartitionAR
-from tests.cases.text import Text, text
+from autodist_ray.strategy import PS, AllReduce, Auto, FullySharded, Parallax, PartitionedPS, RandomAxisPartitionAR
+from tests.cases.text import Text, sharded, text, with_three_lookups
 from tests.support.alone import assert_as_alone, assert_close, block, exchanged, outcome
 from tests.support.tiers import quick
 
@@ -83,18 +82,8 @@ def test_a_loop_of_ones_own_may_clip_the_rows_itself():
     assert_as_alone(program)
 
 
-def sharded(random, lookups=1, **options):
-    table, ids = ShardedEmbedding(9, 4, seed=1), keras.Input([6], dtype="int32")
-    # The two lookups share no id.
-    found = [table(ids % 4), table(4 + ids % 5)] if lookups == 2 else [table(ids)]
-    model = keras.Model(ids, keras.layers.Dense(1)(keras.layers.Flatten()(sum(found))))
-    model.compile(kinds.Adagrad(0.5, 1e-3), "mse", **options)
-    return model, random.randint(9, size=(12, 6)), random.randn(12, 1).astype("float32")
-
-
-@pytest.mark.parametrize(
-    "lookups", [pytest.param(1, marks=pytest.mark.versions), pytest.param(2, marks=pytest.mark.long)]
-)
+@pytest.mark.versions
+@pytest.mark.parametrize("lookups", quick([1, 2], 2))
 def test_a_sharded_embedding_agrees_with_itself_alone_and_gathers_nothing(lookups):
     def program(random):
         model, ids, y = sharded(random, lookups)
@@ -104,6 +93,24 @@ def test_a_sharded_embedding_agrees_with_itself_alone_and_gathers_nothing(lookup
     with block(Parallax()) as run:
         assert_close(outcome(program), expected)
     assert not exchanged(run, "rows")
+
+
+SHARDED_LAYOUTS = [
+    *LAYOUTS,
+    (FullySharded(min_bytes=0), (2, 1), {"clipnorm": 0.1}),
+    (Auto(), (1, 1), {}),
+]
+
+
+@pytest.mark.parametrize(("builder", "counts", "options"), quick(SHARDED_LAYOUTS, SHARDED_LAYOUTS[0]))
+def test_every_strategy_keeps_the_lookups_of_a_sharded_embedding_apart(builder, counts, options):
+    assert_as_alone(with_three_lookups(lambda: kinds.Adagrad(0.1, **options)), builder, counts)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["Adam", "SGD with clipvalue", "SGD with momentum", "accumulation", "a loss scale"])
+def test_optimizers_treat_the_lookups_of_a_sharded_embedding_as_they_do_alone(name):
+    assert_as_alone(with_three_lookups(OPTIMIZERS[name]), PartitionedPS())
 
 
 @pytest.mark.long
@@ -117,10 +124,11 @@ def test_a_sharded_embedding_alone_sums_repeats_in_every_mode(options):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("lookups", [1, 2])
 @pytest.mark.parametrize("clips", [False, True])
-def test_a_sharded_embedding_in_a_loop_of_its_own(clips):
+def test_a_sharded_embedding_in_a_loop_of_its_own(clips, lookups):
     def program(random):
-        model, ids, y = sharded(random)
+        model, ids, y = sharded(random, lookups)
 
         @tf.function
         def step(ids, y):

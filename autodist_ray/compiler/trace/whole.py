@@ -107,7 +107,10 @@ class WholeStep:
         def calls(whole: WholeStep) -> list[tuple[int, list[int], Sequence[int]]]:
             return [(id(vars(call.optimizer)), list(map(id, call.variables)), call.widths) for call in whole.step.calls]
 
-        return calls(self) == calls(first)
+        def keys(whole: WholeStep) -> list[tuple[tuple[int, int], ...]]:
+            return [call.keys_a_row for call in whole.step.calls]
+
+        return calls(self) == calls(first) and keys(self) == keys(first)
 
 
 class WholeTracer:

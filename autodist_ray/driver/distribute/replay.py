@@ -27,7 +27,7 @@ from autodist_ray.runtime.sync.gradients import Rows
 
 
 def needs_replay(whole: WholeStep) -> bool:
-    """Whether Keras's or TensorFlow's own function would repeat an effect, draw otherwise, or square repeated rows."""
+    """Whether Keras's or TensorFlow's own function would repeat an effect, or might draw or sum rows otherwise."""
     step = whole.step
     has_effects = step.run_once or any(node.op in (ir.NEXT_DRAW, ir.SUMMARY) for node in step.graph.walk())
     # XLA has generators of its own, even for stateless ops.
@@ -46,7 +46,7 @@ class Replay:
         split, messages = unsplit(whole), Messages(None, functools.partial(asking, self._answer, whole))
         lowering = Lowering(whole, split, placements_of(whole, split, (), whole.settings.on_gpus), messages, True)
         no_summaries = lambda: {"summary": lambda *_: None}
-        self._traced = Tracer("").trace(lowering.function, lowering.types, _apply, None, no_summaries)
+        self._traced = Tracer("").trace(lowering.function, lowering.types, self._apply, None, no_summaries)
         self._finish = lowering.finish
 
     def run(self, batch: SentBatch, answers: Iterable[Answer]) -> Nest:
@@ -57,6 +57,11 @@ class Replay:
         inputs = as_batch((batch.load(),)).flat
         flat = list(self._finish(self._traced.concrete(*inputs)) or ())
         return self._whole.outputs.with_values(tf.nest.pack_sequence_as(self._whole.output_types, flat, True))
+
+    def _apply(self, number: int, call: ApplyCall) -> None:
+        keys_a_row = dict(self._whole.step.calls[number].keys_a_row)
+        pairs = enumerate(zip(call.gradients, call.variables))
+        call.proceed([_summed(gradient, variable, keys_a_row.get(place, 0)) for place, (gradient, variable) in pairs])
 
     def _answer(self, trace: int, origin: int, inputs: Sequence[bytes]) -> Sequence[bytes]:
         if not self._answers[origin]:
@@ -72,19 +77,15 @@ def on_the_driver(whole: WholeStep) -> FlatFunction:
         return tf_internals.compiled(lowering.function, lowering.types)
 
 
-def _apply(number: int, call: ApplyCall) -> None:
-    call.proceed(list(map(_as_on_the_cluster, call.gradients, call.variables)))
-
-
-def _as_on_the_cluster(
-    gradient: tf.Tensor | tf.IndexedSlices | None, variable: AnyVariable
+def _summed(
+    gradient: tf.Tensor | tf.IndexedSlices | None, variable: AnyVariable, keys_a_row: int
 ) -> tf.Tensor | tf.IndexedSlices | None:
+    """A `ShardedEmbedding`'s gradient comes as terms, which the hosts would sum by key. Any other has no keys."""
     if not isinstance(gradient, tf.IndexedSlices):
         return gradient
     rows = Rows(tf.cast(gradient.indices, tf.int64), gradient.values)
-    return (rows.merged() if _is_sharded(variable) else rows).as_slices(variable.shape)
+    return (rows.summed_by_key(keys_a_row) if keys_a_row else rows).as_slices(variable.shape)
 
 
 def _is_sharded(variable: AnyVariable) -> bool:
-    """The hosts sum the repeated rows of a `ShardedEmbedding`'s gradient, where Keras would square them first."""
     return isinstance(tables.around(raw(variable)), tables.Table)

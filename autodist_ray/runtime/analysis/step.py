@@ -175,6 +175,7 @@ class StepAnalysis:
         return dataclasses.replace(
             CallInfo(*self._note_call(call.optimizer, call.variables), call.forms, call.is_nested),
             summed_in=self.training.summed_in(number),
+            keys_a_row=dict(self.training.whole.step.calls[number].keys_a_row),
             depths=depths([getattr(gradient, "values", gradient) for gradient in call.gradients]),
             factor_rows=tuple(
                 products.rows_of(g, tuple(v.shape), rows) for g, v in zip(call.gradients, call.variables)

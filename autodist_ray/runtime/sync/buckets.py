@@ -5,6 +5,8 @@ from __future__ import annotations
 import enum
 from typing import Callable, Hashable, NamedTuple, Sequence
 
+import numpy as np
+
 from autodist_ray.comm.schedule import EARLY_BYTES
 from autodist_ray.strategy.plan import Shard
 
@@ -47,6 +49,17 @@ class GradientShard(NamedTuple):
     reply: Reply = Reply.NOTHING
     keeps_repeats: bool = False
     """Of a sparse gradient: its repeated rows reach the optimizer one by one, and are not summed on the way."""
+    keys_a_row: int = 1
+    """Above 1, the row numbers of a sparse gradient are keys, as `compiler/summed_rows.py` describes."""
+
+    def cut_rows(self, keys: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The shard's piece of a sparse gradient, with the keys of its own row numbers."""
+        if self.keys_a_row == 1:
+            return self.shard.cut_rows(keys, values)
+        ids, lookups = np.divmod(keys, self.keys_a_row)
+        held, _ = self.shard.locate(ids)
+        own_ids, own_values = self.shard.cut_rows(ids, values)
+        return own_ids * self.keys_a_row + lookups[held], own_values
 
 
 class Bucket(NamedTuple):

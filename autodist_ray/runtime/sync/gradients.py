@@ -26,6 +26,11 @@ class Rows(NamedTuple):
         added = tf.gather(self.values, tf.reshape(repeats, [-1]))
         return Rows(ids, tf.tensor_scatter_nd_add(tf.gather(self.values, firsts), tf.gather(segments, repeats), added))
 
+    def summed_by_key(self, keys_a_row: int) -> Rows:
+        """For rows whose `ids` are keys: a sum for each key, under its row number."""
+        keys, sums = self.merged()
+        return Rows(keys // keys_a_row, sums)
+
     def dense(self, length: int) -> tf.Tensor:
         return tf.math.unsorted_segment_sum(self.values, self.ids, length)
 

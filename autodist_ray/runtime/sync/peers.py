@@ -50,7 +50,7 @@ class Peers:
 
     def row_means(self, parts: Sequence[GradientShard], label: int, *arrays: np.ndarray) -> Work[Sequence[np.ndarray]]:
         """Takes and gives row numbers, then rows, for each shard. Summing repeated rows gives the mean."""
-        own = [x for part, ids, rows in zip(parts, arrays[::2], arrays[1::2]) for x in part.shard.cut_rows(ids, rows)]
+        own = [x for part, ids, rows in zip(parts, arrays[::2], arrays[1::2]) for x in part.cut_rows(ids, rows)]
         keeps_repeats = {place for place, part in enumerate(parts) if part.keeps_repeats}
         return self._means.rows(own, self._weights.by_rank, label, keeps_repeats)
 

@@ -112,7 +112,8 @@ class SyncPlan:
         self.gradients_meet_in_graph = self.is_global and not any(map(_needs_numpy, local))
         """Whether a host's replicas add up their gradients there, before the host speaks for them."""
         multiplied = {p.position for b in buckets if b.way in (Way.FACTORS, Way.LOW_RANK) for p in b.parts}
-        added = {p.position for call in self.calls for p in call.local if p.keeps_repeats and strategy.is_on_gpus}
+        repeated = {p.position for call in self.calls for p in call.local if p.position in call.keeps_repeats}
+        added = repeated if strategy.is_on_gpus else set()
         self.rounded_apart = sorted((multiplied | added) - self.sharded)
         """Variables whose gradient each replica multiplies out for itself, or whose rows its GPU adds in any order."""
 
@@ -216,7 +217,9 @@ class SyncPlan:
             reply = self._reply(position, form, optimizer)
             for shard in self.shards[position]:
                 is_rows = form is GradientForm.ROWS
-                part = GradientShard(index, position, shard, is_rows, reply, is_rows and position in keeps_repeats)
+                travels_apart = is_rows and position in keeps_repeats and index not in info.keys_a_row
+                keys_a_row = info.keys_a_row.get(index, 1)
+                part = GradientShard(index, position, shard, is_rows, reply, travels_apart, keys_a_row)
                 parts[_holder(shard, optimizer)].append(part)
         channels = tuple(Channel(next(self._channel_numbers), rule, tuple(own)) for rule, own in parts.items() if rule)
         has_slices = not self.split.isdisjoint(optimizer.positions)
@@ -242,11 +245,12 @@ class SyncPlan:
         )
 
     def _keeps_repeats(self, call: CallInfo) -> frozenset[int]:
-        """A mean of the replicas' own gradients has no repeated rows to keep, and a `ShardedEmbedding` sums them."""
+        """A mean of the replicas' own gradients has no repeated rows to keep, nor has a sum for each row."""
         if not self.is_global or self.step.optimizers[call.optimizer].sees_only_sums:
             return frozenset()
         sparse = {position for position, form in zip(call.positions, call.forms) if form is GradientForm.ROWS}
-        return frozenset(sparse - self.step.sharded)
+        summed = {call.positions[index] for index, keys in call.keys_a_row.items() if keys == 1}
+        return frozenset(sparse - summed)
 
     def _way(self, call: CallInfo, part: GradientShard) -> Way:
         shard, rule = part.shard, part.shard.rule

@@ -49,7 +49,8 @@ class Slices:
         """Every replica has got all the rows of a sparse gradient."""
         if not (isinstance(mean, Rows) and part.position in self._plan.sharded):
             return mean
-        ((start, stop),) = self._plan.slice_of(part.position, self._reach.rank).runs
+        (rows,) = self._plan.slice_of(part.position, self._reach.rank).runs
+        start, stop = (row * part.keys_a_row for row in rows)
         is_own = (mean.ids >= start) & (mean.ids < stop)
         return Rows(tf.boolean_mask(mean.ids, is_own) - start, tf.boolean_mask(mean.values, is_own))
 

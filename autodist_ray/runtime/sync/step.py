@@ -46,7 +46,7 @@ class WholeCall:
         by_shard = _finished(self.exchanges, [exchange.start(gradients) for exchange in self.exchanges])
         means = list(gradients)
         for part, mean in zip(by_shard, marks.after(list(by_shard.values()), Timeline.compute)):
-            means[part.index] = apply.rounded(self.plan, part, mean)
+            means[part.index] = apply.as_alone(self.plan, part, mean)
         info = self.plan.optimizer
         positions = {id(raw(variable)): at for at, variable in zip(self.plan.info.positions, call.variables)}
         lazy = {key for key, position in positions.items() if position in info.lazy}
@@ -134,7 +134,10 @@ class SyncedStep:
         self.tables.end_round()
         with tf.name_scope(names.SYNC):
             plan = self.calls[number].plan
-            keeps_repeats = [position in plan.keeps_repeats for position in plan.info.positions]
+            keeps_repeats = [
+                position in plan.keeps_repeats and index not in plan.info.keys_a_row
+                for index, position in enumerate(plan.info.positions)
+            ]
             held = [
                 self.stored[id(raw(each))].variable if id(raw(each)) in self.stored else each for each in call.variables
             ]

@@ -54,10 +54,13 @@ def with_means(
         proceed(given)
 
 
-def rounded(call: CallPlan, part: GradientShard, mean: Gradient) -> Gradient:
-    """A sum that one process would have made at half width overflows as it would there, for a loss scale to see."""
+def as_alone(call: CallPlan, part: GradientShard, mean: Gradient) -> Gradient:
+    """A gradient that has arrived, as the optimizer would get it in one process."""
+    if isinstance(mean, Rows) and part.keys_a_row > 1:
+        return mean.summed_by_key(part.keys_a_row)
     if part.index not in call.summed_in:
         return mean
+    # A sum that one process would have made at half width overflows as it would there, for a loss scale to see.
     return tf.cast(tf.cast(mean, call.summed_in[part.index]), values_of(mean).dtype)
 
 
@@ -78,7 +81,7 @@ class ShardUpdate:
         for part, mean in zip(self._parts, self._unscaled(means, controls)):
             if not counts(part):
                 continue
-            if part.keeps_repeats:
+            if part.position in self._call.keeps_repeats:
                 mean = values_of(mean)
             elif isinstance(mean, Rows):
                 mean = mean.dense(part.shard.shape[0]) if steps else mean.merged().values
@@ -115,7 +118,7 @@ class ShardUpdate:
             tf.cond(is_finite, update, lambda: None)
 
     def _unscaled(self, means: Sequence[Gradient], controls: Controls) -> Sequence[Gradient]:
-        means = [rounded(self._call, part, mean) for part, mean in zip(self._parts, means)]
+        means = [as_alone(self._call, part, mean) for part, mean in zip(self._parts, means)]
         if not self._copy.is_scaled:
             return means
         return [with_values(m, values_of(m) / tf.cast(controls.loss_scale, values_of(m).dtype)) for m in means]
@@ -157,7 +160,7 @@ class CompiledUpdate:
             if part.reply is Reply.VALUES:
                 reply.append(variable.value())
             elif part.reply is Reply.TOUCHED_ROWS:
-                ids = tf.unique(mean.ids).y
+                ids = tf.unique(mean.ids // part.keys_a_row).y
                 reply += [ids, variable.sparse_read(ids)]
         return reply
 

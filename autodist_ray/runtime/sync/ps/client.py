@@ -73,9 +73,7 @@ class Client:
         for channel in call.channels:
             if self._weights.own or channel.rule.sync:
                 pieces = [
-                    part.shard.cut_rows(*gradients[part.index])
-                    if part.is_rows
-                    else [part.shard.cut(*gradients[part.index])]
+                    part.cut_rows(*gradients[part.index]) if part.is_rows else [part.shard.cut(*gradients[part.index])]
                     for part in channel.parts
                 ]
                 self._push(channel, protocol.Push(controls, self._weights.own, pieces))

@@ -76,7 +76,7 @@ class _ChannelQueue:
         self._pushes[rank].append(push := Push.unpack(self._channel, arrays))
         for part, gradient in zip(self._channel.parts, push.gradients):
             if part.is_rows:
-                changes.mark(part.shard, gradient[0])
+                changes.mark(part.shard, gradient[0] // part.keys_a_row)
 
     def work(self, left: set[int]) -> None:
         """Take every step for which enough gradients have come."""
