@@ -8,6 +8,7 @@ import psutil
 import pytest
 from jupyter_client.manager import start_new_kernel
 
+from autodist_ray.driver.monitoring import status
 from tests.support.cluster import ROOT, eventually, everything_is_free
 
 CELLS = json.loads((ROOT / "examples/notebook.ipynb").read_text())["cells"]
@@ -25,7 +26,7 @@ def test_running_again_interrupting_and_restarting_lose_nothing_and_leak_nothing
     monkeypatch.setenv("RAY_ADDRESS", cluster.address)
     before, (manager, client) = runners(), start_new_kernel()
 
-    def run(cell, status="ok", on_output=lambda text: None):
+    def run(cell, ending="ok", on_output=lambda text: None):
         shown = []
 
         def note(message):
@@ -34,7 +35,7 @@ def test_running_again_interrupting_and_restarting_lose_nothing_and_leak_nothing
             on_output(shown[-1])
 
         reply = client.execute_interactive(cell, output_hook=note, timeout=200)
-        assert reply["content"]["status"] == status, shown
+        assert reply["content"]["status"] == ending, shown
         return "".join(shown)
 
     def interrupt(text):
@@ -46,6 +47,7 @@ def test_running_again_interrupting_and_restarting_lose_nothing_and_leak_nothing
         for cell in (START, MAKE):
             run(cell)
         assert "after 80 steps" in run(TRAIN) and "after 160 steps" in run(TRAIN)
+        assert eventually(lambda: status.of_cluster()[-1].script == "a notebook")
         assert "160 training steps ran on 1 host" in run(START)
         assert "after 240 steps" in run(TRAIN) and "Replicas (1)" in run(EXPLAIN)
         run(

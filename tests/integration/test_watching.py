@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+import types
 import urllib.request
 from pathlib import Path
 
@@ -44,6 +45,8 @@ def test_status_lists_a_run_by_its_scripts_name_alone(shared_runners, capsys, mo
     name = "my \x1b[2J{train}%s é.py"
     monkeypatch.setattr(sys, "argv", [f"/some/folder/{name}", "--password=swordfish"])
     monkeypatch.setattr(sys.modules["__main__"], "__spec__", None)
+    # A script that imports it, as through ipywidgets, is still no notebook.
+    monkeypatch.setitem(sys.modules, "ipykernel", types.ModuleType("ipykernel"))
     latest = lambda: json.loads(listed(capsys, "--json"))[-1]
     with block(counts=(1, 1)):
         regression().fit(*rows(40), 4, verbose=0)

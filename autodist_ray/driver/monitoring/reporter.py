@@ -35,7 +35,8 @@ GAUGES = {
 def script_name() -> str:
     """Never its arguments."""
     main = getattr(sys.modules.get("__main__"), "__spec__", None)
-    if "ipykernel" in sys.modules:
+    ipython = sys.modules.get("IPython")
+    if ipython and hasattr(ipython.get_ipython(), "kernel"):
         return "a notebook"
     if main and main.name != "__main__":
         return main.name.rpartition(".__main__")[0] or main.name
