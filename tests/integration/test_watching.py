@@ -23,7 +23,7 @@ from autodist_ray.driver.monitoring import reporter, status
 from autodist_ray.strategy import AllReduce
 from tests.support import faults
 from tests.support.alone import block, regression, rows
-from tests.support.cluster import ROOT, eventually, run_python
+from tests.support.cluster import HOSTS, ROOT, eventually, run_python
 from tests.support.layouts import on_cpus
 
 BIN = Path(sys.executable).parent
@@ -48,11 +48,13 @@ def test_status_lists_a_run_by_its_scripts_name_alone(shared_runners, capsys, mo
     # A script that imports it, as through ipywidgets, is still no notebook.
     monkeypatch.setitem(sys.modules, "ipykernel", types.ModuleType("ipykernel"))
     latest = lambda: json.loads(listed(capsys, "--json"))[-1]
-    with block(counts=(1, 1)):
+    with block(counts=(1, 1)) as run:
         regression().fit(*rows(40), 4, verbose=0)
         assert eventually(lambda: latest()["step"] == 10)
         assert {"script": name, "state": "training", "hosts": 2, "failures": 0}.items() <= latest().items()
-        assert latest()["slowest_host"] in ("127.0.0.2", "127.0.0.3") and latest()["snapshot_age_s"] >= 0
+        # A block may get any two of the cluster's three hosts.
+        hosts = [host for host in HOSTS if host in run.explain()]
+        assert len(hosts) == 2 and latest()["slowest_host"] in hosts and latest()["snapshot_age_s"] >= 0
     shown = listed(capsys)
     assert re.search(r"my \\x1b\[2J\{train\}%s é\.py +finished +10 ", shown) and "\x1b" not in shown
     assert "swordfish" not in shown + listed(capsys, "--json") and "folder" not in shown
