@@ -171,7 +171,10 @@ class _Reader:
         return outputs
 
     def _gradients_for(self, number: int, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """The inputs of an optimizer call, with terms for a `ShardedEmbedding`'s sums. The call notes which."""
+        """The inputs of an optimizer call, with a `ShardedEmbedding`'s unsummed rows in place of the sums.
+
+        Records those gradients in the call's `keys_a_row`.
+        """
         call = self.calls[number]
         given, gradients, keys_a_row = iter(inputs), [], []
         for place, (variable, width) in enumerate(zip(call.variables, call.widths)):

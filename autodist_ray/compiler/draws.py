@@ -123,9 +123,7 @@ def in_place_of(
         # Its twin scrambles the seed, and its numbers depend on how the kernel shares the rows among threads.
         node.inputs, node.runs_once = [*node.inputs, counter], True
         return [*nodes, node]
-    algorithm = Node(node.name, "Const", [], [new(tf.int32, ())])
-    algorithm.definition.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(_PHILOX, tf.int32))
-    algorithm.definition.attr["dtype"].type = tf.int32.as_datatype_enum
+    algorithm = ir.constant(node.name, new(tf.int32, ()), _PHILOX)
     inputs = [first, *rest, seed] if node.op == "Multinomial" else [first, key, counter, *algorithm.outputs, *rest]
     draw = Node(node.name, _STATELESS[node.op], inputs, node.outputs, origin=node.origin)
     for name, value in node.definition.attr.items():

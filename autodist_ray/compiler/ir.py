@@ -121,6 +121,14 @@ class Node:
         return is_own or any(node.has_effects for body in self.bodies for node in body.nodes)
 
 
+def constant(name: str, output: Tensor, value: int) -> Node:
+    """A node that gives the scalar tensor `output` that value."""
+    node = Node(name, "Const", [], [output])
+    node.definition.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value, output.dtype))
+    node.definition.attr["dtype"].type = output.dtype.as_datatype_enum
+    return node
+
+
 @dataclass(eq=False)
 class Graph:
     inputs: list[Tensor]
@@ -158,7 +166,7 @@ class OptimizerCall(NamedTuple):
     keys_a_row: tuple[tuple[int, int], ...] = ()
     """For each gradient that is given as terms to be summed by key: its place, and how many keys each row has.
 
-    With one, the keys are the row numbers. See `summed_rows.py`.
+    Where a row has one key, the key is the row's number. See `summed_rows.py`.
     """
 
 

@@ -16,11 +16,11 @@ from typing import Callable, Sequence
 
 import tensorflow as tf
 
-from autodist_ray.compiler.ir import Node, Tensor
+from autodist_ray.compiler.ir import Node, Tensor, constant
 from autodist_ray.errors import UnsupportedError
 
 MARK = "autodist_summed_rows"
-"""The name of an op that takes the summed rows, their ids, the rows as they were, their ids, and their first keys."""
+"""The name of an op that takes the summed rows and ids, the unsummed rows and ids, and those ids times `KEYS_A_ROW`."""
 KEYS_A_ROW = 1 << 16
 
 
@@ -51,20 +51,18 @@ class Terms:
         self._new = new
         self._lookups = 0
         self._unsummed: dict[Tensor, Tensor] = {}
-        """For the rows of a sum and for their ids: the rows as they were, and theirs."""
+        """Maps the summed rows to the unsummed rows, and the summed ids to the unsummed ids."""
         self._keys: dict[Tensor, Tensor] = {}
-        """For the ids of a sum: the keys of its terms."""
+        """Maps the summed ids to the keys of the unsummed rows."""
         self._joined: set[Tensor] = set()
         """The rows and ids that are of several lookups."""
 
     def mark(self, name: str, inputs: Sequence[Tensor]) -> list[Node]:
-        """Takes the inputs of a marked op. Returns the nodes that make the keys of its terms."""
+        """Takes the inputs of a marked op. Returns the nodes that make the keys of the unsummed rows."""
         rows, ids, term_rows, term_ids, first_keys = inputs
         if self._lookups == KEYS_A_ROW:
             raise UnsupportedError(f"A step may call ShardedEmbedding layers at most {KEYS_A_ROW:,} times.")
-        lookup = Node(name, "Const", [], [self._new(tf.int64, ())])
-        lookup.definition.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(self._lookups, tf.int64))
-        lookup.definition.attr["dtype"].type = tf.int64.as_datatype_enum
+        lookup = constant(name, self._new(tf.int64, ()), self._lookups)
         keys = Node(name, "AddV2", [first_keys, *lookup.outputs], [self._new(tf.int64, first_keys.shape)])
         keys.definition.attr["T"].type = tf.int64.as_datatype_enum
         self._lookups += 1
@@ -81,7 +79,10 @@ class Terms:
         return [self._join(node, self._unsummed), *([self._join(node, self._keys)] if has_keys else [])]
 
     def of(self, rows: Tensor, ids: Tensor, keeps_lookups_apart: bool) -> tuple[list[Tensor], int]:
-        """What the step hands on for a sparse gradient of a `ShardedEmbedding`, and its `OptimizerCall.keys_a_row`."""
+        """The rows and ids that the step hands on for a `ShardedEmbedding`'s gradient, and how many keys a row has.
+
+        A gradient that is not a marked sum is handed on unchanged, with 0 keys.
+        """
         if rows not in self._unsummed or ids not in self._keys:
             return [rows, ids], 0
         if keeps_lookups_apart and ids in self._joined:
@@ -89,7 +90,7 @@ class Terms:
         return [self._unsummed[rows], self._unsummed[ids]], 1
 
     def _join(self, node: Node, counterparts: dict[Tensor, Tensor]) -> Node:
-        """A copy of the node that joins the counterparts of its inputs. Its output is the counterpart of the node's."""
+        """Copies a `ConcatV2` to join the counterparts of the pieces, and adds the result to `counterparts`."""
         *pieces, axis = node.inputs
         (joined,) = node.outputs
         inputs = [counterparts[piece] for piece in pieces]

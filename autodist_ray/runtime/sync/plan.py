@@ -59,6 +59,8 @@ class CallPlan:
     """As in `info`, if the replicas' gradients are terms of one sum."""
     keeps_repeats: frozenset[int] = frozenset()
     """The positions of the variables whose sparse gradient the optimizer gets as it does in one process."""
+    sent_unsummed: frozenset[int] = frozenset()
+    """The places in the call of the sparse gradients whose repeated rows must not be summed on the way."""
 
     @property
     def label(self) -> int:
@@ -211,13 +213,16 @@ class SyncPlan:
         # Every holder hears of every call, since averages and counters move with or without a gradient.
         parts: dict[Serve | None, list[GradientShard]] = {None: [], **{_holder(s, optimizer): [] for _, s in shards}}
         keeps_repeats = self._keeps_repeats(info)
+        places = [index for index, position in enumerate(info.positions) if position in keeps_repeats]
+        # Terms with keys can be summed on the way, since the keys keep the lookups apart.
+        sent_unsummed = frozenset(places).difference(info.keys_a_row)
         for index, (position, form) in enumerate(zip(info.positions, info.forms)):
             if form is GradientForm.NONE:
                 continue
             reply = self._reply(position, form, optimizer)
             for shard in self.shards[position]:
                 is_rows = form is GradientForm.ROWS
-                travels_apart = is_rows and position in keeps_repeats and index not in info.keys_a_row
+                travels_apart = is_rows and index in sent_unsummed
                 keys_a_row = info.keys_a_row.get(index, 1)
                 part = GradientShard(index, position, shard, is_rows, reply, travels_apart, keys_a_row)
                 parts[_holder(shard, optimizer)].append(part)
@@ -241,11 +246,22 @@ class SyncPlan:
         tables = tuple(bucket for bucket in by_table if bucket.way.is_tensorflows)
         local, summed_in = tuple(parts[None]), info.summed_in if self.is_global else {}
         return CallPlan(
-            number, info, optimizer, local, buckets, tables, channels, is_whole, clip_at, summed_in, keeps_repeats
+            number,
+            info,
+            optimizer,
+            local,
+            buckets,
+            tables,
+            channels,
+            is_whole,
+            clip_at,
+            summed_in,
+            keeps_repeats,
+            sent_unsummed,
         )
 
     def _keeps_repeats(self, call: CallInfo) -> frozenset[int]:
-        """A mean of the replicas' own gradients has no repeated rows to keep, nor has a sum for each row."""
+        """Left out are means of the replicas' own gradients, and gradients that come to one sum for each row."""
         if not self.is_global or self.step.optimizers[call.optimizer].sees_only_sums:
             return frozenset()
         sparse = {position for position, form in zip(call.positions, call.forms) if form is GradientForm.ROWS}

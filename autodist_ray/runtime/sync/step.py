@@ -134,10 +134,7 @@ class SyncedStep:
         self.tables.end_round()
         with tf.name_scope(names.SYNC):
             plan = self.calls[number].plan
-            keeps_repeats = [
-                position in plan.keeps_repeats and index not in plan.info.keys_a_row
-                for index, position in enumerate(plan.info.positions)
-            ]
+            keeps_repeats = [index in plan.sent_unsummed for index in range(len(plan.info.positions))]
             held = [
                 self.stored[id(raw(each))].variable if id(raw(each)) in self.stored else each for each in call.variables
             ]
